@@ -1,0 +1,71 @@
+"""The port: everything that an adapter implements or may import.
+
+Policy lives in the core. An adapter moves bytes: it never calls a handler, counts an attempt,
+decides a retry, reconnects by itself or sets a deadline.
+"""
+
+from unibus.driver.adapter import Adapter, Capabilities
+from unibus.driver.clock import Clock
+from unibus.driver.config import Config, Options, TlsOptions, Url
+from unibus.driver.headers import FOLDED, fold_headers, headers_size, unfold_headers
+from unibus.driver.model import (
+    Delivery,
+    Destination,
+    Envelope,
+    GroupSpec,
+    Resource,
+    Shelf,
+    Stats,
+    TopicSpec,
+)
+from unibus.driver.naming import digest, partition_for
+from unibus.driver.transport import Browser, Receiver, Transport
+from unibus.errors import (
+    AccessDenied,
+    BrokerError,
+    Busy,
+    ConfigError,
+    Disconnected,
+    NotFound,
+    PublishRefused,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
+
+__all__ = [
+    "FOLDED",
+    "AccessDenied",
+    "Adapter",
+    "BrokerError",
+    "Browser",
+    "Busy",
+    "Capabilities",
+    "Clock",
+    "Config",
+    "ConfigError",
+    "Delivery",
+    "Destination",
+    "Disconnected",
+    "Envelope",
+    "GroupSpec",
+    "NotFound",
+    "Options",
+    "PublishRefused",
+    "Receiver",
+    "Resource",
+    "Shelf",
+    "Stats",
+    "TlsOptions",
+    "TopicMismatch",
+    "TopicSpec",
+    "Transport",
+    "UnibusError",
+    "Unsupported",
+    "Url",
+    "digest",
+    "fold_headers",
+    "headers_size",
+    "partition_for",
+    "unfold_headers",
+]

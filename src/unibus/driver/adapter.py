@@ -1,0 +1,70 @@
+"""What an adapter says about itself before its client library is imported."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from unibus.driver.config import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """A backend's limits and features."""
+
+    max_message_bytes: int
+    """The broker's default limit on `Transport.measure`. The core keeps room for its metadata."""
+
+    max_retention: float | None = None
+    """Seconds that the broker can keep a message or a dead letter, if it has a ceiling."""
+
+    max_lease: float | None = None
+    """Seconds that a delivery can be held, if the broker has a ceiling."""
+
+    persistent: bool = True
+    """Messages outlive the process, and other processes can share them."""
+
+    ordering: bool = True
+    """Ordered topics."""
+
+    temporary_groups: bool = True
+    """Groups that last only as long as their receiver."""
+
+    existing_resources: bool = False
+    """`Config.resource` is honoured."""
+
+    max_batch: int = 256
+    """The most envelopes in one `send`, and deliveries in one `ack`, `release` or `extend`."""
+
+    max_sends: int = 4
+    """How many `send` calls for one destination may be under way at once."""
+
+    ordered_batches: bool = False
+    """Within one `send`, a key's envelopes are stored in order, and none after one that failed.
+
+    Without it the core gives an ordered topic's `send` at most one envelope of each key.
+    """
+
+    billed_requests: bool = False
+    """Requests cost money, so under load the core lets receives and acks fill up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """The object that an entry point in the group `unibus.adapters` names.
+
+    The entry point's name is the URL scheme. Its module must import without the client library.
+    """
+
+    name: str
+    """The backend's name in errors and telemetry, such as "rabbitmq"."""
+
+    transport: str
+    """Where the `Transport` class is, as "module:Class". Imported when a bus opens."""
+
+    capabilities: Capabilities
+
+    options: type[Options] = Options
+    """The model that checks the URL's query parameters and the `options` setting."""
+
+    requirement: str | None = None
+    """What to install when the client library is missing, such as "unibus[rabbitmq]"."""

@@ -1,0 +1,58 @@
+"""Carry any headers over a broker that accepts only some."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+
+FOLDED = "unibus-folded"
+"""The header that holds, as a JSON object in ASCII, the headers that a broker cannot carry."""
+
+
+def to_json(headers: Mapping[str, str]) -> str:
+    """Headers as one line of printable ASCII."""
+    return json.dumps(headers, separators=(",", ":"))
+
+
+def from_json(text: str) -> dict[str, str] | None:
+    """The inverse of `to_json`, or None if another producer wrote something else."""
+    try:
+        headers = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(headers, dict) and all(isinstance(value, str) for value in headers.values()):
+        return headers
+    return None
+
+
+def headers_size(headers: Mapping[str, str]) -> int:
+    """An upper bound on the bytes that headers take on the wire, folded or not."""
+    return len(to_json(headers)) + 8 * len(headers) + 64
+
+
+def fold_headers(
+    headers: Mapping[str, str], carries: Callable[[str, str], bool], limit: int | None = None
+) -> dict[str, str]:
+    """Move the headers that the broker would refuse, alter or act on into one header.
+
+    `carries(name, value)` says whether a header survives as it is. With `limit`, the result has
+    at most that many headers, and the earliest stay unfolded.
+    """
+    plain: dict[str, str] = {}
+    folded: dict[str, str] = {}
+    for name, value in headers.items():
+        (plain if name != FOLDED and carries(name, value) else folded)[name] = value
+    while limit is not None and len(plain) + bool(folded) > limit:
+        name, value = plain.popitem()
+        folded[name] = value
+    if folded:
+        plain[FOLDED] = to_json(folded)
+    return plain
+
+
+def unfold_headers(headers: dict[str, str]) -> dict[str, str]:
+    """Undo `fold_headers`, in place."""
+    if FOLDED in headers and (folded := from_json(headers[FOLDED])) is not None:
+        del headers[FOLDED]
+        headers.update(folded)
+    return headers

@@ -1,0 +1,166 @@
+"""The data that crosses the port."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+DAY = 86_400.0
+
+
+@dataclass(frozen=True)
+class TopicSpec:
+    """A topic. As a destination: one copy for each of its groups, or none if it has no group.
+
+    Names of namespaces, topics and groups are dot-separated words of ASCII letters, digits, `_`
+    and `-`, at most 200 characters each. Distinct names must never map to one resource.
+    """
+
+    name: str
+    ordered: bool = False
+    partitions: int = 8
+    retention: float = 7 * DAY
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """A group. As a destination: that group alone, for retries and redrives."""
+
+    topic: TopicSpec
+    name: str
+    lease: float = 30.0
+    """Seconds that a dead worker's deliveries stay out of reach. It may change between runs."""
+    dead_retention: float = 14 * DAY
+    temporary: bool = False
+    """The group begins with its one receiver and ends with it, leaving nothing behind.
+
+    It has a unique name, is never declared, is never a destination and has no shelves.
+    """
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """A group's side queue, which is browsed and never consumed. Unordered on any topic.
+
+    "dead" holds the dead letters. "trial" is nearly always empty: it holds a note for each message
+    that is suspected of killing workers and is being run alone. Both keep entries for the group's
+    `dead_retention`, however often they are browsed.
+    """
+
+    group: GroupSpec
+    kind: Literal["dead", "trial"] = "dead"
+
+
+Destination: TypeAlias = TopicSpec | GroupSpec | Shelf
+
+
+@dataclass(slots=True)
+class Envelope:
+    """A message on its way to the broker."""
+
+    body: bytes
+    """Any bytes, or none. Other clients should see exactly these where the broker allows it."""
+
+    headers: dict[str, str]
+    """Must come back in `Delivery.headers` exactly as given, and must not be changed here.
+
+    Names are printable ASCII of any length and case; values are any text. CloudEvents attributes
+    are spelled `ce-id`, `ce-source`, ... and `content-type`: an adapter respells them as its
+    broker's binding asks, and uses `fold_headers` for what its broker cannot carry.
+    """
+
+    token: str
+    """Unique to this copy (ASCII letters, digits and `-`), and the same when it is sent again.
+
+    This, never the message's id, is what a broker's own duplicate detection may see.
+    """
+
+    key: str | None = None
+    """A copy of the header `ce-partitionkey`, for brokers that have a native key."""
+
+    partition: int | None = None
+    """Set if and only if the destination is an ordered topic, or a group of one."""
+
+    not_before: float | None = None
+    """When to deliver, in seconds since the epoch. Only for a group of an unordered topic.
+
+    The wait is durable and holds up no other message. Deliver at most about a second late. An
+    adapter with fixed tiers or a maximum may deliver early, and the core parks the remainder
+    again, but a wait of a quarter of a second or more must be held for a real part of it.
+    """
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """A message that this process holds."""
+
+    body: bytes
+    headers: dict[str, str]
+    """As in `Envelope.headers`, without what the broker added.
+
+    For another producer's message, translate what there is: CloudEvents attributes in the
+    broker's spelling, the native content type, and a native key as `ce-partitionkey`. Values
+    that are not text become text. Never raise because a message is odd.
+    """
+
+    count: int = 1
+    """How often this copy has been handed to a worker, this time included.
+
+    It must grow when a worker dies holding the message. It may grow on a release, or for
+    messages that were merely near one that was held.
+    """
+
+    partition: int | None = None
+    """The partition, on an ordered topic."""
+
+    broker_id: str | None = None
+    """An id that is the same on every redelivery and differs between messages, if there is one.
+
+    Used when the message has no `ce-id`, so it may be left out when it has one.
+    """
+
+    handle: Any = None
+    """The adapter's own, to settle the delivery with."""
+
+    lost: bool = field(default=False, init=False)
+    recalled: bool = field(default=False, init=False)
+    watcher: Callable[[], None] | None = field(default=None, init=False, repr=False)
+    """The core's."""
+
+    def lose(self) -> None:
+        """Say that another worker may have this message now. Call it on the event loop.
+
+        The core cancels its handler, and neither acknowledges nor releases it.
+        """
+        self.lost = True
+        if self.watcher is not None:
+            self.watcher()
+
+    def recall(self) -> None:
+        """Ask for this delivery back, as before a rebalance. Call it on the event loop.
+
+        A running handler may finish and be acknowledged; otherwise it is released at once.
+        """
+        self.recalled = True
+        if self.watcher is not None:
+            self.watcher()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A group's message counts. None where the broker cannot tell."""
+
+    ready: int | None = None
+    in_flight: int | None = None
+    delayed: int | None = None
+    dead: int | None = None
+
+
+@dataclass(frozen=True)
+class Resource:
+    """Something on the broker that a topic or a group needs."""
+
+    kind: str
+    name: str
+    purpose: str = ""

@@ -1,0 +1,217 @@
+"""The methods that an adapter implements, and their duties.
+
+Rules for all of them:
+
+- They are called on one event loop and must not block it.
+- The core owns every deadline and cancels a call that outlasts it. Cancellation must be prompt
+  and must leave the object usable, or at least closable.
+- They raise only `UnibusError`: `Disconnected` if the broker is unreachable, `Busy` if it
+  declined for now, `NotFound` if a resource is missing, `AccessDenied` for credentials,
+  permissions and certificates, and otherwise `BrokerError`. No message contains a secret.
+- Failures are raised, not logged. The core logs them, sparingly, and tries again.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from unibus.driver.config import Config
+from unibus.driver.headers import headers_size
+from unibus.driver.model import (
+    Delivery,
+    Destination,
+    Envelope,
+    GroupSpec,
+    Resource,
+    Shelf,
+    Stats,
+    TopicSpec,
+)
+from unibus.errors import UnibusError
+
+
+class Receiver(ABC):
+    """One worker's hold on one group.
+
+    One `receive`, one `ack` or `release`, and one `extend` may be under way at the same time. When
+    any of them raises, the core gives up every delivery, closes the receiver, declares the group
+    again and opens another. So ride out what does not cost ownership, such as a throttled request.
+
+    On an ordered topic a key belongs to one receiver at a time, and its messages arrive in publish
+    order, again from the first unacknowledged one after a release or a loss. Several of one key may
+    be out at once: the core runs them in turn, each after the `ack` of the one before returned. A
+    receiver has at most `window` (or ten, if that is more) unsettled deliveries of one partition,
+    and a partition that is stuck must not keep the others from flowing.
+    """
+
+    lease: float | None = None
+    """Seconds for which the broker surely leaves deliveries with a worker that has gone silent.
+
+    If the core cannot `extend` for this long, it takes them for lost. None if there is no timer.
+    """
+
+    @abstractmethod
+    async def receive(self, limit: int) -> Sequence[Delivery]:
+        """Wait for messages, and return between one and `limit` as soon as there are any.
+
+        May return none after an idle while. Must notice within seconds, and raise, when the
+        connection or the group's resources are gone. It is not called while the worker is full,
+        which can last hours. It is cancelled only before `close`; `ack`, `release` and `extend`
+        must still work then. What the adapter buffers is bounded by the window.
+        """
+
+    @abstractmethod
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        """Tell the broker that these deliveries are finished.
+
+        They come in any order of receipt. Skip one that is lost, and call `lose` on one that the
+        broker would not take the acknowledgement for. The acknowledgement may still be on its way
+        on return, provided that no later one of the same key can overtake it.
+        """
+
+    @abstractmethod
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        """Hand deliveries back unfinished, for any worker to get.
+
+        The core releases only after a `recall`, after another delivery of the same key was lost, or
+        before `close`. In the last case it is enough that they are back when `close` returns.
+        """
+
+    @abstractmethod
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        """Restart the lease of these deliveries, and of any that the adapter has buffered.
+
+        Called every third of `lease` while the core holds any. Call `lose` on those that are gone.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Flush acknowledgements, hand back whatever the core never saw, and stop every task.
+
+        Prompt, even with a poll in progress or the broker gone. Also called after the transport
+        has closed.
+        """
+
+
+class Browser(ABC):
+    """One pass over a shelf. Its methods are called one at a time.
+
+    Browsing takes nothing away, also if the process dies. Entries may be hidden from other
+    browsers until `close`. A pass may be long and slow: hold no bodies in memory.
+    """
+
+    @abstractmethod
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        """Return up to `limit` entries not yet seen in this pass, or none at its end.
+
+        The pass covers every entry that was present when it began, and ends even if new ones
+        keep arriving. It may include some of those.
+        """
+
+    @abstractmethod
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        """Delete entries that the latest `next` returned, and return when that is confirmed."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """End the pass. On return, every entry that was not removed is visible again."""
+
+
+class Transport(ABC):
+    """A connection to one broker, for one namespace. Any methods may run at the same time."""
+
+    max_message_bytes: int | None = None
+    """Set this when the broker or the options give another limit than the capabilities."""
+
+    def __init__(self, config: Config) -> None:
+        """Raise `ConfigError` if the URL makes no sense for this backend. Open nothing."""
+        self.config = config
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Connect whatever is not connected, trying each host once, and leave the rest alone.
+
+        The core calls it again, with backoff, after any `Disconnected`, and after `close`. Never
+        two at once. A silent host gets a few seconds, not the whole call.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Drop every connection and stop every task and thread, within about a second.
+
+        Calls in progress fail. Never raises, and is safe to repeat or to call after a failed open.
+        """
+
+    @abstractmethod
+    async def check(self) -> None:
+        """Prove with a cheap round trip that the broker answers; raise `Busy` under an alarm.
+
+        Called every few seconds; if it keeps hanging, the core closes and opens the transport.
+        Where requests are billed, report how the latest one ended while that is recent and good.
+        """
+
+    @abstractmethod
+    async def describe(self, topic: str) -> TopicSpec | None:
+        """Read a topic back from the broker as it was declared, or None if there is none."""
+
+    @abstractmethod
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        """Create what is missing, and return the topic as the broker has it.
+
+        An existing topic stays as it is, and the core compares. Many processes may race.
+        """
+
+    @abstractmethod
+    async def declare_group(self, group: GroupSpec) -> None:
+        """Create what is missing of a group and its shelves. The topic has been declared.
+
+        Once this has first returned, the group gets everything published to the topic, and nothing
+        from before the call. Repeating it, or racing another process, loses nothing.
+        """
+
+    @abstractmethod
+    async def delete_group(self, topic: str, group: str) -> None:
+        """Remove every resource and message of a group. One that does not exist is no error."""
+
+    @abstractmethod
+    async def delete_topic(self, topic: str) -> None:
+        """Remove a topic with all its groups, also those that other processes declared."""
+
+    @abstractmethod
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        """List what declaring a topic, or a group without its topic, needs. No I/O, not open."""
+
+    @abstractmethod
+    async def send(
+        self, destination: Destination, batch: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        """Store each envelope durably, and return a result for each once the broker has answered.
+
+        None: confirmed. `PublishRefused` or `AccessDenied`: not stored, and final. `Busy`: not
+        stored; the core sends it again. `NotFound`: not stored; the core declares and sends it
+        again. Any other error: perhaps stored; the core sends it again. Raising gives that result
+        to the whole batch. A send to a group or a shelf that is gone is never confirmed.
+        """
+
+    @abstractmethod
+    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
+        """Join a group. `window` is how many deliveries the worker is willing to hold.
+
+        A temporary group gets everything published after this returns.
+        """
+
+    @abstractmethod
+    async def browse(self, shelf: Shelf) -> Browser:
+        """Begin a pass over a shelf. Raises `NotFound` if the group does not exist."""
+
+    @abstractmethod
+    async def stats(self, group: GroupSpec) -> Stats:
+        """Count a group's messages. Raises `NotFound` if the group does not exist."""
+
+    def measure(self, envelope: Envelope) -> int:
+        """An upper bound on the bytes that count against `max_message_bytes`.
+
+        Override it if the wire format makes a message larger, to at most twice this.
+        """
+        return len(envelope.body) + headers_size(envelope.headers)

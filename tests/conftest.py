@@ -1,0 +1,83 @@
+"""Backends for tests.
+
+A test that takes `url` runs on all six backends, or on those that `@pytest.mark.backends(...)`
+names. Each broker starts once, in the one test process that runs that backend's tests.
+"""
+
+import contextlib
+import os
+import uuid
+
+import localbrokers
+import pytest
+
+BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
+
+os.environ.update(localbrokers.AWS_ENV)
+for name in [name for name in os.environ if name.startswith("UNIBUS_")]:
+    if not name.startswith(("UNIBUS_TEST_", "UNIBUS_BROKERS_")):
+        del os.environ[name]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backends(*names): run on these backends only")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("backends")
+        names = marker.args if marker else BACKENDS
+        params = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
+        metafunc.parametrize("backend", params)
+
+
+@contextlib.contextmanager
+def required():
+    """A server that cannot be had fails the test in CI. Elsewhere, say what to install."""
+    try:
+        yield
+    except localbrokers.Unavailable as error:
+        if os.environ.get("CI", "").lower() in ("true", "1"):
+            pytest.fail(str(error), pytrace=False)
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def server():
+    """`server(name)` is the URL of a shared broker or database. Leave it running and unharmed."""
+    urls = {}
+    with contextlib.ExitStack() as stack:
+
+        def provide(name):
+            if name not in urls:
+                with required():
+                    urls[name] = stack.enter_context(localbrokers.provide(name))
+            return urls[name]
+
+        yield provide
+
+
+@pytest.fixture(scope="module")
+def start_broker():
+    """`start_broker(name, ...)` starts a private broker, for this module to configure or harm."""
+    with contextlib.ExitStack() as stack:
+
+        def start(name, **options):
+            with required():
+                return stack.enter_context(localbrokers.start(name, **options))
+
+        yield start
+
+
+@pytest.fixture
+def url(backend, server, tmp_path):
+    if backend == "memory":
+        return f"memory://{uuid.uuid4().hex}"
+    if backend == "sqlite":
+        return f"sqlite:///{tmp_path}/bus.db"
+    return server(backend)
+
+
+@pytest.fixture
+def namespace():
+    return f"t{uuid.uuid4().hex[:10]}"
