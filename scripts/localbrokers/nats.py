@@ -1,0 +1,63 @@
+"""nats-server with JetStream."""
+
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+from .broker import PROBE_TIMEOUT, Broker, Command, Node, connect, receive
+from .install import cached, conda, on_path, pinned_or_local, run
+from .ports import HOST
+
+VERSION = "2.15.3"
+GO_VERSION = "1.26.3"
+
+
+def _build(target: Path) -> None:
+    go = on_path("go") or conda("go-nocgo", GO_VERSION) / "bin/go"
+    module = f"github.com/nats-io/nats-server/v2@v{VERSION}"
+    run([go, "install", module], {"GOBIN": str(target), "CGO_ENABLED": "0"})
+
+
+class Nats(Broker):
+    name = "nats"
+    clusters = True
+    other_ports = ("cluster", "monitor")
+
+    @property
+    def url(self) -> str:
+        return f"nats://{self._hosts}"
+
+    @classmethod
+    def install(cls) -> Path:
+        return pinned_or_local(
+            lambda: cached(f"nats-server-{VERSION}", _build) / "nats-server",
+            on_path("nats-server"),
+            "nats: install Go or micromamba, or put nats-server on PATH",
+        )
+
+    def _configure(self, node: Node, extra: str) -> None:
+        lines = [
+            f"server_name: n{node.index}",
+            f'listen: "{node.address}"',
+            f'http: "{HOST}:{node.ports["monitor"]}"',
+            f'jetstream {{ store_dir: "{node.dir / "data"}" }}',
+        ]
+        if self._advertise:
+            lines.append(f'client_advertise: "{HOST}:{self._advertise(node)}"')
+        if len(self.nodes) > 1:
+            routes = ", ".join(f'"nats://{HOST}:{peer.ports["cluster"]}"' for peer in self.nodes)
+            listen = f"{HOST}:{node.ports['cluster']}"
+            lines.append(f'cluster {{ name: unibus, listen: "{listen}", routes: [{routes}] }}')
+        (node.dir / "nats.conf").write_text("\n".join([*lines, extra, ""]))
+
+    def _command(self, node: Node) -> Command:
+        return [self._program, "-c", node.dir / "nats.conf"]
+
+    def _probe(self, node: Node) -> bool:
+        # The health check covers JetStream's leader and streams, and needs no credentials.
+        with closing(HTTPConnection(HOST, node.ports["monitor"], timeout=PROBE_TIMEOUT)) as http:
+            http.request("GET", "/healthz")
+            if http.getresponse().status != 200:
+                return False
+        with connect(node.port) as connection:
+            return receive(connection, 4) == b"INFO"

@@ -1,0 +1,37 @@
+"""Redis, with an append-only file so that its data survives a kill."""
+
+from pathlib import Path
+
+from .broker import Broker, Command, Node, connect, receive
+from .install import conda, on_path, pinned_or_local
+from .ports import HOST
+
+VERSION = "8.8.0"
+
+
+class Redis(Broker):
+    name = "redis"
+
+    @property
+    def url(self) -> str:
+        return f"redis://{self._hosts}/0"
+
+    @classmethod
+    def install(cls) -> Path:
+        return pinned_or_local(
+            lambda: conda("redis-server", VERSION) / "bin/redis-server",
+            on_path("redis-server"),
+            "redis: install micromamba, or put redis-server on PATH",
+        )
+
+    def _configure(self, node: Node, extra: str) -> None:
+        lines = [f"bind {HOST}", f"port {node.port}", "appendonly yes", 'save ""', extra, ""]
+        (node.dir / "redis.conf").write_text("\n".join(lines))
+
+    def _command(self, node: Node) -> Command:
+        return [self._program, node.dir / "redis.conf"]
+
+    def _probe(self, node: Node) -> bool:
+        with connect(node.port) as connection:
+            connection.sendall(b"PING\r\n")
+            return receive(connection, 7) in (b"+PONG\r\n", b"-NOAUTH", b"-NOPERM")
