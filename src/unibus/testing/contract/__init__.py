@@ -1,0 +1,7 @@
+"""The contract suite: the promises of unibus as cases that run against any backend."""
+
+from unibus.testing.contract.checks import Broken
+from unibus.testing.contract.promises import cases
+from unibus.testing.contract.registry import PROMISES, Case
+
+__all__ = ["PROMISES", "Broken", "Case", "cases"]

@@ -1,0 +1,64 @@
+"""Checks that hold under `python -O` too, and whose messages say what was expected."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+ErrorT = TypeVar("ErrorT", bound=BaseException)
+
+
+class Broken(AssertionError):
+    """A promise did not hold."""
+
+
+def show(value: object, limit: int = 300) -> str:
+    """A `repr` short enough for a message."""
+    if isinstance(value, bytes) and len(value) > limit:
+        return f"{value[:40]!r}... ({len(value)} bytes)"
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def check(condition: object, problem: str) -> None:
+    if not condition:
+        raise Broken(problem)
+
+
+def equal(actual: object, expected: object, what: str) -> None:
+    if actual == expected:
+        return
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        differ = [key for key in actual | expected if actual.get(key) != expected.get(key)]
+        actual, expected = (
+            {k: side[k] for k in differ if k in side} for side in (actual, expected)
+        )
+    raise Broken(f"{what}: expected {show(expected)}, got {show(actual)}.")
+
+
+def same_items(actual: Iterable[object], expected: Iterable[object], what: str) -> None:
+    """The same items, each as often, in any order."""
+    got, wanted = Counter(actual), Counter(expected)
+    missing, extra = list((wanted - got).elements()), list((got - wanted).elements())
+    check(got == wanted, f"{what}: missing {show(missing)}, unexpected or repeated {show(extra)}.")
+
+
+class Caught(Generic[ErrorT]):
+    error: ErrorT
+
+
+@contextlib.contextmanager
+def raises(kind: type[ErrorT], what: str) -> Iterator[Caught[ErrorT]]:
+    caught: Caught[ErrorT] = Caught()
+    try:
+        yield caught
+    except kind as error:
+        caught.error = error
+    except Broken:
+        raise
+    except Exception as error:
+        raise Broken(f"{what}: expected {kind.__name__}, got {show(error)}.") from error
+    else:
+        raise Broken(f"{what}: expected {kind.__name__}, but nothing was raised.")

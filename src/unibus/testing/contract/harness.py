@@ -1,0 +1,380 @@
+"""What a case works with: a throwaway namespace, buses, workers, and waits that say what failed."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+import secrets
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from unibus import Bus, DeadLetter, Message, Outgoing, Stats, Topic
+from unibus.testing.contract.checks import Broken, equal, show
+from unibus.testing.contract.history import History
+from unibus.testing.contract.process import Process
+
+PATIENCE = 75.0
+"""Seconds for any one wait. AWS takes a minute to free the name of a deleted queue."""
+
+GROUP = "g"
+_SENTINEL = "sentinel-"
+
+Behaviour: TypeAlias = Callable[[Message[bytes]], Awaitable[None] | None]
+
+
+class Worker:
+    """A bus that runs its handlers in a task of this process."""
+
+    def __init__(self, bus: Bus, groups: list[str] | None) -> None:
+        self.bus = bus
+        self.started = asyncio.Event()
+        self._stop = asyncio.Event()
+        self.task = asyncio.create_task(self._run(groups))
+
+    async def _run(self, groups: list[str] | None) -> None:
+        async with self.bus.running(groups=groups):
+            self.started.set()
+            await self._stop.wait()
+
+    def ask_to_stop(self) -> None:
+        self._stop.set()
+
+    async def stop(self) -> None:
+        self.ask_to_stop()
+        await self.task
+
+
+class Harness:
+    """One run of one case."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], patience: float) -> None:
+        self.url = url
+        self.options = dict(options)
+        self.patience = patience
+        self.namespace = f"contract-{secrets.token_hex(5)}"
+        self.client = self.bus()
+        """An open bus with no subscriptions."""
+        self.capabilities = self.client.capabilities
+        self.over = False
+        """The case has ended, so a handler that blocks a thread must return."""
+        # The user's settings can bind a topic to a real resource by name, in any namespace.
+        self._prefix = f"c{secrets.token_hex(3)}"
+        self._topics: dict[tuple[str, str], None] = {}
+        self._histories: list[History] = []
+        self._workers: list[Worker] = []
+        self._processes: list[Process] = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._numbers = itertools.count(1)
+        self._waiting_for = ""
+
+    # Things to work with
+
+    def name(self, suffix: str = "", *, length: int = 0, namespace: str | None = None) -> str:
+        """A topic name that is deleted afterwards, padded in the middle to `length`."""
+        name = self._prefix.ljust(length - len(suffix), "x") + suffix
+        self._topics[namespace or self.namespace, name] = None
+        return name
+
+    def topic(self, suffix: str = "", model: Any = None, **options: Any) -> Topic[Any]:
+        return Topic(self.name(suffix), model, **{"partitions": 4} | options)
+
+    def settings(self, **settings: Any) -> dict[str, Any]:
+        """Arguments for `Bus`. The deadlines are long because no case here measures speed."""
+        deadline = max(self.patience, 10)
+        defaults = {"publish_timeout": deadline, "connect_timeout": deadline, "grace": deadline}
+        ours = {"namespace": self.namespace, "provision": True, "options": self.options}
+        return defaults | ours | settings
+
+    def bus(self, **settings: Any) -> Bus:
+        return Bus(self.url, **self.settings(**settings))
+
+    def history(self) -> History:
+        self._histories.append(History())
+        return self._histories[-1]
+
+    @cached_property
+    def folder(self) -> Path:
+        self._folder = tempfile.TemporaryDirectory(prefix="unibus-contract-")
+        return Path(self._folder.name)
+
+    @property
+    def for_ever(self) -> float:
+        """Seconds, as a lease or a backoff, that outlast any wait."""
+        return max(2 * self.patience, 60)
+
+    # Things to do
+
+    def subscribe(
+        self,
+        bus: Bus,
+        topic: Topic[Any] | str,
+        behaviour: Behaviour | None = None,
+        *,
+        group: str | None = GROUP,
+        history: History | None = None,
+        **options: Any,
+    ) -> History:
+        """Register a handler that records each run. A plain `def` behaviour runs in a thread."""
+        log, worker = history or self.history(), next(self._numbers)
+
+        async def in_loop(message: Message[bytes]) -> None:
+            if message.id.startswith(_SENTINEL):
+                return log.sentinels.add(message.id)
+            with log.record(message, worker):
+                if behaviour and (pending := behaviour(message)):
+                    await pending
+            return None
+
+        def in_thread(message: Message[bytes]) -> None:
+            if message.id.startswith(_SENTINEL):
+                return log.sentinels.add(message.id)
+            with log.record(message, worker):
+                if behaviour:
+                    behaviour(message)
+            return None
+
+        threaded = behaviour is not None and not inspect.iscoroutinefunction(behaviour)
+        handler: Behaviour = in_thread if threaded else in_loop
+        bus.subscribe(topic, group=group, **options)(handler)
+        return log
+
+    async def declare(self, topic: Topic[Any] | str, *groups: str) -> None:
+        """Make groups exist, with no worker."""
+        bus = self.bus()
+        for group in groups or [GROUP]:
+            bus.subscribe(topic, group=group)(_ignore)
+        async with bus:
+            pass
+
+    async def start(self, bus: Bus, groups: list[str] | None = None) -> Worker:
+        """Run a bus's handlers until the worker is stopped or the case ends."""
+        worker = Worker(bus, groups)
+        self._workers.append(worker)
+        await self.until(lambda: worker.started.is_set() or worker.task.done(), "a bus to start")
+        if worker.task.done():
+            self._workers.remove(worker)
+            await worker.task
+        return worker
+
+    async def work(
+        self,
+        topic: Topic[Any] | str,
+        behaviour: Behaviour | None = None,
+        *,
+        grace: float | None = None,
+        **options: Any,
+    ) -> tuple[Worker, History]:
+        """Start a new bus with one subscription."""
+        bus = self.bus() if grace is None else self.bus(grace=grace)
+        history = self.subscribe(bus, topic, behaviour, **options)
+        return await self.start(bus), history
+
+    async def spawn(
+        self, topic: Topic[Any], history: History, role: str = "work", **options: Any
+    ) -> Process:
+        """Start another process. `child.py` has the roles, and what its handler does."""
+        process = Process(history, next(self._numbers))
+        self._processes.append(process)
+        await process.start(
+            role=role,
+            url=self.url,
+            settings=self.settings(),
+            topic={"name": topic.name, "ordered": topic.ordered, "partitions": topic.partitions},
+            subscription={"group": GROUP} | options,
+        )
+        return process
+
+    async def send(self, topic: Topic[Any] | str, *ids: str, **fields: Any) -> list[str]:
+        """Publish a message for each id, in one batch."""
+        items = [Outgoing(id.encode(), id=id, **fields) for id in ids]
+        return list(await self.client.publish_many(topic, items))
+
+    def block(self, condition: Callable[[], object]) -> None:
+        """Hold a handler's thread until the condition is true, or the case is over."""
+        while not (self.over or condition()):
+            time.sleep(0.02)
+
+    # Things to wait for
+
+    async def until(
+        self, condition: Callable[[], object], what: str | Callable[[], str], *, pause: float = 0.02
+    ) -> None:
+        """Wait for a condition, which may be async. `what` completes "waiting for ..."."""
+        deadline = time.monotonic() + self.patience
+        while True:
+            self._waiting_for = what if isinstance(what, str) else what()
+            expired = time.monotonic() > deadline
+            result = condition()
+            if await result if inspect.isawaitable(result) else result:
+                self._waiting_for = ""
+                return
+            if expired:
+                raise Broken(
+                    f"Waited {self.patience:g} s for {self._waiting_for}.{await self._state()}"
+                )
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, max(pause, 0.1))
+
+    async def handled(self, history: History, ids: Iterable[str]) -> None:
+        """Wait until each of these messages has succeeded."""
+        wanted = set(ids)
+        await self.until(
+            lambda: wanted <= set(history.done),
+            lambda: f"{show(sorted(wanted - set(history.done)), 120)} to be handled",
+        )
+
+    async def counted(
+        self, topic: Topic[Any] | str, group: str = GROUP, **expected: int | range
+    ) -> None:
+        """Wait until each named count of `stats` is as expected, or is one that cannot be told."""
+        stats = Stats()
+
+        async def agree() -> bool:
+            nonlocal stats
+            stats = await self.client.stats(topic, group)
+            return all(
+                getattr(stats, name) in (None, *(count if isinstance(count, range) else [count]))
+                for name, count in expected.items()
+            )
+
+        await self.until(agree, lambda: f"{expected} in group {group!r}: {stats}", pause=0.1)
+
+    async def drained(self, topic: Topic[Any] | str, group: str = GROUP) -> None:
+        await self.counted(topic, group, ready=0, in_flight=0, delayed=0)
+
+    async def settle(self, topic: Topic[Any] | str, history: History, group: str = GROUP) -> None:
+        """Wait until nothing more is on its way to a group, so that absence proves something."""
+        await self.sentinel(topic, history)
+        await self.drained(topic, group)
+
+    async def sentinel(self, topic: Topic[Any] | str, *histories: History) -> None:
+        """Publish a message that handlers only note, and wait until they have."""
+        id = f"{_SENTINEL}{next(self._numbers)}"
+        await self.client.publish(topic, b"", id=id, key=id)
+        await self.until(
+            lambda: all(id in history.sentinels for history in histories),
+            "a message published last to arrive",
+        )
+
+    async def dead(
+        self, topic: Topic[Any] | str, count: int, group: str = GROUP
+    ) -> list[DeadLetter]:
+        """Wait until a group has exactly this many dead letters, and return them."""
+        entries: list[DeadLetter] = []
+
+        async def listed() -> bool:
+            entries[:] = await self.client.dead_letters(topic, group).list(limit=count + 10)
+            return len(entries) == count
+
+        await self.until(
+            listed,
+            lambda: f"{count} dead letters; there are {show([(e.id, e.error) for e in entries])}",
+            pause=0.2,
+        )
+        return entries
+
+    async def none_dead(self, topic: Topic[Any] | str, group: str = GROUP) -> None:
+        entries = await self.client.dead_letters(topic, group).list()
+        equal([(entry.id, entry.error) for entry in entries], [], "The dead letters")
+
+    async def _state(self) -> str:
+        lines = [f"Handlers saw {history}." for history in self._histories[:4]]
+        lines += [str(process) for process in self._processes[-3:]]
+        for worker in self._workers:
+            if worker.task.done():
+                if not worker.task.cancelled() and worker.task.exception():
+                    lines.append(f"A worker ended with {worker.task.exception()!r}.")
+            elif worker.started.is_set() and not (health := await worker.bus.health()).ok:
+                lines.append(f"A worker is unhealthy: {health.reasons}.")
+        return "".join(f"\n{line}" for line in lines)
+
+    # The life of a case
+
+    async def run(self, body: Callable[[Harness], Awaitable[None]]) -> None:
+        async with self.client:
+            try:
+                await self._within_deadline(body)
+            except BaseException as error:
+                for problem in await self._finish():
+                    error.add_note(problem)
+                raise
+            if problems := await self._finish():
+                raise Broken("\n".join(problems))
+
+    async def _within_deadline(self, body: Callable[[Harness], Awaitable[None]]) -> None:
+        seconds = max(3 * self.patience, 30)
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                await body(self)
+        except TimeoutError as error:
+            if not deadline.expired():
+                raise
+            waiting = f", waiting for {self._waiting_for}" if self._waiting_for else ""
+            raise Broken(f"The case had not ended after {seconds:g} s{waiting}.") from error
+
+    async def _finish(self) -> list[str]:
+        """Clean up to the end, and only then pass on a cancellation that came meanwhile."""
+        task = asyncio.create_task(self._clean_up())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError as cancelled:
+            for problem in await task:
+                cancelled.add_note(problem)
+            raise
+
+    async def _clean_up(self) -> list[str]:
+        self.over = True
+        problems = []
+        for process in self._processes:
+            await process.kill()
+        # Workers go first, or they would restore what is deleted.
+        for worker in self._workers:
+            worker.ask_to_stop()
+        if tasks := [worker.task for worker in self._workers]:
+            for seconds in (1, max(self.patience, 10)):
+                _, pending = await asyncio.wait(tasks, timeout=seconds)
+                for task in pending:
+                    task.cancel()
+            if pending:
+                problems.append(f"{len(pending)} workers did not stop, even when cancelled.")
+            for task in tasks:
+                if task.done() and not task.cancelled() and task.exception():
+                    problems.append(f"A worker ended with {task.exception()!r}.")
+        for namespace, topic in self._topics:
+            bus = self.client if namespace == self.namespace else self.bus(namespace=namespace)
+            try:
+                async with asyncio.timeout(max(self.patience, 10)), bus:
+                    await bus.delete_topic(topic)
+            except Exception as error:
+                problems.append(f"Topic {topic} is left in namespace {namespace}: {error!r}")
+        if self._folder:
+            self._folder.cleanup()
+        return problems
+
+
+async def _ignore(body: bytes) -> None:
+    """The handler of a group that is only declared."""
+
+
+def numbered(prefix: str, count: int, start: int = 0) -> list[str]:
+    return [f"{prefix}{number}" for number in range(start, start + count)]
+
+
+async def hang(message: Message[bytes]) -> None:
+    """A behaviour that never finishes."""
+    await asyncio.Event().wait()
+
+
+def failing(times: int = 1_000_000) -> Behaviour:
+    """A behaviour that fails a message's first attempts."""
+
+    async def behaviour(message: Message[bytes]) -> None:
+        if message.attempt <= times:
+            raise ValueError("boom")
+
+    return behaviour

@@ -1,0 +1,217 @@
+"""Promise 5: nothing is dropped."""
+
+from __future__ import annotations
+
+import signal
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel
+
+from unibus import (
+    Message,
+    Outgoing,
+    Reject,
+    Retry,
+    Topic,
+)
+from unibus.testing.contract.checks import check, equal, same_items, show
+from unibus.testing.contract.harness import GROUP, Harness, failing, numbered
+from unibus.testing.contract.history import History
+from unibus.testing.contract.registry import case
+
+
+class Job(BaseModel):
+    number: int
+
+
+async def reject(message: Message[bytes]) -> None:
+    raise Reject("not wanted")
+
+
+@case(5)
+async def a_message_out_of_attempts_is_kept_with_its_error(h: Harness) -> None:
+    topic, began = h.topic(), datetime.now(UTC) - timedelta(seconds=1)
+    _, history = await h.work(topic, failing(), retry=Retry(attempts=3, delay=0.05))
+    await h.client.publish(topic, b"\x00body", id="m", key="k", headers={"Tenant": "north"})
+    [entry] = await h.dead(topic, 1)
+    equal(
+        (entry.id, entry.key, entry.body, dict(entry.headers), entry.error, entry.attempts),
+        ("m", "k", b"\x00body", {"Tenant": "north"}, "ValueError: boom", 3),
+        "The dead letter",
+    )
+    check("in behaviour" in (entry.traceback or ""), f"Traceback: {show(entry.traceback)}.")
+    check(entry.failed_at and began <= entry.failed_at <= datetime.now(UTC), "failed_at is wrong.")
+    await h.settle(topic, history)
+    equal(history.attempts("m"), [1, 2, 3], "The attempts")
+
+
+@case(5)
+async def a_rejected_message_is_kept_without_a_retry(h: Harness) -> None:
+    topic = h.topic()
+    _, history = await h.work(topic, reject, retry=Retry(delay=0.05))
+    await h.send(topic, "m")
+    [entry] = await h.dead(topic, 1)
+    check("not wanted" in entry.error, f"The dead letter's error is {entry.error!r}.")
+    await h.settle(topic, history)
+    equal((history.attempts("m"), entry.attempts), ([1], 1), "The attempts")
+
+
+@case(5)
+async def a_malformed_body_is_kept_and_blocks_nothing(h: Harness) -> None:
+    topic, bus, numbers = h.topic(model=Job, partitions=1), h.bus(), []
+
+    @bus.subscribe(topic, group=GROUP, concurrency=1)
+    async def handle(job: Job) -> None:
+        numbers.append(job.number)
+
+    await h.start(bus)
+    bodies = [b"", b"null", b"{not json", b"\xff\xfe", b'{"number": "many"}', b"[" * 5000]
+    await h.client.publish_many(topic.name, bodies)
+    await h.client.publish(topic, Job(number=7))
+    entries = await h.dead(topic, len(bodies))
+    same_items([(e.body, e.attempts) for e in entries], [(b, 1) for b in bodies], "Dead letters")
+    await h.until(lambda: numbers, "the well-formed message")
+    equal(numbers, [7], "What the handler got")
+
+
+@case(5)
+async def of_200_messages_with_20_failing_and_20_malformed_none_is_lost(h: Harness) -> None:
+    topic, bus = Topic(h.name(), Job), h.bus()
+    done: set[int] = set()
+
+    @bus.subscribe(topic, group=GROUP, retry=Retry(delay=0.02))
+    async def handle(job: Job) -> None:
+        if job.number % 10 == 3:
+            raise ValueError("boom")
+        done.add(job.number)
+
+    await h.start(bus)
+    # In waves, because an SQS emulator slows down with the depth of its queues.
+    for end in range(50, 201, 50):
+        items = [
+            Outgoing(b"{malformed" if n % 10 == 7 else {"number": n}, id=str(n))
+            for n in range(end - 50, end)
+        ]
+        await h.client.publish_many(topic.name, items)
+        good = {n for n in range(end) if n % 10 not in (3, 7)}
+        await h.until(lambda good=good: done == good, f"{len(good)} messages to be handled")  # type: ignore[misc]
+    await h.drained(topic)
+    entries = await h.dead(topic, 40)
+    expected = [(str(n), 5 if n % 10 == 3 else 1) for n in range(200) if n % 10 in (3, 7)]
+    same_items([(entry.id, entry.attempts) for entry in entries], expected, "The dead letters")
+
+
+@case(5)
+async def looking_at_dead_letters_takes_none_away(h: Harness) -> None:
+    topic = h.topic()
+    await h.work(topic, reject)
+    ids = await h.send(topic, *numbered("m", 12))
+    entry_ids = [entry.entry_id for entry in await h.dead(topic, 12)]
+    dead = h.client.dead_letters(topic, GROUP)
+    # More often than RabbitMQ's default limit on deliveries.
+    for _ in range(22):
+        equal(len(await dead.list(limit=11)), 11, "The length of a list with a limit")
+    same_items([entry.id async for entry in dead], ids, "The dead letters, iterated")
+    same_items([entry.entry_id for entry in await dead.list()], entry_ids, "The entry ids")
+
+
+@case(5)
+async def a_redrive_reaches_one_group_with_the_same_id_and_fresh_attempts(h: Harness) -> None:
+    topic, bus, mended = h.topic(), h.bus(), False
+
+    async def fail_until_mended(message: Message[bytes]) -> None:
+        if not mended or message.attempt == 1:
+            raise ValueError("boom")
+
+    flaky = h.subscribe(bus, topic, fail_until_mended, retry=Retry(attempts=2, delay=0.05))
+    steady = h.subscribe(bus, topic, group="steady")
+    await h.start(bus)
+    await h.send(topic, "m")
+    await h.dead(topic, 1)
+    await h.none_dead(topic, "steady")
+    mended = True
+    equal(await h.client.dead_letters(topic, GROUP).redrive(), 1, "The number redriven")
+    await h.handled(flaky, ["m"])
+    equal(flaky.attempts("m"), [1, 2, 1, 2], "The attempts")
+    await h.dead(topic, 0)
+    await h.handled(steady, ["m"])
+    await h.settle(topic, steady, "steady")
+    equal(steady.ids, ["m"], "Messages in the group that did not fail")
+
+
+@case(5)
+async def redrive_and_purge_touch_only_the_entries_named(h: Harness) -> None:
+    topic = h.topic()
+    worker, _ = await h.work(topic, reject)
+    await h.send(topic, "redriven", "purged", "kept", "twin", "twin")
+    twins = [entry.entry_id for entry in await h.dead(topic, 5) if entry.id == "twin"]
+    await worker.stop()
+    dead = h.client.dead_letters(topic, GROUP)
+    equal(await dead.purge([]), 0, "The number purged by an empty list")
+    equal(await dead.purge(["purged", "no-such-id"]), 1, "The number purged")
+    equal(await dead.redrive(["redriven", twins[0]]), 2, "The number redriven")
+    left = {entry.id: entry.entry_id for entry in await h.dead(topic, 2)}
+    equal((sorted(left), left.get("twin")), (["kept", "twin"], twins[1]), "The entries left")
+    equal(await dead.purge(), 2, "The number purged at last")
+    await h.dead(topic, 0)
+    _, history = await h.work(topic)
+    await h.handled(history, ["redriven", "twin"])
+    await h.settle(topic, history)
+    same_items(history.ids, ["redriven", "twin"], "Messages after the redrive")
+
+
+@case(5)
+async def a_redrive_ends_although_its_messages_die_again(h: Harness) -> None:
+    topic = h.topic()
+    _, history = await h.work(topic, reject)
+    ids = await h.send(topic, *numbered("m", 25))
+    await h.dead(topic, 25)
+    equal(await h.client.dead_letters(topic, GROUP).redrive(), 25, "The number redriven")
+    await h.until(lambda: len(history.runs) >= 50, "every message to run again")
+    await h.settle(topic, history)
+    same_items([entry.id for entry in await h.dead(topic, 25)], ids, "The dead letters")
+    same_items(history.ids, ids * 2, "The runs")
+
+
+@case(5, "persistent")
+async def a_message_that_kills_its_worker_is_kept_and_its_neighbours_run(h: Harness) -> None:
+    await _survive_a_killer(h, h.topic(partitions=1))
+
+
+@case(5, "persistent", "ordering")
+async def a_killer_on_an_ordered_topic_is_kept_and_its_neighbours_run(h: Harness) -> None:
+    history = await _survive_a_killer(h, h.topic(ordered=True, partitions=2))
+    first_runs = list(dict.fromkeys(run.id for run in history.in_order() if run.key == "a"))
+    equal(first_runs, ["a0", "killer", "a1", "a2"], "The order of the killer's key")
+
+
+async def _survive_a_killer(h: Harness, topic: Topic[Any]) -> History:
+    history = h.history()
+    await h.declare(topic)
+    # The neighbours are slower than the killer, so they are running or buffered when it strikes.
+    await h.send(topic, "a0", key="a")
+    await h.send(topic, "killer", key="a", headers={"sleep": "0.1", "die": ""})
+    innocent = ["a0", *await h.send(topic, "a1", "a2", key="a", headers={"sleep": "0.25"})]
+    for key in "bcd":
+        innocent += await h.send(topic, f"{key}0", key=key, headers={"sleep": "0.25"})
+    dead = h.client.dead_letters(topic, GROUP)
+
+    async def died_or_finished() -> bool:
+        if worker.exit_code is not None:
+            return True
+        return set(history.done) >= set(innocent) and bool(await dead.list())
+
+    for _ in range(6):
+        worker = await h.spawn(topic, history, concurrency=3, lease=2, max_crashes=2)
+        await h.until(died_or_finished, "the killer to strike or to be dead-lettered", pause=0.2)
+        if worker.exit_code is None:
+            break
+        check(worker.exit_code == -signal.SIGKILL, str(worker))
+    check(worker.exit_code is None, "The message killed six workers, with max_crashes=2.")
+    await h.drained(topic)
+    entries = await dead.list()
+    equal({entry.id for entry in entries}, {"killer"}, "The dead letters")
+    check(entries[0].error.startswith("WorkerCrashed"), f"Its error is {entries[0].error!r}.")
+    equal(entries[0].body, b"killer", "Its body")
+    return history

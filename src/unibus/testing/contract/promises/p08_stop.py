@@ -1,0 +1,184 @@
+"""Promise 8: stop is clean."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import threading
+from typing import Any
+
+from unibus import (
+    Message,
+    NotOpen,
+    Retry,
+    Topic,
+)
+from unibus.testing.contract.checks import check, equal, raises, same_items, show
+from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
+from unibus.testing.contract.history import History
+from unibus.testing.contract.registry import case
+
+
+@case(8)
+async def stop_finishes_what_runs_and_hands_back_the_rest_at_once(h: Harness) -> None:
+    topic, gate = h.topic(partitions=1), asyncio.Event()
+
+    async def wait(message: Message[bytes]) -> None:
+        await gate.wait()
+
+    await h.declare(topic)
+    ids = await h.send(topic, *numbered("m", 8))
+    worker, before = await h.work(topic, wait, concurrency=2, prefetch=4, lease=h.for_ever)
+    await h.until(lambda: len(before.running) == 2, "two handlers to start")
+    running = before.running
+    worker.ask_to_stop()
+    await asyncio.sleep(0.3)  # Its chance to cancel the handlers, which it must not take.
+    check(not worker.task.done(), "The worker stopped while its handlers were running.")
+    gate.set()
+    await worker.stop()
+    same_items(before.done, running, "Messages finished during the stop")
+    _, after = await h.work(topic)
+    await h.handled(after, rest := set(ids) - set(running))
+    await h.settle(topic, after)
+    same_items([(r.id, r.attempt) for r in after.runs], [(id, 1) for id in rest], "The next worker")
+
+
+@case(8)
+async def a_cancelled_handler_spends_no_attempt_however_often(h: Harness) -> None:
+    topic, history = h.topic(), h.history()
+    options: dict[str, Any] = {"retry": Retry(attempts=1), "max_crashes": 2, "lease": h.for_ever}
+    await h.declare(topic)
+    await h.send(topic, "m")
+    for _ in range(3):
+        worker, _ = await h.work(topic, hang, history=history, grace=0.1, **options)
+        await h.until(lambda: history.running, "the message to reach the next worker")
+        await worker.stop()
+    await h.work(topic, history=history, **options)
+    await h.handled(history, ["m"])
+    runs = [(run.attempt, run.outcome) for run in history.runs]
+    equal(runs, [(1, "cancelled")] * 3 + [(1, "done")], "The runs")
+    await h.none_dead(topic)
+
+
+@case(8)
+async def cancelling_the_task_that_runs_a_bus_loses_nothing(h: Harness) -> None:
+    topic = h.topic()
+    worker, before = await h.work(topic, hang, grace=0.1, lease=h.for_ever)
+    await h.send(topic, "m")
+    await h.until(lambda: before.running, "the handler to start")
+    worker.task.cancel()
+    await h.until(worker.task.done, "the cancelled task to end")
+    check(worker.task.cancelled(), "The bus swallowed the cancellation.")
+    equal(before.running, [], "Handlers still running")
+    _, after = await h.work(topic)
+    await h.handled(after, ["m"])
+    equal(after.attempts("m"), [1], "The attempts on the next worker")
+
+
+@case(8)
+async def a_poll_under_way_at_stop_keeps_no_message(h: Harness) -> None:
+    topic, history = h.topic(), h.history()
+    worker, _ = await h.work(topic, history=history, lease=h.for_ever)
+    await h.settle(topic, history)
+    worker.ask_to_stop()
+    ids = await h.send(topic, *numbered("during", 3))
+    await h.until(worker.task.done, "the idle worker to stop")
+    ids += await h.send(topic, *numbered("after", 3))
+    await h.work(topic, history=history)
+    await h.handled(history, ids)
+
+
+@case(8, "persistent")
+async def sigterm_drains_and_exits_with_zero(h: Harness) -> None:
+    await _drain_on(h, signal.SIGTERM)
+
+
+@case(8, "persistent")
+async def sigint_drains_and_exits_with_zero(h: Harness) -> None:
+    await _drain_on(h, signal.SIGINT)
+
+
+async def _drain_on(h: Harness, number: int) -> None:
+    topic, history = h.topic(partitions=1), h.history()
+    await h.declare(topic)
+    ids = await h.send(topic, *numbered("m", 6), headers={"wait": ""})
+    process = await h.spawn(topic, history, concurrency=2, lease=h.for_ever)
+    await h.until(lambda: len(history.running) == 2, "two handlers to start")
+    process.signal(number)
+    await asyncio.sleep(0.3)  # Its chance to cancel the handlers, which it must not take.
+    process.open_gate()
+    await h.until(lambda: process.exit_code is not None, "the worker to exit")
+    check(process.exit_code == 0, str(process))
+    equal({run.outcome for run in history.runs}, {"done"}, "How its handlers ended")
+    await h.work(topic, history=history)
+    await h.handled(history, ids)
+    await h.settle(topic, history)
+    same_items(history.ids, ids, "The runs on both workers")
+
+
+@case(8)
+async def a_thread_past_its_timeout_keeps_its_slot(h: Harness) -> None:
+    history = await _overrun(h, h.topic(), concurrency=1)
+    history.check_one_at_a_time("k")
+
+
+@case(8, "ordering")
+async def a_thread_past_its_timeout_keeps_its_key(h: Harness) -> None:
+    history = await _overrun(h, h.topic(ordered=True), concurrency=4)
+    history.check_one_at_a_time("k")
+    equal(history.ids, ["slow", "slow", "next"], "The runs")
+
+
+async def _overrun(h: Harness, topic: Topic[Any], concurrency: int) -> History:
+    gate = threading.Event()
+
+    def overrun_once(message: Message[bytes]) -> None:
+        h.block(lambda: gate.is_set() or (message.id, message.attempt) != ("slow", 1))
+
+    retry = Retry(delay=0.05)
+    _, history = await h.work(topic, overrun_once, timeout=1, retry=retry, concurrency=concurrency)
+    await h.send(topic, "slow", key="k")
+    await h.until(lambda: history.running, "the thread to start")
+    await h.send(topic, "next", key="k")
+    await asyncio.sleep(1.6)
+    equal(history.ids, ["slow"], "The runs while the thread overran")
+    gate.set()
+    await h.until(lambda: history.done.count("slow") == 2, "the retry after the timeout")
+    await h.handled(history, ["next"])
+    equal(history.attempts("slow"), [1, 2], "The attempts")
+    return history
+
+
+@case(8, alone=True)
+async def a_bus_can_be_run_again_and_leaves_no_task_behind(h: Harness) -> None:
+    topic, bus = h.topic(), h.bus()
+    history = h.subscribe(bus, topic)
+    before = asyncio.all_tasks()
+    for id in (ids := numbered("m", 3)):
+        async with bus, bus.running():
+            await h.handled(history, [await bus.publish(topic, b"", id=id)])
+    same_items(history.ids, ids, "The runs")
+    await h.until(
+        lambda: asyncio.all_tasks() <= before,
+        lambda: f"tasks to end: {show([task.get_coro() for task in asyncio.all_tasks() - before])}",
+    )
+
+
+@case(8)
+async def tasks_may_open_and_close_one_bus_at_the_same_time(h: Harness) -> None:
+    topic, bus = h.topic(), h.bus()
+    _, history = await h.work(topic)
+
+    async def use(id: str, together: asyncio.Barrier) -> None:
+        async with bus:
+            await bus.publish(topic, b"", id=id)
+            await together.wait()
+
+    for ids in numbered("a", 5), numbered("b", 5):
+        together = asyncio.Barrier(len(ids))
+        async with asyncio.TaskGroup() as group:
+            for id in ids:
+                group.create_task(use(id, together))
+        await h.handled(history, ids)
+    with raises(NotOpen, "Asking for stats after the last close"):
+        await bus.stats(topic, GROUP)

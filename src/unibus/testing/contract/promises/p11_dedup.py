@@ -1,0 +1,146 @@
+"""Promise 11: duplicates are dropped, on request."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from typing import Any
+
+import unibus
+from unibus import (
+    Message,
+    Retry,
+    Topic,
+)
+from unibus.testing.contract.checks import check, equal, same_items
+from unibus.testing.contract.harness import GROUP, Harness
+from unibus.testing.contract.history import History
+from unibus.testing.contract.registry import case
+
+
+def store(h: Harness) -> str:
+    return f"sqlite:///{h.folder}/dedup.db"
+
+
+@case(11)
+async def without_dedup_a_repeated_id_is_delivered_again(h: Harness) -> None:
+    await _repeat(h, h.topic())
+
+
+@case(11, "ordering")
+async def without_dedup_an_ordered_topic_repeats_an_id_too(h: Harness) -> None:
+    await _repeat(h, h.topic(ordered=True))
+
+
+async def _repeat(h: Harness, topic: Topic[Any]) -> None:
+    _, history = await h.work(topic)
+    await h.send(topic, "m", "m", key="k")
+    await h.send(topic, "m", key="k")
+    await h.until(lambda: len(history.done) == 3, "all three copies to be handled")
+
+
+@case(11)
+async def a_completed_id_is_not_handled_again_even_by_the_next_worker(h: Harness) -> None:
+    topic, history = h.topic(), h.history()
+    worker, _ = await h.work(topic, history=history, dedup=unibus.Dedup(store(h)))
+    await h.handled(history, await h.send(topic, "a", "b"))
+    await worker.stop()
+    await h.work(topic, history=history, dedup=unibus.Dedup(store(h)))
+    await h.handled(history, await h.send(topic, "a", "c", "b", "a"))
+    await h.settle(topic, history)
+    same_items(history.ids, ["a", "b", "c"], "The runs")
+    await h.none_dead(topic)
+
+
+@case(11)
+async def dedup_is_scoped_by_topic_group_and_source(h: Harness) -> None:
+    one, two, bus, dedup = h.topic(".1"), h.topic(".2"), h.bus(), unibus.Dedup("memory://")
+    pairs = [(one, "a"), (one, "b"), (two, "a")]
+    histories = [h.subscribe(bus, topic, group=group, dedup=dedup) for topic, group in pairs]
+    await h.start(bus)
+    async with h.bus(source="/elsewhere") as elsewhere:
+        for publisher, topic in itertools.product((h.client, elsewhere, h.client), (one, two)):
+            await publisher.publish(topic, b"", id="m")
+    await h.until(lambda: all(len(each.done) >= 2 for each in histories), "a run for each source")
+    for (topic, group), history in zip(pairs, histories, strict=True):
+        await h.settle(topic, history, group)
+        equal(history.ids, ["m", "m"], f"The runs of group {group!r} on {topic.name}")
+
+
+@case(11)
+async def an_id_is_handled_again_after_the_window(h: Harness) -> None:
+    topic = h.topic()
+    _, history = await h.work(topic, dedup=unibus.Dedup(store(h), window=0.5))
+
+    async def repeated() -> bool:
+        await h.send(topic, "m")
+        return len(history.done) >= 2
+
+    await h.until(repeated, "the id to be handled again", pause=0.3)
+    gap = history.runs[1].started - history.runs[0].ended
+    check(gap >= 0.5 - 0.002, f"The id ran again after {gap:.3f} s, within its window of 0.5 s.")
+
+
+@case(11)
+async def a_duplicate_waits_for_its_twin_and_is_dropped_if_that_succeeds(h: Harness) -> None:
+    history = await _twins(h, succeeds=True)
+    equal(history.attempts("m"), [1], "The attempts")
+
+
+@case(11)
+async def a_duplicate_waits_for_its_twin_and_runs_if_that_fails(h: Harness) -> None:
+    history = await _twins(h, succeeds=False)
+    runs = [(run.body, run.attempt, run.outcome) for run in history.runs]
+    equal(runs, [(b"first", 1, "failed"), (b"second", 1, "done")], "The runs")
+
+
+async def _twins(h: Harness, *, succeeds: bool) -> History:
+    topic, gate = h.topic(partitions=1), asyncio.Event()
+
+    async def hold_the_first(message: Message[bytes]) -> None:
+        if message.body == b"first":
+            await gate.wait()
+            if not succeeds:
+                raise ValueError("boom")
+
+    dedup, retry = unibus.Dedup(store(h)), Retry(attempts=1)
+    _, history = await h.work(topic, hold_the_first, dedup=dedup, retry=retry, lease=6)
+    await h.client.publish(topic, b"first", id="m")
+    await h.until(lambda: history.running, "the first twin to start")
+    await h.client.publish(topic, b"second", id="m")
+    await h.sentinel(topic, history)
+    equal(history.ids, ["m"], "The runs while the first twin was running")
+    gate.set()
+    await h.handled(history, ["m"])
+    await h.settle(topic, history)
+    await h.dead(topic, 0 if succeeds else 1)
+    return history
+
+
+@case(11)
+async def a_retried_or_redriven_message_is_no_duplicate(h: Harness) -> None:
+    topic, history = h.topic(), h.history()
+
+    async def fail_twice(message: Message[bytes]) -> None:
+        if len(history.runs) <= 2:
+            raise ValueError("boom")
+
+    retry, dedup = Retry(attempts=2, delay=0.05), unibus.Dedup(store(h))
+    await h.work(topic, fail_twice, history=history, retry=retry, dedup=dedup)
+    await h.send(topic, "m")
+    await h.dead(topic, 1)
+    await h.client.dead_letters(topic, GROUP).redrive()
+    await h.handled(history, ["m"])
+    equal(history.attempts("m"), [1, 2, 1], "The attempts")
+
+
+@case(11, "persistent")
+async def a_message_whose_worker_died_is_no_duplicate(h: Harness) -> None:
+    topic, history = h.topic(), h.history()
+    await h.declare(topic)
+    await h.send(topic, "m", headers={"wait": ""})
+    victim = await h.spawn(topic, history, dedup=store(h), lease=2)
+    await h.until(lambda: history.running, "the handler to start")
+    await victim.kill()
+    await h.work(topic, history=history, dedup=unibus.Dedup(store(h)), lease=2)
+    await h.handled(history, ["m"])

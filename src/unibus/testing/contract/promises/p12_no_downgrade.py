@@ -1,0 +1,128 @@
+"""Promise 12: no silent downgrade."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+from unibus import (
+    ConfigError,
+    Topic,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
+from unibus.testing.contract.checks import check, equal, raises
+from unibus.testing.contract.harness import GROUP, Harness
+from unibus.testing.contract.registry import case
+
+
+@case(12)
+async def a_topic_with_other_partitions_is_a_mismatch(h: Harness) -> None:
+    ordered = h.capabilities.ordering
+    await _mismatch(h, h.topic(ordered=ordered), h.topic(ordered=ordered, partitions=2))
+
+
+@case(12, "ordering")
+async def a_plain_topic_cannot_be_taken_for_an_ordered_one(h: Harness) -> None:
+    await _mismatch(h, h.topic(), h.topic(ordered=True))
+
+
+@case(12, "ordering")
+async def an_ordered_topic_cannot_be_taken_for_a_plain_one(h: Harness) -> None:
+    await _mismatch(h, h.topic(ordered=True), h.topic())
+
+
+@case(12, "ordering")
+async def a_string_that_names_no_topic_creates_a_plain_one(h: Harness) -> None:
+    await h.client.publish(h.name(), b"")
+    with raises(TopicMismatch, "Declaring it as ordered"):
+        await h.declare(Topic(h.name(), ordered=True))
+    await h.declare(Topic(h.name()))
+
+
+async def _mismatch(h: Harness, declared: Topic[Any], contradicting: Topic[Any]) -> None:
+    await h.declare(declared)
+    await h.send(declared, "kept", key="k")
+    with raises(TopicMismatch, "Subscribing with a contradicting Topic") as caught:
+        await h.declare(contradicting)
+    check(declared.name in str(caught.error), f"The error names no topic: {caught.error}")
+    async with h.bus() as publisher:
+        with raises(TopicMismatch, "Publishing with a contradicting Topic"):
+            await publisher.publish(contradicting, b"", key="k")
+    _, history = await h.work(declared)
+    await h.handled(history, ["kept"])
+    await h.settle(declared, history)
+    equal(history.ids, ["kept"], "The messages on the topic")
+
+
+@case(12)
+async def an_unknown_option_is_an_error(h: Harness) -> None:
+    with raises(ConfigError, "An option that the backend does not have") as caught:
+        h.bus(options=h.options | {"no_such_option": "1"})
+    check("no_such_option" in str(caught.error), f"The error names no option: {caught.error}")
+
+
+@case(12, lacks="ordering")
+async def an_ordered_topic_is_unsupported_unless_declared(h: Harness) -> None:
+    with raises(Unsupported, "Subscribing to an ordered topic"):
+        await h.declare(h.topic(ordered=True))
+    with raises(Unsupported, "Publishing to an ordered topic"):
+        await h.client.publish(h.topic(ordered=True), b"", key="k")
+
+
+@case(12, lacks="temporary_groups")
+async def a_temporary_group_is_unsupported_unless_declared(h: Harness) -> None:
+    with raises(Unsupported, "Subscribing without a group"):
+        await h.work(h.topic(), group=None)
+
+
+@case(12, lacks="existing_resources")
+async def binding_to_a_resource_is_unsupported_unless_declared(h: Harness) -> None:
+    with raises(Unsupported, "Binding a group to an existing resource"):
+        await _open_bound(h)
+
+
+@case(12, "existing_resources")
+async def a_bound_resource_that_is_missing_is_reported_not_replaced(h: Harness) -> None:
+    with raises(UnibusError, "Binding a group to a resource that does not exist") as caught:
+        await _open_bound(h)
+    check(not isinstance(caught.error, Unsupported), f"Declared, and yet: {caught.error}")
+
+
+async def _open_bound(h: Harness) -> None:
+    topic = h.topic()
+    missing = f"{h.namespace}-missing"
+    bus = h.bus(
+        resources={topic.name: missing, f"{topic.name}/{GROUP}": missing}, connect_timeout=3
+    )
+    h.subscribe(bus, topic)
+    async with bus:
+        await bus.stats(topic, GROUP)
+
+
+@case(12, "max_retention")
+async def retention_beyond_the_declared_ceiling_is_unsupported(h: Harness) -> None:
+    ceiling = h.capabilities.max_retention or 0
+    await h.declare(h.topic(".at", retention=ceiling))
+    with raises(Unsupported, "Retention beyond the ceiling"):
+        await h.declare(h.topic(".over", retention=ceiling + 60))
+    with raises(Unsupported, "Dead-letter retention beyond the ceiling"):
+        bus = h.bus(dead_letter_retention=ceiling + 60)
+        h.subscribe(bus, h.topic())
+        await h.start(bus)
+
+
+@case(12, lacks="max_retention")
+async def without_a_declared_ceiling_a_year_of_retention_works(h: Harness) -> None:
+    topic = h.topic(retention=timedelta(days=365))
+    bus = h.bus(dead_letter_retention=timedelta(days=365))
+    history = h.subscribe(bus, topic)
+    await h.start(bus)
+    await h.handled(history, await h.send(topic, "m"))
+
+
+@case(12, "max_lease")
+async def a_lease_beyond_the_declared_ceiling_is_unsupported(h: Harness) -> None:
+    with raises(Unsupported, "max_lease beyond the ceiling"):
+        await h.work(h.topic(), max_lease=(h.capabilities.max_lease or 0) + 60)

@@ -1,0 +1,84 @@
+"""What a case is, and how one is registered."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from unibus.driver import Capabilities
+from unibus.testing.contract.harness import PATIENCE, Harness
+
+PROMISES: Mapping[int, str] = MappingProxyType(
+    {
+        1: "Accepted means stored",
+        2: "Every group, one worker",
+        3: "At least once",
+        4: "Retries are durable and private",
+        5: "Nothing is dropped",
+        6: "Order by key, on request",
+        7: "Slow is not dead",
+        8: "Stop is clean",
+        9: "It comes back, or says so",
+        10: "What goes in comes out",
+        11: "Duplicates are dropped, on request",
+        12: "No silent downgrade",
+    }
+)
+"""Each promise's title, by its number."""
+
+Body: TypeAlias = Callable[[Harness], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One behaviour that a backend must show."""
+
+    promise: int
+    name: str
+    needs: tuple[str, ...]
+    """Fields of `Capabilities` that must be set for the case to apply."""
+    lacks: tuple[str, ...]
+    """Fields of `Capabilities` that must not be."""
+    alone: bool
+    """The case must not share its event loop with another."""
+    _body: Body = field(repr=False)
+
+    @property
+    def id(self) -> str:
+        """Such as "p04-a_retry_is_seen_by_no_other_group"."""
+        return f"p{self.promise:02}-{self.name}"
+
+    def applies(self, capabilities: Capabilities) -> bool:
+        """Whether a backend with these capabilities has to pass this case."""
+        return all(getattr(capabilities, name) for name in self.needs) and not any(
+            getattr(capabilities, name) for name in self.lacks
+        )
+
+    async def run(
+        self, url: str, *, options: Mapping[str, Any] | None = None, patience: float = PATIENCE
+    ) -> None:
+        """Run the case in a namespace of its own, and delete what it made, even if cancelled.
+
+        `patience` is the seconds that any one wait may take; the case gets three times that.
+        Raises `Broken` if the promise does not hold, or the error that the bus raised.
+        """
+        await Harness(url, options or {}, patience).run(self._body)
+
+
+REGISTERED: list[Case] = []
+
+
+def case(
+    promise: int, *needs: str, lacks: str | None = None, alone: bool = False
+) -> Callable[[Body], Body]:
+    """Register a case under a promise, for backends that have the capabilities in `needs`."""
+
+    def register(body: Body) -> Body:
+        REGISTERED.append(
+            Case(promise, body.__name__, needs, (lacks,) if lacks else (), alone, body)
+        )
+        return body
+
+    return register

@@ -1,0 +1,35 @@
+"""The contract suite on every backend. A case that does not apply to one is left out."""
+
+import importlib
+import os
+
+import pytest
+
+from unibus.testing import contract
+
+BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
+PATIENCE = float(os.environ.get("UNIBUS_TEST_PATIENCE", 60))
+
+PAIRS = [
+    pytest.param(case, name, id=f"{case.id}-{name}", marks=pytest.mark.xdist_group(name))
+    for name in BACKENDS
+    if hasattr(importlib.import_module(f"unibus_{name}"), "ADAPTER")
+    for case in contract.cases(importlib.import_module(f"unibus_{name}").ADAPTER.capabilities)
+]
+
+
+@pytest.fixture
+def backend(name):
+    return name
+
+
+@pytest.fixture
+def chosen_url(request):
+    # Asked for late, because conftest multiplies a test that names `url` by all the backends.
+    return request.getfixturevalue("url")
+
+
+@pytest.mark.timeout(400)  # A case has its own deadline, and cleans up after it.
+@pytest.mark.parametrize(("case", "name"), PAIRS)
+async def test_contract(case, name, chosen_url):
+    await case.run(chosen_url, patience=PATIENCE)
