@@ -4,6 +4,8 @@ Policy lives in the core. An adapter moves bytes: it never calls a handler, coun
 decides a retry, reconnects by itself or sets a deadline.
 """
 
+from typing import TYPE_CHECKING
+
 from unibus.driver.adapter import Adapter, Capabilities
 from unibus.driver.clock import Clock
 from unibus.driver.config import Config, Options, TlsOptions, Url
@@ -33,6 +35,19 @@ from unibus.errors import (
     Unsupported,
 )
 
+if TYPE_CHECKING:
+    from unibus.driver.sqlitefile import SqliteFile, SqliteSchema
+else:
+
+    def __getattr__(name):
+        # Python can be built without sqlite3, and the other backends must work there.
+        if name in ("SqliteFile", "SqliteSchema"):
+            from unibus.driver import sqlitefile
+
+            return getattr(sqlitefile, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __all__ = [
     "FOLDED",
     "AccessDenied",
@@ -55,6 +70,8 @@ __all__ = [
     "Receiver",
     "Resource",
     "Shelf",
+    "SqliteFile",
+    "SqliteSchema",
     "Stats",
     "TlsOptions",
     "TopicMismatch",

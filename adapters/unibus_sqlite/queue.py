@@ -1,0 +1,245 @@
+"""Storing, leasing and settling messages. Everything here runs on the connection's thread.
+
+A topic is a log, and a group has a cursor in it. As the cursor passes a message, the group gets
+an entry for it, which lives until the acknowledgement. An entry can be leased from its `due`
+time: that is the end of a backoff or of a lease, and NULL behind an older entry of the same key.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from sqlite3 import Connection
+
+from unibus.driver import Delivery, Envelope, Stats
+from unibus_sqlite.catalog import Group, Topic, missing
+from unibus_sqlite.wire import decode_headers, encode
+
+# On an ordered topic, any number of the next messages may wait behind a key that is out.
+_LOOKAHEAD = 256
+
+_STORE = (
+    "INSERT INTO unibus_messages (topic, stored, expires, lane, key, headers, body)"
+    " VALUES (?, ?, ?, ?, ?, ?, ?)"
+)
+_IDS = "(SELECT value FROM json_each(:ids))"
+_LANE_DUE = "(SELECT min(due) FROM unibus_entries WHERE grp = :grp AND lane = lanes.value)"
+
+
+def publish(db: Connection, topic: Topic, batch: Sequence[Envelope], now: float) -> None:
+    """Append to a topic's log, unless nobody could ever read it."""
+    owed = db.execute("SELECT 1 FROM unibus_groups WHERE topic = ? LIMIT 1", (topic.id,)).fetchone()
+    if owed or topic.keep:
+        expires = now + topic.spec.retention
+        db.executemany(_STORE, [(topic.id, now, expires, *_columns(topic, e)) for e in batch])
+
+
+def enqueue(db: Connection, group: Group, batch: Sequence[Envelope], now: float) -> None:
+    """Store messages for one group alone."""
+    for envelope in batch:
+        due = max(now, envelope.not_before or now)
+        lane, key, *content = _columns(group.topic, envelope)
+        expires = due + group.topic.spec.retention
+        message = db.execute(_STORE, (None, now, expires, lane, key, *content)).lastrowid
+        db.execute(
+            "INSERT INTO unibus_entries (grp, message, lane, key, due) VALUES (?, ?, ?, ?, ?)",
+            (group.id, message, lane, key, due if key is None else None),
+        )
+        if key is not None:
+            _promote(db, [(group.id, key)], now)
+
+
+def _columns(topic: Topic, envelope: Envelope) -> tuple[int, str | None, str, bytes]:
+    headers = encode(envelope.headers)
+    if not topic.spec.ordered:
+        return 0, None, headers, envelope.body
+    # The sender may remember a topic that has since been declared anew, with fewer partitions.
+    return (envelope.partition or 0) % topic.spec.partitions, envelope.key, headers, envelope.body
+
+
+def next_due(db: Connection, group: Group, lanes: str) -> float:
+    """When there will be work in these lanes (a JSON array), as things stand. Only reads."""
+    row = db.execute(
+        "SELECT CASE WHEN EXISTS"
+        " (SELECT 1 FROM unibus_messages WHERE topic = g.topic AND id > g.cursor) THEN 0"
+        f" ELSE (SELECT min({_LANE_DUE}) FROM json_each(:lanes) AS lanes) END"
+        " FROM unibus_groups AS g WHERE id = :grp AND name IS NOT NULL",
+        {"grp": group.id, "lanes": lanes},
+    ).fetchone()
+    if row is None:
+        raise missing(group.topic.spec.name, group.name)
+    return math.inf if row[0] is None else float(row[0])
+
+
+def lease(
+    db: Connection,
+    group: Group,
+    room: Mapping[int, int],
+    limit: int,
+    token: int,
+    now: float,
+    until: float,
+) -> list[Delivery]:
+    """Lease up to `limit` entries, and no more from a lane than its `room`."""
+    ordered = group.topic.spec.ordered
+    ids = _due(db, group, room, limit, now)
+    if len(ids) < limit and _advance(db, group, _LOOKAHEAD if ordered else limit - len(ids), now):
+        ids = _due(db, group, room, limit, now)
+    if not ids:
+        return []
+    values = {"ids": encode(ids), "token": token, "until": until}
+    db.execute(
+        "UPDATE unibus_entries SET due = :until, token = :token, count = count + 1"
+        f" WHERE id IN {_IDS}",
+        values,
+    )
+    rows = db.execute(
+        "SELECT e.id, e.count, e.lane, m.id, m.headers, CAST(m.body AS BLOB)"
+        " FROM unibus_entries AS e LEFT JOIN unibus_messages AS m ON m.id = e.message"
+        f" WHERE e.id IN {_IDS}",
+        values,
+    ).fetchall()
+    if orphans := [row[0] for row in rows if row[3] is None]:
+        # Somebody deleted the message by hand. Its entry would hold back its key for ever.
+        finish(db, group.topic.id, encode(orphans), now)
+    return [
+        Delivery(
+            body,
+            decode_headers(headers),
+            count,
+            lane if ordered else None,
+            f"{group.topic.id:x}-{message}",
+            (id, token),
+        )
+        for id, count, lane, message, headers, body in rows
+        if message is not None
+    ]
+
+
+def _due(
+    db: Connection, group: Group, room: Mapping[int, int], limit: int, now: float
+) -> list[int]:
+    lanes = list(room)
+    if len(lanes) > 1:
+        rows = db.execute(
+            f"SELECT value, {_LANE_DUE} AS due FROM json_each(:lanes) AS lanes"
+            " WHERE due <= :now ORDER BY due LIMIT :limit",
+            {"grp": group.id, "lanes": encode(lanes), "now": now, "limit": limit},
+        )
+        lanes = [lane for lane, _ in rows]
+    ids: list[int] = []
+    for index, lane in enumerate(lanes):
+        # Lanes share the limit, so that one of them cannot fill the worker.
+        share = math.ceil((limit - len(ids)) / (len(lanes) - index))
+        (found,) = db.execute(
+            "SELECT json_group_array(id) FROM (SELECT id FROM unibus_entries"
+            " WHERE grp = ? AND lane = ? AND due <= ? ORDER BY due, id LIMIT ?)",
+            (group.id, lane, now, min(share, room[lane])),
+        ).fetchone()
+        ids += json.loads(found)
+    return ids
+
+
+def _advance(db: Connection, group: Group, count: int, now: float) -> bool:
+    """Move the cursor over the next messages, making an entry for each."""
+    added = db.execute(
+        "INSERT INTO unibus_entries (grp, message, lane, key, due)"
+        " SELECT :grp, id, lane, key, CASE WHEN key IS NULL THEN :now END FROM unibus_messages"
+        " WHERE topic = :topic"
+        " AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp AND name IS NOT NULL)"
+        " ORDER BY id LIMIT :count",
+        {"grp": group.id, "topic": group.topic.id, "count": count, "now": now},
+    )
+    if not added.rowcount:
+        return False
+    db.execute(
+        "UPDATE unibus_groups SET cursor = (SELECT message FROM unibus_entries WHERE id = ?)"
+        " WHERE id = ?",
+        (added.lastrowid, group.id),
+    )
+    if group.topic.spec.ordered:
+        db.execute(
+            "UPDATE unibus_entries AS e SET due = :now WHERE id > :last - :added AND id ="
+            " (SELECT min(id) FROM unibus_entries WHERE grp = e.grp AND key = e.key)",
+            {"now": now, "last": added.lastrowid, "added": added.rowcount},
+        )
+    return True
+
+
+def _promote(db: Connection, keys: Sequence[tuple[int, str]], now: float) -> None:
+    """Let the oldest entry of each (group, key) be leased."""
+    db.executemany(
+        "UPDATE unibus_entries SET due = ? WHERE due IS NULL"
+        " AND id = (SELECT min(id) FROM unibus_entries WHERE grp = ? AND key = ?)",
+        [(now, group, key) for group, key in keys],
+    )
+
+
+def owned(db: Connection, deliveries: Sequence[Delivery]) -> str:
+    """The ids, as a JSON array, of the deliveries whose entries still bear their token."""
+    (ids,) = db.execute(
+        "SELECT json_group_array(e.id) FROM json_each(?) AS held CROSS JOIN unibus_entries AS e"
+        " ON e.id = CAST(held.key AS INTEGER) AND e.token = held.value",
+        (encode(dict(delivery.handle for delivery in deliveries)),),
+    ).fetchone()
+    return str(ids)
+
+
+def extend(db: Connection, ids: str, until: float) -> None:
+    db.execute(
+        f"UPDATE unibus_entries SET due = :until WHERE id IN {_IDS}", {"ids": ids, "until": until}
+    )
+
+
+def release(db: Connection, ids: str, *, clean: bool = True) -> None:
+    """Put entries back at the front. A clean release does not count as a delivery."""
+    db.execute(
+        "UPDATE unibus_entries SET due = 0, token = NULL, count = count - :clean"
+        f" WHERE id IN {_IDS}",
+        {"ids": ids, "clean": clean},
+    )
+
+
+def finish(db: Connection, topic: int, ids: str, now: float) -> None:
+    """Delete entries of one topic, and the messages that nobody needs after that."""
+    (messages,) = db.execute(
+        f"SELECT json_group_array(message) FROM unibus_entries WHERE id IN {_IDS}", {"ids": ids}
+    ).fetchone()
+    remove_entries(db, ids, now)
+    collect(db, topic, messages)
+
+
+def remove_entries(db: Connection, ids: str, now: float) -> None:
+    keys = db.execute(
+        f"SELECT grp, key FROM unibus_entries WHERE id IN {_IDS} AND key IS NOT NULL", {"ids": ids}
+    ).fetchall()
+    db.execute(f"DELETE FROM unibus_entries WHERE id IN {_IDS}", {"ids": ids})
+    if keys:
+        _promote(db, keys, now)
+
+
+def collect(db: Connection, topic: int, ids: str) -> None:
+    """Delete those of these messages that every cursor has passed and no entry refers to."""
+    db.execute(
+        f"DELETE FROM unibus_messages AS m WHERE id IN {_IDS}"
+        " AND (topic IS NULL OR id <= (SELECT min(cursor) FROM unibus_groups WHERE topic = :topic)"
+        "  AND NOT EXISTS (SELECT 1 FROM unibus_topics WHERE id = :topic AND keep))"
+        " AND NOT EXISTS (SELECT 1 FROM unibus_entries WHERE message = m.id)",
+        {"ids": ids, "topic": topic},
+    )
+
+
+def stats(db: Connection, group: Group, now: float) -> Stats:
+    # One statement, so that the counts are of one moment.
+    entries, in_flight, delayed, unread, dead = db.execute(
+        "SELECT count(*), total(due > :now AND token IS NOT NULL),"
+        " total(due > :now AND token IS NULL),"
+        " (SELECT count(*) FROM unibus_messages WHERE topic = :topic"
+        "  AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp)),"
+        " (SELECT count(*) FROM unibus_shelved WHERE grp = :grp AND kind = 'dead')"
+        " FROM unibus_entries WHERE grp = :grp",
+        {"grp": group.id, "topic": group.topic.id, "now": now},
+    ).fetchone()
+    in_flight, delayed = int(in_flight), int(delayed)
+    return Stats(unread + entries - in_flight - delayed, in_flight, delayed, dead)

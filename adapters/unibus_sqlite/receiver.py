@@ -1,0 +1,167 @@
+"""One worker's leases on one group."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from sqlite3 import Connection
+
+from unibus.driver import Busy, Clock, Delivery, GroupSpec, Receiver, SqliteFile, UnibusError
+from unibus_sqlite import catalog, queue, upkeep
+from unibus_sqlite.schema import new_id
+from unibus_sqlite.wakeups import Poller, Waiter, wake
+from unibus_sqlite.wire import encode
+
+
+class SqliteReceiver(Receiver):
+    lease: float
+
+    def __init__(
+        self,
+        file: SqliteFile,
+        clock: Clock,
+        poller: Poller,
+        spec: GroupSpec,
+        group: catalog.Group,
+        window: int,
+        on_close: Callable[[], object],
+    ) -> None:
+        self.lease = spec.lease
+        self._file = file
+        self._clock = clock
+        self._poller = poller
+        self._temporary = spec.temporary
+        self._group = group
+        self._ordered = group.topic.spec.ordered
+        self._lane_limit = max(window, 10)
+        self._on_close = on_close
+        self._waiter = Waiter(group)
+        self._held: dict[int, Delivery] = {}
+        # Set on the connection's thread, which finishes a lease even if `receive` was cancelled.
+        self._unseen: list[Delivery] = []
+
+    async def receive(self, limit: int) -> Sequence[Delivery]:
+        waiter = self._waiter
+        self._poller.add(waiter)
+        try:
+            while True:
+                waiter.event.clear()
+                room = self._room(limit)
+                waiter.lanes, waiter.due = encode(list(room)), math.inf
+                try:
+                    due = await self._file.read(self._take, room, waiter.lanes, limit)
+                except Busy:
+                    due = self._clock.now() + 0.1
+                if self._unseen:
+                    return self._hand_over()
+                waiter.due = due
+                if (wait := due - self._clock.now()) > 0:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(wait if wait < math.inf else None):
+                            await waiter.event.wait()
+        finally:
+            self._poller.remove(waiter)
+
+    def _room(self, limit: int) -> dict[int, int]:
+        if not self._ordered:
+            return dict.fromkeys(self._group.lanes, limit)
+        held = Counter(d.partition for d in self._held.values() if not d.lost)
+        most = self._lane_limit
+        return {lane: most - held[lane] for lane in self._group.lanes if held[lane] < most}
+
+    def _take(self, db: Connection, room: dict[int, int], lanes: str, limit: int) -> float:
+        due = queue.next_due(db, self._group, lanes)
+        if due <= self._clock.now():
+            # A lease need not outlive a power cut, since its holder does not.
+            with self._file.transaction(db, sync=False):
+                now = self._clock.now()
+                taken = queue.lease(db, self._group, room, limit, new_id(), now, now + self.lease)
+            self._unseen = taken
+        return due
+
+    def _hand_over(self) -> list[Delivery]:
+        deliveries, self._unseen = self._unseen, []
+        for delivery in deliveries:
+            earlier = self._held.get(delivery.handle[0])
+            self._held[delivery.handle[0]] = delivery
+            if earlier is not None and not earlier.lost:
+                earlier.lose()
+        return deliveries
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        def finish(db: Connection, ids: str) -> None:
+            queue.finish(db, self._group.topic.id, ids, self._clock.now())
+
+        await self._change(deliveries, finish, sync=True)
+        self._forget(deliveries)
+        if self._ordered:
+            wake(self._group.id)
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        await self._change(deliveries, queue.release)
+        self._forget(deliveries)
+        wake(self._group.id)
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        await self._change(
+            deliveries, lambda db, ids: queue.extend(db, ids, self._clock.now() + self.lease)
+        )
+
+    async def _change(
+        self,
+        deliveries: Sequence[Delivery],
+        change: Callable[[Connection, str], None],
+        *,
+        sync: bool = False,
+    ) -> None:
+        """Apply a change to the deliveries that are still ours, and lose the others."""
+        live = [delivery for delivery in deliveries if not delivery.lost]
+
+        def job(db: Connection) -> str:
+            ids = queue.owned(db, live)
+            change(db, ids)
+            return ids
+
+        while live:
+            try:
+                kept = set(json.loads(await self._file.write(job, sync=sync)))
+            except Busy:
+                await asyncio.sleep(0.1)
+                continue
+            # One that was settled while this call waited is gone, but not lost.
+            gone = [d for d in live if d.handle[0] not in kept and self._held.get(d.handle[0]) is d]
+            if gone:
+                self._forget(gone)
+                self._waiter.event.set()
+                for delivery in gone:
+                    delivery.lose()
+            return
+
+    def _forget(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            if self._held.get(delivery.handle[0]) is delivery:
+                del self._held[delivery.handle[0]]
+
+    async def close(self) -> None:
+        self._on_close()
+        held, self._held = list(self._held.values()), {}
+        # Whatever cannot be done now happens when the leases, or the temporary group, expire.
+        with suppress(UnibusError, TimeoutError):
+            async with asyncio.timeout(1):
+                if self._temporary:
+                    await self._file.write(catalog.retire_group, self._group.id, sync=False)
+                    await upkeep.clear(self._file, [self._group.id])
+                else:
+                    await self._file.read(self._hand_back, held)
+                    wake(self._group.id)
+
+    def _hand_back(self, db: Connection, held: list[Delivery]) -> None:
+        if held or self._unseen:
+            with self._file.transaction(db, sync=False):
+                queue.release(db, queue.owned(db, self._unseen))
+                queue.release(db, queue.owned(db, held), clean=False)
+            self._unseen = []

@@ -1,0 +1,18 @@
+"""The options of a `sqlite://` URL."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from unibus.driver import Options
+
+
+class SqliteOptions(Options):
+    synchronous: Literal["full", "normal"] = "full"
+    """With "normal", a commit survives the death of the process but perhaps not a power cut."""
+
+    poll_interval: float = Field(default=0.05, ge=0.001, le=5)
+    """Seconds between looks at whether another process has changed the file."""
+
+    busy_timeout: float = Field(default=5.0, gt=0, le=3600)
+    """Seconds to wait for another connection's write lock before reporting it."""

@@ -1,0 +1,185 @@
+"""The port, over one connection to one file."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from sqlite3 import Connection
+
+from unibus.driver import (
+    Browser,
+    Busy,
+    Config,
+    Destination,
+    Envelope,
+    GroupSpec,
+    Receiver,
+    Resource,
+    Shelf,
+    SqliteFile,
+    Stats,
+    TopicSpec,
+    Transport,
+    UnibusError,
+)
+from unibus_sqlite import catalog, queue, upkeep
+from unibus_sqlite.browser import SqliteBrowser, shelve
+from unibus_sqlite.receiver import SqliteReceiver
+from unibus_sqlite.schema import SCHEMA
+from unibus_sqlite.settings import SqliteOptions
+from unibus_sqlite.wakeups import Poller, wake
+
+SWEEP_INTERVAL = 2.0
+TEMPORARY_LIFE = 60.0
+"""Seconds for which a temporary group outlives its process's last sign of life."""
+
+
+class SqliteTransport(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        options = config.options_as(SqliteOptions)
+        self._file = SqliteFile(
+            config.url,
+            SCHEMA,
+            synchronous=options.synchronous,
+            busy_timeout=options.busy_timeout,
+            create=config.provision,
+        )
+        self._namespace = config.namespace
+        self._clock = config.clock
+        self._poller = Poller(self._file, config.clock, options.poll_interval)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._temporary: set[int] = set()
+        self._renewed = self._clock.now()
+        self._sweep_error: UnibusError | None = None
+
+    async def open(self) -> None:
+        await self._file.open()
+        self._sweep_error = None
+        if not self._tasks:
+            jobs = (self._poller.run(), self._keep_sweeping(), self._keep_temporary_groups())
+            self._tasks = [asyncio.create_task(job, name="unibus-sqlite") for job in jobs]
+
+    async def close(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        self._poller.wake_all()
+        await self._file.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def check(self) -> None:
+        await self._file.check()
+        if self._sweep_error is not None:
+            raise self._sweep_error.with_traceback(None)
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            try:
+                await self._renew()  # After a jump of the clock, our own groups look dead.
+                await upkeep.sweep(self._file, self._clock)
+                self._sweep_error = None
+            except Busy:
+                self._sweep_error = None  # The file's own check reports this, while it lasts.
+            except UnibusError as error:
+                self._sweep_error = error
+            await asyncio.sleep(SWEEP_INTERVAL)
+
+    async def _keep_temporary_groups(self) -> None:
+        # A task of its own, because a sweep of a huge backlog can take longer than a group lives.
+        while True:
+            await asyncio.sleep(SWEEP_INTERVAL)
+            with suppress(UnibusError):  # If a group expires meanwhile, its receiver says so.
+                await self._renew()
+
+    async def _renew(self) -> None:
+        now = self._clock.now()
+        if self._temporary and abs(now - self._renewed) >= TEMPORARY_LIFE / 4:
+            groups = list(self._temporary)
+            await self._file.write(upkeep.renew, groups, now + TEMPORARY_LIFE, sync=False)
+            self._renewed = now
+
+    async def describe(self, topic: str) -> TopicSpec | None:
+        found = await self._file.read(catalog.find_topic, self._namespace, topic)
+        return None if found is None else found.spec
+
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        if (existing := await self.describe(topic.name)) is not None:
+            return existing
+        return (await self._file.write(catalog.add_topic, self._namespace, topic)).spec
+
+    async def declare_group(self, group: GroupSpec) -> None:
+        if await self._find_group(group.topic.name, group.name) is None:
+            await self._file.write(catalog.add_group, self._namespace, group, None)
+
+    async def _find_group(self, topic: str, group: str) -> catalog.Group | None:
+        return await self._file.read(catalog.find_group, self._namespace, topic, group)
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        if (found := await self._find_group(topic, group)) is not None:
+            await self._file.write(catalog.retire_group, found.id)
+            wake(found.id)
+            await upkeep.clear(self._file, [found.id])
+
+    async def delete_topic(self, topic: str) -> None:
+        if (found := await self._file.read(catalog.find_topic, self._namespace, topic)) is not None:
+            groups = await self._file.write(catalog.retire_topic, found.id)
+            wake(found.id)
+            await upkeep.clear(self._file, groups)
+
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        if isinstance(target, TopicSpec):
+            return [Resource("row", f"unibus_topics: {self._namespace}/{target.name}", "the topic")]
+        name = f"unibus_groups: {self._namespace}/{target.topic.name}/{target.name}"
+        return [Resource("row", name, "the group, its retries and its dead letters")]
+
+    async def send(
+        self, destination: Destination, batch: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        if (readers := await self._file.write(self._store, destination, batch)) is not None:
+            wake(readers)
+        return [None] * len(batch)
+
+    def _store(
+        self, db: Connection, destination: Destination, batch: Sequence[Envelope]
+    ) -> int | None:
+        """Store a batch, and return the id of the topic or group that has news."""
+        now = self._clock.now()
+        if isinstance(destination, TopicSpec):
+            topic = catalog.get_topic(db, self._namespace, destination.name)
+            queue.publish(db, topic, batch, now)
+            return topic.id
+        if isinstance(destination, GroupSpec):
+            group = catalog.get_group(db, self._namespace, destination)
+            queue.enqueue(db, group, batch, now)
+            return group.id
+        group = catalog.get_group(db, self._namespace, destination.group)
+        shelve(db, group.id, destination, batch, now)
+        return None
+
+    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
+        if group.temporary:
+            expires = self._clock.now() + TEMPORARY_LIFE
+            found = await self._file.write(catalog.add_group, self._namespace, group, expires)
+            self._temporary.add(found.id)
+        else:
+            found = await self._file.read(catalog.get_group, self._namespace, group)
+        return SqliteReceiver(
+            self._file,
+            self._clock,
+            self._poller,
+            group,
+            found,
+            window,
+            on_close=lambda: self._temporary.discard(found.id),
+        )
+
+    async def browse(self, shelf: Shelf) -> Browser:
+        return await self._file.read(SqliteBrowser, self._file, self._namespace, shelf)
+
+    async def stats(self, group: GroupSpec) -> Stats:
+        def count(db: Connection) -> Stats:
+            return queue.stats(db, catalog.get_group(db, self._namespace, group), self._clock.now())
+
+        return await self._file.read(count)

@@ -1,0 +1,318 @@
+"""A SQLite file that an event loop can use, shared with other processes and other tables."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from unibus.driver.config import Url
+from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, Disconnected, UnibusError
+
+T = TypeVar("T")
+
+WAL_LIMIT = 8 * 2**20
+_SPARE_PAGES = 256
+_VACUUM_PAGES = 1024
+# SQLite's own wait for a lock cannot be cancelled, so it is kept short and repeated.
+_LOCK_SLICE = 0.1
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+
+
+@dataclass(frozen=True)
+class SqliteSchema:
+    """One user's tables in a file, versioned in the table `unibus_formats`."""
+
+    name: str
+    version: int
+    statements: Sequence[str]
+
+
+class SqliteFile:
+    """One connection in WAL mode, on a thread of its own. Raises only `UnibusError`."""
+
+    def __init__(
+        self,
+        url: Url,
+        schema: SqliteSchema,
+        *,
+        synchronous: str = "full",
+        busy_timeout: float = 5.0,
+        create: bool = True,
+    ) -> None:
+        self.path = _path(url)
+        self._schema = schema
+        self._synchronous = synchronous
+        self._busy_timeout = busy_timeout
+        self._create = create
+        self._thread: ThreadPoolExecutor | None = None
+        self._link = _Link()
+        self._alarm: tuple[float, str] | None = None
+
+    async def open(self) -> None:
+        """Connect unless connected, creating the folders, the file and the tables as needed."""
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, thread_name_prefix="unibus-sqlite")
+            self._link = _Link()
+        await self._submit(self._connect)
+
+    async def close(self) -> None:
+        """Fail the jobs that wait, let the running one end, and stop the thread."""
+        thread, link, self._thread = self._thread, self._link, None
+        if thread is None:
+            return
+        link.closed = True
+        closing = asyncio.wrap_future(thread.submit(link.drop))
+        thread.shutdown(wait=False)
+        if (await asyncio.wait([closing], timeout=1))[0]:
+            thread.shutdown()
+
+    async def read(self, job: Callable[..., T], *args: Any) -> T:
+        """Call `job(connection, *args)` on the thread, and again for as long as it meets a lock.
+
+        A job that has begun runs to its end even if the caller is cancelled.
+        """
+        return await self._submit(lambda link: job(self._connection(link), *args))
+
+    async def write(self, job: Callable[..., T], *args: Any, sync: bool = True) -> T:
+        """Like `read`, within one `transaction`."""
+
+        def atomically(db: sqlite3.Connection) -> T:
+            with self.transaction(db, sync=sync):
+                return job(db, *args)
+
+        return await self.read(atomically)
+
+    @contextmanager
+    def transaction(self, db: sqlite3.Connection, *, sync: bool = True) -> Iterator[None]:
+        """Hold the write lock within a job. Without `sync`, a power cut may undo the commit."""
+        db.execute(f"PRAGMA synchronous = {self._synchronous if sync else 'normal'}")
+        db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            db.execute("COMMIT")
+            self._alarm = None
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+
+    async def check(self) -> None:
+        """Prove that the file can be read, and raise `Busy` while writes are being turned away."""
+        await self.read(self._has_schema)
+        if (alarm := self._alarm) and time.monotonic() < alarm[0]:
+            raise Busy(alarm[1])
+
+    async def shrink(self) -> None:
+        """Give free pages and an overgrown WAL back. Takes no lock if there are none."""
+        while await self.read(self._shrink):
+            pass
+
+    def _shrink(self, db: sqlite3.Connection) -> bool:
+        free, total, vacuum = (
+            db.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("freelist_count", "page_count", "auto_vacuum")
+        )
+        spare = vacuum == 2 and free > max(_SPARE_PAGES, total // 4)
+        if spare:
+            # execute() would run one step of this pragma, which frees one page.
+            db.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        with suppress(FileNotFoundError):
+            if os.stat(f"{self.path}-wal").st_size > WAL_LIMIT:
+                # Readers that overlap keep the automatic checkpoint from ever starting afresh.
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        return bool(spare)
+
+    async def _submit(self, job: Callable[[_Link], T]) -> T:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._busy_timeout
+        while self._thread is not None:
+            try:
+                return await loop.run_in_executor(self._thread, self._run, job, self._link)
+            except (sqlite3.Error, OSError) as error:
+                if _code(error) not in _LOCKED or loop.time() >= deadline:
+                    raise self._translate(error) from error
+            # Some locks are refused without a wait, such as the one that turns WAL on.
+            await asyncio.sleep(0.002)
+        raise self._closed()
+
+    def _run(self, job: Callable[[_Link], T], link: _Link) -> T:
+        if link.closed:
+            raise self._closed()
+        try:
+            return job(link)
+        except sqlite3.Error as error:
+            if _code(error) not in (*_LOCKED, sqlite3.SQLITE_FULL):
+                link.drop()
+            raise
+
+    def _connection(self, link: _Link) -> sqlite3.Connection:
+        if link.db is None:
+            raise self._closed()
+        # SQLite would go on committing to a file that nobody can open any more.
+        if _identity(self.path) != link.identity:
+            link.drop()
+            raise Disconnected(f"The SQLite file {self.path} was deleted or replaced.")
+        return link.db
+
+    def _connect(self, link: _Link) -> None:
+        with suppress(Disconnected):
+            self._connection(link)
+            return
+        if self.path.is_dir():
+            raise ConfigError(f"{self.path} is a folder. The URL must name a file.")
+        if self._create:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        elif not self.path.exists():
+            raise self._undeclared()
+        link.db = db = sqlite3.connect(self.path, timeout=_LOCK_SLICE, isolation_level=None)
+        try:
+            link.identity = _identity(self.path)
+            self._prepare(db)
+        except BaseException:
+            link.drop()
+            raise
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        # The version comes first, so that a file which is refused is also left as it was.
+        ready = self._has_schema(db)
+        if not ready and not self._create:
+            raise self._undeclared()
+        if db.execute("PRAGMA page_count").fetchone()[0] == 0:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        if db.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
+            raise ConfigError(f"SQLite cannot use WAL mode for {self.path}. Use a local disk.")
+        db.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}").fetchall()
+        db.execute("PRAGMA temp_store = MEMORY")
+        # Some builds default to overwriting whatever is deleted, which doubles the writes.
+        db.execute("PRAGMA secure_delete = FAST").fetchall()
+        if ready:
+            return
+        with self.transaction(db):
+            if self._has_schema(db):
+                return
+            try:
+                db.execute(
+                    "CREATE TABLE IF NOT EXISTS unibus_formats"
+                    " (name TEXT PRIMARY KEY, version INTEGER NOT NULL)"
+                )
+                for statement in self._schema.statements:
+                    db.execute(statement)
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_ERROR:
+                    raise
+                raise self._foreign(error) from None
+            db.execute(
+                "INSERT INTO unibus_formats VALUES (?, ?)",
+                (self._schema.name, self._schema.version),
+            )
+
+    def _has_schema(self, db: sqlite3.Connection) -> bool:
+        columns = {row[1] for row in db.execute("PRAGMA table_info(unibus_formats)")}
+        if not columns:
+            return False
+        if not columns >= {"name", "version"}:
+            raise self._foreign("unibus_formats has other columns")
+        name, version = self._schema.name, self._schema.version
+        row = db.execute("SELECT version FROM unibus_formats WHERE name = ?", (name,)).fetchone()
+        if row is not None and row[0] != version:
+            raise ConfigError(
+                f"{self.path} holds unibus {name} tables of format {row[0]!r}, and this version "
+                f"of unibus knows format {version}. Upgrade unibus, or use another file."
+            )
+        return row is not None
+
+    def _closed(self) -> Disconnected:
+        return Disconnected(f"The SQLite file {self.path} is not open.")
+
+    def _foreign(self, cause: object) -> ConfigError:
+        return ConfigError(
+            f"{self.path} has tables named unibus_... that unibus did not make ({cause}). "
+            "Rename them, or use another file."
+        )
+
+    def _undeclared(self) -> ConfigError:
+        return ConfigError(
+            f"There are no unibus tables at {self.path}, and provision is off. "
+            "Check the path, or run `unibus declare` first."
+        )
+
+    def _translate(self, error: Exception) -> UnibusError:
+        code, where = _code(error), f"the SQLite file {self.path}"
+        if code in _LOCKED or code == sqlite3.SQLITE_FULL:
+            cause = (
+                f"another connection has held its lock for over {self._busy_timeout:g} s"
+                if code in _LOCKED
+                else "the disk is full"
+            )
+            self._alarm = (
+                time.monotonic() + self._busy_timeout + 2,
+                f"Cannot write {where}: {cause}.",
+            )
+            return Busy(self._alarm[1])
+        if code == sqlite3.SQLITE_NOTADB:
+            return ConfigError(f"{self.path} is not a SQLite database. Use another file.")
+        if isinstance(error, FileExistsError | NotADirectoryError):
+            return ConfigError(f"Cannot create {where}: a part of its path is not a folder.")
+        if (
+            isinstance(error, PermissionError)
+            or code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
+            or (code == sqlite3.SQLITE_CANTOPEN and not _writable(self.path))
+        ):
+            return AccessDenied(
+                f"Cannot write {where} ({error}). It and its folder must be writable."
+            )
+        if code == sqlite3.SQLITE_CORRUPT:
+            return BrokerError(f"{self.path} is damaged ({error}). Restore or recover it.")
+        return Disconnected(f"Cannot use {where}: {error}")
+
+
+class _Link:
+    """What one thread owns. A thread that is slow to end cannot touch its successor's."""
+
+    db: sqlite3.Connection | None = None
+    identity: tuple[int, int] | None = None
+    closed = False
+
+    def drop(self) -> None:
+        db, self.db = self.db, None
+        if db is not None:
+            with suppress(sqlite3.Error):
+                db.close()
+
+
+def _path(url: Url) -> Path:
+    name = url.path[1:]
+    if url.hosts or url.username is not None or not name or "\0" in name:
+        raise ConfigError(
+            "A SQLite URL names a file and no host: sqlite:///relative.db, "
+            "or sqlite:////absolute/path.db with four slashes."
+        )
+    if name == ":memory:":
+        raise ConfigError("A SQLite URL must name a file. To keep nothing on disk, use memory://.")
+    # Settled now, so that a later change of directory does not mean another file.
+    return Path(os.path.realpath(os.path.expanduser(name)))
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    # Never open the file for this: closing any descriptor drops all of the process's locks on it.
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _writable(path: Path) -> bool:
+    return all(os.access(p, os.R_OK | os.W_OK) for p in (path, path.parent) if os.path.exists(p))
+
+
+def _code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
