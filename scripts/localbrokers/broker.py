@@ -56,6 +56,8 @@ class Broker(ABC):
     clusters: ClassVar[bool] = False
     other_ports: ClassVar[tuple[str, ...]] = ()
     shutdown_signal: ClassVar[int] = signal.SIGTERM
+    abort_signal: ClassVar[int | None] = None
+    """What `stop` sends first, to a server that must free more than its folder."""
 
     def __init__(
         self, *, nodes: int = 1, config: Config | None = None, advertise: Advertise | None = None
@@ -176,7 +178,9 @@ class Broker(ABC):
     def _spawn(self, key: str, command: Command, env: Mapping[str, str], log: Path) -> None:
         argv = [str(word) for word in command]
         try:
-            self._keeper.call("spawn", key, argv, dict(env), str(log), self._user())
+            self._keeper.call(
+                "spawn", key, argv, dict(env), str(log), self._user(), self.abort_signal
+            )
         except OSError as error:
             raise Unavailable(f"{self.name} cannot run {argv[0]}: {error}") from error
 

@@ -93,6 +93,18 @@ class Kafka(Broker):
             advice = "kafka: install micromamba, or Java 17+ and Maven"
             raise Unavailable(f"{advice} ({error})") from error
 
+    def shutdown(self, index: int | None = None) -> None:
+        """Stop cleanly while a majority runs, and with SIGKILL after that.
+
+        A clean stop needs the controllers' consent, and waits minutes for it.
+        """
+        for node in self._select(index):
+            running = sum(self.pid(peer.index) is not None for peer in self.nodes)
+            if running > len(self.nodes) // 2:
+                super().shutdown(node.index)
+            else:
+                self.kill(node.index)
+
     def _configure(self, node: Node, extra: str) -> None:
         replicas = min(3, len(self.nodes))
         in_sync = replicas // 2 + 1

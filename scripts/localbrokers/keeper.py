@@ -109,10 +109,18 @@ def _die_with_keeper() -> None:
 class _Children:
     def __init__(self) -> None:
         self.all: dict[str, subprocess.Popen[bytes]] = {}
+        self._abort_signals: dict[str, int | None] = {}
 
     def spawn(
-        self, key: str, argv: list[str], env: dict[str, str], log: str, ids: list[int] | None
+        self,
+        key: str,
+        argv: list[str],
+        env: dict[str, str],
+        log: str,
+        ids: list[int] | None,
+        abort_signal: int | None,
     ) -> None:
+        self._abort_signals[key] = abort_signal
         with Path(log).open("ab") as output:
             self.all[key] = subprocess.Popen(
                 argv,
@@ -158,6 +166,14 @@ class _Children:
             while _parents().keys() & tree and time.monotonic() < deadline:
                 time.sleep(0.01)
 
+    def end(self, key: str) -> None:
+        if number := self._abort_signals[key]:
+            self.thaw(key)
+            self.send(key, number)
+            with suppress(subprocess.TimeoutExpired):
+                self.all[key].wait(2)
+        self.kill(key)
+
 
 def _serve(owner: int, children: _Children) -> None:
     ending: list[int] = []
@@ -188,7 +204,7 @@ def _main(owner: int, folder: str) -> None:
             _serve(owner, children)
     finally:
         for key in reversed(children.all):
-            children.kill(key)
+            children.end(key)
         shutil.rmtree(folder, ignore_errors=True)
 
 

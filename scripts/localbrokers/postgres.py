@@ -27,6 +27,7 @@ def _local_server() -> Path | None:
 class Postgres(Broker):
     name = "postgres"
     shutdown_signal = signal.SIGINT  # SIGTERM waits for every client to leave.
+    abort_signal = signal.SIGQUIT  # SIGKILL leaks a System V shared memory segment.
 
     @property
     def url(self) -> str:
