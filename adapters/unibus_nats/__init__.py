@@ -1,0 +1,26 @@
+"""NATS JetStream, 2.12 or later, on nats-py.
+
+- A topic is a file stream that keeps messages by age, with three replicas on a cluster. A send is
+  confirmed by the stream's leader, and a repeated one is dropped by its token.
+- A group is a durable pull consumer, or on an ordered topic one for each partition that lets one
+  message out at a time. The lease is the consumer's `ack_wait`.
+- A parked message is a schedule in the group's own retry stream: waiting takes no place in an ack
+  window and is not counted as a delivery.
+- A group remembers where it began, so a deleted consumer is restored with duplicates but no loss.
+
+See docs/backends/nats.md.
+"""
+
+from unibus.driver import Adapter, Capabilities
+from unibus_nats.settings import NatsOptions
+from unibus_nats.wire import OVERHEAD
+
+__all__ = ["ADAPTER"]
+
+ADAPTER = Adapter(
+    name="nats",
+    transport="unibus_nats.transport:NatsTransport",
+    capabilities=Capabilities(max_message_bytes=2**20 - OVERHEAD, existing_resources=True),
+    options=NatsOptions,
+    requirement="unibus[nats]",
+)

@@ -1,0 +1,299 @@
+"""One connection to one server, used until it breaks, and pipelined requests over it."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol, TypeAlias
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from unibus.driver import BrokerError, Busy, Disconnected, UnibusError, Unsupported
+from unibus_nats import errors
+from unibus_nats.errors import CLIENT_ERRORS, Json
+from unibus_nats.settings import NatsOptions
+
+MIN_VERSION = (2, 12)
+CONNECT_TIMEOUT = 3
+# A request that meets an election gets no answer at all, so it is made again.
+API_PATIENCE = (1.0, 2.0, 4.0)
+
+Request: TypeAlias = tuple[str, bytes, dict[str, str] | None]
+Answer: TypeAlias = Msg | UnibusError | None
+
+
+class Listener(Protocol):
+    def on_lost(self, error: UnibusError) -> None: ...
+
+    def on_denied(self, subject: str) -> None: ...
+
+
+def no_responders(answer: Msg) -> bool:
+    return not answer.data and answer.headers is not None and answer.headers.get("Status") == "503"
+
+
+class _Exchange:
+    """Requests that share one future and one timer."""
+
+    __slots__ = ("answers", "done", "missing", "requests", "timer")
+
+    timer: asyncio.TimerHandle
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.answers: list[Answer] = [None] * len(requests)
+        self.missing = len(requests)
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def answer(self, index: int, answer: Answer) -> None:
+        if self.answers[index] is None:
+            self.answers[index] = answer
+            self.missing -= 1
+            if not self.missing and not self.done.done():
+                self.done.set_result(None)
+
+    def watch(self, patience: float, missing_before: int | None = None) -> None:
+        """Give up after `patience` seconds in which no answer came."""
+        if self.missing != missing_before:
+            self.timer = self.done.get_loop().call_later(
+                patience, self.watch, patience, self.missing
+            )
+        elif not self.done.done():
+            self.done.set_result(None)
+
+
+class Connection:
+    """Never reconnects: once `failure` is set, every call raises it."""
+
+    def __init__(self, address: str, who: str, options: NatsOptions) -> None:
+        self.address, self.who = address, who
+        self.api = f"$JS.{options.domain}.API" if options.domain else "$JS.API"
+        self.failure: UnibusError | None = None
+        self.listeners: set[Listener] = set()
+        self.max_payload = 0
+        self._options = options
+        self._client = Client()
+        self._connected = False
+        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._inbox = ""
+        self._numbers = itertools.count()
+        self._exchanges: dict[str, _Exchange] = {}
+
+    async def open(self, login: dict[str, Any]) -> None:
+        client = self._client
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await client.connect(
+                    f"nats://{self.address}",
+                    name="unibus",
+                    allow_reconnect=False,
+                    connect_timeout=CONNECT_TIMEOUT,
+                    error_cb=self._on_error,
+                    inbox_prefix=self._options.inbox_prefix,
+                    # With a limit, `publish` waits for the socket and swallows a cancellation.
+                    pending_size=0,
+                    **login,
+                )
+                self._connected = True
+                for task in self._adopt(client):
+                    task.add_done_callback(self._on_task_end)
+                if not client.is_connected:
+                    raise ConnectionResetError("the server hung up")
+                self._inbox = self.new_inbox()
+                await self.subscribe(f"{self._inbox}*.*", self._on_answer)
+                await self.flush()
+        except CLIENT_ERRORS as error:
+            raise errors.of_connecting(error, self.address, self.who) from None
+        version = client.connected_server_version
+        if (version.major, version.minor) < MIN_VERSION:
+            raise Unsupported(
+                f"NATS at {self.address} is version {version.major}.{version.minor}. Retries use "
+                "message schedules, so unibus needs 2.12 or later."
+            )
+        self.max_payload = min(client.max_payload, self._options.max_payload or client.max_payload)
+
+    async def close(self) -> None:
+        self._fail(errors.of_connection(None, self.address))
+        with suppress(Exception):
+            async with asyncio.timeout(0.5):
+                await self._client.close()
+        await self._end(set(self._tasks))
+
+    def new_inbox(self) -> str:
+        """A prefix for reply subjects, with its final dot."""
+        return f"{self._client.new_inbox()}."
+
+    async def subscribe(
+        self, subject: str, callback: Callable[[Msg], Awaitable[None]]
+    ) -> Callable[[], Awaitable[None]]:
+        """Return the function that unsubscribes, which never raises."""
+        self.require()
+        try:
+            # Over its limit the client drops messages. What is asked for is bounded already.
+            subscription = await self._client.subscribe(
+                subject, cb=callback, pending_bytes_limit=2**62
+            )
+        except CLIENT_ERRORS as error:
+            raise self._broken(error) from None
+        tasks = self._adopt(subscription)
+
+        async def unsubscribe() -> None:
+            with suppress(*CLIENT_ERRORS):
+                await subscription.unsubscribe()
+            await self._end(tasks)
+
+        return unsubscribe
+
+    async def publish(self, subjects: Sequence[str], body: bytes, reply: str = "") -> None:
+        """Queue a message for each subject. Does not wait, even for the socket."""
+        self.require()
+        publish = self._client.publish
+        try:
+            for subject in subjects:
+                await publish(subject, body, reply)
+        except CLIENT_ERRORS as error:
+            raise self._broken(error) from None
+
+    async def ping(self) -> None:
+        self.require()
+        pong = asyncio.ensure_future(self._client.flush(timeout=3600))
+        try:
+            await asyncio.wait([pong, self._lost], return_when=asyncio.FIRST_COMPLETED)
+            self.require()
+            pong.result()
+        except CLIENT_ERRORS as error:
+            raise self._broken(error) from None
+        finally:
+            await self._end({pong})
+
+    async def flush(self) -> None:
+        """Return once the server has read everything that was queued."""
+        # The client writes a ping ahead of what it has queued, so one proves nothing about that.
+        await self.ping()
+        await self.ping()
+
+    async def exchange(self, requests: Sequence[Request], patience: float) -> list[Answer]:
+        """Send all requests at once. None stands for an answer that did not come in time."""
+        self.require()
+        if not requests:
+            return []
+        reply = f"{self._inbox}{next(self._numbers)}"
+        exchange = self._exchanges[reply] = _Exchange(requests)
+        exchange.watch(patience)
+        publish = self._client.publish
+        try:
+            for index, (subject, body, headers) in enumerate(requests):
+                await publish(subject, body, f"{reply}.{index}", headers)
+            await exchange.done
+        except CLIENT_ERRORS as error:
+            raise self._broken(error) from None
+        finally:
+            exchange.timer.cancel()
+            del self._exchanges[reply]
+        return exchange.answers
+
+    async def call(self, path: str, body: Json | None = None) -> Json:
+        return (await self.calls([(path, body)]))[0]
+
+    async def calls(self, calls: Sequence[tuple[str, Json | None]]) -> list[Json]:
+        """Make JetStream API calls that are safe to repeat. An answer may hold an error."""
+        requests: dict[int, Request] = {
+            index: (f"{self.api}.{path}", json.dumps(body).encode() if body else b"", None)
+            for index, (path, body) in enumerate(calls)
+        }
+        results: dict[int, Json] = {}
+        for patience in API_PATIENCE:
+            answers = await self.exchange(list(requests.values()), patience)
+            for index, answer in zip(list(requests), answers, strict=True):
+                if isinstance(answer, UnibusError):
+                    raise answer
+                if answer is not None:
+                    results[index] = self._parse(answer)
+                    del requests[index]
+            if not requests:
+                return [results[index] for index in range(len(calls))]
+        subject = next(iter(requests.values()))[0]
+        raise BrokerError(f"NATS at {self.address} did not answer {subject}. Is there a leader?")
+
+    def require(self) -> None:
+        if self.failure is not None:
+            # A new object each time, or its traceback would grow for as long as the outage lasts.
+            raise type(self.failure)(*self.failure.args)
+
+    def _parse(self, answer: Msg) -> Json:
+        if no_responders(answer):
+            raise Busy(
+                f"JetStream does not answer on NATS at {self.address}. Check that it is enabled "
+                "(nats-server -js), and the option domain."
+            )
+        result: Json = json.loads(answer.data)
+        return result
+
+    async def _on_answer(self, message: Msg) -> None:
+        reply, _, index = message.subject.rpartition(".")
+        if (exchange := self._exchanges.get(reply)) is not None:
+            exchange.answer(int(index), message)
+
+    async def _on_error(self, error: Exception) -> None:
+        if not self._connected:
+            # Otherwise the client tries the same host again and again.
+            raise error
+        if (violation := errors.violation(error)) is None:
+            return
+        action, subject = violation
+        if action == "subscription":
+            self._fail(errors.denied(self.who, "subscribe", f"{self._options.inbox_prefix}.>"))
+            return
+        for exchange in self._exchanges.values():
+            for index, (asked, _, _) in enumerate(exchange.requests):
+                if asked.lower() == subject:
+                    exchange.answer(index, errors.denied(self.who, "publish", asked))
+        for listener in list(self.listeners):
+            listener.on_denied(subject)
+
+    def _adopt(self, owner: Client | Subscription) -> set[asyncio.Task[Any]]:
+        """Take charge of the tasks that run this object's methods.
+
+        The client awaits none of its tasks. When a connection is reset with a write pending, it
+        also fails halfway through closing: no callback is made, and subscriptions live on.
+        """
+        tasks = {
+            task
+            for task in asyncio.all_tasks()
+            if inspect.iscoroutine(coroutine := task.get_coro())
+            and inspect.getcoroutinelocals(coroutine).get("self") is owner
+        }
+        self._tasks |= tasks
+        return tasks
+
+    async def _end(self, tasks: set[asyncio.Task[Any]]) -> None:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._tasks -= tasks
+
+    def _on_task_end(self, task: asyncio.Task[Any]) -> None:
+        error = None if task.cancelled() else task.exception()
+        self._broken(self._client.last_error or error)
+
+    def _broken(self, cause: BaseException | None) -> Disconnected:
+        self._fail(errors.of_connection(cause, self.address))
+        return errors.of_connection(cause, self.address)
+
+    def _fail(self, error: UnibusError) -> None:
+        if self.failure is not None:
+            return
+        self.failure = error
+        self._lost.set_result(None)
+        for exchange in self._exchanges.values():
+            for index in range(len(exchange.answers)):
+                exchange.answer(index, type(error)(*error.args))
+        for listener in list(self.listeners):
+            listener.on_lost(error)

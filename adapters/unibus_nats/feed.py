@@ -1,0 +1,233 @@
+"""One pull consumer as one worker sees it: the pull in progress and the messages held.
+
+The server takes an ACK or a NAK from anyone at any time, and applies it to whoever has the message
+by then. On an ordered topic a late one would let a second message of the partition out. So each
+message carries a lower bound on when its `ack_wait` last began, and is left alone after it ends.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from nats.aio.msg import Msg
+
+from unibus.driver import BrokerError, Busy, Delivery, NotFound, UnibusError
+from unibus_nats import wire
+from unibus_nats.connection import Connection
+from unibus_nats.errors import MISSING, Json, code
+from unibus_nats.provision import STREAM_ID, Floors, metadata, nanoseconds
+
+ACK, NAK, IN_PROGRESS = b"+ACK", b"-NAK", b"+WPI"
+
+# A pull cannot be withdrawn, so closing waits for it to end. Its end is also the heartbeat.
+PULL_SECONDS = 0.5
+OVERDUE_SECONDS = 1.0
+REST_SECONDS = 0.1
+ELECTION_SECONDS = 15.0
+INFO_SECONDS = 2.0
+# The server drops a client that has 64 MiB waiting for it.
+PULL_BYTES = 16 * 2**20
+# The share of a lease that is sure even if a crashed server forgot the latest renewal.
+AFTER_OUTAGE = 0.6
+
+
+@dataclass(slots=True)
+class Hold:
+    """A delivery's handle."""
+
+    feed: Feed
+    subject: str
+    """Where to acknowledge. It ends in: count, stream sequence, delivery number, time, pending."""
+    sequence: str
+    renewed: float
+    acked: bool = False
+
+
+class Feed:
+    def __init__(
+        self,
+        connection: Connection,
+        info: Json,
+        partition: int | None,
+        floors: Floors,
+        arrived: deque[Delivery],
+        wake: Callable[[], None],
+    ) -> None:
+        self.stream: str = info["stream_name"]
+        self.name: str = info["name"]
+        self.partition = partition
+        self.held: dict[str, Delivery] = {}
+        self.failure: UnibusError | None = None
+        self.lease = 0.0
+        self.asked_at = 0.0
+        self.remaining = 0
+        """Messages that the pull in progress may still bring."""
+        self.hot = True
+        """The latest pull was filled, so the next is likely to be too."""
+        self.resting_until = 0.0
+        self.ended_at = 0.0
+        """When the worker stopped listening."""
+        self.inbox = connection.new_inbox()
+        self.pull_subject = f"{connection.api}.CONSUMER.MSG.NEXT.{self.stream}.{self.name}"
+        self.info_subject = f"{connection.api}.CONSUMER.INFO.{self.stream}.{self.name}"
+        self._connection = connection
+        self._floors = floors
+        self._arrived = arrived
+        self._wake = wake
+        self._created = info["created"]
+        self._pulls = 0
+        self._silent_since: float | None = None
+        self._info_due = 0.0
+        self._stale = False
+        # A killed server forgets a moment's acknowledgements, and waits for an earlier message.
+        self._recent: deque[Hold] = deque(maxlen=0 if partition is None else 512)
+        self._learn(info)
+
+    def _learn(self, info: Json) -> None:
+        config = info["config"]
+        self.lease = config["ack_wait"] / 1e9
+        longest = config.get("max_expires", 0) / 2e9 or PULL_SECONDS
+        self.expiry = min(PULL_SECONDS, self.lease / 5, longest)
+        self.most: int = 1 if self.partition is not None else config.get("max_batch") or 2**31
+        self._most_bytes = config.get("max_bytes") or PULL_BYTES + self._connection.max_payload
+        if stream_id := metadata(info).get(STREAM_ID):
+            self._floors[stream_id, self.name] = info["ack_floor"]["stream_seq"]
+
+    @property
+    def overdue_at(self) -> float:
+        return self.asked_at + self.expiry + OVERDUE_SECONDS
+
+    @property
+    def blocked(self) -> bool:
+        """This worker has the one message that the partition lets out."""
+        return self.partition is not None and any(not d.lost for d in self.held.values())
+
+    async def pull(self, batch: int, now: float) -> None:
+        connection = self._connection
+        if self._recent and not self.hot:
+            # An acknowledgement that met an election is lost, and would stall the partition.
+            last = self._recent[-1]
+            if last.acked and now < last.renewed + self.lease * AFTER_OUTAGE:
+                await connection.publish([last.subject], ACK)
+        batch = min(batch, self.most)
+        request = f'{{"batch":{batch},"expires":{nanoseconds(self.expiry)}'
+        if batch * connection.max_payload > self._most_bytes:
+            request += f',"max_bytes":{self._most_bytes}'
+        self._pulls += 1
+        self.asked_at, self.remaining = now, batch
+        reply = f"{self.inbox}{self._pulls}"
+        await connection.publish([self.pull_subject], f"{request}}}".encode(), reply)
+        if self._stale:
+            await self.inquire(now)
+
+    async def inquire(self, now: float) -> None:
+        """Ask now and then whether the consumer exists, how far it is, and what its lease is."""
+        if now >= self._info_due:
+            self._info_due, self._stale = now + INFO_SECONDS, False
+            await self._connection.publish([self.info_subject], b"", f"{self.inbox}info")
+
+    async def unanswered(self, now: float) -> None:
+        """The consumer is silent: deleted, or without a leader, which costs no ownership."""
+        self.remaining, self.hot, self.resting_until = 0, False, now + REST_SECONDS
+        if self._silent_since is None:
+            self._silent_since, self._info_due = now, now
+        elif now > self._silent_since + ELECTION_SECONDS:
+            self.failure = Busy(f'The NATS consumer "{self.name}" has no leader.')
+        await self.inquire(now)
+
+    def answered(self) -> None:
+        self._silent_since = None
+
+    async def on_message(self, message: Msg) -> None:
+        subject = message.reply
+        if not subject:
+            await self._on_status(message)
+            self._wake()
+            return
+        _, count, sequence, _, stored_at, _ = subject.rsplit(".", 5)
+        headers = wire.decode(message.headers)
+        hold = Hold(self, subject, sequence, self.asked_at)
+        delivery = Delivery(
+            message.data,
+            headers,
+            int(count),
+            self.partition,
+            None if "ce-id" in headers else f"{self.stream}-{sequence}-{stored_at}",
+            hold,
+        )
+        if (earlier := self.held.get(sequence)) is not None:
+            earlier.lose()
+        self.held[sequence] = delivery
+        self._recent.append(hold)
+        self._arrived.append(delivery)
+        self._stale, self._silent_since = True, None
+        if self.remaining:
+            self.remaining -= 1
+            if not self.remaining:
+                self.hot = True
+        self._wake()
+
+    async def _on_status(self, message: Msg) -> None:
+        about = message.subject.removeprefix(self.inbox)
+        gone = NotFound(f'NATS has no consumer "{self.name}" on the stream "{self.stream}".')
+        if about == "info":
+            if message.data:
+                info = json.loads(message.data)
+                if code(info) in MISSING:
+                    self.failure = gone
+                elif code(info) is None and "ack_floor" in info:
+                    self._learn(info)
+            return
+        if about != str(self._pulls) or not self.remaining:
+            return
+        headers = message.headers or {}
+        status, reason = headers.get("Status"), headers.get("Description", "")
+        if status == "503" or reason in ("Leadership Change", "Server Shutdown"):
+            await self.unanswered(time.monotonic())
+            return
+        self.remaining, self.hot, self._silent_since = 0, False, None
+        if reason == "Consumer Deleted":
+            self.failure = gone
+        elif reason == "Message Size Exceeds MaxBytes":
+            self.hot = True
+        elif reason == "Exceeded MaxWaiting":
+            self.resting_until = time.monotonic() + self.expiry
+        elif status not in ("404", "408"):
+            self.failure = BrokerError(f'The NATS consumer "{self.name}" refused a pull: {reason}')
+
+    async def reclaim(self, earlier: Feed, info: Json, asked_at: float) -> None:
+        """Hand back what this worker held over a connection that broke, where that is safe.
+
+        `info` is the consumer's state, which was asked for at `asked_at`.
+        """
+        if earlier._created != info["created"]:
+            return
+        since = time.monotonic() - min(self.lease, earlier.lease) * AFTER_OUTAGE
+        if self.partition is None:
+            holds = [delivery.handle for delivery in earlier.held.values()]
+            await self._connection.publish([h.subject for h in holds if h.renewed > since], NAK)
+            return
+        for hold in reversed(earlier._recent):
+            if hold.renewed > since and _awaits(info, hold, asked_at - earlier.ended_at):
+                await self._connection.publish([hold.subject], ACK if hold.acked else NAK)
+                return
+
+
+def _awaits(info: Json, hold: Hold, outage: float) -> bool:
+    """Whether the one delivery that a partition's consumer is waiting for is this one."""
+    delivered = info["delivered"]
+    sequence, number = map(int, hold.subject.rsplit(".", 4)[1:3])
+    if not info["num_ack_pending"]:
+        return False
+    if (delivered["stream_seq"], delivered["consumer_seq"]) != (sequence, number):
+        return False
+    if "last_active" not in delivered:
+        return True  # Nothing was delivered since the server started.
+    # A server that forgot our delivery gives the same numbers to the next worker's, but later.
+    age = datetime.fromisoformat(info["ts"]) - datetime.fromisoformat(delivered["last_active"])
+    return age.total_seconds() >= outage

@@ -1,0 +1,96 @@
+"""Names of streams, consumers and subjects. Stored data: format version 1."""
+
+from __future__ import annotations
+
+from unibus.driver import Config, ConfigError, digest
+
+FORMAT = "1"
+
+
+def _token(name: str) -> str:
+    """A name as one token of a subject. No name has a `~`, so this is reversible."""
+    return name.replace(".", "~")
+
+
+def _label(readable: tuple[str, ...], identity: tuple[str, ...]) -> str:
+    # These become folder names, which are short, and on some systems blind to case.
+    words = [word.replace(".", "-")[:32] for word in readable]
+    return "_".join([*words, digest(*identity)])
+
+
+class TopicNames:
+    """Where a topic's messages go."""
+
+    def __init__(self, config: Config, topic: str) -> None:
+        self.namespace, self.topic = config.namespace, topic
+        self.prefix = f"unibus.{_token(self.namespace)}.{_token(topic)}"
+        self.stream = _label(("unibus", self.namespace, topic), (self.namespace, topic))
+        self.subject: str | None = f"{self.prefix}.msg"
+        """None for a topic that is bound to the whole of a stream."""
+        binding = config.resource(topic)
+        self.bound = binding is not None
+        if binding is not None:
+            self.stream, slash, subject = binding.partition("/")
+            self.subject = subject if slash else None
+            if not _is_name(self.stream) or (slash and subject.split() != [subject]):
+                raise ConfigError(
+                    f'The topic "{topic}" is bound to {binding!r}, which is neither STREAM nor '
+                    "STREAM/SUBJECT."
+                )
+
+    def partition(self, number: int) -> str:
+        return f"{self.prefix}.p{number}"
+
+    def subjects(self, partition: int | None) -> list[str]:
+        """What publishers may use. Tokens after the plain subject are left for a route."""
+        subject = f"{self.prefix}.msg" if partition is None else self.partition(partition)
+        return [subject, f"{subject}.>"]
+
+    @property
+    def redrives(self) -> str:
+        return f"{self.prefix}.to.*.*"
+
+    @property
+    def groups(self) -> str:
+        """Matches the subjects of every stream that belongs to one of this topic's groups."""
+        return f"{self.prefix}.group.>"
+
+
+class GroupNames:
+    """Where a group reads, parks and shelves messages."""
+
+    def __init__(self, config: Config, topic: TopicNames, group: str) -> None:
+        self.topic, self.group = topic, group
+        identity = (topic.namespace, topic.topic, group)
+        self.prefix = f"{topic.prefix}.group.{_token(group)}"
+        self.retry_stream = _label(("unibus", *identity, "retry"), identity)
+        self.shelf_stream = _label(("unibus", *identity, "dead"), identity)
+        self.retry_consumer = "due"
+        self.due = f"{self.prefix}.due"
+        self.own_consumer = _label((group,), identity)
+        binding = config.resource(topic.topic, group)
+        self.bound = binding is not None
+        self._consumer = self.own_consumer if binding is None else binding
+        if not _is_name(self._consumer):
+            raise ConfigError(
+                f'The group "{group}" on "{topic.topic}" is bound to {binding!r}, which is not '
+                "the name of a consumer."
+            )
+
+    def consumer(self, partition: int | None) -> str:
+        return self._consumer if partition is None else f"{self._consumer}_p{partition}"
+
+    def waiting(self, token: str) -> str:
+        """A schedule replaces any other on its subject, so each has its own."""
+        return f"{self.prefix}.wait.{token}"
+
+    def shelf(self, kind: str) -> str:
+        return f"{self.prefix}.{kind}"
+
+    def redrive(self, partition: int | str) -> str:
+        """In an ordered topic's own stream, read only by this group's consumer of the partition."""
+        return f"{self.topic.prefix}.to.{_token(self.group)}.{partition}"
+
+
+def _is_name(text: str) -> bool:
+    return text.split() == [text] and not any(character in text for character in ".*>/\\")

@@ -1,0 +1,32 @@
+"""The options of a `nats://` URL."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import Field, SecretStr
+
+from unibus.driver import TlsOptions
+
+
+class NatsOptions(TlsOptions):
+    """A user name and password go in the URL itself."""
+
+    tls_first: bool = False
+    """Begin with the TLS handshake, for a server that has `handshake_first`."""
+
+    token: SecretStr | None = None
+    nkey_seed: SecretStr | None = None
+    credentials: Path | None = None
+    """A `.creds` file. It is read again for each connection."""
+
+    replicas: int | None = Field(default=None, ge=1, le=5)
+    """For new streams. By default three, or as many as a smaller cluster has."""
+
+    domain: str | None = Field(default=None, pattern=r"^[^\s.*>]+$")
+    """The JetStream domain, when it is reached through a leaf node."""
+
+    inbox_prefix: str = Field(default="_INBOX", pattern=r"^[^\s.*>]+(\.[^\s.*>]+)*$")
+
+    max_payload: int | None = Field(default=None, ge=32 * 1024)
+    """An account's limit, if lower than the server's. The client does not learn it by itself."""
