@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import boto3
 import nats
 import pytest
 
@@ -186,6 +187,26 @@ def test_provide_prefers_the_users_own_broker(monkeypatch):
     monkeypatch.setenv("UNIBUS_TEST_KAFKA_URL", "kafka://127.0.0.1:1")
     with localbrokers.provide("kafka") as url:
         assert url == "kafka://127.0.0.1:1"
+
+
+def test_the_emulator_resumes_a_fifo_group_from_its_first_message(monkeypatch):
+    for name, value in localbrokers.AWS_ENV.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("UNIBUS_TEST_SQS_URL", raising=False)
+    with localbrokers.provide("sqs") as url:
+        endpoint = url.partition("endpoint=")[2]
+        sqs = boto3.Session().client("sqs", region_name="us-east-1", endpoint_url=endpoint)
+        created = sqs.create_queue(QueueName="q.fifo", Attributes={"FifoQueue": "true"})
+        queue = {"QueueUrl": created["QueueUrl"]}
+        for n in "012":
+            sqs.send_message(**queue, MessageBody=n, MessageGroupId="g", MessageDeduplicationId=n)
+        for _ in range(2):
+            reply = sqs.receive_message(
+                **queue, MaxNumberOfMessages=10, VisibilityTimeout=1, WaitTimeSeconds=10
+            )
+            assert reply["Messages"][0]["Body"] == "0"
+        sqs.close()
+    assert not listening(urlsplit(endpoint).port)
 
 
 def test_a_missing_installer_is_named(monkeypatch, tmp_path):

@@ -1,5 +1,7 @@
 """nats-server with JetStream."""
 
+import os
+from collections.abc import Mapping
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
@@ -49,6 +51,10 @@ class Nats(Broker):
             listen = f"{HOST}:{node.ports['cluster']}"
             lines.append(f'cluster {{ name: unibus, listen: "{listen}", routes: [{routes}] }}')
         (node.dir / "nats.conf").write_text("\n".join([*lines, extra, ""]))
+
+    def _env(self, node: Node) -> Mapping[str, str]:
+        # A caller's jetstream block replaces ours, and the store then defaults to TMPDIR.
+        return {**os.environ, "TMPDIR": str(node.dir)}
 
     def _command(self, node: Node) -> Command:
         return [self._program, "-c", node.dir / "nats.conf"]

@@ -20,11 +20,7 @@ AWS_ENV = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
-_SERVE = """\
-import logging, moto.server
-logging.getLogger("werkzeug").setLevel(logging.ERROR)
-moto.server.main()
-"""
+_SERVER = Path(__file__).with_name("moto_server.py")
 
 
 def _python_with_moto() -> Path | None:
@@ -64,7 +60,8 @@ class Moto(Broker):
         return inherited | AWS_ENV | {"MOTO_PORT": str(node.port)}
 
     def _command(self, node: Node) -> Command:
-        return [self._program, "-c", _SERVE, "-H", HOST, "-p", str(node.port)]
+        # Without -P, redis.py and nats.py in this folder would shadow the real packages.
+        return [self._program, "-P", _SERVER, "-H", HOST, "-p", str(node.port)]
 
     def _probe(self, node: Node) -> bool:
         # moto loads a service on its first request, which takes seconds.

@@ -1,0 +1,113 @@
+"""Run moto with four corrections, without which it breaks rules that AWS documents.
+
+1. A FIFO group stays locked while any of its messages is in flight, and resumes from its first.
+   moto decides which groups are locked once per long poll, and resumes from the last message.
+2. A queue changes under a lock. In moto, deletes that overlap revive and drop messages.
+3. Only the latest receipt handle of a message in flight can change its visibility.
+4. What SNS cannot deliver goes to the subscription's dead-letter queue. moto fails the publish.
+"""
+
+import copy
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import moto.server
+from moto.sns.models import Subscription
+from moto.sqs import models
+from moto.sqs.exceptions import QueueDoesNotExist, ReceiptHandleIsInvalid
+
+TICK = 0.1  # How soon a waiting poll sees that a delay or a visibility timeout has run out.
+
+changed = threading.Condition()
+stock_change_visibility = models.SQSBackend.change_message_visibility
+stock_publish = Subscription.publish
+
+
+def locked(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with changed:
+            changed.notify_all()
+            return method(*args, **kwargs)
+
+    return run
+
+
+def available(queue: Any, count: int) -> list[Any]:
+    now = time.time() * 1000
+    oldest = now - queue.message_retention_period * 1000
+    held = {m.group_id for m in queue._messages if m.visible_at >= now} if queue.fifo_queue else ()
+    found = []
+    for message in queue._messages:
+        due = max(message.visible_at, message.delayed_until) < now
+        if due and message.group_id not in held and message.sent_timestamp > oldest:
+            found.append(message)
+            if len(found) == count:
+                break
+    return found
+
+
+def take(queue: Any, count: int, visibility: int, names: list[str]) -> list[Any]:
+    taken = []
+    for message in available(queue, count):
+        target = queue.dead_letter_queue
+        if target and message.approximate_receive_count >= queue.redrive_policy["maxReceiveCount"]:
+            queue._messages.remove(message)
+            target.add_message(message)
+            continue
+        message.mark_received(visibility_timeout=visibility)
+        taken.append(copy.copy(message))
+        models._filter_message_attributes(taken[-1], names)
+    return taken
+
+
+def receive_message(
+    self: Any, name: str, count: int, wait: int, visibility: int, names: list[str] | None = None
+) -> list[Any]:
+    end = time.monotonic() + wait
+    with changed:
+        while True:
+            taken = take(self.get_queue(name), count, visibility, names or [])
+            if taken or time.monotonic() >= end:
+                return taken
+            changed.wait(TICK)
+
+
+def change_message_visibility(
+    self: Any, queue_name: str, receipt_handle: str, visibility_timeout: int
+) -> None:
+    messages = self.get_queue(queue_name)._messages
+    if not any(m.receipt_handle == receipt_handle and not m.visible for m in messages):
+        raise ReceiptHandleIsInvalid
+    stock_change_visibility(self, queue_name, receipt_handle, visibility_timeout)
+
+
+def publish(self: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        stock_publish(self, *args, **kwargs)
+    except QueueDoesNotExist:
+        if policy := self.attributes.get("RedrivePolicy"):
+            redirected = copy.copy(self)
+            redirected.endpoint = json.loads(policy)["deadLetterTargetArn"]
+            with suppress(QueueDoesNotExist):
+                stock_publish(redirected, *args, **kwargs)
+
+
+def main() -> None:
+    backend: Any = models.SQSBackend
+    subscription: Any = Subscription
+    backend.receive_message = receive_message
+    backend.change_message_visibility = locked(change_message_visibility)
+    for name in ("send_message", "delete_message", "change_message_visibility_batch"):
+        setattr(backend, name, locked(getattr(backend, name)))
+    subscription.publish = publish
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    moto.server.main()
+
+
+if __name__ == "__main__":
+    main()
