@@ -1,0 +1,25 @@
+"""RabbitMQ 4, over AMQP 0-9-1 alone: no plugin and no management API.
+
+- A topic is a topic exchange and a group is a quorum queue. A send is confirmed once a majority of
+  each queue's replicas has it on disk.
+- A parked message waits in one of its group's own fixed-TTL queues, and comes back by at-least-once
+  dead-lettering.
+- An ordered group has a queue for each partition, with one active consumer that holds one message.
+- No delivery limit or consumer timeout takes a message away. A delivery lasts as long as its
+  connection, whose heartbeat follows the group's lease.
+"""
+
+from unibus.driver import Adapter, Capabilities
+from unibus_rabbitmq.settings import MAX_MESSAGE_BYTES, MAX_TTL, RabbitOptions
+
+__all__ = ["ADAPTER"]
+
+ADAPTER = Adapter(
+    name="rabbitmq",
+    transport="unibus_rabbitmq.transport:RabbitTransport",
+    capabilities=Capabilities(
+        max_message_bytes=MAX_MESSAGE_BYTES, max_retention=MAX_TTL, existing_resources=True
+    ),
+    options=RabbitOptions,
+    requirement="unibus[rabbitmq]",
+)

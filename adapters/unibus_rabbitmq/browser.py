@@ -1,0 +1,103 @@
+"""A pass over a shelf: take entries without acknowledging them, and return them at the end."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from aiormq import Channel, spec
+from aiormq.abc import DeliveredMessage
+
+from unibus.driver import Browser, Busy, Delivery, UnibusError
+from unibus_rabbitmq.errors import translating
+from unibus_rabbitmq.link import Link
+from unibus_rabbitmq.wire import decode
+
+PAGE = 1000
+SILENCE = 2.0
+RETURN_TIMEOUT = 2.0
+
+
+class RabbitBrowser(Browser):
+    def __init__(self, link: Link, channel: Channel, queue: str, count: int) -> None:
+        self._link = link
+        self._channel = channel
+        self._queue = queue
+        self._left = count
+        """New entries join the tail, so the pass ends after as many as there were at its start."""
+        self._held: set[int] = set()
+        self._ahead: list[Delivery] = []
+        self._last_tag = 0
+
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        if len(self._ahead) < limit and self._left > 0:
+            with translating(self._link.peer):
+                await self._fetch(min(limit - len(self._ahead), self._left, PAGE))
+        page, self._ahead = self._ahead[:limit], self._ahead[limit:]
+        return page
+
+    async def _fetch(self, wanted: int) -> None:
+        # A quorum queue gives one consumer at most 2,000 entries, but a cancelled consumer keeps
+        # what it has. So each page has its own.
+        inbox: asyncio.Queue[DeliveredMessage] = asyncio.Queue()
+        expected = min(wanted, await self._link.count(self._queue))
+        if expected > 1:
+            await self._channel.basic_qos(prefetch_count=expected)
+            consumer = await self._channel.basic_consume(self._queue, inbox.put)
+            # Fewer come if some expire, or another browser takes them first.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SILENCE) as silence:
+                    for _ in range(expected):
+                        self._keep(await inbox.get())
+                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE)
+            await self._channel.basic_cancel(consumer.consumer_tag or "")
+            while not inbox.empty():
+                self._keep(inbox.get_nowait())
+        if not self._ahead and not await self._get():
+            self._left = 0
+
+    async def _get(self) -> bool:
+        message = await self._channel.basic_get(self._queue)
+        if isinstance(message.delivery, spec.Basic.GetEmpty):
+            return False
+        self._keep(message)
+        return True
+
+    def _keep(self, message: DeliveredMessage) -> None:
+        delivery = decode(message)
+        # The client drops what arrives for a cancelled consumer, and the pass must not skip it.
+        if delivery.handle != self._last_tag + 1:
+            raise Busy(f'RabbitMQ was too slow to deliver the entries of "{self._queue}".')
+        self._last_tag = delivery.handle
+        self._held.add(delivery.handle)
+        if self._left > 0:
+            self._left -= 1
+            self._ahead.append(delivery)
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        with translating(self._link.peer):
+            for delivery in deliveries:
+                if delivery.handle in self._held:
+                    self._held.remove(delivery.handle)
+                    await self._channel.basic_ack(delivery.handle, wait=False)
+            # AMQP confirms no acknowledgement, but a get passes through the queue's log behind
+            # them. The broker holds back all but the first 32 until those are applied, hence two.
+            for _ in range(2 if len(deliveries) > 1 else 1):
+                await self._get()
+
+    async def close(self) -> None:
+        link, channel = self._link, self._channel
+        try:
+            with suppress(UnibusError, TimeoutError):
+                async with asyncio.timeout(RETURN_TIMEOUT + len(self._held) / 2000):
+                    if not self._held or channel.is_closed:
+                        return
+                    expected = await link.count(self._queue) + len(self._held)
+                    await link.close_channel(channel)
+                    # The queue learns of the close a moment later.
+                    while await link.count(self._queue) < expected:
+                        await asyncio.sleep(0.01)
+        finally:
+            self._held.clear()
+            link.discard(channel)

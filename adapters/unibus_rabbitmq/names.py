@@ -1,0 +1,93 @@
+"""The names of exchanges and queues, format version 1. They are stored data and never change.
+
+`:`, `/` and `+` cannot occur in a user's name, so distinct names give distinct resources.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from unibus.driver import Config, TopicSpec, Unsupported, digest
+
+TIERS = (0.25, 1.0, 4.0, 32.0, 512.0)
+"""The seconds that each of a group's wait queues holds a message."""
+
+SHELVES = ("dead", "trial")
+
+
+def _fit(name: str, limit: int) -> str:
+    return name if len(name) <= limit else f"{name[: limit - 17]}+{digest(name)}"
+
+
+def _stem(namespace: str, topic: str) -> str:
+    # With the longest suffix, this is within the client's 127 characters for an exchange.
+    return f"unibus:{_fit(namespace, 32)}:{_fit(topic, 64)}"
+
+
+@dataclass(frozen=True)
+class TopicNames:
+    stem: str
+    exchange: str
+    bound: bool = False
+    """The exchange is the user's own."""
+    routing_key: str = ""
+    binding_keys: tuple[str, ...] = ("#",)
+
+    @classmethod
+    def of(cls, config: Config, topic: str) -> TopicNames:
+        stem = _stem(config.namespace, topic)
+        if (resource := config.resource(topic)) is None:
+            return cls(stem, stem)
+        exchange, bar, key = resource.partition("|")
+        if bar:
+            return cls(stem, exchange, True, key, (key,))
+        # The exchange's type is unknown, and a direct one takes "#" literally.
+        return cls(stem, exchange, True, topic, ("#", topic))
+
+    @property
+    def catalog(self) -> str:
+        return f"{self.stem}/catalog"
+
+    def marker(self, spec: TopicSpec) -> str:
+        settings = str(int(spec.ordered)), str(spec.partitions), repr(float(spec.retention))
+        return f"{self.stem}/spec-{digest(*settings)}"
+
+    def keys(self, partition: int | None) -> tuple[str, ...]:
+        """What a group's queue is bound with. The words after a partition are left for routes."""
+        return self.binding_keys if partition is None else (f"{partition}.#",)
+
+
+@dataclass(frozen=True)
+class GroupNames:
+    stem: str
+    existing: str | None = None
+    """The user's own queue, if the group is bound to one."""
+
+    @classmethod
+    def of(cls, config: Config, topic: str, group: str) -> GroupNames:
+        stem = f"{_stem(config.namespace, topic)}:{_fit(group, 100)}"
+        return cls(stem, config.resource(topic, group))
+
+    def queue(self, partition: int | None) -> str:
+        if partition is None:
+            return self.existing or self.stem
+        if self.existing:
+            raise Unsupported(
+                f'A group of an ordered topic cannot be bound to the queue "{self.existing}": '
+                "on rabbitmq it needs a queue for each partition."
+            )
+        return f"{self.stem}/{partition}"
+
+    def shelf(self, kind: str) -> str:
+        return f"{self.stem}/{kind}"
+
+    def tier(self, seconds: float) -> str:
+        return f"{self.stem}/wait-{seconds:g}s"
+
+    def temporary(self, nonce: str, partition: int | None) -> str:
+        return f"{self.stem}/temp-{nonce}" + ("" if partition is None else f"-{partition}")
+
+
+def partitions(topic: TopicSpec) -> list[int | None]:
+    """One entry for each queue that a group of this topic is consumed from."""
+    return list(range(topic.partitions)) if topic.ordered else [None]

@@ -1,0 +1,257 @@
+"""Consuming a group, on a connection of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import secrets
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage
+
+from unibus.driver import (
+    BrokerError,
+    Config,
+    Delivery,
+    Disconnected,
+    GroupSpec,
+    NotFound,
+    Receiver,
+    UnibusError,
+)
+from unibus_rabbitmq.errors import translate, translating
+from unibus_rabbitmq.link import CLOSE_TIMEOUT, Link, together
+from unibus_rabbitmq.names import GroupNames, TopicNames, partitions
+from unibus_rabbitmq.topology import CONSUMER_TIMEOUT_MS, milliseconds
+from unibus_rabbitmq.wire import decode
+
+IDLE = 3.0
+PROBE_TIMEOUT = 5.0
+MAX_PREFETCH = 65535
+RING = 2**20
+CONSUMER = "unibus"
+
+
+def heartbeat_for(lease: float) -> int:
+    """The broker drops a connection that has been silent for two to three heartbeats."""
+    return min(math.ceil(lease / 2), 65534)
+
+
+def priority(position: int, partition: int, count: int) -> int:
+    """A worker's claim on a partition: how near they are on a ring.
+
+    The broker activates the consumer with the highest. Two workers always get half each, and one
+    that joins takes partitions only from its neighbours.
+    """
+    distance = (position - partition * RING // count) % RING
+    return RING - min(distance, RING - distance)
+
+
+@dataclass
+class _Feed:
+    """One queue's consumer."""
+
+    queue: str
+    channel: Channel
+    partition: int | None
+    held: dict[int, Delivery] = field(default_factory=dict)
+    """Unsettled deliveries, buffered ones too, by rising delivery tag."""
+    stopped: bool = False
+
+
+class RabbitReceiver(Receiver):
+    def __init__(
+        self, config: Config, link: Link, group: GroupSpec, on_close: Callable[[Link], None]
+    ) -> None:
+        self.lease = 2.0 * heartbeat_for(group.lease)
+        self._link = link
+        self._group = group
+        self._topic = TopicNames.of(config, group.topic.name)
+        self._names = GroupNames.of(config, group.topic.name, group.name)
+        self._on_close = on_close
+        self._feeds: dict[int | None, _Feed] = {}
+        self._buffer: deque[Delivery] = deque()
+        self._arrived = asyncio.Event()
+        self._failure: UnibusError | None = None
+
+    async def start(self, window: int) -> None:
+        position = secrets.randbelow(RING)
+        await together(self._consume(p, window, position) for p in partitions(self._group.topic))
+
+    async def _consume(self, partition: int | None, window: int, position: int) -> None:
+        group = self._group
+        channel = await self._link.channel()
+        arguments: dict[str, Any] = {}
+        with translating(self._link.peer):
+            if group.temporary:
+                # The queue of a connection that was lost may linger, locked, under the same name.
+                queue = self._names.temporary(f"{position:05x}", partition)
+                await self._declare_temporary(channel, queue, partition)
+            else:
+                queue = self._names.queue(partition)
+            if partition is not None:
+                # Only one message out at a time comes back in order after repeated crashes.
+                window = 1
+                arguments["x-priority"] = priority(position, partition, group.topic.partitions)
+            feed = self._feeds[partition] = _Feed(queue, channel, partition)
+            channel.closing.add_done_callback(partial(self._on_channel_closed, feed))
+            channel.on_consumer_cancel_callbacks.add(partial(self._on_cancelled, feed))
+            await channel.basic_qos(prefetch_count=min(window, MAX_PREFETCH))
+            await channel.basic_consume(
+                queue, partial(self._on_message, feed), arguments=arguments, consumer_tag=CONSUMER
+            )
+
+    async def _declare_temporary(self, channel: Channel, queue: str, partition: int | None) -> None:
+        arguments: dict[str, Any] = {
+            "x-queue-type": "classic",
+            "x-message-ttl": milliseconds(self._group.topic.retention),
+            "x-consumer-timeout": CONSUMER_TIMEOUT_MS,
+        }
+        await channel.queue_declare(queue, exclusive=True, arguments=arguments)
+        for key in self._topic.keys(partition):
+            await channel.queue_bind(queue, self._topic.exchange, key)
+
+    async def _on_message(self, feed: _Feed, message: DeliveredMessage) -> None:
+        delivery = decode(message, feed.partition)
+        feed.held[delivery.handle] = delivery
+        if not feed.stopped:
+            self._buffer.append(delivery)
+            self._arrived.set()
+
+    def _on_channel_closed(self, feed: _Feed, closing: asyncio.Future[Any]) -> None:
+        error = None if closing.cancelled() else closing.exception()
+        if feed.held or not feed.stopped:
+            self._fail(translate(error, self._link.peer))
+
+    def _on_cancelled(self, feed: _Feed, frame: object) -> None:
+        self._fail(
+            NotFound(
+                f'RabbitMQ at {self._link.peer.address} cancelled the consumer of "{feed.queue}". '
+                "The queue has probably been deleted."
+            )
+        )
+
+    def _fail(self, error: UnibusError) -> None:
+        self._failure = self._failure or error
+        self._buffer.clear()
+        for feed in self._feeds.values():
+            held, feed.held, feed.stopped = feed.held, {}, True
+            for delivery in held.values():
+                delivery.lose()
+        self._arrived.set()
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure.with_traceback(None)
+
+    async def receive(self, limit: int) -> Sequence[Delivery]:
+        buffer = self._buffer
+        if not buffer:
+            self._raise_failure()
+            if any(feed.stopped for feed in self._feeds.values()):
+                raise BrokerError("The receiver has handed its messages back, and must be closed.")
+            self._arrived.clear()
+            try:
+                async with asyncio.timeout(IDLE):
+                    await self._arrived.wait()
+            except TimeoutError:
+                # While messages are held, `extend` watches the connection, with more patience.
+                if not any(feed.held for feed in self._feeds.values()):
+                    await self._probe()
+            self._raise_failure()
+        return [buffer.popleft() for _ in range(min(limit, len(buffer)))]
+
+    async def _probe(self) -> None:
+        """Notice a silent broker, and a deleted exchange, of which no consumer is told."""
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT), self._link.borrow() as channel:
+                if self._group.temporary:
+                    # No catalog lists these queues, so nobody else binds them to a new exchange.
+                    for feed in self._feeds.values():
+                        for key in self._topic.keys(feed.partition):
+                            await channel.queue_bind(feed.queue, self._topic.exchange, key)
+                elif self._names.existing:
+                    await channel.queue_declare(self._names.existing, passive=True)
+                else:
+                    await channel.exchange_declare(self._topic.exchange, passive=True)
+        except TimeoutError:
+            raise Disconnected(f"RabbitMQ at {self._link.peer.address} does not answer.") from None
+
+    def _settle(self, deliveries: Sequence[Delivery]) -> dict[int | None, list[int]]:
+        """Stop holding the deliveries, and return their tags by partition."""
+        tags: dict[int | None, list[int]] = {}
+        for delivery in deliveries:
+            held = self._feeds[delivery.partition].held
+            if not delivery.lost and held.pop(delivery.handle, None) is not None:
+                tags.setdefault(delivery.partition, []).append(delivery.handle)
+        return tags
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        with translating(self._link.peer):
+            for partition, tags in self._settle(deliveries).items():
+                feed = self._feeds[partition]
+                oldest = next(iter(feed.held), math.inf)
+                if last := max((tag for tag in tags if tag < oldest), default=0):
+                    await feed.channel.basic_ack(last, multiple=True, wait=False)
+                # These cannot wait for the prefix, or one slow handler would use up the window.
+                for tag in tags:
+                    if tag > last:
+                        await feed.channel.basic_ack(tag, wait=False)
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        # Nothing is ever recalled, and a key has one delivery out, so this is the start of a stop.
+        buffered = list(self._buffer)
+        self._buffer.clear()
+        for feed in self._feeds.values():
+            await self._stop(feed)
+        buffered += self._buffer
+        self._buffer.clear()
+        for partition, tags in self._settle([*deliveries, *buffered]).items():
+            feed = self._feeds[partition]
+            if partition is not None:
+                await self._link.close_channel(feed.channel)
+                continue
+            with translating(self._link.peer):
+                for tag in sorted(tags):
+                    await feed.channel.basic_nack(tag, requeue=True, wait=False)
+
+    async def _stop(self, feed: _Feed) -> None:
+        """Take no more, or what is handed back would come straight here again."""
+        if feed.stopped:
+            return
+        # Cancelling a partition's consumer would start its standby beside a running handler.
+        if feed.partition is None:
+            with translating(self._link.peer):
+                await feed.channel.basic_cancel(CONSUMER)
+        feed.stopped = True
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        self._raise_failure()
+        await self._link.ping()
+
+    async def close(self) -> None:
+        try:
+            with suppress(UnibusError, TimeoutError):
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    # Closing the connection alone would drop acknowledgements not yet written.
+                    await together(map(self._close_feed, list(self._feeds.values())))
+        finally:
+            self._on_close(self._link)
+            await self._link.close()
+
+    async def _close_feed(self, feed: _Feed) -> None:
+        if not self._link.alive:
+            return
+        # The cancel also waits for the queue, which has then applied every acknowledgement.
+        await self._stop(feed)
+        feed.held.clear()
+        await self._link.close_channel(feed.channel)
+        if self._group.temporary:
+            async with self._link.borrow() as channel:
+                await channel.queue_delete(feed.queue)

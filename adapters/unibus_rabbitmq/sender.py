@@ -1,0 +1,81 @@
+"""Confirmed publishing."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from aiormq import spec
+
+from unibus.driver import BrokerError, Busy, Envelope, PublishRefused, UnibusError, headers_size
+from unibus_rabbitmq.errors import translate_publish
+from unibus_rabbitmq.link import Link
+from unibus_rabbitmq.wire import encode
+
+ALARM_POLL = 0.25
+
+
+async def publish(
+    link: Link, exchange: str, keys: Sequence[str], batch: Sequence[Envelope]
+) -> list[UnibusError | None]:
+    """Publish each envelope with its routing key.
+
+    On the default exchange, "", the key names a queue, and one that is missing gives NotFound.
+    """
+    if await link.blocked():
+        raise Busy(link.peer.blocked())
+    results: list[UnibusError | None] = [None] * len(batch)
+    frame_max = link.connection.connection_tune.frame_max
+    # The client has no publish that returns before its confirm, so each needs a task.
+    tasks: dict[int, asyncio.Task[Any]] = {}
+    async with link.borrow(confirms=True) as channel:
+        try:
+            for index, envelope in enumerate(batch):
+                properties = encode(envelope)
+                if _overflows(envelope, properties, frame_max):
+                    results[index] = PublishRefused(
+                        f"The headers exceed RabbitMQ's frame_max of {frame_max} bytes."
+                    )
+                    continue
+                tasks[index] = asyncio.create_task(
+                    channel.basic_publish(
+                        envelope.body,
+                        exchange=exchange,
+                        routing_key=keys[index],
+                        properties=properties,
+                        mandatory=not exchange,
+                        wait=False,
+                    )
+                )
+            await _confirms(link, list(tasks.values()))
+        except BaseException:
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+            raise
+    for index, task in tasks.items():
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is not None:
+            results[index] = translate_publish(error, link.peer, len(batch[index].body))
+    return results
+
+
+async def _confirms(link: Link, tasks: list[asyncio.Task[Any]]) -> None:
+    # The last is usually confirmed last, so a batch shares one wait.
+    for task in reversed(tasks):
+        while not task.done():
+            await asyncio.wait([task], timeout=ALARM_POLL)
+            if not task.done() and await link.blocked():
+                # Not Busy: the broker will read these messages when the alarm ends.
+                raise BrokerError(link.peer.blocked())
+
+
+def _overflows(envelope: Envelope, properties: spec.Basic.Properties, frame_max: int) -> bool:
+    """Headers travel in one frame, and the broker answers a longer one by disconnecting."""
+    headers = envelope.headers
+    characters = sum(map(len, headers)) + sum(map(len, headers.values()))
+    # Folded, a character takes at most twelve bytes.
+    if 12 * (characters + len(headers)) + 512 < frame_max:
+        return False
+    return headers_size(headers) + 512 > frame_max and len(properties.marshal()) + 20 > frame_max

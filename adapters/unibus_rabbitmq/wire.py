@@ -1,0 +1,108 @@
+"""Envelopes as AMQP messages and back, format version 1."""
+
+from __future__ import annotations
+
+import base64
+import json
+from datetime import datetime
+from typing import Any
+
+from aiormq import spec
+from aiormq.abc import DeliveredMessage
+
+from unibus.driver import Delivery, Envelope, fold_headers, unfold_headers
+
+PERSISTENT = 2
+
+# The broker writes these or acts on them. A copy that kept `x-death` could be taken for a
+# dead-letter cycle, and dropped, when it passed the same wait queue again.
+_BROKER_HEADERS = frozenset(
+    {"CC", "BCC", "timestamp_in_ms", "x-death", "x-delivery-count", "x-acquired-count"}
+    | {"x-stream-offset", "x-opt-delivery-time"}
+    | {
+        f"x-{which}-death-{field}"
+        for which in ("first", "last")
+        for field in ("exchange", "queue", "reason")
+    }
+)
+# How the AMQP 1.0 binding of CloudEvents spells "ce-". RabbitMQ passes these on to 0-9-1 clients.
+_AMQP_1_PREFIXES = ("cloudEvents_", "cloudEvents:")
+_MAX_NAME = 128  # The client truncates longer ones.
+_MAX_PROPERTY = 255
+
+
+def _carries(name: str, value: str) -> bool:
+    if not 0 < len(name) <= _MAX_NAME or name in _BROKER_HEADERS:
+        return False
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            return False
+    return not name.startswith(_AMQP_1_PREFIXES)
+
+
+def encode(envelope: Envelope) -> spec.Basic.Properties:
+    headers: dict[str, Any] = fold_headers(envelope.headers, _carries)
+    content_type = headers.get("content-type")
+    if content_type and content_type.isascii() and len(content_type) <= _MAX_PROPERTY:
+        del headers["content-type"]
+    else:
+        content_type = None
+    # The client matches a returned message to its publish by `message_id`, so that must be unique.
+    return spec.Basic.Properties(
+        content_type=content_type,
+        headers=headers,
+        delivery_mode=PERSISTENT,
+        message_id=envelope.token,
+    )
+
+
+def decode(message: DeliveredMessage, partition: int | None = None) -> Delivery:
+    """The delivery's handle is its delivery tag."""
+    properties = message.header.properties
+    table = properties.headers or {}
+    headers = {
+        name: value if type(value) is str else as_text(value)
+        for name, value in table.items()
+        if name not in _BROKER_HEADERS
+    }
+    if "ce-id" not in headers:
+        for name in [name for name in headers if name.startswith(_AMQP_1_PREFIXES)]:
+            headers["ce-" + name[len(_AMQP_1_PREFIXES[0]) :]] = headers.pop(name)
+    if properties.content_type:
+        headers["content-type"] = properties.content_type
+    if properties.content_encoding:
+        headers.setdefault("content-encoding", properties.content_encoding)
+    if properties.correlation_id:
+        headers.setdefault("correlation-id", properties.correlation_id)
+    if properties.reply_to:
+        headers.setdefault("reply-to", properties.reply_to)
+
+    method: Any = message.delivery
+    count = 1
+    # On a first delivery the header can only be one that some producer copied.
+    if method.redelivered:
+        earlier = table.get("x-delivery-count")
+        count += earlier if isinstance(earlier, int) and earlier > 0 else 1
+    return Delivery(
+        message.body,
+        unfold_headers(headers),
+        count,
+        partition,
+        properties.message_id or None,
+        method.delivery_tag,
+    )
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, bytes | bytearray):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, default=as_text, ensure_ascii=False)
+    return "" if value is None else str(value)
