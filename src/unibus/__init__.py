@@ -1,1 +1,65 @@
 """One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, SQLite and memory."""
+
+from unibus.bus import Bus
+from unibus.codec import Codec
+from unibus.dead_letters import DeadLetter, DeadLetters
+from unibus.dedup import Dedup
+from unibus.driver import Stats
+from unibus.errors import (
+    AccessDenied,
+    BrokerError,
+    Busy,
+    ConfigError,
+    Disconnected,
+    HandlerTimeout,
+    InvalidMessage,
+    MessageTooLarge,
+    NotFound,
+    NotOpen,
+    PublishError,
+    PublishManyError,
+    PublishRefused,
+    PublishUnknown,
+    Reject,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
+from unibus.health import Health
+from unibus.message import Message, Outgoing
+from unibus.middleware.base import Middleware
+from unibus.retry import Retry
+from unibus.topic import Topic
+
+__all__ = [
+    "AccessDenied",
+    "BrokerError",
+    "Bus",
+    "Busy",
+    "Codec",
+    "ConfigError",
+    "DeadLetter",
+    "DeadLetters",
+    "Dedup",
+    "Disconnected",
+    "HandlerTimeout",
+    "Health",
+    "InvalidMessage",
+    "Message",
+    "MessageTooLarge",
+    "Middleware",
+    "NotFound",
+    "NotOpen",
+    "Outgoing",
+    "PublishError",
+    "PublishManyError",
+    "PublishRefused",
+    "PublishUnknown",
+    "Reject",
+    "Retry",
+    "Stats",
+    "Topic",
+    "TopicMismatch",
+    "UnibusError",
+    "Unsupported",
+]

@@ -67,7 +67,12 @@ class InvalidMessage(PublishRefused, ValueError):
 
 
 class MessageTooLarge(InvalidMessage):
-    """The message is over a size limit. Nothing was sent."""
+    """The message is over a size limit. Nothing was sent. `size` and `limit` are in bytes."""
+
+    def __init__(self, message: str, size: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.size = size
+        self.limit = limit
 
 
 class PublishManyError(PublishError):
@@ -102,7 +107,9 @@ class PublishManyError(PublishError):
         return [id for id, error in pairs if (error and error.outcome) == outcome]
 
     def __str__(self) -> str:
-        index, first = next((i, error) for i, error in enumerate(self.errors) if error)
+        failed = [(index, error) for index, error in enumerate(self.errors) if error]
+        # An invalid item is the reason that the others were not sent.
+        index, first = next((f for f in failed if isinstance(f[1], InvalidMessage)), failed[0])
         return (
             f"{len(self.accepted)} accepted, {len(self.refused)} refused and "
             f"{len(self.unknown)} unknown of {len(self.ids)} messages. Item {index}: {first}"

@@ -1,0 +1,114 @@
+"""What a memory broker holds. Whoever reads or changes any of it holds `Broker.lock`."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from unibus.driver import Envelope, GroupSpec, TopicSpec
+
+_sequence = itertools.count()
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    envelope: Envelope
+    expires: float
+    crashes: int = 0
+
+
+class Queue:
+    """One group's messages."""
+
+    def __init__(self, spec: GroupSpec) -> None:
+        self.spec = spec
+        self.deleted = False
+        self.in_flight = 0
+        self.ready: deque[Record] = deque()
+        self.delayed: list[tuple[float, int, Record]] = []
+        self.behind: dict[Hashable, deque[Record]] = {}
+        """On an ordered topic, for each key with a record ready or in flight: those after it."""
+        self.shelves: dict[str, dict[Record, None]] = {"dead": {}, "trial": {}}
+        self.waiters: set[Callable[[], None]] = set()
+
+    def put(self, record: Record, now: float) -> None:
+        envelope = record.envelope
+        if envelope.not_before is not None and envelope.not_before > now:
+            heapq.heappush(self.delayed, (envelope.not_before, next(_sequence), record))
+        elif envelope.partition is None:
+            self.ready.append(record)
+        elif (behind := self.behind.get(envelope.key)) is not None:
+            behind.append(record)
+        else:
+            self.behind[envelope.key] = deque()
+            self.ready.append(record)
+
+    def tidy(self, now: float) -> None:
+        """Move what is due, and drop what is past retention."""
+        while self.delayed and self.delayed[0][0] <= now:
+            self.ready.append(heapq.heappop(self.delayed)[2])
+        while self.ready and self.ready[0].expires < now:
+            self.finish(self.ready.popleft())
+        for shelf in self.shelves.values():
+            while shelf and (oldest := next(iter(shelf))).expires < now:
+                del shelf[oldest]
+
+    def take(self, limit: int, held: Counter[int | None], share: int) -> list[Record]:
+        """Lease records, leaving those of a partition of which the taker has its share."""
+        ready = self.ready
+        if not self.spec.topic.ordered:
+            taken = [ready.popleft() for _ in range(min(limit, len(ready)))]
+        else:
+            taken, skipped = [], []
+            while ready and len(taken) < limit:
+                record = ready.popleft()
+                if held[record.envelope.partition] < share:
+                    held[record.envelope.partition] += 1
+                    taken.append(record)
+                else:
+                    skipped.append(record)
+            ready.extendleft(reversed(skipped))
+        self.in_flight += len(taken)
+        return taken
+
+    def finish(self, record: Record) -> None:
+        """Let the next record of its key go."""
+        if record.envelope.partition is not None:
+            if behind := self.behind[record.envelope.key]:
+                self.ready.append(behind.popleft())
+            else:
+                del self.behind[record.envelope.key]
+
+    def wake(self) -> None:
+        while self.waiters:
+            self.waiters.pop()()
+
+
+@dataclass
+class TopicState:
+    spec: TopicSpec
+    groups: dict[str, Queue] = field(default_factory=dict)
+
+    def drop(self, group: str) -> None:
+        if queue := self.groups.pop(group, None):
+            queue.deleted = True
+            queue.wake()
+
+
+@dataclass
+class Broker:
+    """One namespace of one `memory://NAME`."""
+
+    topics: dict[str, TopicState] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_brokers: dict[tuple[str, str], Broker] = {}
+
+
+def broker_for(url: str, namespace: str) -> Broker:
+    return _brokers.setdefault((url, namespace), Broker())

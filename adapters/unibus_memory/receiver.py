@@ -1,0 +1,133 @@
+"""Receiving from a memory broker, and browsing its shelves."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from unibus.driver import Browser, Clock, Delivery, Disconnected, NotFound, Receiver
+from unibus_memory.broker import Queue, Record
+
+
+def _delivery(record: Record) -> Delivery:
+    envelope = record.envelope
+    return Delivery(
+        envelope.body, envelope.headers, record.crashes + 1, envelope.partition, None, record
+    )
+
+
+class MemoryReceiver(Receiver):
+    def __init__(
+        self,
+        queue: Queue,
+        lock: threading.Lock,
+        clock: Clock,
+        window: int,
+        on_close: Callable[[MemoryReceiver], None],
+    ) -> None:
+        self.queue = queue
+        self._lock = lock
+        self._clock = clock
+        self._window = window
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._changed = asyncio.Event()
+        self._held: dict[Delivery, None] = {}
+        self._partitions: Counter[int | None] = Counter()
+        self._closed = False
+
+    async def receive(self, limit: int) -> Sequence[Delivery]:
+        queue = self.queue
+        while True:
+            with self._lock:
+                if self._closed:
+                    raise Disconnected("The receiver has closed.")
+                if queue.deleted:
+                    raise NotFound(f'The group "{queue.spec.name}" has been deleted.')
+                queue.tidy(self._clock.now())
+                if records := queue.take(limit, self._partitions, self._window):
+                    deliveries = list(map(_delivery, records))
+                    self._held.update(dict.fromkeys(deliveries))
+                    return deliveries
+                due = queue.delayed[0][0] if queue.delayed else None
+                self._changed.clear()
+                queue.waiters.add(self._wake)
+            await self._wait(due)
+
+    async def _wait(self, due: float | None) -> None:
+        if due is None:
+            await self._changed.wait()
+            return
+        alarm = asyncio.create_task(self._clock.sleep_until(due))
+        alarm.add_done_callback(lambda _: None if alarm.cancelled() else self._changed.set())
+        try:
+            await self._changed.wait()
+        finally:
+            alarm.cancel()
+            await asyncio.wait([alarm])
+
+    def _wake(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._changed.set()
+        else:
+            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        with self._lock:
+            records = self._let_go(deliveries)
+            if self.queue.spec.topic.ordered:
+                for record in records:
+                    self.queue.finish(record)
+                self.queue.wake()
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        with self._lock:
+            self.queue.ready.extendleft(reversed(self._let_go(deliveries)))
+            self.queue.wake()
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        """There is no lease: a worker cannot die without its broker."""
+
+    async def close(self) -> None:
+        self._closed = True
+        unsettled = list(self._held)
+        for delivery in unsettled:
+            delivery.handle.crashes += 1
+            delivery.lose()
+        await self.release(unsettled)
+        self._changed.set()
+        self._on_close(self)
+
+    def _let_go(self, deliveries: Sequence[Delivery]) -> list[Record]:
+        records = [d.handle for d in deliveries if self._held.pop(d, False) is None]
+        self.queue.in_flight -= len(records)
+        if self.queue.spec.topic.ordered:
+            self._partitions.subtract(record.envelope.partition for record in records)
+        return records
+
+
+class MemoryBrowser(Browser):
+    def __init__(self, shelf: dict[Record, None], lock: threading.Lock) -> None:
+        self._shelf = shelf
+        self._lock = lock
+        self._unseen = list(reversed(shelf))
+
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        page: list[Delivery] = []
+        while self._unseen and len(page) < limit:
+            if (record := self._unseen.pop()) in self._shelf:
+                page.append(_delivery(record))
+        return page
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        with self._lock:
+            for delivery in deliveries:
+                self._shelf.pop(delivery.handle, None)
+
+    async def close(self) -> None:
+        self._unseen.clear()

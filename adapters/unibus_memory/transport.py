@@ -1,0 +1,131 @@
+"""The memory backend's transport."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unibus.driver import (
+    Browser,
+    Config,
+    Destination,
+    Envelope,
+    GroupSpec,
+    NotFound,
+    Receiver,
+    Resource,
+    Shelf,
+    Stats,
+    TopicSpec,
+    Transport,
+    UnibusError,
+)
+from unibus_memory.broker import Queue, Record, TopicState, broker_for
+from unibus_memory.receiver import MemoryBrowser, MemoryReceiver
+
+
+class MemoryTransport(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._broker = broker_for(str(config.url), config.namespace)
+        self._lock = self._broker.lock
+        self._receivers: set[MemoryReceiver] = set()
+
+    async def open(self) -> None:
+        """There is nothing to connect to."""
+
+    async def close(self) -> None:
+        for receiver in list(self._receivers):
+            await receiver.close()
+
+    async def check(self) -> None:
+        """The broker lives as long as the process."""
+
+    async def describe(self, topic: str) -> TopicSpec | None:
+        state = self._broker.topics.get(topic)
+        return state.spec if state else None
+
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        with self._lock:
+            return self._broker.topics.setdefault(topic.name, TopicState(topic)).spec
+
+    async def declare_group(self, group: GroupSpec) -> None:
+        with self._lock:
+            self._topic(group.topic.name).groups.setdefault(group.name, Queue(group))
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        with self._lock:
+            if state := self._broker.topics.get(topic):
+                state.drop(group)
+
+    async def delete_topic(self, topic: str) -> None:
+        with self._lock:
+            if state := self._broker.topics.pop(topic, None):
+                for group in list(state.groups):
+                    state.drop(group)
+
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        if isinstance(target, TopicSpec):
+            return [Resource("topic", target.name, "in this process's memory")]
+        return [Resource("group", f"{target.topic.name}/{target.name}", "in this process's memory")]
+
+    async def send(
+        self, destination: Destination, batch: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        now = self.config.clock.now()
+        with self._lock:
+            if isinstance(destination, Shelf):
+                shelf = self._queue(destination.group).shelves[destination.kind]
+                expires = now + destination.group.dead_retention
+                shelf.update({Record(envelope, expires): None for envelope in batch})
+                return [None] * len(batch)
+            if isinstance(destination, GroupSpec):
+                queues, topic = [self._queue(destination)], destination.topic
+            else:
+                queues, topic = list(self._topic(destination.name).groups.values()), destination
+            for queue in queues:
+                queue.tidy(now)
+                for envelope in batch:
+                    queue.put(Record(envelope, (envelope.not_before or now) + topic.retention), now)
+                queue.wake()
+        return [None] * len(batch)
+
+    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
+        if group.temporary:
+            await self.declare_group(group)
+        with self._lock:
+            queue = self._queue(group)
+        receiver = MemoryReceiver(queue, self._lock, self.config.clock, window, self._forget)
+        self._receivers.add(receiver)
+        return receiver
+
+    async def browse(self, shelf: Shelf) -> Browser:
+        with self._lock:
+            queue = self._queue(shelf.group)
+            queue.tidy(self.config.clock.now())
+            return MemoryBrowser(queue.shelves[shelf.kind], self._lock)
+
+    async def stats(self, group: GroupSpec) -> Stats:
+        with self._lock:
+            queue = self._queue(group)
+            queue.tidy(self.config.clock.now())
+            ready = len(queue.ready) + sum(map(len, queue.behind.values()))
+            return Stats(ready, queue.in_flight, len(queue.delayed), len(queue.shelves["dead"]))
+
+    def _forget(self, receiver: MemoryReceiver) -> None:
+        self._receivers.discard(receiver)
+        group = receiver.queue.spec
+        with self._lock:
+            receiver.queue.wake()
+            state = self._broker.topics.get(group.topic.name)
+            if group.temporary and state and state.groups.get(group.name) is receiver.queue:
+                state.drop(group.name)
+
+    def _topic(self, name: str) -> TopicState:
+        if (state := self._broker.topics.get(name)) is None:
+            raise NotFound(f'There is no topic "{name}".')
+        return state
+
+    def _queue(self, group: GroupSpec) -> Queue:
+        if (queue := self._topic(group.topic.name).groups.get(group.name)) is None:
+            raise NotFound(f'There is no group "{group.name}" on "{group.topic.name}".')
+        return queue

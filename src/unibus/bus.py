@@ -1,0 +1,382 @@
+"""The bus."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from unibus import wire
+from unibus.backends import Backend
+from unibus.dead_letters import DeadLetters
+from unibus.dedup import Dedup
+from unibus.driver import Capabilities, Clock, Stats
+from unibus.errors import ConfigError, InvalidMessage, NotOpen
+from unibus.health import Health
+from unibus.message import Outgoing
+from unibus.middleware.base import (
+    HandleFunction,
+    Middleware,
+    checked_middleware,
+    overriding,
+    publish_through,
+)
+from unibus.registry import Registry
+from unibus.retry import Retry
+from unibus.runtime.connection import Connection
+from unibus.runtime.process import run_until_signalled
+from unibus.runtime.trouble import log
+from unibus.settings import load_settings
+from unibus.subscription import Handler, Subscription
+from unibus.telemetry import Telemetry
+from unibus.topic import Topic
+from unibus.values import Duration, checked_name, count, seconds
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEFAULT_RETRY = Retry()
+
+
+class Bus:
+    """Publishes to topics and runs handlers, on whichever backend the URL names.
+
+    Opens nothing. A setting that is not passed comes from its `UNIBUS_*` variable, then from
+    `unibus.toml`, then from its default. docs/configuration.md describes each.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        middleware: Iterable[Middleware | HandleFunction] = (),
+        require_url: bool | None = None,
+        provision: bool | None = None,
+        grace: Duration | None = None,
+        publish_timeout: Duration | None = None,
+        connect_timeout: Duration | None = None,
+        dead_letter_retention: Duration | None = None,
+        source: str | None = None,
+        max_body_bytes: int | None = None,
+        log_payloads: bool | None = None,
+        options: Mapping[str, Any] | None = None,
+        resources: Mapping[str, str] | None = None,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+    ) -> None:
+        self._arguments: dict[str, Any] = {}
+        self._connection: Connection | None = None
+        self._reconfigure(
+            url=url,
+            namespace=namespace,
+            require_url=require_url,
+            provision=provision,
+            grace=grace,
+            publish_timeout=publish_timeout,
+            connect_timeout=connect_timeout,
+            dead_letter_retention=dead_letter_retention,
+            source=source,
+            max_body_bytes=max_body_bytes,
+            log_payloads=log_payloads,
+            options=options,
+            resources=resources,
+        )
+        self._middleware = checked_middleware(middleware)
+        self._publish_middleware = overriding(self._middleware, "publish")
+        self._providers = tracer_provider, meter_provider
+        self._registry = Registry()
+        self._users = 0
+        self._running = False
+        self._turn: tuple[int, asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+        self._inherited: list[Connection] = []
+
+    def _reconfigure(self, clock: Clock | None = None, **arguments: Any) -> None:
+        """Override settings of a bus that is not open. None leaves one as it is."""
+        merged = self._arguments | {n: v for n, v in arguments.items() if v is not None}
+        settings = load_settings(merged)
+        self._backend = Backend.choose(settings, clock or Clock())
+        self._arguments, self._settings = merged, settings
+
+    def __repr__(self) -> str:
+        return f"Bus({self.url!r}, namespace={self.namespace!r})"
+
+    @property
+    def url(self) -> str:
+        """The broker's URL, without credentials or options."""
+        return str(self._backend.config.url)
+
+    @property
+    def namespace(self) -> str:
+        return self._settings.namespace
+
+    @property
+    def backend(self) -> str:
+        """The backend's name, such as "kafka"."""
+        return self._backend.adapter.name
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._backend.adapter.capabilities
+
+    @property
+    def subscriptions(self) -> Sequence[Subscription]:
+        return tuple(self._registry.subscriptions)
+
+    # Subscribing
+
+    def subscribe(
+        self,
+        topic: Topic[Any] | str,
+        *,
+        group: str | None,
+        concurrency: int = 16,
+        prefetch: int | None = None,
+        retry: Retry = _DEFAULT_RETRY,
+        timeout: Duration | None = None,
+        dedup: Dedup | None = None,
+        lease: Duration = 30,
+        max_lease: Duration = timedelta(hours=12),
+        max_crashes: int = 3,
+        middleware: Iterable[Middleware | HandleFunction] = (),
+    ) -> Callable[[F], F]:
+        """Register a handler. Its annotation validates each message, and is what it gets.
+
+        Every group gets every message, and a group's workers share them. `group=None` is a
+        temporary subscription of this process alone. At most `concurrency` handlers run at once,
+        and `prefetch` more messages (as many again, by default) wait in memory.
+        """
+        for name, value, kind in (("retry", retry, Retry), ("dedup", dedup, Dedup)):
+            if not isinstance(value, kind) and (value is not None or kind is Retry):
+                raise ConfigError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
+        options: dict[str, Any] = {
+            "topic": topic if isinstance(topic, Topic) else checked_name(topic, "topic"),
+            "group": None if group is None else checked_name(group, "group"),
+            "concurrency": count(concurrency, "concurrency"),
+            "prefetch": concurrency if prefetch is None else count(prefetch, "prefetch", least=0),
+            "retry": retry,
+            "timeout": None if timeout is None else seconds(timeout, "timeout"),
+            "dedup": dedup,
+            "lease": seconds(lease, "lease"),
+            "max_lease": seconds(max_lease, "max_lease"),
+            "max_crashes": count(max_crashes, "max_crashes"),
+            "middleware": self._middleware + checked_middleware(middleware),
+        }
+
+        def register(function: F) -> F:
+            if self._running:
+                raise ConfigError("Register every handler before the bus starts running.")
+            handler = Handler.inspect(function, sys._getframe(1).f_locals)
+            self._registry.add(Subscription(handler=handler, **options))
+            return function
+
+        return register
+
+    # Opening and running
+
+    async def __aenter__(self) -> Self:
+        """Connect and declare the registered groups. Runs no handler. Blocks may nest."""
+        async with self._take_turn():
+            if self._connection is None:
+                self._connection = await self._connect()
+            self._users += 1
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        async with self._take_turn():
+            self._users = max(0, self._users - 1)
+            if not self._users and (connection := self._connection) is not None:
+                self._connection = None
+                await connection.close()
+
+    @contextlib.asynccontextmanager
+    async def running(self, groups: Iterable[str] | None = None) -> AsyncIterator[Self]:
+        """Open the bus and run its handlers, or those of some groups, until the block ends."""
+        subscriptions = self._registry.select(groups)
+        async with self:
+            if self._running:
+                raise ConfigError("This bus is running already.")
+            self._running, connection = True, self._open()
+            try:
+                self._registry.check_support(self._backend, self._settings.dead_letter_retention)
+                await connection.declare(self._registry.subscriptions, self._registry.topics)
+                await connection.start_workers(subscriptions, self._registry.topics)
+                yield self
+            finally:
+                try:
+                    await connection.stop_workers(connection.workers, self._settings.grace)
+                finally:
+                    self._running = False
+
+    def run(self, groups: Iterable[str] | None = None) -> None:
+        """Run the handlers until SIGTERM or SIGINT, drain for up to `grace`, and return."""
+        run_until_signalled(lambda: self.running(groups))
+
+    async def _connect(self) -> Connection:
+        settings = self._settings
+        if settings.url is None:
+            log.warning(
+                "No broker URL is set, so unibus is using SQLite in ./.unibus/. "
+                "Set UNIBUS_URL to choose a backend."
+            )
+        self._registry.check_support(self._backend, settings.dead_letter_retention)
+        telemetry = Telemetry(self.backend, self.namespace, *self._providers)
+        connection = Connection(settings, self._backend, telemetry)
+        await connection.open()
+        try:
+            await connection.declare(self._registry.subscriptions, self._registry.topics)
+        except BaseException:
+            await connection.close()
+            raise
+        return connection
+
+    def _take_turn(self) -> asyncio.Lock:
+        """The lock on opening and closing, which like a connection belongs to one event loop."""
+        pid, loop = os.getpid(), asyncio.get_running_loop()
+        if self._turn is None or self._turn[:2] != (pid, loop):
+            if (stale := self._connection) is not None:
+                if stale.pid == pid and not stale.loop.is_closed():
+                    raise NotOpen("This bus is open in another event loop.")
+                # Kept, because collecting it could close sockets that the parent still uses.
+                self._inherited.append(stale)
+            self._connection, self._users, self._running = None, 0, False
+            self._turn = pid, loop, asyncio.Lock()
+        return self._turn[2]
+
+    def _open(self) -> Connection:
+        connection = self._connection
+        if connection is None:
+            raise NotOpen('The bus is not open. Use it inside "async with bus:".')
+        if connection.loop is not asyncio.get_running_loop() or connection.pid != os.getpid():
+            where = "event loop" if connection.pid == os.getpid() else "process, before a fork"
+            raise NotOpen(f"The bus was opened in another {where}. Open it here as well.")
+        return connection
+
+    # Publishing
+
+    @overload
+    async def publish(
+        self,
+        topic: Topic[T],
+        payload: T | bytes,
+        *,
+        key: str | None = ...,
+        id: str | None = ...,
+        headers: Mapping[str, str] | None = ...,
+    ) -> str: ...
+
+    @overload
+    async def publish(
+        self,
+        topic: str,
+        payload: object,
+        *,
+        key: str | None = ...,
+        id: str | None = ...,
+        headers: Mapping[str, str] | None = ...,
+    ) -> str: ...
+
+    async def publish(
+        self,
+        topic: Topic[Any] | str,
+        payload: Any,
+        *,
+        key: str | None = None,
+        id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Validate and send a message. Returns its id once the broker has confirmed it.
+
+        Raises `PublishRefused` if it is certainly not stored, and `PublishUnknown` if it may be.
+        """
+        publisher = self._open().publisher
+        definition, reference = self._registry.resolve(topic)
+        if not self._publish_middleware:
+            return await publisher.publish(definition, reference, payload, key, id, headers)
+        item = _identified(Outgoing(payload, key=key, id=id, headers=headers))  # type: ignore[arg-type]
+        return await publish_through(
+            self._publish_middleware,
+            definition,
+            [item],
+            lambda: publisher.publish(
+                definition, reference, item.payload, item.key, item.id, item.headers
+            ),
+        )
+
+    @overload
+    async def publish_many(
+        self, topic: Topic[T], items: Iterable[T | Outgoing[T] | Outgoing[bytes] | bytes]
+    ) -> list[str]: ...
+
+    @overload
+    async def publish_many(self, topic: str, items: Iterable[object]) -> list[str]: ...
+
+    async def publish_many(self, topic: Topic[Any] | str, items: Iterable[Any]) -> list[str]:
+        """Send payloads or `Outgoing`s, and return their ids. If one is invalid, none is sent.
+
+        Raises `PublishManyError`, which lists each as accepted, refused or unknown.
+        """
+        publisher = self._open().publisher
+        definition, reference = self._registry.resolve(topic)
+        if isinstance(items, str | bytes | Mapping) or hasattr(items, "__pydantic_fields__"):
+            raise InvalidMessage(
+                f"publish_many takes many payloads, not one {type(items).__name__}."
+            )
+        outgoing = [
+            _identified(dataclasses.replace(item) if isinstance(item, Outgoing) else Outgoing(item))
+            for item in items
+        ]
+        if not outgoing:
+            return []
+        return await publish_through(
+            self._publish_middleware,
+            definition,
+            outgoing,
+            lambda: publisher.publish_many(definition, reference, outgoing),
+        )
+
+    # Operating
+
+    def dead_letters(self, topic: Topic[Any] | str, group: str) -> DeadLetters:
+        """A group's dead letters. The group may belong to another application."""
+        return DeadLetters(self._open, _name(topic), checked_name(group, "group"))
+
+    async def stats(self, topic: Topic[Any] | str, group: str) -> Stats:
+        """Count a group's messages. A broker's counts may lag by some seconds."""
+        connection = self._open()
+        spec = await connection.group(_name(topic), checked_name(group, "group"))
+        return await connection.link.call(lambda: connection.link.transport.stats(spec))
+
+    async def health(self) -> Health:
+        """Whether the broker answers now, and every running subscription is receiving."""
+        try:
+            return Health(await self._open().problems())
+        except NotOpen as error:
+            return Health({"connection": str(error)})
+
+    async def delete_group(self, topic: Topic[Any] | str, group: str) -> None:
+        """Remove a group with its messages and dead letters. Stop its other workers first."""
+        await self._open().delete(_name(topic), checked_name(group, "group"))
+
+    async def delete_topic(self, topic: Topic[Any] | str) -> None:
+        """Remove a topic with all of its groups. Stop their other workers first."""
+        await self._open().delete(_name(topic), None)
+
+
+def _name(topic: Topic[Any] | str) -> str:
+    return topic.name if isinstance(topic, Topic) else checked_name(topic, "topic")
+
+
+def _identified(item: Outgoing[Any]) -> Outgoing[Any]:
+    if item.id is None:
+        item.id = wire.new_id()
+    return item

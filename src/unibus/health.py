@@ -1,0 +1,20 @@
+"""The answer of `Bus.health`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Health:
+    """`reasons` has an entry for "connection", and for each "topic/group", that is not well."""
+
+    reasons: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return not self.reasons
+
+    def __bool__(self) -> bool:
+        return self.ok

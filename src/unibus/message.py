@@ -1,0 +1,47 @@
+"""Messages as users see them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class Message(Generic[T]):
+    """A received message. Annotate a handler's argument as `Message[T]` to get one."""
+
+    payload: T
+    id: str = ""
+    topic: str = ""
+    group: str | None = None
+    key: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """The publisher's own headers, without unibus's metadata."""
+    body: bytes = field(default=b"", repr=False)
+    source: str = ""
+    """The publisher's `source` setting. With `id`, it identifies the message."""
+    attempt: int = 1
+    time: datetime | None = None
+    """When it was published. None if another producer did not say."""
+    lost: bool = False
+    """True once another worker may have this message. A long plain handler should stop then."""
+
+
+@dataclass
+class Outgoing(Generic[T]):
+    """A payload with its own key, id or headers, for `publish_many`."""
+
+    payload: T
+    _: KW_ONLY
+    key: str | None = None
+    id: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A copy, so that middleware can add to it without touching the caller's.
+        if self.headers is None or isinstance(self.headers, Mapping):
+            self.headers = dict(self.headers or {})

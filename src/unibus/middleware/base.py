@@ -1,0 +1,95 @@
+"""The base of users' own middleware."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from unibus.errors import ConfigError, PublishRefused
+from unibus.message import Message, Outgoing
+from unibus.topic import Topic
+
+T = TypeVar("T")
+
+CallNext: TypeAlias = Callable[[], Awaitable[None]]
+HandleFunction: TypeAlias = Callable[[Sequence[Message[Any]], CallNext], Awaitable[None]]
+
+
+class Middleware:
+    """Steps around handling and publishing. Override either method.
+
+    Both get a sequence, which has one item unless the call is for a batch.
+    """
+
+    async def handle(self, messages: Sequence[Message[Any]], call_next: CallNext) -> None:
+        """Wrap a handler, after validation and dedup.
+
+        Raising fails the attempt. Returning acknowledges, whether or not the handler ran.
+        """
+        await call_next()
+
+    async def publish(
+        self, topic: Topic[Any], messages: Sequence[Outgoing[Any]], call_next: CallNext
+    ) -> None:
+        """Wrap `publish` or `publish_many`, before validation. The messages may be changed.
+
+        Raise to refuse them. Retries, dead letters and redrives do not come through here.
+        """
+        await call_next()
+
+
+class _Function(Middleware):
+    def __init__(self, function: HandleFunction) -> None:
+        self._function = function
+
+    async def handle(self, messages: Sequence[Message[Any]], call_next: CallNext) -> None:
+        await self._function(messages, call_next)
+
+
+def checked_middleware(items: Iterable[Middleware | HandleFunction]) -> tuple[Middleware, ...]:
+    """Middleware objects, from those and from bare functions."""
+    checked: list[Middleware] = []
+    for item in items:
+        if isinstance(item, Middleware):
+            checked.append(item)
+        elif any(map(inspect.iscoroutinefunction, (item, type(item).__call__))):
+            checked.append(_Function(item))
+        else:
+            raise ConfigError(
+                f"{item!r} is not middleware. Pass an instance of a Middleware subclass, or an "
+                "async function of (messages, call_next)."
+            )
+    return tuple(checked)
+
+
+def overriding(items: Iterable[Middleware], method: str) -> list[Middleware]:
+    """Those that have a step of their own, so that the others cost nothing."""
+    inherited = getattr(Middleware, method)
+    return [item for item in items if getattr(type(item), method) is not inherited]
+
+
+async def publish_through(
+    chain: Sequence[Middleware],
+    topic: Topic[Any],
+    messages: Sequence[Outgoing[Any]],
+    send: Callable[[], Awaitable[T]],
+) -> T:
+    """Call `send` inside the middleware. No middleware can turn a failure into a success."""
+    if not chain:
+        return await send()
+    results: list[T] = []
+    failure: Exception = PublishRefused(f"Refused: {type(chain[0]).__name__} did not pass it on.")
+
+    async def call_next() -> None:
+        nonlocal failure
+        try:
+            results.append(await publish_through(chain[1:], topic, messages, send))
+        except Exception as error:
+            failure = error
+            raise
+
+    await chain[0].publish(topic, messages, call_next)
+    if not results:
+        raise failure
+    return results[-1]

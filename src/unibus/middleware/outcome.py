@@ -1,0 +1,33 @@
+"""What a step can decide. None stands for "done"."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from unibus.runtime.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    """Run the message again at `until`, as attempt number `attempt`."""
+
+    until: float
+    attempt: int
+    cause: BaseException | None = None
+    """The failure, unless the message merely has to wait."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dead:
+    """Put the message in the dead letters."""
+
+    reason: str
+    """One of "exhausted", "rejected", "invalid" and "crashed"."""
+    error: str
+    cause: BaseException | None = None
+
+
+Outcome: TypeAlias = Park | Dead | None
+Step: TypeAlias = Callable[[Job], Awaitable[Outcome]]

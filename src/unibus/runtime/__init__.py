@@ -1,0 +1,1 @@
+"""The machinery behind `Bus`: connections, publishing, consuming. Not public."""

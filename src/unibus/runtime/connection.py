@@ -1,0 +1,130 @@
+"""Everything that an open bus has."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unibus import wire
+from unibus.backends import Backend
+from unibus.driver import GroupSpec, TopicSpec
+from unibus.runtime.catalog import Catalog
+from unibus.runtime.link import Link
+from unibus.runtime.publisher import Publisher
+from unibus.runtime.shelves import Shelves
+from unibus.runtime.tasks import end, spawn, together
+from unibus.runtime.trials import Gate
+from unibus.runtime.worker import Worker
+from unibus.settings import Settings
+from unibus.subscription import Subscription
+from unibus.telemetry import Telemetry
+from unibus.topic import Topic
+
+
+def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings) -> GroupSpec:
+    """A subscription as the port knows it."""
+    return GroupSpec(
+        topic,
+        subscription.group or f"tmp-{wire.new_id()}",
+        subscription.lease,
+        settings.dead_letter_retention,
+        temporary=subscription.group is None,
+    )
+
+
+class Connection:
+    """Belongs to one event loop in one process, and opens once."""
+
+    def __init__(self, settings: Settings, backend: Backend, telemetry: Telemetry) -> None:
+        self.settings = settings
+        self.clock = backend.config.clock
+        self.telemetry = telemetry
+        self.link = Link(backend, settings.connect_timeout)
+        self.catalog = Catalog(self.link)
+        self.publisher = Publisher(self.link, self.catalog, telemetry, settings)
+        self.shelves = Shelves(self.link)
+        self.loop = asyncio.get_running_loop()
+        self.pid = os.getpid()
+        self.workers: list[Worker] = []
+        self._declared: dict[tuple[str, str], GroupSpec] = {}
+        self._sdk_watcher: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self.link.open()
+        self._sdk_watcher = spawn(self.telemetry.watch())
+
+    async def close(self) -> None:
+        try:
+            await self.publisher.close()
+        finally:
+            await end([self._sdk_watcher])
+            await self.link.close()
+
+    async def declare(
+        self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
+    ) -> list[GroupSpec]:
+        """Declare the groups that this connection has not declared yet."""
+        few_at_once = asyncio.Semaphore(4)
+
+        async def one(subscription: Subscription) -> GroupSpec:
+            name = subscription.topic_name
+            async with few_at_once:
+                topic = await self.catalog.topic(topics.get(name, name))
+                group = group_spec(topic, subscription, self.settings)
+                if not group.temporary and (name, group.name) not in self._declared:
+                    await self.catalog.declare(group)
+                    self._declared[name, group.name] = group
+                return group
+
+        return await together(map(one, subscriptions))
+
+    async def group(self, topic: str, group: str) -> GroupSpec:
+        """A group that should exist, whoever declared it."""
+        if declared := self._declared.get((topic, group)):
+            return declared
+        spec = await self.catalog.existing(topic)
+        return GroupSpec(spec, group, dead_retention=self.settings.dead_letter_retention)
+
+    async def start_workers(
+        self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
+    ) -> None:
+        gate = Gate()
+        groups = await self.declare(subscriptions, topics)
+        for subscription, group in zip(subscriptions, groups, strict=True):
+            topic = subscription.topic
+            if isinstance(topic, str):
+                topic = topics.get(topic) or Topic(topic)
+            self.workers.append(Worker(self, subscription, topic, group, gate))
+        await together(worker.start() for worker in self.workers)
+
+    async def stop_workers(self, workers: Sequence[Worker], grace: float) -> None:
+        self.workers = [worker for worker in self.workers if worker not in workers]
+        await together(worker.stop(grace) for worker in workers)
+
+    async def delete(self, topic: str, group: str | None) -> None:
+        """Delete a group, or a topic with all of its groups."""
+
+        def doomed(topic_name: str, group_name: str) -> bool:
+            return topic_name == topic and group in (None, group_name)
+
+        # A running worker would declare its group again.
+        running = [w for w in self.workers if doomed(w.group.topic.name, w.group.name)]
+        await self.stop_workers(running, grace=0)
+        self._declared = {key: spec for key, spec in self._declared.items() if not doomed(*key)}
+        transport = self.link.transport
+        if group is not None:
+            await self.link.call(lambda: transport.delete_group(topic, group))
+            return
+        try:
+            await self.link.call(lambda: transport.delete_topic(topic))
+        finally:
+            self.catalog.forget(topic)
+
+    async def problems(self) -> dict[str, str]:
+        """What is not healthy, and why."""
+        workers = list(self.workers)
+        reasons = await together([self.link.probe(), *(worker.problem() for worker in workers)])
+        labels = ["connection", *(worker.subscription.label for worker in workers)]
+        return {label: reason for label, reason in zip(labels, reasons, strict=True) if reason}

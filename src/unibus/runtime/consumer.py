@@ -1,0 +1,325 @@
+"""The one place that owns a subscription's jobs: the window, slots, lanes and outcomes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from unibus import wire
+from unibus.driver import Delivery, GroupSpec
+from unibus.middleware.outcome import Dead, Outcome, Park, Step
+from unibus.runtime.forwarder import Forwarder
+from unibus.runtime.job import Job, Phase
+from unibus.runtime.lanes import Lanes
+from unibus.runtime.session import Session
+from unibus.runtime.tasks import end, wait_for
+from unibus.runtime.trials import Gate, Trials
+from unibus.runtime.trouble import log
+from unibus.subscription import Subscription
+
+if TYPE_CHECKING:
+    from unibus.runtime.connection import Connection
+
+# A parked message that comes back less early than this waits here rather than on the broker.
+_WAIT_IN_PROCESS = 1.0
+_UNWIND_TIMEOUT = 2.0
+
+
+class Consumer:
+    """Takes deliveries from sessions, runs them through the steps, and carries outcomes out."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        subscription: Subscription,
+        group: GroupSpec,
+        gate: Gate,
+        pipeline: Step,
+    ) -> None:
+        self.subscription = subscription
+        self.group = group
+        self.settings = connection.settings
+        self.pipeline = pipeline
+        self.window = subscription.concurrency + subscription.prefetch
+        self.jobs: dict[Job, None] = {}
+        self.running = 0
+        self._clock = connection.clock
+        self.forwarder = Forwarder(connection.publisher, group, self._clock, subscription.label)
+        self._trials = Trials(connection.shelves, self.forwarder, group)
+        self._telemetry = connection.telemetry
+        self._gate = gate
+        self._lanes = Lanes() if group.topic.ordered else None
+        self._waits_in_place = group.topic.ordered or group.temporary
+        # The next crash is to be the last, but the first one never happens alone.
+        self._suspect_count = max(2, subscription.max_crashes)
+        self._loop = asyncio.get_running_loop()
+        # Each handler gets a copy of this, so nothing that one sets can reach another.
+        self._context = contextvars.copy_context()
+        self._ready: deque[Job] = deque()
+        self._counted = 0
+        capabilities = connection.link.capabilities
+        billed = capabilities.billed_requests
+        self._least_fetch = max(1, min(capabilities.max_batch, subscription.prefetch) * billed)
+        self._has_room = asyncio.Event()
+        self._empty = asyncio.Event()
+        self._stopping = False
+        gate.on_open.append(self._start_ready)
+
+    # Coming in
+
+    async def room(self) -> int:
+        """Wait until more deliveries are welcome, and say how many."""
+        while self.window - self._counted < self._least_fetch:
+            self._has_room.clear()
+            await self._has_room.wait()
+        return self.window - self._counted
+
+    def admit(self, session: Session, deliveries: Sequence[Delivery]) -> None:
+        jobs = [Job(self, session, delivery) for delivery in deliveries]
+        for job in jobs:
+            self.jobs[job] = session.jobs[job] = None
+            job.delivery.watcher = job.changed
+            if self._lanes is None or self._lanes.join(job):
+                self._schedule(job)
+        for job in jobs:
+            if job.delivery.lost or job.delivery.recalled or session.error or self._stopping:
+                self.abandon(job)
+        self._start_ready()
+
+    def _schedule(self, job: Job) -> None:
+        """Decide how a job begins, once nothing of its key is ahead of it."""
+        self._count(job, True)
+        headers = job.delivery.headers
+        due = wire.parse_time(headers[wire.NOT_BEFORE]) if wire.NOT_BEFORE in headers else None
+        if due is not None and due.timestamp() > self._clock.now():
+            self._start(job, Phase.WAITING, lambda _: self._wait_until(job, due.timestamp()))
+        else:
+            self._queue(job)
+
+    def _queue(self, job: Job) -> None:
+        if job.delivery.count >= self._suspect_count and not self.group.temporary:
+            self._start(job, Phase.WAITING, self._try_alone)
+        else:
+            job.phase, job.task = Phase.QUEUED, None
+            self._ready.append(job)
+
+    def _count(self, job: Job, counted: bool) -> None:
+        """A job that waits behind its key takes no room, so that other partitions keep flowing."""
+        self._counted += counted - job.counted
+        job.counted = counted
+        if not counted:
+            self._has_room.set()
+
+    def _start_ready(self) -> None:
+        ready, gate, slots = self._ready, self._gate, self.subscription.concurrency
+        while ready and self.running < slots and not gate.shut:
+            job = ready.popleft()
+            if job.phase is Phase.QUEUED:
+                self._take_slot()
+                self._start(job, Phase.RUNNING, None)
+
+    def _take_slot(self) -> None:
+        self.running += 1
+        self._gate.running += 1
+
+    def _start(self, job: Job, phase: Phase, work: Callable[[Job], Awaitable[None]] | None) -> None:
+        job.phase, job.started_at = phase, None
+        job.task = self._loop.create_task(self._work(job, work), context=self._context.copy())
+
+    # Running
+
+    async def _work(self, job: Job, work: Callable[[Job], Awaitable[None]] | None) -> None:
+        """A job's task: `work`, or else one run in the slot that was taken for it."""
+        job.started_at = self._loop.time()
+        try:
+            if work is None:
+                outcome = await self._run(job)
+                if outcome is None:
+                    self._settle(job, ack=True)
+                else:
+                    await self._carry_out(job, outcome)
+            elif job.abandoned:
+                self._settle(job, ack=False)
+            else:
+                await work(job)
+        except BaseException as error:
+            if not (job.abandoned or isinstance(error, asyncio.CancelledError)):
+                log.exception("%s: unexpected error.", self.subscription.label)
+            job.task = None
+            self.abandon(job)
+            self._settle(job, ack=False)
+            if isinstance(error, KeyboardInterrupt | GeneratorExit):
+                raise
+
+    async def _run(self, job: Job) -> Outcome:
+        try:
+            if self._loop.time() > job.session.valid_until:
+                job.session.lapse()
+            if job.abandoned:
+                raise asyncio.CancelledError
+            outcome = await self.pipeline(job)
+            if job.abandoned:
+                raise asyncio.CancelledError
+            return outcome
+        finally:
+            gate = self._gate
+            self.running -= 1
+            gate.running -= 1
+            if gate.shut:
+                gate.quiet.set()
+            elif self._ready:
+                self._start_ready()
+
+    async def _try_alone(self, job: Job) -> None:
+        """Run a message that may have killed earlier workers, unless that is proven already."""
+        outcome: Outcome
+        async with self._gate.alone():
+            if await self._trials.convicted(job):
+                outcome = Dead(
+                    "crashed",
+                    f"WorkerCrashed: {job.delivery.count - 1} deliveries ended without an outcome, "
+                    "and a worker died while it ran this message alone.",
+                )
+                await self._bury(job, outcome)
+                await self._trials.end(job)
+                self._settle(job, ack=True)
+                return
+            try:
+                await self._trials.begin(job)
+                job.phase, job.started_at = Phase.RUNNING, self._loop.time()
+                self._take_slot()
+                outcome = await self._run(job)
+                job.phase = Phase.FORWARDING
+            finally:
+                await self._trials.end(job)
+        await self._carry_out(job, outcome)
+
+    async def _carry_out(self, job: Job, outcome: Outcome) -> None:
+        if isinstance(outcome, Dead):
+            await self._bury(job, outcome)
+        elif isinstance(outcome, Park):
+            self.forwarder.log_retry(job, outcome)
+            if self._waits_in_place:
+                job.restart(outcome.attempt)
+                await self._wait_until(job, outcome.until)
+                return
+            job.phase = Phase.FORWARDING
+            await self.forwarder.park(job, outcome.until, outcome.attempt)
+        self._settle(job, ack=True)
+
+    async def _bury(self, job: Job, dead: Dead) -> None:
+        job.phase = Phase.FORWARDING
+        if not self.group.temporary:
+            await self.forwarder.bury(job, dead)
+        self.forwarder.log_death(job, dead)
+        self._telemetry.died(job, dead)
+
+    async def _wait_until(self, job: Job, due: float) -> None:
+        if not self._waits_in_place and due - self._clock.now() > _WAIT_IN_PROCESS:
+            await self._carry_out(job, Park(due, job.attempt))
+            return
+        job.phase = Phase.WAITING
+        if self._stopping or job.delivery.recalled:
+            raise asyncio.CancelledError
+        self._count(job, self._lanes is None)
+        await self._clock.sleep_until(due)
+        self._count(job, True)
+        self._queue(job)
+        self._start_ready()
+
+    # Going out
+
+    def abandon(self, job: Job) -> None:
+        """Give a job up, and those behind its key: they must not overtake it."""
+        if job.abandoned:
+            return
+        job.abandoned = True
+        if job.lane is not None and self._lanes is not None:
+            for follower in self._lanes.cut_after(job):
+                self.abandon(follower)
+        if job.phase is Phase.QUEUED:
+            self._settle(job, ack=False)
+        elif job.phase is not Phase.SETTLING:
+            job.interrupt()
+
+    def _settle(self, job: Job, *, ack: bool) -> None:
+        if job.phase is Phase.SETTLING:
+            return
+        job.phase = Phase.SETTLING
+        if not ack and self._stopping and self._release_would_accuse(job):
+            job.task = self._loop.create_task(self._hand_back_a_copy(job))
+        else:
+            job.session.settle(job, ack=ack)
+
+    def _release_would_accuse(self, job: Job) -> bool:
+        # Brokers count a release as a delivery, so a few deploys would make a message a suspect.
+        held = job.session.error is None and not job.delivery.lost
+        nearly_suspect = job.delivery.count >= max(2, self._suspect_count - 1)
+        return held and nearly_suspect and not self._waits_in_place
+
+    async def _hand_back_a_copy(self, job: Job) -> None:
+        due = wire.parse_time(job.delivery.headers.get(wire.NOT_BEFORE))
+        stored = False
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_UNWIND_TIMEOUT / 2):
+                    await self.forwarder.park(job, due.timestamp() if due else None, job.attempt)
+                    stored = True
+        finally:
+            job.session.settle(job, ack=stored)
+
+    def retire(self, job: Job) -> None:
+        """Forget a job whose delivery is settled or lost."""
+        if job not in self.jobs:
+            return
+        del self.jobs[job], job.session.jobs[job]
+        job.delivery.watcher = job.task = None
+        self._count(job, False)
+        if job.lane is not None and self._lanes is not None:
+            following = self._lanes.leave(job)
+            if following is not None and not following.abandoned:
+                self._schedule(following)
+                self._start_ready()
+        if not self.jobs:
+            self._empty.set()
+
+    def expire(self) -> None:
+        """Fail the attempts that have run for longer than `max_lease`."""
+        limit = self._loop.time() - self.subscription.max_lease
+        for job in self.jobs:
+            overdue = job.started_at is not None and job.started_at < limit
+            if overdue and job.phase is Phase.RUNNING and not job.detached:
+                job.detached = True
+                job.interrupt()
+
+    def stop_starting(self) -> None:
+        """Hand back every job that has not begun, and any that comes."""
+        self._stopping = True
+        for job in list(self.jobs):
+            if job.phase <= Phase.WAITING:
+                self.abandon(job)
+
+    async def drained(self) -> None:
+        while self.jobs:
+            self._empty.clear()
+            await self._empty.wait()
+
+    async def abort(self) -> None:
+        """Cancel what still runs, and hand it back."""
+        for job in list(self.jobs):
+            if job.phase is not Phase.SETTLING:
+                job.detached = True
+                if job.abandoned:
+                    job.interrupt()
+                self.abandon(job)
+        self._empty.clear()
+        if self.jobs and not await wait_for(self._empty, _UNWIND_TIMEOUT):
+            # These ignore cancellation, or the broker does not answer.
+            tasks = [job.task for job in self.jobs]
+            for job in list(self.jobs):
+                self._settle(job, ack=False)
+            await end(tasks, 0.1)

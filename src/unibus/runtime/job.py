@@ -1,0 +1,122 @@
+"""One delivery on its way through a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from unibus import wire
+from unibus.driver import Delivery
+from unibus.message import Message
+
+if TYPE_CHECKING:
+    from unibus.runtime.consumer import Consumer
+    from unibus.runtime.session import Session
+
+
+class Phase(enum.IntEnum):
+    QUEUED = enum.auto()
+    """Waiting for a slot, or behind its key. It has no task."""
+    WAITING = enum.auto()
+    """Its task waits for a time, or for its turn to run alone."""
+    RUNNING = enum.auto()
+    FORWARDING = enum.auto()
+    """Its task is storing a copy: a retry or a dead letter."""
+    SETTLING = enum.auto()
+    """Being acknowledged or released, or gone."""
+
+
+class Job:
+    """A delivery, with what the steps and the runtime know about it."""
+
+    # Most jobs never change these, so they are defaults on the class, which cost nothing to set.
+    phase = Phase.QUEUED
+    task: asyncio.Task[None] | None = None
+    started_at: float | None = None
+    """When its task began to run. A task must not be cancelled before that."""
+    lane: Hashable = None
+    counted = False
+    """It takes up room in the window."""
+    abandoned = False
+    """This worker has given it up, and its outcome will be ignored."""
+    detached = False
+    """Its handler is not waited for any longer, even if it is a thread."""
+    duplicate = False
+    payload: Any = None
+    trace: dict[str, str] | None = None
+    """The trace context for its copies, if it came without one."""
+    attempt = 1
+    _message: Message[Any] | None = None
+    _id: str | None = None
+
+    def __init__(self, owner: Consumer, session: Session, delivery: Delivery) -> None:
+        self.owner = owner
+        self.session = session
+        self.delivery = delivery
+        self.headers = headers = delivery.headers
+        self.body = delivery.body
+        if wire.SPEC_VERSION not in headers and len(self.body) <= owner.settings.max_body_bytes:
+            self.headers, self.body = wire.unwrapped(headers, self.body)
+        if wire.ATTEMPT in headers:
+            self.attempt = wire.attempt(headers)
+
+    @property
+    def id(self) -> str:
+        if self._id is None:
+            self._id = self.headers.get(wire.ID) or self.delivery.broker_id or wire.new_id()
+        return self._id
+
+    def message(self) -> Message[Any]:
+        """The user's view of the current attempt."""
+        if self._message is None:
+            headers, subscription = self.headers, self.owner.subscription
+            self._message = Message(
+                payload=self.payload,
+                id=self.id,
+                topic=subscription.topic_name,
+                group=subscription.group,
+                key=headers.get(wire.KEY),
+                headers=wire.user_headers(headers),
+                body=self.body,
+                source=headers.get(wire.SOURCE, ""),
+                attempt=self.attempt,
+                time=wire.parse_time(headers.get(wire.TIME)),
+                lost=self.abandoned,
+            )
+        return self._message
+
+    def argument(self, wants_message: bool) -> Any:
+        """What the handler gets. Middleware may have replaced the message's payload."""
+        if wants_message:
+            return self.message()
+        return self.payload if self._message is None else self._message.payload
+
+    def restart(self, attempt: int) -> None:
+        """Prepare to run again in this worker."""
+        self.attempt, self.detached, self._message = attempt, False, None
+
+    def interrupt(self) -> None:
+        """Cancel the task, and tell a handler in a thread."""
+        if self._message is not None:
+            self._message.lost = True
+        if self.task is not None and self.started_at is not None:
+            self.task.cancel()
+
+    def changed(self) -> None:
+        """The adapter has lost or recalled the delivery."""
+        if self.delivery.lost or self.phase <= Phase.WAITING:
+            self.owner.abandon(self)
+
+    def log_fields(self) -> dict[str, Any]:
+        subscription = self.owner.subscription
+        fields = {
+            "topic": subscription.topic_name,
+            "group": subscription.group,
+            "id": self.id,
+            "attempt": self.attempt,
+        }
+        if self.owner.settings.log_payloads:
+            fields["payload"] = self.body[:4096].decode(errors="backslashreplace")
+        return fields

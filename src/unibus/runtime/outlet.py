@@ -1,0 +1,310 @@
+"""Sending to one destination: batching, sending again, keeping order, meeting deadlines."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+
+from unibus.driver import Destination, Envelope, GroupSpec, Shelf, TopicSpec
+from unibus.errors import (
+    AccessDenied,
+    Busy,
+    ConfigError,
+    NotFound,
+    PublishError,
+    PublishRefused,
+    PublishUnknown,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
+from unibus.runtime.catalog import Catalog
+from unibus.runtime.link import Link
+from unibus.runtime.tasks import end, spawn
+from unibus.runtime.trouble import Backoff
+
+_FINAL = (PublishRefused, AccessDenied, TopicMismatch, ConfigError, Unsupported)
+_NOT_STORED = (*_FINAL, Busy, NotFound)
+
+# While the broker confirms nothing, publishes beyond these are refused at once.
+MAX_WAITING = 10_000
+MAX_WAITING_BYTES = 64 * 2**20
+_STALLED_AFTER = 1.0
+
+
+class _Call:
+    """One caller's envelopes. The future gives an error, or None, for each."""
+
+    __slots__ = ("deadline", "errors", "failed_keys", "future", "items", "open", "size")
+
+    future: asyncio.Future[list[PublishError | None]]
+    items: list[_Item]
+    errors: list[PublishError | None]
+    failed_keys: set[str | None] | None
+    deadline: float
+    open: int
+    size: int
+
+
+class _Item:
+    __slots__ = ("call", "doubts", "envelope", "finished", "index")
+
+    def __init__(self, call: _Call, index: int, envelope: Envelope) -> None:
+        self.call = call
+        self.index = index
+        self.envelope = envelope
+        self.finished = False
+        self.doubts = 0
+        """How many sends may have stored it, one that is under way included."""
+
+
+class Outlet:
+    """Sends whatever has gathered while earlier sends were under way. Never waits to fill up."""
+
+    def __init__(
+        self, link: Link, catalog: Catalog, destination: Destination, timeout: float
+    ) -> None:
+        self._link = link
+        self._catalog = catalog
+        self._destination = destination
+        self._timeout = timeout
+        self._capabilities = link.capabilities
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[_Item] = deque()
+        topic = destination.topic if isinstance(destination, GroupSpec) else destination
+        self._ordered = isinstance(topic, TopicSpec) and topic.ordered
+        self._behind: dict[str | None, deque[_Item]] = {}
+        """For each key that has an item queued or under way, the items that must follow it."""
+        self._calls: dict[_Call, None] = {}
+        self._waiting = self._waiting_bytes = 0
+        self._progress_at = 0.0
+        self._last_error: UnibusError | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._senders: set[asyncio.Task[None]] = set()
+        self._sender_starting = False
+
+    def submit(
+        self, envelopes: Sequence[Envelope], deadline: float | None = None
+    ) -> asyncio.Future[list[PublishError | None]]:
+        """Queue at least one envelope. The deadline moves on whenever one of them is confirmed."""
+        now = self._loop.time()
+        call = _Call()
+        call.future = future = self._loop.create_future()
+        call.deadline = deadline or now + self._timeout
+        call.open = len(envelopes)
+        call.errors = [None] * call.open
+        call.failed_keys = None
+        call.items = items = [_Item(call, i, envelope) for i, envelope in enumerate(envelopes)]
+        call.size = sum([len(envelope.body) for envelope in envelopes])
+        if not self._calls:
+            self._progress_at = now
+        full = self._waiting >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES
+        self._calls[call] = None
+        self._waiting += call.open
+        self._waiting_bytes += call.size
+        if full and now - self._progress_at > _STALLED_AFTER:
+            self._fail(call, f"too many publishes are waiting. {self._why()}")
+            return future
+        if self._ordered:
+            for item in items:
+                if (behind := self._behind.get(item.envelope.key)) is not None:
+                    behind.append(item)
+                else:
+                    self._behind[item.envelope.key] = deque()
+                    self._queue.append(item)
+        else:
+            self._queue.extend(items)
+        if self._timer is None or call.deadline < self._timer.when():
+            self._set_timer(call.deadline)
+        self._start_sender()
+        return future
+
+    async def close(self, timeout: float) -> None:
+        """Give pending sends a moment to finish, then fail them."""
+        try:
+            if self._senders and self._link.up.is_set():
+                await asyncio.wait(self._senders, timeout=timeout)
+        finally:
+            for call in list(self._calls):
+                self._fail(call, "the bus closed first.")
+            self._set_timer(None)
+            await end(self._senders)
+
+    def _start_sender(self) -> None:
+        if self._sender_starting or len(self._senders) >= self._capabilities.max_sends:
+            return
+        billed = self._senders and self._capabilities.billed_requests
+        if len(self._queue) >= (self._capabilities.max_batch if billed else 1):
+            self._sender_starting = True
+            self._senders.add(spawn(self._send_all()))
+
+    async def _send_all(self) -> None:
+        self._sender_starting = False
+        backoff = None
+        try:
+            while self._queue:
+                if not self._link.up.is_set():
+                    await self._link.up.wait()
+                batch = self._take()
+                if not batch:
+                    continue
+                self._start_sender()
+                again = await self._send(batch)
+                if again:
+                    backoff = backoff or Backoff()
+                    await backoff.wait()
+                else:
+                    backoff = None
+                self._requeue(batch, again)
+        finally:
+            self._senders.discard(asyncio.current_task())
+
+    def _take(self) -> list[_Item]:
+        batch: list[_Item] = []
+        queue, limit = self._queue, self._capabilities.max_batch
+        while queue and len(batch) < limit:
+            item = queue.popleft()
+            if not self._wanted(item):
+                self._advance(item.envelope.key)
+                continue
+            batch.append(item)
+            if self._ordered and self._capabilities.ordered_batches:
+                behind = self._behind[item.envelope.key]
+                while behind and len(batch) < limit:
+                    if self._wanted(follower := behind.popleft()):
+                        batch.append(follower)
+        return batch
+
+    def _wanted(self, item: _Item) -> bool:
+        call = item.call
+        if call.future.done():
+            self._drop(call)  # Its caller may have been cancelled.
+            return False
+        if call.failed_keys and item.envelope.key in call.failed_keys:
+            self._finish(item, "an earlier message with its key failed.")
+            return False
+        return True
+
+    async def _send(self, batch: list[_Item]) -> list[_Item]:
+        """Send once, and return the items to send again."""
+        for item in batch:
+            item.doubts += 1
+        envelopes, link = [item.envelope for item in batch], self._link
+        results: Sequence[UnibusError | None]
+        try:
+            results = await link.once(
+                lambda: link.transport.send(self._destination, envelopes), self._timeout
+            )
+        except UnibusError as error:
+            results = [error] * len(batch)
+        now, again, missing = self._loop.time(), [], False
+        for item, result in zip(batch, results, strict=True):
+            if result is None:
+                self._progress_at = now
+                self._last_error = None
+                item.call.deadline = now + self._timeout
+                self._finish(item, None)
+                continue
+            self._last_error = link.translate(result)
+            if isinstance(result, _NOT_STORED):
+                item.doubts -= 1
+            if isinstance(result, _FINAL):
+                self._finish(item, str(result), result)
+            else:
+                again.append(item)
+                missing = missing or isinstance(result, NotFound)
+        if missing:
+            try:
+                await self._catalog.restore(self._destination)
+            except _FINAL as error:
+                for item in again:
+                    self._finish(item, str(error), error)
+                return []
+            except UnibusError as error:
+                self._last_error = error
+        return again
+
+    def _requeue(self, batch: list[_Item], again: list[_Item]) -> None:
+        if not self._ordered:
+            self._queue.extendleft(reversed(again))
+            return
+        for item in reversed(again):
+            self._behind[item.envelope.key].appendleft(item)
+        for key in {item.envelope.key: None for item in batch}:
+            self._advance(key)
+
+    def _advance(self, key: str | None) -> None:
+        """Let the next item of a key go."""
+        if self._ordered:
+            if behind := self._behind[key]:
+                self._queue.append(behind.popleft())
+            else:
+                del self._behind[key]
+
+    def _finish(self, item: _Item, reason: str | None, cause: Exception | None = None) -> None:
+        call = item.call
+        if item.finished:
+            return
+        item.finished = True
+        if reason is not None:
+            target = _describe(self._destination)
+            error: PublishError = (
+                PublishUnknown(f"Outcome unknown: a message for {target} may be stored: {reason}")
+                if item.doubts
+                else PublishRefused(f"Refused: a message for {target} was not stored: {reason}")
+            )
+            error.__cause__ = cause
+            call.errors[item.index] = error
+            if self._ordered:
+                call.failed_keys = call.failed_keys or set()
+                call.failed_keys.add(item.envelope.key)
+        call.open -= 1
+        if not call.open:
+            if not call.future.done():
+                call.future.set_result(call.errors)
+            self._drop(call)
+
+    def _fail(self, call: _Call, reason: str) -> None:
+        for item in call.items:
+            self._finish(item, reason, self._last_error or self._link.trouble.error)
+
+    def _drop(self, call: _Call) -> None:
+        if call in self._calls:
+            del self._calls[call]
+            self._waiting -= len(call.items)
+            self._waiting_bytes -= call.size
+            call.items = []  # They point back here, and a cycle would wait for the collector.
+
+    def _why(self) -> str:
+        return self._link.trouble.reason or str(self._last_error or "The broker did not answer.")
+
+    def _set_timer(self, when: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if when is None else self._loop.call_at(when, self._expire)
+
+    def _expire(self) -> None:
+        # One timer serves every call, and takes those that are nearly due with it.
+        horizon = self._loop.time() + 0.02
+        overdue = [call for call in self._calls if call.deadline <= horizon]
+        for call in overdue:
+            self._fail(call, f"no confirmation within {self._timeout:g} s. {self._why()}")
+        if overdue:
+            for key, behind in self._behind.items():
+                self._behind[key] = deque(item for item in behind if not item.finished)
+            for _ in range(len(self._queue)):
+                if (item := self._queue.popleft()).finished:
+                    self._advance(item.envelope.key)
+                else:
+                    self._queue.append(item)
+        self._set_timer(min((call.deadline for call in self._calls), default=None))
+
+
+def _describe(destination: Destination) -> str:
+    if isinstance(destination, Shelf):
+        shelf = "dead letters" if destination.kind == "dead" else "trial notes"
+        return f"the {shelf} of {_describe(destination.group)}"
+    if isinstance(destination, GroupSpec):
+        return f'group "{destination.name}" on "{destination.topic.name}"'
+    return f'"{destination.name}"'

@@ -1,0 +1,169 @@
+"""One receiver's life: fetching, settling in batches and renewing leases, until any of it fails."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from unibus.driver import Delivery, Receiver
+from unibus.errors import BrokerError, UnibusError
+from unibus.runtime.job import Job
+from unibus.runtime.link import Link
+from unibus.runtime.tasks import end, spawn, wait_for
+
+if TYPE_CHECKING:
+    from unibus.runtime.consumer import Consumer
+
+_FLUSH_TIMEOUT = 2.0
+_CLOSE_TIMEOUT = 5.0
+# Where requests are billed, acknowledgements wait this long for others that are about to come.
+_BILLED_LINGER = 0.05
+
+
+class Session:
+    """Moves deliveries between a receiver and its consumer."""
+
+    def __init__(self, consumer: Consumer, link: Link, receiver: Receiver) -> None:
+        self._consumer = consumer
+        self._link = link
+        self._receiver = receiver
+        self._loop = asyncio.get_running_loop()
+        self.jobs: dict[Job, None] = {}
+        """Every job whose delivery the broker still counts as ours."""
+        self.error: UnibusError | None = None
+        self.failed = asyncio.Event()
+        self.valid_until = self._loop.time() + (receiver.lease or math.inf)
+        """Until when every delivery is surely still ours."""
+        self._acks: list[Job] = []
+        self._releases: list[Job] = []
+        self._unsettled = asyncio.Event()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+        self._batch_full = asyncio.Event()
+        self._fetcher = spawn(self._guard(self._fetch))
+        self._tasks = [self._fetcher, *(spawn(self._guard(w)) for w in (self._settle, self._renew))]
+        link.on_reset.add(self.fail)
+
+    def settle(self, job: Job, *, ack: bool) -> None:
+        """Acknowledge or release a job's delivery, and then retire the job."""
+        if self.error is not None or job.delivery.lost:
+            self._consumer.retire(job)
+            return
+        (self._acks if ack else self._releases).append(job)
+        if not self._unsettled.is_set():
+            self._unsettled.set()
+            self._flushed.clear()
+        if len(self._acks) == self._link.capabilities.max_batch:
+            self._batch_full.set()
+
+    def fail(self, error: UnibusError) -> None:
+        """Give up every delivery."""
+        if self.error is not None:
+            return
+        self.error = error
+        self.failed.set()
+        self._fetcher.cancel()
+        for job in list(self.jobs):
+            self._consumer.abandon(job)
+
+    def lapse(self) -> None:
+        """The lease ran out unrenewed, so other workers may have these deliveries by now."""
+        self.fail(
+            BrokerError(
+                f"Its lease of {self._receiver.lease:g} s ran out. The process was paused, a "
+                "handler blocked the event loop, or the broker did not answer."
+            )
+        )
+
+    async def stop_fetching(self) -> None:
+        await end([self._fetcher])
+
+    async def close(self) -> None:
+        """Settle what can still be settled, and close the receiver."""
+        self._link.on_reset.discard(self.fail)
+        try:
+            await self.stop_fetching()
+            # After a lapse, a late acknowledgement still spares a repeat. On an ordered topic it
+            # would let the next message start beside the repeat of this one.
+            if self.error is None or not self._consumer.group.topic.ordered:
+                await wait_for(self._flushed, _FLUSH_TIMEOUT)
+        finally:
+            self.error = self.error or BrokerError("The receiver has closed.")
+            await end(self._tasks)
+            self._retire(self._acks + self._releases)
+            with contextlib.suppress(UnibusError):
+                await self._link.once(self._receiver.close, _CLOSE_TIMEOUT)
+
+    async def _guard(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Exception as error:
+            self.fail(self._link.translate(error))
+        except asyncio.CancelledError:
+            # A client library may cancel its own futures when its connection closes.
+            if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                self.fail(BrokerError("The client library cancelled a call."))
+            raise
+
+    async def _fetch(self) -> None:
+        consumer = self._consumer
+        while True:
+            deliveries = await self._receiver.receive(await consumer.room())
+            if deliveries:
+                consumer.admit(self, deliveries)
+            else:
+                await asyncio.sleep(0)
+
+    async def _settle(self) -> None:
+        capabilities, ordered = self._link.capabilities, self._consumer.group.topic.ordered
+        try:
+            while True:
+                await self._unsettled.wait()
+                if capabilities.billed_requests and not ordered and self._expects_more():
+                    self._batch_full.clear()
+                    await wait_for(self._batch_full, _BILLED_LINGER)
+                if ordered and self.error is not None:
+                    return
+                pending = self._acks or self._releases
+                settle = self._receiver.ack if pending is self._acks else self._receiver.release
+                batch = pending[: capabilities.max_batch]
+                if deliveries := [job.delivery for job in batch if not job.delivery.lost]:
+                    await self._link.once(functools.partial(settle, deliveries))
+                del pending[: len(batch)]
+                if not (self._acks or self._releases):
+                    self._unsettled.clear()
+                    self._flushed.set()
+                self._retire(batch)
+        finally:
+            self._flushed.set()
+
+    def _expects_more(self) -> bool:
+        waiting = len(self._acks)
+        return 0 < waiting < min(self._link.capabilities.max_batch, len(self.jobs))
+
+    def _retire(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._consumer.retire(job)
+
+    async def _renew(self) -> None:
+        lease, size = self._receiver.lease, self._link.capabilities.max_batch
+        if lease is None:
+            return
+        while self.error is None:
+            await asyncio.sleep(self.valid_until - lease * 2 / 3 - self._loop.time())
+            started = self._loop.time()
+            held: list[Delivery] = [job.delivery for job in self.jobs if not job.delivery.lost]
+            try:
+                # With nothing held, a lapse still matters: a delivery may be on its way in.
+                if started >= self.valid_until:
+                    raise TimeoutError
+                async with asyncio.timeout_at(self.valid_until):
+                    for start in range(0, len(held), size):
+                        await self._receiver.extend(held[start : start + size])
+            except TimeoutError:
+                self.lapse()
+            self.valid_until = started + lease

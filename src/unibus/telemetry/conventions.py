@@ -1,0 +1,35 @@
+"""The names that telemetry uses: OpenTelemetry's messaging conventions, and unibus's own."""
+
+SCHEMA_URL = "https://opentelemetry.io/schemas/1.44.0"
+
+SYSTEM = "messaging.system"
+SYSTEMS = {"sqs": "aws_sqs"}
+"""Where the conventions' name for a backend is not the adapter's."""
+OPERATION_NAME = "messaging.operation.name"
+OPERATION_TYPE = "messaging.operation.type"
+DESTINATION = "messaging.destination.name"
+PARTITION = "messaging.destination.partition.id"
+GROUP = "messaging.consumer.group.name"
+MESSAGE_ID = "messaging.message.id"
+BATCH_COUNT = "messaging.batch.message_count"
+ERROR_TYPE = "error.type"
+
+NAMESPACE = "unibus.namespace"
+ATTEMPT = "unibus.attempt"
+OUTCOME = "unibus.outcome"
+REASON = "unibus.reason"
+STATE = "unibus.state"
+
+SENT = "messaging.client.sent.messages"
+CONSUMED = "messaging.client.consumed.messages"
+OPERATION_DURATION = "messaging.client.operation.duration"
+PROCESS_DURATION = "messaging.process.duration"
+BACKLOG = "unibus.backlog"
+LATENCY = "unibus.latency"
+RETRIES = "unibus.retries"
+DEAD_LETTERS = "unibus.dead_letters"
+DUPLICATES = "unibus.duplicates"
+IN_FLIGHT = "unibus.in_flight"
+
+DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+LATENCY_BUCKETS = (*DURATION_BUCKETS, 30, 60, 300, 900, 3600, 21_600, 86_400)

@@ -1,0 +1,52 @@
+"""The metric instruments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from opentelemetry import metrics
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+
+from unibus.telemetry import conventions as names
+
+
+class Instruments:
+    """One set for each provider, because an SDK keeps only a gauge's first callback."""
+
+    def __init__(self, provider: MeterProvider | None) -> None:
+        self.meter = meter = metrics.get_meter("unibus", "", provider, names.SCHEMA_URL)
+        counter = functools.partial(meter.create_counter, unit="{message}")
+        histogram = functools.partial(
+            meter.create_histogram,
+            unit="s",
+            explicit_bucket_boundaries_advisory=names.DURATION_BUCKETS,
+        )
+        self.sent = counter(names.SENT, description="Messages that publishers tried to send.")
+        self.consumed = counter(names.CONSUMED, description="Messages given to the application.")
+        self.retries = counter(names.RETRIES, description="Failed attempts that will be retried.")
+        self.dead = counter(names.DEAD_LETTERS, description="Messages put in the dead letters.")
+        self.duplicates = counter(names.DUPLICATES, description="Duplicates that were dropped.")
+        self.sending = histogram(names.OPERATION_DURATION, description="Time that a publish took.")
+        self.processing = histogram(
+            names.PROCESS_DURATION, description="Time that an attempt took."
+        )
+        self.latency = histogram(
+            names.LATENCY,
+            description="Time from a publish to the end of its successful attempt.",
+            explicit_bucket_boundaries_advisory=names.LATENCY_BUCKETS,
+        )
+        self.in_flight = meter.create_up_down_counter(
+            names.IN_FLIGHT, "{message}", "Attempts that are running in this process."
+        )
+        self.backlogs: dict[object, list[Observation]] = {}
+        """The latest counts of each running subscription."""
+        meter.create_observable_gauge(
+            names.BACKLOG, [self._observe], "{message}", "A group's messages on the broker."
+        )
+
+    def _observe(self, options: CallbackOptions) -> Iterable[Observation]:
+        return [point for points in list(self.backlogs.values()) for point in points]
+
+
+instruments_for = functools.cache(Instruments)

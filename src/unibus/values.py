@@ -1,0 +1,87 @@
+"""Checks on the small values that users pass: names, durations, counts and text."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TypeAlias
+
+from unibus.errors import ConfigError
+
+Duration: TypeAlias = float | timedelta
+
+MAX_NAME = 200
+_NAME = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+_DURATION = re.compile(r"([0-9]*\.?[0-9]+) *(ms|s|m|h|d|)", re.IGNORECASE)
+_UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def checked_name(name: object, kind: str) -> str:
+    """The name of a topic, a group or a namespace."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"The {kind} name {name!r} must be dot-separated words of ASCII letters, digits, "
+            '"_" and "-".'
+        )
+    if len(name) > MAX_NAME:
+        raise ConfigError(f"The {kind} name has {len(name)} characters; the limit is {MAX_NAME}.")
+    return name
+
+
+def seconds(value: object, what: str, *, zero: bool = False) -> float:
+    """A duration: a number of seconds, a `timedelta`, or text such as "90", "5m" or "14d"."""
+    result = math.nan
+    if isinstance(value, timedelta):
+        result = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        result = float(value)
+    elif isinstance(value, str) and (match := _DURATION.fullmatch(value.strip())):
+        result = float(match[1]) * _UNITS[match[2].lower()]
+    if not math.isfinite(result) or result < 0 or (result == 0 and not zero):
+        raise ConfigError(
+            f"{what} must be a duration {'of zero or more' if zero else 'above zero'} "
+            f'(seconds, a timedelta, or text such as "5m"), not {value!r}.'
+        )
+    return result
+
+
+def count(value: object, what: str, *, least: int = 1) -> int:
+    """A whole number."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ConfigError(f"{what} must be a whole number of {least} or more, not {value!r}.")
+    return value
+
+
+def unquoted(text: str) -> str:
+    """Text without the spaces, quotes and byte-order mark that shells and editors leave on it."""
+    text = text.lstrip("\ufeff").strip()
+    if len(text) >= 2 and text[0] + text[-1] in ('""', "''", "\u201c\u201d", "\u2018\u2019"):
+        return text[1:-1].strip()
+    return text
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest choice or else all of them."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
+        return f' Did you mean "{nearest[0]}"?'
+    return f" Choose from: {', '.join(known)}." if known else " There are none."
+
+
+def printable(text: str) -> str:
+    """Text on one line, with every character that a terminal could act on spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe_error(error: BaseException) -> str:
+    """An exception as "Type: message"."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,178 @@
+"""The wire format, version 1: which headers carry what. docs/wire-format.md specifies it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from unibus.codec import JSON
+from unibus.driver.headers import from_json, to_json
+from unibus.errors import InvalidMessage
+
+SPEC_VERSION = "ce-specversion"
+ID = "ce-id"
+SOURCE = "ce-source"
+TYPE = "ce-type"
+TIME = "ce-time"
+KEY = "ce-partitionkey"
+CONTENT_TYPE = "content-type"
+TRACE = ("traceparent", "tracestate", "baggage")
+
+RESERVED = "unibus-"
+USER = "unibus-user"
+REQUIRES = "unibus-requires"
+ATTEMPT = "unibus-attempt"
+NOT_BEFORE = "unibus-not-before"
+REDRIVE = "unibus-redrive"
+ENTRY = "unibus-entry"
+ERROR = "unibus-error"
+TRACEBACK = "unibus-traceback"
+FAILED_AT = "unibus-failed-at"
+
+MAX_HEADER_BYTES = 32 * 1024
+MAX_ID_BYTES = 1024
+METADATA_ROOM = 12 * 1024
+"""Kept free in every published message, for what a retry or a dead letter adds."""
+
+_METADATA = frozenset({SPEC_VERSION, ID, SOURCE, TYPE, TIME, KEY, CONTENT_TYPE, *TRACE})
+_OF_ONE_COPY = frozenset({ATTEMPT, NOT_BEFORE, ENTRY, ERROR, TRACEBACK, FAILED_AT})
+_HEADER_NAME = re.compile(r"[ -~]+")
+
+
+def new_id() -> str:
+    """A random id: 128 bits as hex digits."""
+    return os.urandom(16).hex()
+
+
+_second = (0, "")
+
+
+def timestamp() -> str:
+    """Now, in RFC 3339. The text of the current second is kept, as formatting it is slow."""
+    global _second
+    whole, micros = divmod(time.time_ns() // 1000, 1_000_000)
+    cached = _second
+    if whole != cached[0]:
+        cached = _second = (whole, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)))
+    return f"{cached[1]}.{micros:06d}Z"
+
+
+def format_time(when: float) -> str:
+    """Seconds since the epoch in RFC 3339."""
+    return datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def parse_time(text: str | None) -> datetime | None:
+    """An RFC 3339 time, or None if it is missing or malformed."""
+    try:
+        when = datetime.fromisoformat(text or "")
+    except ValueError:
+        return None
+    return when if when.tzinfo else when.replace(tzinfo=UTC)
+
+
+def checked_text(value: object, what: str) -> str:
+    """A key or an id."""
+    size = _utf8_size(value, what)
+    if not 0 < size <= MAX_ID_BYTES:
+        raise InvalidMessage(f"{what} has {size} bytes, and must have 1 to {MAX_ID_BYTES}.")
+    return str.__str__(value)
+
+
+def _utf8_size(value: object, what: str) -> int:
+    if not isinstance(value, str):
+        raise InvalidMessage(f"{what} must be text (str), not {type(value).__name__}.")
+    try:
+        return len(value.encode())
+    except UnicodeEncodeError:
+        raise InvalidMessage(f"{what} has a lone surrogate, which is not valid text.") from None
+
+
+def add_user_headers(headers: dict[str, str], user: Mapping[str, str]) -> None:
+    """Check the user's headers and add them, keeping apart those named like metadata."""
+    if not isinstance(user, Mapping):
+        raise InvalidMessage(f"Headers must be a mapping, not {type(user).__name__}.")
+    clashing = {}
+    for name, value in user.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise InvalidMessage(f"The header name {name!r} must be printable ASCII text.")
+        if name[: len(RESERVED)].lower() == RESERVED:
+            raise InvalidMessage(f'The header name {name!r} has the reserved prefix "{RESERVED}".')
+        if not (type(value) is str and value.isascii()):
+            _utf8_size(value, f"The value of the header {name!r}")
+            value = str.__str__(value)
+        if name in _METADATA:
+            clashing[name] = value
+            # These mean the same to the user as to other clients, who should see them.
+            if name != CONTENT_TYPE and name not in TRACE:
+                continue
+        headers[name] = value
+    if clashing:
+        headers[USER] = to_json(clashing)
+
+
+def user_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers as their publisher gave them."""
+    user = {n: v for n, v in headers.items() if n not in _METADATA and not n.startswith(RESERVED)}
+    if USER in headers:
+        user.update(from_json(headers[USER]) or {})
+    return user
+
+
+def for_copy(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers that every copy of a message keeps."""
+    return {name: value for name, value in headers.items() if name not in _OF_ONE_COPY}
+
+
+def attempt(headers: Mapping[str, str]) -> int:
+    """The attempt that a copy stands for."""
+    text = headers.get(ATTEMPT)
+    return max(1, int(text)) if text and text.isdecimal() and len(text) < 10 else 1
+
+
+def clipped(text: str, limit: int, *, keep_end: bool = False) -> str:
+    """Valid text that takes at most about `limit` bytes in a header, however it is escaped."""
+    text = text.encode(errors="backslashreplace").decode()
+    kept = text
+    while (size := len(json.dumps(kept))) > limit:
+        length = len(kept) * limit // size - 1
+        kept = kept[-length:] if keep_end else kept[:length]
+    if kept is text:
+        return text
+    return f"...{kept}" if keep_end else f"{kept}..."
+
+
+def unwrapped(headers: dict[str, str], body: bytes) -> tuple[dict[str, str], bytes]:
+    """A CloudEvent in structured mode, as if in binary mode. Anything else, as it is."""
+    # The label alone will not do: NATS's binding has none, and SQS has no binding.
+    if SPEC_VERSION in headers or b'"specversion"' not in body:
+        return headers, body
+    try:
+        event = json.loads(body)
+        if not all(isinstance(event[n], str) for n in ("specversion", "id", "source", "type")):
+            return headers, body
+        content_type = str(event.pop("datacontenttype", None) or JSON)
+        if "data_base64" in event:
+            data = base64.b64decode(event.pop("data_base64"), validate=True)
+        elif "data" not in event:
+            data = b""
+        elif isinstance(value := event.pop("data"), str) and "json" not in content_type:
+            data = value.encode()
+        else:
+            data = json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+        attributes = {
+            name if name in TRACE else f"ce-{name}": v if isinstance(v, str) else json.dumps(v)
+            for name, v in event.items()
+            if v is not None
+        }
+        "".join(attributes.values()).encode()  # JSON can spell lone surrogates; headers cannot.
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return headers, body
+    # A trace context outside the event is the more recent one.
+    outer_trace = {name: headers[name] for name in TRACE if name in headers}
+    return {**headers, **attributes, **outer_trace, CONTENT_TYPE: content_type}, data
