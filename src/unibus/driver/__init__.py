@@ -21,7 +21,7 @@ from unibus.driver.model import (
     TopicSpec,
 )
 from unibus.driver.naming import digest, partition_for
-from unibus.driver.transport import Browser, Receiver, Transport
+from unibus.driver.transport import Browser, Receiver, Rewindable, Transport
 from unibus.errors import (
     AccessDenied,
     BrokerError,
@@ -69,6 +69,7 @@ __all__ = [
     "PublishRefused",
     "Receiver",
     "Resource",
+    "Rewindable",
     "Shelf",
     "SqliteFile",
     "SqliteSchema",

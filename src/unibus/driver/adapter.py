@@ -29,6 +29,12 @@ class Capabilities:
     temporary_groups: bool = True
     """Groups that last only as long as their receiver."""
 
+    priorities: bool = False
+    """`Envelope.priority` is honoured."""
+
+    replay: bool = False
+    """`GroupSpec.start` is honoured, and the transport is `Rewindable`."""
+
     existing_resources: bool = False
     """`Config.resource` is honoured."""
 

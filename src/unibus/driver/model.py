@@ -21,6 +21,12 @@ class TopicSpec:
     ordered: bool = False
     partitions: int = 8
     retention: float = 7 * DAY
+    durable: bool = True
+    """If false, a publish may be lost: use the broker's fastest path, if it has one.
+
+    A send may then return before the broker has answered, and a group may miss what comes while
+    it has no worker. What is sent to a group or a shelf is as durable as ever. Never ordered.
+    """
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,11 @@ class GroupSpec:
     """The group begins with its one receiver and ends with it, leaving nothing behind.
 
     It has a unique name, is never declared, is never a destination and has no shelves.
+    """
+    start: float | None = None
+    """With `Capabilities.replay`: where the group begins when it is first declared.
+
+    Seconds since the epoch, or 0 for the oldest message kept. Later declarations ignore it.
     """
 
 
@@ -89,6 +100,16 @@ class Envelope:
     adapter with fixed tiers or a maximum may deliver early, and the core parks the remainder
     again, but a wait of a quarter of a second or more must be held for a real part of it.
     """
+
+    route: str | None = None
+    """A copy of the header `unibus-route`, for a routing key or a subject that others can use.
+
+    Dot-separated words like a name, at most 128 characters. Every group gets the message whatever
+    its route: the core filters.
+    """
+
+    priority: int = 0
+    """With `Capabilities.priorities`: 0 to 9, and a higher one is delivered sooner."""
 
 
 @dataclass(slots=True, eq=False)

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 from unibus.driver.config import Config
 from unibus.driver.headers import headers_size
@@ -68,6 +69,12 @@ class Receiver(ABC):
         They come in any order of receipt. Skip one that is lost, and call `lose` on one that the
         broker would not take the acknowledgement for. The acknowledgement may still be on its way
         on return, provided that no later one of the same key can overtake it.
+        """
+
+    async def flush(self) -> None:  # noqa: B027
+        """Return once every acknowledgement so far would survive this process's death.
+
+        Needed only where `ack` returns before that. The core calls it for at-most-once groups.
         """
 
     @abstractmethod
@@ -215,3 +222,17 @@ class Transport(ABC):
         Override it if the wire format makes a message larger, to at most twice this.
         """
         return len(envelope.body) + headers_size(envelope.headers)
+
+
+@runtime_checkable
+class Rewindable(Protocol):
+    """What a transport with `Capabilities.replay` also has."""
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        """Make a group get again every kept message that was stored at `since` or later.
+
+        `since` is in seconds since the epoch, or 0 for the oldest. Nothing that the group is still
+        owed may be skipped, no other group sees anything, and keys keep their order. Raises
+        `NotFound` if there is no such group, `BrokerError` if its workers have to stop first, and
+        `Unsupported`, saying what to set, if the messages asked for were not kept.
+        """
