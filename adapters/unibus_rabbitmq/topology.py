@@ -157,7 +157,11 @@ class Topology:
             )
         # Enrolled before anything is made, so that `delete_topic` finds even half a group.
         if not await self._link.has_queue(names.shelf("dead")):
-            await self._catalog(group.topic.name).enrol(group)
+            catalog = self._catalog(group.topic.name)
+            # A topic that is bound to an exchange can be found without having been declared.
+            if not await self._link.has_queue(catalog.queue):
+                await self.declare_topic(group.topic)
+            await catalog.enrol(group)
         await together(self._declare_queue(queue) for queue in queues)
         await self._bind(group)
 

@@ -1,0 +1,114 @@
+"""Format version 1. Running systems depend on these values: a failure here is not a stale test."""
+
+import pytest
+
+from unibus.driver import Config, Envelope, GroupSpec, TopicSpec, Url
+from unibus_rabbitmq import wire
+from unibus_rabbitmq.receiver import RING, priority
+from unibus_rabbitmq.settings import RabbitOptions
+from unibus_rabbitmq.topology import group_queues, plan
+from unibus_rabbitmq.transport import tier_for
+
+
+def config(namespace="shop", resources=None, **options):
+    return Config(
+        url=Url.parse("amqp://"),
+        namespace=namespace,
+        options=RabbitOptions(**options),
+        resources=resources or {},
+    )
+
+
+def names(config, target):
+    return [resource.name for resource in plan(config, target)]
+
+
+def test_the_names_of_a_topic_and_its_group():
+    topic = TopicSpec("order.placed")
+    assert names(config(), topic) == [
+        "unibus:shop:order.placed",
+        "unibus:shop:order.placed/catalog",
+        "unibus:shop:order.placed/spec-1a4bfd5c4c843455",
+    ]
+    assert names(config(), GroupSpec(topic, "billing")) == [
+        "unibus:shop:order.placed:billing/dead",
+        "unibus:shop:order.placed:billing/trial",
+        "unibus:shop:order.placed:billing/wait-0.25s",
+        "unibus:shop:order.placed:billing/wait-1s",
+        "unibus:shop:order.placed:billing/wait-4s",
+        "unibus:shop:order.placed:billing/wait-32s",
+        "unibus:shop:order.placed:billing/wait-512s",
+        "unibus:shop:order.placed:billing",
+    ]
+
+
+def test_the_names_of_an_ordered_group():
+    group = GroupSpec(TopicSpec("t", ordered=True, partitions=2), "g")
+    assert names(config(), group) == [
+        "unibus:shop:t:g/dead",
+        "unibus:shop:t:g/trial",
+        "unibus:shop:t:g/0",
+        "unibus:shop:t:g/1",
+    ]
+
+
+def test_the_longest_names_fit_and_stay_distinct():
+    long, topic = config("n" * 200), TopicSpec("t" * 200)
+    assert (
+        names(long, topic)[0] == f"unibus:{'n' * 15}+1be63cc0bde6bd45:{'t' * 47}+8cbeafc05ce09a3e"
+    )
+    assert max(map(len, names(long, topic))) <= 127
+    queues = [name for end in "ab" for name in names(long, GroupSpec(topic, "g" * 199 + end))]
+    assert len(set(queues)) == 16
+    assert max(map(len, queues)) <= 255
+
+
+def test_a_plan_leaves_out_what_is_bound():
+    bound, topic = config(resources={"t": "events", "t/g": "work"}), TopicSpec("t")
+    assert names(bound, topic) == ["unibus:shop:t/catalog"]
+    assert not {"work", "unibus:shop:t:g"} & set(names(bound, GroupSpec(topic, "g")))
+
+
+def test_the_arguments_of_queues():
+    queues = group_queues(config(replicas=5), GroupSpec(TopicSpec("t"), "g"))
+    arguments = {queue.name: queue.arguments for queue in queues}
+    quorum = {
+        "x-queue-type": "quorum",
+        "x-delivery-limit": 2147483647,
+        "x-quorum-initial-group-size": 5,
+    }
+    held = quorum | {"x-consumer-timeout": 2**53}
+    assert arguments["unibus:shop:t:g"] == held | {"x-message-ttl": 604_800_000}
+    assert arguments["unibus:shop:t:g/dead"] == held | {"x-message-ttl": 1_209_600_000}
+    assert arguments["unibus:shop:t:g/wait-4s"] == quorum | {
+        "x-message-ttl": 4000,
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": "unibus:shop:t:g",
+        "x-dead-letter-strategy": "at-least-once",
+        "x-overflow": "reject-publish",
+    }
+
+
+def test_the_properties_of_a_message():
+    headers = {"ce-id": "1", "content-type": "text/plain", "x-Région": "é", "CC": "x"}
+    properties = wire.encode(Envelope(b"", headers, "token"))
+    assert {name: value for name, value in properties if value} == {
+        "content_type": "text/plain",
+        "headers": {"ce-id": "1", "x-Région": "é", "unibus-folded": '{"CC":"x"}'},
+        "delivery_mode": 2,
+        "message_id": "token",
+    }
+
+
+@pytest.mark.parametrize(
+    ("wait", "tier"),
+    [(0.01, 0.25), (0.6, 0.25), (0.8, 1), (1.1, 1), (3.9, 4), (31, 4), (300, 32), (1e6, 512)],
+)
+def test_a_wait_is_rounded_up_by_at_most_a_quarter_of_a_second(wait, tier):
+    assert tier_for(wait) == tier
+
+
+def test_two_workers_get_half_of_the_partitions_each():
+    for other in range(1001, RING, 9973):
+        won = sum(priority(7, p, 8) > priority(other, p, 8) for p in range(8))
+        assert won == 4
