@@ -1,0 +1,140 @@
+"""The one place where aiokafka's exceptions become unibus errors."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiokafka import errors as kafka
+
+from unibus.driver import (
+    AccessDenied,
+    BrokerError,
+    Busy,
+    ConfigError,
+    Disconnected,
+    NotFound,
+    PublishRefused,
+    UnibusError,
+)
+
+_UNREACHABLE = (
+    OSError,
+    kafka.KafkaConnectionError,
+    kafka.NodeNotReadyError,
+    kafka.RequestTimedOutError,
+    kafka.KafkaTimeoutError,
+    kafka.ConsumerStoppedError,
+    kafka.ProducerClosed,
+)
+_FORBIDDEN = (
+    kafka.TopicAuthorizationFailedError,
+    kafka.GroupAuthorizationFailedError,
+    kafka.ClusterAuthorizationFailedError,
+)
+_BAD_LOGIN = (
+    kafka.SaslAuthenticationFailed,
+    kafka.UnsupportedSaslMechanismError,
+    kafka.IllegalSaslStateError,
+)
+_BAD_SETTING = (
+    kafka.InvalidConfigurationError,
+    kafka.InvalidPartitionsError,
+    kafka.InvalidReplicationFactorError,
+    kafka.InvalidTopicError,
+    kafka.PolicyViolationError,
+)
+TOO_LARGE = (kafka.MessageSizeTooLargeError, kafka.RecordListTooLargeError)
+
+
+class LeaseRefused(ConfigError):
+    """The broker does not allow the session timeout."""
+
+
+def translate(error: BaseException, doing: str) -> UnibusError:
+    """`doing` completes the sentence "Cannot ..."."""
+    if isinstance(error, UnibusError):
+        return error
+    kind: type[UnibusError] = BrokerError
+    advice = ""
+    if isinstance(error, _FORBIDDEN):
+        kind, advice = AccessDenied, " The account lacks an ACL; see docs/backends/kafka.md."
+    elif isinstance(error, _UNREACHABLE):
+        kind = Disconnected
+    elif isinstance(error, kafka.UnknownTopicOrPartitionError):
+        kind = NotFound
+    elif isinstance(error, _BAD_SETTING):
+        kind = ConfigError
+    elif isinstance(error, kafka.InvalidSessionTimeoutError):
+        kind = LeaseRefused
+        advice = (
+            " Choose a lease between the broker's group.min.session.timeout.ms and"
+            " group.max.session.timeout.ms."
+        )
+    elif getattr(error, "retriable", False):
+        kind = Busy
+    return kind(f"Cannot {doing}: {_words(error)}.{advice}")
+
+
+@contextmanager
+def translating(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except UnibusError:
+        raise
+    except Exception as error:
+        raise translate(error, doing) from error
+
+
+def raise_for(code: int, doing: str, detail: str | None = None) -> None:
+    """Raise for the error code in a response, unless it is zero."""
+    if code:
+        kind = kafka.for_code(code)
+        raise translate(kind(detail) if detail else kind(), doing)
+
+
+def send_failure(error: BaseException, topic: str) -> UnibusError:
+    """The result for the records of a batch that the producer gave up."""
+    doing = f'write to the Kafka topic "{topic}"'
+    if isinstance(error, TOO_LARGE):
+        return PublishRefused(f"Cannot {doing}: the message is over its max.message.bytes.")
+    if isinstance(error, kafka.InvalidTimestampError):
+        return PublishRefused(f"Cannot {doing}: this machine's clock is too far from the broker's.")
+    result = translate(error, doing)
+    # An earlier try of the producer's may have been stored, which Busy would deny.
+    return BrokerError(str(result)) if isinstance(result, Busy) else result
+
+
+def connect_failure(error: BaseException, address: str, account: str) -> UnibusError:
+    """Why a connection could not be made, or ended before its first answer."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return AccessDenied(
+                f"The certificate of Kafka at {address} is not trusted: {cause.verify_message} "
+                "(give a private CA as tls_ca, and use a host name that the certificate lists)."
+            )
+        if isinstance(cause, ssl.SSLError) and any(
+            word in str(cause.reason) for word in ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE")
+        ):
+            return AccessDenied(
+                f"Kafka at {address} refused the TLS handshake ({cause.reason}). "
+                "Check the client certificate in tls_cert and tls_key."
+            )
+        cause = cause.__cause__
+    if isinstance(error, _BAD_LOGIN):
+        # The broker's own words are left out: they may quote what it was sent.
+        return AccessDenied(
+            f"Kafka at {address} rejected {account} ({type(error).__name__}). "
+            "Check the credentials and the option sasl."
+        )
+    if isinstance(error, UnibusError):
+        return error
+    return Disconnected(f"Cannot reach Kafka at {address}: {_words(error)}.")
+
+
+def _words(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return str(error).rstrip(".") or type(error).__name__

@@ -1,0 +1,91 @@
+"""TLS and SASL settings, as the keyword arguments that every aiokafka client takes."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from aiokafka.abc import AbstractTokenProvider
+
+from unibus.driver import AccessDenied, ConfigError, Disconnected, Url
+from unibus_kafka.settings import KafkaOptions
+
+
+class Login:
+    """Who connects, and how."""
+
+    def __init__(self, url: Url, options: KafkaOptions) -> None:
+        self._options = options
+        self._username = options.username or url.username
+        self._password = options.password.get_secret_value() if options.password else url.password
+        tokens = sum(map(bool, (options.token, options.token_file, options.token_provider)))
+        named = bool(self._username or self._password)
+        self.mechanism = options.sasl or ("OAUTHBEARER" if tokens else "PLAIN" if named else None)
+        if self.mechanism == "OAUTHBEARER":
+            if tokens != 1:
+                raise ConfigError(
+                    "SASL OAUTHBEARER needs exactly one of the options token, token_file and "
+                    "token_provider."
+                )
+        elif tokens:
+            raise ConfigError(f"A token needs sasl=OAUTHBEARER, not {self.mechanism}.")
+        elif self.mechanism and not (self._username and self._password):
+            raise ConfigError(
+                f"SASL {self.mechanism} needs a user name and a password, in the URL or as the "
+                "options username and password."
+            )
+
+    @property
+    def account(self) -> str:
+        """For errors."""
+        if self.mechanism == "OAUTHBEARER":
+            return "the OAUTHBEARER token"
+        return f'the user "{self._username}" with SASL {self.mechanism}'
+
+    def arguments(self) -> dict[str, Any]:
+        """Reads the TLS files, so that reconnecting picks up a renewed certificate."""
+        context = self._options.ssl_context()
+        protocol = "SSL" if context else "PLAINTEXT"
+        if self.mechanism is None:
+            return {"ssl_context": context, "security_protocol": protocol}
+        return {
+            "ssl_context": context,
+            "security_protocol": f"SASL_{protocol}",
+            "sasl_mechanism": self.mechanism,
+            "sasl_plain_username": self._username,
+            "sasl_plain_password": self._password,
+            "sasl_oauth_token_provider": _Tokens(self._options),
+        }
+
+
+class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
+    """Asked once for each new connection."""
+
+    def __init__(self, options: KafkaOptions) -> None:
+        self._options = options
+
+    async def token(self) -> str:
+        options = self._options
+        if options.token:
+            return options.token.get_secret_value()
+        if options.token_file:
+            try:
+                return (await asyncio.to_thread(options.token_file.read_text, "utf-8-sig")).strip()
+            except (OSError, UnicodeError) as error:
+                raise _Unreadable(
+                    f"Cannot read token_file ({options.token_file}): {type(error).__name__}."
+                ) from None
+        assert options.token_provider is not None
+        try:
+            return await options.token_provider()
+        except Exception as error:
+            raise _Unavailable(f"The token_provider raised {type(error).__name__}.") from None
+
+
+# To aiokafka an OSError is a failed connection, to be tried again. Anything else ends its tasks.
+class _Unreadable(AccessDenied, OSError):
+    pass
+
+
+class _Unavailable(Disconnected, OSError):
+    pass

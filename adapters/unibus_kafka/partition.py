@@ -1,0 +1,132 @@
+"""One partition in a worker: what is fetched, what is handed out and what is finished."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from heapq import merge
+from itertools import pairwise
+from math import inf
+from operator import attrgetter
+from typing import Any
+
+from aiokafka import TopicPartition
+
+from unibus.driver import Delivery
+from unibus_kafka.cluster import FETCH_BYTES
+from unibus_kafka.progress import Progress
+from unibus_kafka.wire import decode_due, decode_headers
+
+MAX_GAP = 50_000
+"""How far handing out may run ahead of the first unfinished record."""
+
+_MIN_HEADROOM, _MAX_HEADROOM = 8, 2048
+_offset = attrgetter("offset")
+
+
+class Partition:
+    """Does no I/O."""
+
+    def __init__(self, tp: TopicPartition, start: Progress, *, ordered: bool, inbox: bool) -> None:
+        self.tp = tp
+        self.inbox = inbox
+        self.buffer: deque[Any] = deque()
+        self.out: set[Delivery] = set()
+        self.next = start.offset
+        """The first offset that has not been handed out or skipped."""
+        self.covered = 0
+        """A confirmed commit says that the offsets below this may be held."""
+        self.dirty = False
+        self._number = tp.partition if ordered else None
+        self._parked = inbox and not ordered and tp.partition > 0
+        self._low_water = 0
+        self._unfinished: set[int] = set()
+        self._skip = list(start.done)
+        self._crashes = dict(start.crashes)
+        self._held = 0
+        self._taken = 0
+
+    @property
+    def hungry(self) -> bool:
+        return len(self.buffer) <= self._low_water
+
+    @property
+    def claimed(self) -> bool:
+        """Whether a commit of this worker's may say that it holds records."""
+        return self._held > 0
+
+    @property
+    def due(self) -> float:
+        """When the next parked record comes out."""
+        return decode_due(self.buffer[0].headers) if self._parked and self.buffer else inf
+
+    def add(self, records: Sequence[Any]) -> None:
+        # Refill at about half a fetch, counting headers and objects roughly.
+        size = sum(record.serialized_value_size for record in records) // len(records) + 256
+        self._low_water = FETCH_BYTES // 2 // size
+        if self._skip or records[0].offset < self.next:
+            records = [record for record in records if not self._finished(record.offset)]
+        self.buffer.extend(records)
+
+    def take(self, limit: int, now: float, into: list[Delivery]) -> None:
+        buffer, unfinished, crashes = self.buffer, self._unfinished, self._crashes
+        first = min(unfinished, default=buffer[0].offset)
+        stop, before = max(first + MAX_GAP, self.next), len(into)
+        for _ in range(min(limit, len(buffer))):
+            record = buffer[0]
+            offset = record.offset
+            if offset >= stop or (self._parked and decode_due(record.headers) > now):
+                break
+            buffer.popleft()
+            headers = decode_headers(record.headers, record.key)
+            delivery = Delivery(record.value or b"", headers, 1, self._number, None, (self, record))
+            if crashes:
+                delivery.count += sum(count for end, count in crashes.items() if offset < end)
+            if not headers.get("ce-id"):
+                # The time tells this record from one at its offset in a deleted topic.
+                place = f"{record.topic}/{record.partition}/{offset}"
+                delivery.broker_id = f"{place}/{record.timestamp}"
+            unfinished.add(offset)
+            into.append(delivery)
+        if len(into) > before:
+            self.out.update(into[before:])
+            self._taken += len(into) - before
+            self.dirty = True
+            self.next = max(self.next, into[-1].handle[1].offset + 1)
+            while self._skip and self._skip[0][0] <= self.next:
+                self.next = max(self.next, self._skip.pop(0)[1])
+
+    def finish(self, delivery: Delivery, offset: int) -> None:
+        if delivery in self.out:
+            self.out.remove(delivery)
+            self._unfinished.remove(offset)
+            self.dirty = True
+
+    def put_back(self, deliveries: Sequence[Delivery]) -> None:
+        mine = self.out.intersection(deliveries)
+        if mine:
+            self.out -= mine
+            records = sorted((delivery.handle[1] for delivery in mine), key=_offset)
+            self.buffer = deque(merge(records, self.buffer, key=_offset))
+            self.dirty = True
+
+    def snapshot(self, *, leaving: bool) -> Progress:
+        """What to commit now."""
+        edges = [*sorted(self._unfinished), self.next]
+        done = [(a + 1, b) for a, b in pairwise(edges) if a + 1 < b] + self._skip
+        self._crashes = {end: count for end, count in self._crashes.items() if end > edges[0]}
+        if self._taken:
+            # Claiming ahead saves waiting for a commit before each delivery, but a crash makes
+            # suspects of all that was claimed. So claim exactly among suspects and retries.
+            headroom = min(max(2 * self._taken, _MIN_HEADROOM), _MAX_HEADROOM)
+            exact = self._crashes or self.inbox
+            self._held = max(self._held, self.next + (0 if exact else headroom))
+        self._taken = 0
+        self.dirty = False
+        held, busy = (0, 0) if leaving else (self._held, len(self.out))
+        return Progress(edges[0], held, busy, done, dict(self._crashes))
+
+    def _finished(self, offset: int) -> bool:
+        index = bisect_right(self._skip, (offset, inf))
+        return offset < self.next or (index > 0 and offset < self._skip[index - 1][1])

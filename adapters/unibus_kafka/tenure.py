@@ -1,0 +1,216 @@
+"""A worker's ownership of some partitions, from one rebalance to the next."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from aiokafka import TopicPartition
+from aiokafka.errors import CommitFailedError, IllegalStateError
+
+from unibus.driver import Delivery
+from unibus_kafka.crew import outside
+from unibus_kafka.partition import Partition
+
+_COMMIT_DELAY = 0.05
+"""How long acknowledgements gather for one commit."""
+
+
+class Tenure:
+    """Hands out records and commits them. `lease` is None where nothing is committed."""
+
+    def __init__(
+        self, consumer: Any, lease: float | None, cap: int | None, wake: Callable[[], None]
+    ) -> None:
+        self.partitions: dict[TopicPartition, Partition] = {}
+        self.serving = False
+        """Whether records may be handed out."""
+        self.ended = False
+        self._consumer = consumer
+        self._lease = lease
+        self._cap = cap
+        self._wake = wake
+        self._turn: deque[Partition] = deque()
+        self._leaving = False
+        self._proved = -inf
+        self._changed = asyncio.Event()
+        self._urgent = asyncio.Event()
+        self._settled = asyncio.Event()
+        self._waiters: list[asyncio.Future[bool]] = []
+
+    def serve(self, partitions: Iterable[Partition]) -> None:
+        """Begin, or begin again, to read these partitions."""
+        for partition in partitions:
+            if (old := self.partitions.get(partition.tp)) is not None:
+                _lose(old)
+            self.partitions[partition.tp] = partition
+            self._consumer.seek(partition.tp, partition.next)
+            self._consumer.resume(partition.tp)
+        self._turn = deque(self.partitions.values())
+        self.serving = not self._leaving
+        self._changed.set()
+
+    @property
+    def due(self) -> float:
+        """When a parked record comes out next."""
+        return min((partition.due for partition in self._turn), default=inf)
+
+    def take(self, limit: int, now: float) -> list[Delivery]:
+        """Up to `limit` records, with the partitions taking turns."""
+        batch: list[Delivery] = []
+        ready = [partition for partition in self._turn if partition.buffer] if self.serving else []
+        while ready and len(batch) < limit:
+            share, again = max(1, (limit - len(batch)) // len(ready)), []
+            for partition in ready:
+                before = len(batch)
+                if (room := min(share, limit - before, self._room(partition))) > 0:
+                    partition.take(room, now, batch)
+                    if len(batch) - before == room and partition.buffer:
+                        again.append(partition)
+            ready = again
+        if batch:
+            self._turn.rotate(-1 - self._turn.index(batch[-1].handle[0]))
+            self._changed.set()
+        return batch
+
+    @property
+    def covered(self) -> bool:
+        """Whether what was taken may be delivered: a crash would be counted, and we own it."""
+        if self._lease is None:
+            return True
+        # A process that was frozen must not hand out its buffer before it has heard the news.
+        return time.monotonic() - self._proved < self._lease / 2 and all(
+            partition.next <= partition.covered for partition in self._turn if partition.out
+        )
+
+    def finish(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            if not delivery.lost:
+                partition, record = delivery.handle
+                partition.finish(delivery, record.offset)
+        self._moved()
+
+    def put_back(self, deliveries: Sequence[Delivery]) -> None:
+        for partition in self._turn:
+            partition.put_back(deliveries)
+        self._moved()
+
+    async def commit(self) -> bool:
+        """Commit now. False if the partitions are no longer this worker's."""
+        if self.ended or self._lease is None:
+            return not self.ended
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        self._changed.set()
+        self._urgent.set()
+        try:
+            return bool(await waiter)
+        finally:
+            self._waiters.remove(waiter)
+
+    async def keep_committing(self) -> None:
+        """Make every commit, one at a time, until the tenure ends."""
+        assert self._lease is not None
+        try:
+            while not self.ended:
+                await self._changed.wait()
+                await wait(self._urgent, _COMMIT_DELAY)
+                self._changed.clear()
+                self._urgent.clear()
+                waiting = list(self._waiters)
+                # aiokafka would retry for ever.
+                async with asyncio.timeout(max(self._lease, 10)):
+                    await self._commit(proof=bool(waiting))
+                _answer(waiting, True)
+        except (CommitFailedError, IllegalStateError):
+            # The group went on without this worker. aiokafka is already joining it again.
+            self.end()
+
+    async def hand_over(self, drain: float, patience: float) -> None:
+        """Let running handlers finish for up to `drain`, and leave no mark of a crash."""
+        self.serving = False
+        with outside():
+            for delivery in [d for partition in self._turn for d in partition.out]:
+                delivery.recall()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(drain):
+                # A commit tells a rebalance that waits for us from one that is already over.
+                while drain and self._holding and await self.commit() and self._holding:
+                    self._settled.clear()
+                    await wait(self._settled, 0.25)
+        for partition in self._turn:
+            _lose(partition)
+        self._leaving = True
+        if any(partition.claimed or partition.dirty for partition in self._turn):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self.commit()
+        self.end()
+
+    def stop_waiting(self) -> None:
+        """Let whoever waits for a commit go on, unconfirmed."""
+        _answer(self._waiters, False)
+
+    def end(self) -> None:
+        self.ended = True
+        self.serving = False
+        for partition in self._turn:
+            _lose(partition)
+            partition.buffer.clear()
+        self.stop_waiting()
+        self._moved()
+
+    @property
+    def _holding(self) -> bool:
+        return any(partition.out for partition in self._turn)
+
+    async def _commit(self, *, proof: bool) -> None:
+        chosen = [p for p in self._turn if p.dirty or (self._leaving and p.claimed)]
+        if proof and not chosen:
+            chosen = [p for p in self._turn if p.claimed][:1]
+        if self.ended or not chosen:
+            return
+        began = time.monotonic()
+        states = {partition: partition.snapshot(leaving=self._leaving) for partition in chosen}
+        await self._consumer.commit({p.tp: state.dump() for p, state in states.items()})
+        self._proved = began
+        for partition, state in states.items():
+            partition.covered = state.held
+
+    def _room(self, partition: Partition) -> int:
+        if self._cap is None:
+            return len(partition.buffer)
+        # On an ordered topic, a partition and its redrives count as one.
+        number = partition.tp.partition
+        return self._cap - sum(len(p.out) for p in self._turn if p.tp.partition == number)
+
+    def _moved(self) -> None:
+        self._changed.set()
+        if not self.serving and not self._holding:
+            self._settled.set()
+        self._wake()
+
+
+async def wait(event: asyncio.Event, timeout: float | None) -> None:
+    """Wait for an event, or for a while."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()
+
+
+def _lose(partition: Partition) -> None:
+    lost, partition.out = partition.out, set()
+    with outside():
+        for delivery in lost:
+            delivery.lose()
+
+
+def _answer(waiters: Iterable[asyncio.Future[bool]], result: bool) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(result)

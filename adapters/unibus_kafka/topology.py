@@ -1,0 +1,225 @@
+"""Creating, describing and deleting topics and groups."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from aiokafka.admin import NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.errors import (
+    CommitFailedError,
+    InvalidReplicationFactorError,
+    TopicAlreadyExistsError,
+    UnknownTopicOrPartitionError,
+)
+
+from unibus.driver import (
+    AccessDenied,
+    Busy,
+    Config,
+    GroupSpec,
+    NotFound,
+    TopicMismatch,
+    TopicSpec,
+)
+from unibus_kafka.cluster import Cluster, partitions_of
+from unibus_kafka.errors import raise_for
+from unibus_kafka.names import RETRY_PARTITIONS, SLACK, TIERS, GroupNames, Names
+from unibus_kafka.progress import Progress
+from unibus_kafka.settings import KafkaOptions
+
+ORDERED = ("delete.retention.ms", "86400001")
+"""Marks an ordered topic. Kafka has no labels, and this setting affects only compacted topics."""
+
+_DAY_MS = 86_400_000
+_BATCH_OVERHEAD = 1024
+
+_Wanted = dict[str, tuple[int, dict[str, str]]]
+"""Partitions and settings, by topic name."""
+
+
+class Topology:
+    def __init__(self, config: Config, cluster: Cluster, names: Names) -> None:
+        self._config = config
+        self._options = config.options_as(KafkaOptions)
+        self._cluster = cluster
+        self._names = names
+
+    async def describe(self, topic: str) -> TopicSpec | None:
+        name = self._names.topic(topic)
+        partitions = (await self._cluster.existing(name)).get(name)
+        if partitions is None:
+            return None
+        try:
+            settings = await self._settings(name)
+        except NotFound:
+            return None
+        ordered = settings.get(ORDERED[0]) == ORDERED[1]
+        return TopicSpec(topic, ordered, partitions, _seconds(settings["retention.ms"]))
+
+    async def retention(self, name: str) -> float:
+        """Seconds that a Kafka topic keeps records; for ever if the account may not ask."""
+        try:
+            return _seconds((await self._settings(name))["retention.ms"])
+        except AccessDenied:
+            return math.inf
+
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        name = self._names.topic(topic.name)
+        if self._config.resource(topic.name):
+            # Any Kafka topic keeps the order of a key, provided that its partitions are as said.
+            partitions = (await self._cluster.require(name))[name]
+            return replace(topic, partitions=partitions) if topic.ordered else topic
+        settings = {
+            "cleanup.policy": "delete",
+            "retention.ms": _milliseconds(topic.retention),
+            "max.message.bytes": str(self._options.max_message_bytes + _BATCH_OVERHEAD),
+            ORDERED[0]: ORDERED[1] if topic.ordered else str(_DAY_MS),
+        }
+        while (found := await self.describe(topic.name)) is None:
+            if await self._create({name: (topic.partitions, settings)}):
+                return topic
+        # The broker keeps whole milliseconds.
+        same = _milliseconds(found.retention) == settings["retention.ms"]
+        return replace(found, retention=topic.retention) if same else found
+
+    async def declare_group(self, group: GroupSpec) -> None:
+        names = self._names.group(group)
+        counts = await self._cluster.require(names.topic)
+        existing = await self._cluster.existing(*names.own_topics)
+        # The group's topics are made last, so any one of them shows that it has begun. If its
+        # offsets have expired since, it must start from the beginning and not from the end.
+        if not existing and not self._config.resource(group.topic.name, group.name):
+            await self._begin(names, counts)
+        size = str(max(self._options.max_copy_bytes, self._options.max_message_bytes + 2**16))
+        inbox = {
+            "cleanup.policy": "delete",
+            "retention.ms": _milliseconds(group.topic.retention + TIERS[-1] + SLACK),
+            "max.message.bytes": size,
+        }
+        shelf = {
+            "cleanup.policy": "compact,delete",
+            "retention.ms": _milliseconds(group.dead_retention),
+            "delete.retention.ms": str(_DAY_MS),
+            # Only a closed segment is compacted.
+            "segment.ms": str(_DAY_MS),
+            "max.message.bytes": size,
+        }
+        wanted = dict.fromkeys(names.own_topics, (1, shelf))
+        wanted[names.inbox] = (counts[names.topic] if names.ordered else RETRY_PARTITIONS, inbox)
+        if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
+            await self._create(missing)
+        check_inbox(names, counts | existing)
+
+    async def delete(self, topic: str, group: str | None) -> list[str]:
+        """Delete a group, or a topic with its groups. Returns the Kafka topics that went."""
+        if group is None:
+            family = self._names.family(topic)
+            async with self._cluster.admin(f'list the groups of "{topic}"') as admin:
+                topics = [name for name in await admin.list_topics() if name.startswith(family)]
+                listed = await admin.list_consumer_groups()
+            groups = {name for name, *_ in listed if name.startswith(family)}
+            if not self._config.resource(topic):
+                topics.append(self._names.topic(topic))
+        else:
+            stem = self._names.group_stem(topic, group)
+            topics = [f"{stem}.{kind}" for kind in ("retry", "redrive", "dead", "trial")]
+            groups = {stem}
+        bound = set(self._config.resources.values())
+        topics = [name for name in topics if name not in bound]
+        # Topics first: a worker that found them but no offsets would read from the beginning.
+        if topics and (present := list(await self._cluster.existing(*topics))):
+            async with self._cluster.admin(f'delete from "{topic}"') as admin:
+                for name, code in (await admin.delete_topics(present)).topic_error_codes:
+                    if code != UnknownTopicOrPartitionError.errno:
+                        raise_for(code, f'delete the Kafka topic "{name}"')
+            await self._settle(present, exist=False)
+        for name in groups - bound:
+            await self._cluster.delete_group(name)
+        return topics
+
+    async def _begin(self, names: GroupNames, counts: dict[str, int]) -> None:
+        """Commit the end offsets, unless another process has."""
+        partitions = partitions_of(counts)
+        doing = f'start the consumer group "{names.consumers}"'
+        async with self._cluster.reader(doing, partitions, names.consumers) as consumer:
+            # Read before looking for a rival's commit. Then these offsets are from before any
+            # declaration returned, and committing them late can repeat messages but skip none.
+            ends = await consumer.end_offsets(partitions)
+            found = await self._cluster.progress(names.consumers, partitions)
+            if starts := {tp: Progress(end).dump() for tp, end in ends.items() if tp not in found}:
+                try:
+                    await consumer.commit(starts)
+                except CommitFailedError:
+                    found = await self._cluster.progress(names.consumers, partitions)
+                    if len(found) < len(partitions):
+                        raise Busy(f"Cannot {doing}: it still has members.") from None
+
+    async def _create(self, wanted: _Wanted) -> bool:
+        """Create topics, and return whether all of them were new."""
+        pending, all_new = dict(wanted), True
+        # Asking for three, rather than counting brokers, also counts one that is down just now.
+        choices = [self._options.replicas] if self._options.replicas else [3, 2, 1]
+        async with self._cluster.admin(f'create the Kafka topic "{min(wanted)}"') as admin:
+            while pending:
+                replicas = choices.pop(0)
+                safety = {
+                    "min.insync.replicas": "2" if replicas >= 3 else "1",
+                    "unclean.leader.election.enable": "false",
+                }
+                answer = await admin.create_topics(
+                    [
+                        NewTopic(name, partitions, replicas, topic_configs=settings | safety)
+                        for name, (partitions, settings) in pending.items()
+                    ]
+                )
+                for name, code, detail in answer.topic_errors:
+                    if code == InvalidReplicationFactorError.errno and choices:
+                        continue
+                    if code == TopicAlreadyExistsError.errno:
+                        all_new = False
+                    else:
+                        raise_for(code, f'create the Kafka topic "{name}"', detail)
+                    del pending[name]
+        await self._settle(wanted, exist=True)
+        return all_new
+
+    async def _settle(self, topics: Collection[str], *, exist: bool) -> None:
+        """The controller answers before the brokers have heard."""
+        for _ in range(250):
+            if len(await self._cluster.existing(*topics)) == (len(topics) if exist else 0):
+                return
+            await asyncio.sleep(0.02)
+        undone = "deleted" if exist else "created"
+        raise Busy(f'The Kafka topic "{min(topics)}" was {undone} again at once, or a broker lags.')
+
+    async def _settings(self, name: str) -> dict[str, str]:
+        doing = f'read the settings of the Kafka topic "{name}"'
+        keys = dict.fromkeys(("retention.ms", ORDERED[0]))
+        async with self._cluster.admin(doing) as admin:
+            resource = ConfigResource(ConfigResourceType.TOPIC, name, keys)
+            (answer,) = await admin.describe_configs([resource])
+        ((code, detail, _, _, entries),) = answer.resources
+        raise_for(code, doing, detail)
+        return {key: value for key, value, *_ in entries}
+
+
+def check_inbox(names: GroupNames, counts: dict[str, int]) -> None:
+    """Raise if the group's own topic exists with partitions that do not fit."""
+    needed = counts[names.topic] if names.ordered else RETRY_PARTITIONS
+    if (found := counts.get(names.inbox, needed)) != needed:
+        raise TopicMismatch(
+            f'The Kafka topic "{names.inbox}" has {found} partitions and needs {needed}. It was '
+            "left as it is: delete it once it is drained, and declare the group again."
+        )
+
+
+def _milliseconds(seconds: float) -> str:
+    return str(max(1, round(seconds * 1000))) if seconds < 2**53 / 1000 else "-1"
+
+
+def _seconds(milliseconds: str) -> float:
+    return math.inf if int(milliseconds) < 0 else int(milliseconds) / 1000

@@ -1,0 +1,269 @@
+"""The Kafka transport."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from unibus.driver import (
+    Browser,
+    Busy,
+    Config,
+    ConfigError,
+    Destination,
+    Envelope,
+    GroupSpec,
+    Receiver,
+    Resource,
+    Shelf,
+    Stats,
+    TopicMismatch,
+    TopicSpec,
+    Transport,
+    UnibusError,
+    headers_size,
+    partition_for,
+)
+from unibus_kafka.browser import Index, KafkaBrowser
+from unibus_kafka.cluster import Cluster, partitions_of
+from unibus_kafka.errors import LeaseRefused
+from unibus_kafka.names import RETRY_PARTITIONS, Names, park
+from unibus_kafka.progress import Progress
+from unibus_kafka.receiver import KafkaReceiver
+from unibus_kafka.sender import Record, Sender
+from unibus_kafka.settings import KafkaOptions
+from unibus_kafka.topology import Topology, check_inbox
+from unibus_kafka.wire import encode_due, encode_headers
+
+_MIN_SESSION, _MAX_SESSION = 6.0, 1800.0
+"""The session timeouts that a broker allows by default."""
+
+_LONGEST_LEASE = 7 * 86_400.0  # Timeouts are milliseconds in 32 bits.
+
+
+class KafkaTransport(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.url.path.strip("/"):
+            raise ConfigError("A Kafka URL has no path: write kafka://HOST:PORT[,HOST:PORT...].")
+        self._options = config.options_as(KafkaOptions)
+        self.max_message_bytes = self._options.max_message_bytes
+        self._names = Names(config)
+        self._cluster = Cluster(config.url, self._options)
+        self._topology = Topology(config, self._cluster, self._names)
+        self._sender = Sender(self._cluster)
+        self._targets: dict[Destination, str] = {}
+        self._turn = random.randrange(2**16)
+        self._receivers: set[KafkaReceiver] = set()
+        self._departed: dict[str, set[str]] = {}
+        self._indexes: dict[str, Index] = {}
+
+    async def open(self) -> None:
+        await self._cluster.open()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._sender.close(), *(r.close() for r in list(self._receivers)))
+        await self._cluster.close()
+        # A send that was starting a producer just then has put it in place since.
+        await self._sender.close()
+
+    async def check(self) -> None:
+        await self._cluster.metadata([])
+
+    async def describe(self, topic: str) -> TopicSpec | None:
+        return await self._topology.describe(topic)
+
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        return await self._topology.declare_topic(topic)
+
+    async def declare_group(self, group: GroupSpec) -> None:
+        await self._topology.declare_group(group)
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        self._forget(await self._topology.delete(topic, group))
+
+    async def delete_topic(self, topic: str) -> None:
+        self._forget(await self._topology.delete(topic, None))
+
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        if isinstance(target, TopicSpec):
+            bound = self.config.resource(target.name)
+            purpose = "existing, used as it is" if bound else f"{target.partitions} partitions"
+            return [Resource("topic", self._names.topic(target.name), purpose)]
+        if target.temporary:
+            return []
+        names = self._names.group(target)
+        bound = self.config.resource(target.topic.name, target.name)
+        purpose = "existing, used as it is" if bound else "the group's offsets"
+        return [
+            Resource("consumer group", names.consumers, purpose),
+            Resource("topic", names.inbox, "redrives" if names.ordered else "retries and redrives"),
+            Resource("topic", names.shelf("dead"), "dead letters"),
+            Resource("topic", names.shelf("trial"), "notes on messages that may kill workers"),
+        ]
+
+    async def send(
+        self, destination: Destination, batch: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        topic = self._targets.get(destination) or self._target(destination)
+        return await self._sender.send(topic, partial(self._records, destination, topic, batch))
+
+    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
+        names = self._names.group(group)
+        if group.temporary:
+            counts = await self._cluster.require(names.topic)
+        else:
+            counts = await self._cluster.require(names.topic, names.inbox)
+            check_inbox(names, counts)
+            await self._evict_departed(names.consumers)
+        lease = min(group.lease, _LONGEST_LEASE)
+        allowed = min(max(lease, _MIN_SESSION), _MAX_SESSION)
+        if lease != allowed:
+            with suppress(LeaseRefused):
+                return await self._join(group, window, lease, counts)
+        return await self._join(group, window, allowed, counts)
+
+    async def browse(self, shelf: Shelf) -> Browser:
+        browser, _ = await self._browse(shelf)
+        return browser
+
+    async def stats(self, group: GroupSpec) -> Stats:
+        names = self._names.group(group)
+        partitions = partitions_of(await self._cluster.require(names.topic, names.inbox))
+        found = await self._cluster.progress(names.consumers, partitions)
+        async with self._cluster.reader(f'count "{group.name}"', partitions) as consumer:
+            starts = await consumer.beginning_offsets(partitions)
+            ends = await consumer.end_offsets(partitions)
+        ready = in_flight = delayed = 0
+        for tp in partitions:
+            progress = found.get(tp) or Progress(0)
+            left = progress.unfinished(starts[tp], ends[tp])
+            busy = min(progress.busy, left)
+            in_flight += busy
+            if tp.topic == names.inbox and tp.partition > 0 and not names.ordered:
+                delayed += left - busy
+            else:
+                ready += left - busy
+        browser, dead = await self._browse(Shelf(group))
+        await browser.close()
+        return Stats(ready, in_flight, delayed, dead)
+
+    def measure(self, envelope: Envelope) -> int:
+        # The key travels twice: as a header and as the record's key.
+        key = len(envelope.key.encode(errors="replace")) if envelope.key else 0
+        return len(envelope.body) + headers_size(envelope.headers) + key
+
+    def _target(self, destination: Destination) -> str:
+        if isinstance(destination, TopicSpec):
+            topic = self._names.topic(destination.name)
+        elif isinstance(destination, GroupSpec):
+            topic = self._names.group(destination).inbox
+        else:
+            topic = self._names.group(destination.group).shelf(destination.kind)
+        if len(self._targets) >= 4096:
+            self._targets.clear()
+        self._targets[destination] = topic
+        return topic
+
+    def _records(
+        self, destination: Destination, topic: str, batch: Sequence[Envelope], metadata: Any
+    ) -> list[Record]:
+        if isinstance(destination, Shelf):
+            return [(0, e.token.encode(), e.body, encode_headers(e.headers)) for e in batch]
+        count = len(metadata.partitions_for_topic(topic))
+        if isinstance(destination, GroupSpec):
+            spec = destination.topic
+            _need(topic, count, spec.partitions if spec.ordered else RETRY_PARTITIONS)
+            now = self.config.clock.now()
+            return [_copy(envelope, now) for envelope in batch]
+        if destination.ordered:
+            _need(topic, count, destination.partitions)
+        # Other readers of an existing topic expect a key to keep to its partition.
+        by_key = self.config.resource(destination.name) is not None
+        spread = sorted(metadata.available_partitions_for_topic(topic)) or range(count)
+        records: list[Record] = []
+        for turn, envelope in enumerate(batch, self._turn):
+            partition, key = envelope.partition, envelope.key
+            if partition is None:
+                keyed = by_key and key
+                partition = partition_for(keyed, count) if keyed else spread[turn % len(spread)]
+            native = key.encode() if key else None
+            records.append((partition, native, envelope.body, encode_headers(envelope.headers)))
+        self._turn += len(batch)
+        return records
+
+    async def _join(
+        self, group: GroupSpec, window: int, lease: float, counts: dict[str, int]
+    ) -> Receiver:
+        receiver = KafkaReceiver(
+            self._cluster,
+            group,
+            self._names.group(group),
+            window=window,
+            lease=lease,
+            drain=self._options.drain,
+            clock=self.config.clock,
+            on_close=self._closed,
+        )
+        self._receivers.add(receiver)
+        try:
+            await receiver.start(counts)
+        except BaseException:
+            await receiver.close()
+            raise
+        return receiver
+
+    def _closed(self, receiver: KafkaReceiver) -> None:
+        self._receivers.discard(receiver)
+        if receiver.lease is not None:
+            self._departed.setdefault(receiver.names.consumers, set()).add(receiver.client_id)
+
+    async def _evict_departed(self, group: str) -> None:
+        """A member that closed during an outage would hold its partitions for a whole lease."""
+        departed = self._departed.get(group, set())
+        for client in list(departed):
+            while True:
+                try:
+                    await self._cluster.evict(group, client)
+                    break
+                except Busy:
+                    # The coordinator is still loading.
+                    await asyncio.sleep(0.05)
+            departed.discard(client)
+
+    async def _browse(self, shelf: Shelf) -> tuple[KafkaBrowser, int]:
+        topic = self._target(shelf)
+        await self._cluster.require(topic)
+        browser = KafkaBrowser(self._cluster, self._sender, topic)
+        try:
+            retention = partial(self._topology.retention, topic)
+            index = await browser.start(self._indexes.pop(topic, None), retention)
+        except BaseException:
+            await browser.close()
+            raise
+        self._indexes[topic] = index
+        return browser, len(index.entries)
+
+    def _forget(self, topics: list[str]) -> None:
+        self._sender.forget(topics)
+        for topic in topics:
+            self._indexes.pop(topic, None)
+
+
+def _copy(envelope: Envelope, now: float) -> Record:
+    """A record for a group's own topic."""
+    headers = encode_headers(envelope.headers)
+    partition = envelope.partition or 0
+    if envelope.not_before is not None:
+        partition, due = park(envelope.not_before, now)
+        headers.append(encode_due(due))
+    return partition, None, envelope.body, headers
+
+
+def _need(topic: str, found: int, needed: int) -> None:
+    if found != needed:
+        raise TopicMismatch(f'The Kafka topic "{topic}" has {found} partitions, not {needed}.')

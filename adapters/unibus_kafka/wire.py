@@ -1,0 +1,71 @@
+"""Envelopes as Kafka records, in the binary mode of the CloudEvents binding: format version 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from unibus.driver import FOLDED, fold_headers, unfold_headers
+
+DUE = "unibus-due"
+"""On a record in a retry topic: when it comes out, in milliseconds since the epoch."""
+
+Headers = list[tuple[str, bytes]]
+
+
+@lru_cache(maxsize=1024)
+def _outgoing(name: str) -> str | None:
+    """A header's name on the wire, or None if it would be mistaken for another there."""
+    if name.startswith("ce_") or name in (DUE, FOLDED):
+        return None
+    return "ce_" + name[3:] if name.startswith("ce-") else name
+
+
+def _carries(name: str, value: str) -> bool:
+    try:
+        (name + value).encode()
+    except UnicodeEncodeError:
+        return False
+    return _outgoing(name) is not None
+
+
+def encode_headers(headers: Mapping[str, str]) -> Headers:
+    try:
+        plain = [
+            (spelled, value.encode())
+            for name, value in headers.items()
+            if (spelled := _outgoing(name)) is not None
+        ]
+        if len(plain) == len(headers):
+            return plain
+    except UnicodeEncodeError:
+        pass
+    folded = fold_headers(headers, _carries)
+    return [(_outgoing(name) or name, value.encode()) for name, value in folded.items()]
+
+
+def decode_headers(pairs: Iterable[tuple[str, bytes | None]], key: bytes | None) -> dict[str, str]:
+    """Headers as text. Of a name that repeats, the last value counts."""
+    headers = {
+        ("ce-" + name[3:] if name[:3] == "ce_" else name): (
+            value.decode("utf-8", "backslashreplace") if value else ""
+        )
+        for name, value in pairs
+        if name != DUE
+    }
+    unfold_headers(headers)
+    if key and "ce-partitionkey" not in headers:
+        headers["ce-partitionkey"] = key.decode("utf-8", "backslashreplace")
+    return headers
+
+
+def encode_due(when: float) -> tuple[str, bytes]:
+    return DUE, b"%d" % math.ceil(when * 1000)
+
+
+def decode_due(pairs: Iterable[tuple[str, bytes | None]]) -> float:
+    for name, value in pairs:
+        if name == DUE and value and value.isdigit() and len(value) < 16:
+            return int(value) / 1000
+    return 0.0
