@@ -8,8 +8,10 @@ import contextlib
 import os
 import uuid
 
-import localbrokers
 import pytest
+
+import localbrokers
+from sqs import aws_limits
 
 BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
 
@@ -81,3 +83,18 @@ def url(backend, server, tmp_path):
 @pytest.fixture
 def namespace():
     return f"t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _aws_checker(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        aws_limits.install(patch, tmp_path_factory.mktemp("aws") / "breaches")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _within_aws_limits(_aws_checker):
+    """Fail a test that made a request which moto accepts and AWS would refuse."""
+    yield
+    if breaches := aws_limits.breaches():
+        pytest.fail("AWS would refuse:\n" + "\n".join(breaches[:10]), pytrace=False)

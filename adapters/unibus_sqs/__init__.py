@@ -1,0 +1,29 @@
+"""Amazon SNS and SQS: `sqs://REGION[?endpoint=URL]`.
+
+A topic is an SNS topic and a group is an SQS queue subscribed to it, both FIFO if the topic is
+ordered. A send is confirmed once AWS has stored it. A message stays in its queue, hidden by a
+visibility timeout that is renewed, until it is acknowledged. What SNS cannot deliver to a group
+goes to that group's dead letters. See docs/backends/sqs.md.
+"""
+
+from unibus.driver import Adapter, Capabilities
+from unibus_sqs import limits
+from unibus_sqs.settings import SqsOptions
+
+__all__ = ["ADAPTER", "SqsOptions"]
+
+ADAPTER = Adapter(
+    name="sqs",
+    transport="unibus_sqs.transport:SqsTransport",
+    options=SqsOptions,
+    requirement="unibus[sqs]",
+    capabilities=Capabilities(
+        max_message_bytes=limits.TOPIC_BYTES,
+        max_retention=limits.MAX_RETENTION,
+        max_lease=limits.MAX_VISIBILITY,
+        existing_resources=True,
+        # A call's requests go out side by side, so one round trip settles this many.
+        max_batch=5 * limits.BATCH,
+        billed_requests=True,
+    ),
+)

@@ -1,0 +1,118 @@
+"""A pass over a shelf. SQS cannot list a queue, so entries are received and kept hidden."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from unibus.driver import BrokerError, Browser, Delivery, UnibusError
+from unibus_sqs import wire
+from unibus_sqs.limits import BATCH, IN_FLIGHT
+from unibus_sqs.queues import READY, Queue
+
+# Entries are hidden for as long as the pass has lasted, within these bounds: a short pass that dies
+# hides little, and a long one does not spend its time renewing.
+MIN_HIDE = 15
+MAX_HIDE = 3600
+
+PATIENCE = 5
+EMPTY_POLLS = 4
+RENEWED_AT_ONCE = 20 * BATCH
+
+
+class SqsBrowser(Browser):
+    def __init__(self, queue: Queue, expected: int) -> None:
+        self._queue, self._aws = queue, queue.aws
+        self._began = time.time()
+        self._expected = expected
+        self._receipts: dict[str, str] = {}
+        self._seen: set[str] = set()
+        self._older = self._newer_in_a_row = 0
+        self._ended = False
+        self._hide = MIN_HIDE
+        self._polling: asyncio.Task[list[Delivery] | None] | None = None
+        self._renewing = asyncio.Lock()
+        self._keeper = asyncio.create_task(self._keep_hidden(), name="unibus-sqs-browser")
+
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        empty = 0
+        while not self._ended:
+            # Shielded, so that `close` still learns of what a cancelled poll has hidden.
+            self._polling = asyncio.create_task(self._poll(min(limit, BATCH)))
+            entries = await asyncio.shield(self._polling)
+            if entries:
+                return entries
+            if entries is None:
+                empty += 1
+                if len(self._receipts) >= IN_FLIGHT:
+                    raise BrokerError(
+                        f"SQS cannot hide more than about {IN_FLIGHT} entries of {self._queue.url} "
+                        "in one pass. Redrive or purge some, and then go on."
+                    )
+                # Neither is proof alone: a poll can miss messages, and the count lags.
+                self._ended = empty == EMPTY_POLLS or not (await self._queue.counts())[READY]
+        return []
+
+    async def _poll(self, count: int) -> list[Delivery] | None:
+        """The unseen entries of one poll, or None if it was empty."""
+        # Only a poll that waits asks all of SQS's servers.
+        poll = partial(self._queue.poll, count, 1, self._hide)
+        until = time.monotonic() + PATIENCE
+        messages = await self._aws.persist(partial(self._aws.threads.run, poll), until)
+        entries = []
+        for message in messages:
+            id = message["MessageId"]
+            self._receipts[id] = message["ReceiptHandle"]
+            if id not in self._seen:
+                self._seen.add(id)
+                entries.append(entry := wire.decode(message))
+                entry.handle = id
+                self._count(int(message["Attributes"]["SentTimestamp"]) / 1000)
+        return entries if messages else None
+
+    def _count(self, sent: float) -> None:
+        """End a pass that sees only new arrivals. SQS serves roughly the oldest first."""
+        if sent <= self._began:
+            self._older += 1
+            self._newer_in_a_row = 0
+        else:
+            self._newer_in_a_row += 1
+        # Adding `missing` keeps the pass whole even if this clock is behind that of AWS.
+        missing = max(0, self._expected - self._older)
+        self._ended = self._newer_in_a_row >= missing + 10 * BATCH
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        receipts = [self._receipts[delivery.handle] for delivery in deliveries]
+        if await self._queue.delete(receipts, PATIENCE):
+            raise BrokerError(f"Another reader has taken over entries of {self._queue.url}.")
+        for delivery in deliveries:
+            del self._receipts[delivery.handle]
+
+    async def _keep_hidden(self) -> None:
+        while True:
+            await asyncio.sleep(self._hide / 3)
+            self._hide = int(min(max(time.time() - self._began, self._hide), MAX_HIDE))
+            async with self._renewing:
+                # An entry whose renewal failed comes round again, and is recognised as seen.
+                with suppress(UnibusError):
+                    await self._set_hidden(self._hide)
+
+    async def _set_hidden(self, seconds: int) -> None:
+        receipts = [(receipt, seconds) for receipt in self._receipts.values()]
+        for start in range(0, len(receipts), RENEWED_AT_ONCE):
+            await self._queue.hide(receipts[start : start + RENEWED_AT_ONCE], PATIENCE)
+
+    async def close(self) -> None:
+        try:
+            # A renewal on its way could land after the release, and hide its entries again.
+            await self._renewing.acquire()
+            self._renewing.release()
+        finally:
+            self._keeper.cancel()
+        tasks = [self._keeper, self._polling] if self._polling else [self._keeper]
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._set_hidden(0)
+        self._receipts.clear()

@@ -1,0 +1,84 @@
+"""Resource names and the topic's label, format version 1. Both are stored data."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from unibus.driver import TopicSpec, digest
+
+FIFO = ".fifo"
+
+_LABEL = re.compile(
+    r"unibus 1 (ordered|plain) partitions ([0-9]+) retention ([0-9_]+(?:e-[0-9]+)?)"
+)
+_GROUP_QUEUE = re.compile(r"(.*-[0-9a-f]{10})(\.fifo)?")
+
+
+@dataclass(frozen=True)
+class GroupNames:
+    """The queues of one group. At 70 characters, `stem` leaves room for a suffix of ten."""
+
+    stem: str
+
+    def queue(self, ordered: bool) -> str:
+        return self.stem + FIFO * ordered
+
+    def shelf(self, kind: str) -> str:
+        return f"{self.stem}-{kind}"
+
+    def undelivered(self, ordered: bool) -> str:
+        """Where SNS puts what it cannot deliver. For a FIFO queue it insists on another."""
+        return f"{self.stem}-sns{FIFO}" if ordered else self.shelf("dead")
+
+    def temporary(self, ordered: bool) -> str:
+        return f"{self.stem}-temp{FIFO * ordered}"
+
+    def all(self) -> list[str]:
+        queues = [self.queue(False), self.queue(True), self.undelivered(True)]
+        return [*queues, self.shelf("trial"), self.shelf("dead")]
+
+
+@lru_cache(maxsize=4096)
+def topic_stem(namespace: str, topic: str) -> str:
+    """The start of the name of everything that belongs to a topic."""
+    return f"{namespace}-{topic}"[:30].replace(".", "_") + "-" + digest(namespace, topic, length=12)
+
+
+def topic_name(namespace: str, topic: str, ordered: bool) -> str:
+    return topic_stem(namespace, topic) + FIFO * ordered
+
+
+def claim_name(namespace: str, topic: str) -> str:
+    return topic_stem(namespace, topic) + "-claim"
+
+
+@lru_cache(maxsize=4096)
+def group_names(namespace: str, topic: str, group: str) -> GroupNames:
+    readable, unique = group[:15].replace(".", "_"), digest(namespace, topic, group, length=10)
+    return GroupNames(f"{topic_stem(namespace, topic)}-{readable}-{unique}")
+
+
+def group_of(queue: str) -> GroupNames | None:
+    """The durable group whose workers read this queue, if it is such a queue."""
+    match = _GROUP_QUEUE.fullmatch(queue)
+    return GroupNames(match[1]) if match else None
+
+
+def is_temporary(queue: str) -> bool:
+    return queue.removesuffix(FIFO).endswith("-temp")
+
+
+def label(topic: TopicSpec) -> str:
+    """A topic's settings, in the few characters that an SNS display name may have."""
+    kind = "ordered" if topic.ordered else "plain"
+    retention = repr(float(topic.retention)).removesuffix(".0").replace(".", "_")
+    return f"unibus 1 {kind} partitions {topic.partitions} retention {retention}"
+
+
+def from_label(name: str, text: str) -> TopicSpec | None:
+    """The inverse of `label`, or None for any other display name."""
+    if (match := _LABEL.fullmatch(text)) is None:
+        return None
+    return TopicSpec(name, match[1] == "ordered", int(match[2]), float(match[3].replace("_", ".")))

@@ -1,0 +1,70 @@
+"""The URL and its options."""
+
+from __future__ import annotations
+
+import re
+from typing import Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from unibus.driver import ConfigError, TlsOptions, Url
+
+_REGION = re.compile(r"[a-z]+(-[a-z]+)+-[0-9]+")
+
+
+class SqsOptions(TlsOptions):
+    """Options of `sqs://`. Credentials come from the AWS credential chain."""
+
+    endpoint: str | None = None
+    """One address for SQS, SNS and STS, such as an emulator's."""
+
+    profile: str | None = None
+    """A profile of the AWS configuration files."""
+
+    account: str | None = Field(default=None, pattern=r"^[0-9]{12}$")
+    """The credentials' account id, for networks that cannot reach STS to ask for it."""
+
+    poll_wait: int = Field(default=10, ge=1, le=20)
+    """Seconds that an idle poll waits."""
+
+    audit_interval: float = Field(default=300, gt=0, le=900)
+    """Seconds between a worker's checks that its queue is still subscribed to the topic."""
+
+    creation_wait: float | None = Field(default=None, ge=0, le=5)
+    """Seconds to leave a new queue alone: the one that AWS asks for, or none with `endpoint`."""
+
+    @field_validator("endpoint")
+    @classmethod
+    def _is_an_address(cls, endpoint: str | None) -> str | None:
+        if endpoint is not None:
+            parts = urlsplit(endpoint)
+            if parts.scheme not in ("http", "https") or not parts.hostname or "@" in endpoint:
+                raise ValueError("must be http://HOST[:PORT] or https://HOST[:PORT]")
+        return endpoint
+
+    @model_validator(mode="after")
+    def _tls_can_work(self) -> Self:
+        if self.tls_key_password:
+            raise ValueError("boto3 cannot use tls_key_password; give it an unencrypted tls_key")
+        wants_tls = self.tls or self.tls_ca or self.tls_cert
+        if wants_tls and urlsplit(self.endpoint or "").scheme == "http":
+            raise ValueError("the TLS options need an https:// endpoint")
+        return self
+
+
+def region_of(url: Url) -> str:
+    """The region that a URL names."""
+    if url.username is not None:
+        raise ConfigError(
+            "An sqs:// URL takes no credentials. They come from the AWS credential chain: "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile, or a role."
+        )
+    if len(url.hosts) == 1 and not url.path.strip("/"):
+        host, port = url.hosts[0]
+        if port is None and _REGION.fullmatch(host.lower()):
+            return host.lower()
+    raise ConfigError(
+        f'"{url}" does not name a region. Write sqs://eu-west-1, '
+        "or sqs://us-east-1?endpoint=http://localhost:5000 for an emulator."
+    )

@@ -1,0 +1,162 @@
+"""Messages as SNS and SQS carry them, format version 1."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from unibus.driver import (
+    Delivery,
+    Envelope,
+    TopicSpec,
+    fold_headers,
+    headers_size,
+    partition_for,
+    unfold_headers,
+)
+from unibus_sqs import limits
+
+ENCODING = "unibus-encoding"
+"""The attribute that says how to read a body that does not travel as it is."""
+
+Json = dict[str, Any]
+
+_NAME = re.compile(r"(?!(?i:aws|amazon)\.)[\w-]+(\.[\w-]+)*", re.ASCII)
+_NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_GROUP_PREFIX = "unibus-"
+_GROUP = re.compile(_GROUP_PREFIX + "([0-9]+)")
+
+
+@lru_cache(maxsize=1024)
+def _is_name(name: str) -> bool:
+    return len(name) <= 256 and name != ENCODING and _NAME.fullmatch(name) is not None
+
+
+def _carries(name: str, value: str) -> bool:
+    return _is_name(name) and value.isprintable() and "" != value == value.strip()
+
+
+def _as_text(body: bytes) -> str | None:
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return None
+    return None if not text or text.isspace() or _NOT_TEXT.search(text) else text
+
+
+def measure(envelope: Envelope) -> int:
+    size = len(envelope.body)
+    if _as_text(envelope.body) is None:
+        size = (size + 2) // 3 * 4
+    return size + headers_size(envelope.headers)
+
+
+def encode(envelope: Envelope, *, to_topic: bool, now: float) -> tuple[Json, int]:
+    """An entry of PublishBatch or SendMessageBatch, without its Id, and its size as AWS counts."""
+    text, encoding = _as_text(envelope.body), None
+    if not envelope.body:
+        text, encoding = "-", "empty"
+    elif text is None:
+        text, encoding = base64.b64encode(envelope.body).decode(), "base64"
+    elif not envelope.headers:
+        # With no attribute at all, a body that looks like an SNS envelope would be unwrapped.
+        encoding = "text"
+    headers = fold_headers(envelope.headers, _carries, limits.ATTRIBUTES - bool(encoding))
+    if encoding:
+        headers[ENCODING] = encoding
+    entry: Json = {
+        "Message" if to_topic else "MessageBody": text,
+        "MessageAttributes": {
+            name: {"DataType": "String", "StringValue": value} for name, value in headers.items()
+        },
+    }
+    if envelope.partition is not None:
+        entry["MessageGroupId"] = f"{_GROUP_PREFIX}{envelope.partition}"
+        entry["MessageDeduplicationId"] = envelope.token
+    elif envelope.not_before is not None and (wait := envelope.not_before - now) > 0.2:
+        # Delays are whole seconds. The core sits out the last fraction, or parks the rest again.
+        entry["DelaySeconds"] = max(1, math.ceil(min(wait - 0.2, limits.MAX_DELAY)))
+    size = len("".join([text, *headers, *headers.values()]).encode()) + len("String") * len(headers)
+    return entry, size
+
+
+def batches(sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
+    """The indices of entries, in runs that fit one request. One that is too large goes in none."""
+    batch: list[int] = []
+    total = 0
+    for index, size in enumerate(sizes):
+        if size > limit:
+            continue
+        if len(batch) == limits.BATCH or total + size > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(index)
+        total += size
+    if batch:
+        yield batch
+
+
+def decode(message: Json, topic: TopicSpec | None = None) -> Delivery:
+    """A received message, with no handle yet. `topic` is None on a shelf."""
+    text, broker_id = message["Body"], message["MessageId"]
+    if attributes := message.get("MessageAttributes"):
+        headers = {name: _value(value) for name, value in attributes.items()}
+    elif notification := _notification(text):
+        text, broker_id, headers = notification
+    else:
+        headers = {}
+    body = _body(text, headers)
+    unfold_headers(headers)
+    system = message.get("Attributes", {})
+    partition = None
+    if topic is not None and topic.ordered:
+        group = system.get("MessageGroupId", "")
+        if ours := _GROUP.fullmatch(group):
+            partition = int(ours[1])
+        else:
+            headers.setdefault("ce-partitionkey", group)
+            partition = partition_for(group, topic.partitions)
+    count = int(system.get("ApproximateReceiveCount", 1))
+    return Delivery(body, headers, count, partition, broker_id)
+
+
+def _value(attribute: Json) -> str:
+    text: str | None = attribute.get("StringValue")
+    # Base64 is what an SNS envelope makes of a binary attribute, so the two deliveries agree.
+    return base64.b64encode(attribute.get("BinaryValue", b"")).decode() if text is None else text
+
+
+def _body(text: str, headers: dict[str, str]) -> bytes:
+    """Undo the encoding. A marker that does not fit its body stays an ordinary header."""
+    encoding = headers.get(ENCODING)
+    if encoding == "base64":
+        with suppress(ValueError):
+            body = base64.b64decode(text, validate=True)
+            del headers[ENCODING]
+            return body
+    elif encoding == "text":
+        del headers[ENCODING]
+    elif encoding == "empty" and text == "-":
+        del headers[ENCODING]
+        return b""
+    return text.encode(errors="replace")
+
+
+def _notification(text: str) -> tuple[str, str, dict[str, str]] | None:
+    """The body, id and attributes inside an SNS envelope, if the text is one."""
+    if '"TopicArn"' not in text:
+        return None
+    with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        outer = json.loads(text)
+        body, id = outer["Message"], outer["MessageId"]
+        is_sns = outer["Type"] == "Notification" and outer["TopicArn"].startswith("arn:")
+        if is_sns and isinstance(body, str) and isinstance(id, str):
+            attributes = outer.get("MessageAttributes", {})
+            return body, id, {name: str(value["Value"]) for name, value in attributes.items()}
+    return None
