@@ -311,7 +311,9 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _writable(path: Path) -> bool:
-    return all(os.access(p, os.R_OK | os.W_OK) for p in (path, path.parent) if os.path.exists(p))
+    effective = os.access in os.supports_effective_ids
+    existing = filter(os.path.exists, (path, path.parent))
+    return all(os.access(p, os.R_OK | os.W_OK, effective_ids=effective) for p in existing)
 
 
 def _code(error: Exception) -> int:
