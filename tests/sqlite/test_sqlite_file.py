@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from unibus import BrokerError, Bus
 from unibus.driver import AccessDenied, Busy, ConfigError, Disconnected, Envelope, NotFound, Shelf
 
 CHILD = """
@@ -270,3 +271,28 @@ async def test_format_1(rig):
         "count": 1,
     }
     assert table("shelved") == dict(id=1, grp=grp, kind="dead", expires=1_210_600, **content)
+
+
+@pytest.mark.parametrize("pattern", ["bus.db", "bus.db*"])
+async def test_a_live_worker_restores_a_deleted_file(rig, pattern):
+    worker, web = Bus(f"sqlite:///{rig.path}"), Bus(f"sqlite:///{rig.path}")
+    seen = asyncio.Queue()
+
+    @worker.subscribe("t", group="g")
+    async def handle(payload: str):
+        seen.put_nowait(payload)
+
+    async with asyncio.timeout(20), worker.running(), web:
+        await web.publish("t", "before")
+        assert await seen.get() == "before"
+        await rig.until(lambda: rig.rows("messages") == 0)
+        for file in rig.path.parent.glob(pattern):
+            file.unlink()
+        while True:
+            with contextlib.suppress(BrokerError):
+                await worker.stats("t", "g")
+                break
+            await asyncio.sleep(0.01)
+        await web.publish("t", "after")
+        assert await seen.get() == "after"
+    assert rig.sql("PRAGMA integrity_check") == [("ok",)]

@@ -1,6 +1,7 @@
 """The file stays bounded, and so does the work for each message."""
 
 import asyncio
+import contextlib
 import re
 import sqlite3
 
@@ -189,3 +190,16 @@ async def steps(rig, name, size):
 async def test_the_work_for_a_message_does_not_grow_with_what_else_is_stored(rig):
     small, large = await steps(rig, "small.db", 100), await steps(rig, "large.db", 2000)
     assert large == pytest.approx(small, rel=0.02)
+
+
+async def test_a_wal_that_a_long_reader_let_grow_is_cut_back(rig):
+    transport = await rig.open()
+    group = await rig.group(transport)
+    wal = rig.path.with_name("bus.db-wal")
+    with contextlib.closing(sqlite3.connect(rig.path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM unibus_topics").fetchall()
+        await rig.send(transport, group.topic, [b"x" * 2**20] * 10)
+        assert wal.stat().st_size > WAL_LIMIT
+    await rig.until(lambda: wal.stat().st_size <= WAL_LIMIT)
+    assert rig.rows("messages") == 10
