@@ -87,6 +87,7 @@ class Feed:
         # A killed server forgets a moment's acknowledgements, and waits for an earlier message.
         self._recent: deque[Hold] = deque(maxlen=0 if partition is None else 512)
         self._learn(info)
+        self._first_lease = self.lease
 
     def _learn(self, info: Json) -> None:
         config = info["config"]
@@ -182,6 +183,11 @@ class Feed:
                     self.failure = gone
                 elif code(info) is None and "ack_floor" in info:
                     self._learn(info)
+                    if self.lease < self._first_lease * AFTER_OUTAGE:
+                        self.failure = BrokerError(
+                            f'The ack_wait of the NATS consumer "{self.name}" was cut to '
+                            f"{self.lease:g} s. Give all workers of a group the same lease."
+                        )
             return
         if about != str(self._pulls) or not self.remaining:
             return

@@ -64,7 +64,7 @@ class NatsReceiver(Receiver):
             self._unsubscribes.append(await connection.subscribe(f"{feed.inbox}*", feed.on_message))
             if earlier := self._memory.stranded.pop(consumers[index], None):
                 await feed.reclaim(earlier, info, asked_at)
-        self._review()
+        self.lease = min(feed.lease for feed in self._feeds)
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         self._receiving = True
@@ -163,12 +163,11 @@ class NatsReceiver(Receiver):
         self._wake()
 
     def _review(self) -> None:
-        """Raise if the hold on the group has ended, and follow a change of `ack_wait`."""
+        """Raise if the hold on the group has ended."""
         self._connection.require()
         for feed in self._feeds:
             if feed.failure is not None:
                 raise feed.failure
-        self.lease = min(map(attrgetter("lease"), self._feeds))
 
     def _take(self, limit: int, now: float) -> list[Delivery]:
         arrived = self._arrived
