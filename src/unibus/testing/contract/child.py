@@ -20,8 +20,7 @@ import threading
 import time
 from typing import Any
 
-import unibus
-from unibus import Bus, Message, Retry, Topic, UnibusError
+from unibus import Bus, Dedup, Message, Retry, Topic, UnibusError
 
 GATE = threading.Event()
 
@@ -55,7 +54,7 @@ def work(bus: Bus, topic: Topic[Any], subscription: dict[str, Any]) -> None:
     if "retry" in subscription:
         subscription["retry"] = Retry(**subscription["retry"])
     if "dedup" in subscription:
-        subscription["dedup"] = unibus.Dedup(subscription["dedup"])
+        subscription["dedup"] = Dedup(subscription["dedup"])
 
     @bus.subscribe(topic, **subscription)
     async def handle(message: Message[bytes]) -> None:

@@ -81,7 +81,8 @@ class Harness:
         return name
 
     def topic(self, suffix: str = "", model: Any = None, **options: Any) -> Topic[Any]:
-        return Topic(self.name(suffix), model, **{"partitions": 4} | options)
+        options.setdefault("partitions", 4)
+        return Topic(self.name(suffix), model, **options)
 
     def settings(self, **settings: Any) -> dict[str, Any]:
         """Arguments for `Bus`. The deadlines are long because no case here measures speed."""

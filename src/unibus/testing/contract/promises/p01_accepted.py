@@ -5,11 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from unibus import (
-    NotOpen,
-    PublishError,
-    PublishManyError,
-)
+from unibus import NotOpen, PublishError, PublishManyError
 from unibus.testing.contract.checks import check, equal, raises
 from unibus.testing.contract.harness import Harness, numbered
 from unibus.testing.contract.registry import case

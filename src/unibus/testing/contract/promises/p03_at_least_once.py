@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from unibus import (
-    Message,
-    Retry,
-)
+from unibus import Message, Retry
 from unibus.testing.contract.checks import check, same_items
 from unibus.testing.contract.harness import Harness, hang, numbered
 from unibus.testing.contract.registry import case

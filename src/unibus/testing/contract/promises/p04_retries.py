@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from unibus import (
-    Message,
-    Retry,
-)
+from unibus import Message, Retry
 from unibus.testing.contract.checks import check, equal, same_items
 from unibus.testing.contract.harness import Harness, failing, hang, numbered
 from unibus.testing.contract.registry import case

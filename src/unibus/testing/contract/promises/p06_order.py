@@ -8,13 +8,7 @@ import random
 import signal
 from typing import Any
 
-from unibus import (
-    Message,
-    Outgoing,
-    PublishRefused,
-    Retry,
-    Topic,
-)
+from unibus import Message, Outgoing, PublishRefused, Retry, Topic
 from unibus.driver import partition_for
 from unibus.testing.contract.checks import equal, raises, same_items
 from unibus.testing.contract.harness import GROUP, Harness, hang, numbered

@@ -7,12 +7,7 @@ import contextlib
 import threading
 from typing import Any
 
-from unibus import (
-    Message,
-    Outgoing,
-    Retry,
-    Topic,
-)
+from unibus import Message, Outgoing, Retry, Topic
 from unibus.testing.contract.checks import check, equal, same_items
 from unibus.testing.contract.harness import Harness, numbered
 from unibus.testing.contract.registry import case

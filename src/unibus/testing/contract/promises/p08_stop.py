@@ -7,12 +7,7 @@ import signal
 import threading
 from typing import Any
 
-from unibus import (
-    Message,
-    NotOpen,
-    Retry,
-    Topic,
-)
+from unibus import Message, NotOpen, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, same_items, show
 from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
 from unibus.testing.contract.history import History

@@ -6,12 +6,7 @@ import asyncio
 import itertools
 from typing import Any
 
-from unibus import (
-    Bus,
-    Message,
-    Retry,
-    Topic,
-)
+from unibus import Bus, Message, Retry, Topic
 from unibus.testing.contract.checks import check
 from unibus.testing.contract.harness import GROUP, Harness, failing, numbered
 from unibus.testing.contract.history import History

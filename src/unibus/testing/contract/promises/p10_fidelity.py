@@ -6,15 +6,7 @@ import itertools
 import random
 from typing import Any
 
-from unibus import (
-    InvalidMessage,
-    Message,
-    MessageTooLarge,
-    Outgoing,
-    PublishRefused,
-    Retry,
-    Topic,
-)
+from unibus import InvalidMessage, Message, MessageTooLarge, Outgoing, PublishRefused, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, show
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.registry import case
@@ -107,8 +99,7 @@ async def headers_that_take_a_message_over_the_limit_get_it_refused(h: Harness) 
     _, history = await h.work(topic)
     with raises(MessageTooLarge, "A body at the limit, with more headers") as caught:
         await h.client.publish(topic, body, id="m", headers={"more": "x" * 2000})
-    text = str(caught.error)
-    limit = getattr(caught.error, "limit")  # noqa: B009
+    text, limit = str(caught.error), caught.error.limit
     check(str(limit) in text.replace(",", ""), f"The error does not give the limit: {text}")
     with raises(PublishRefused, "A megabyte of headers"):
         await h.client.publish(topic, b"", headers={f"h{n}": "x" * 10_000 for n in range(105)})

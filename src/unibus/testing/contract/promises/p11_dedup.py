@@ -6,12 +6,7 @@ import asyncio
 import itertools
 from typing import Any
 
-import unibus
-from unibus import (
-    Message,
-    Retry,
-    Topic,
-)
+from unibus import Dedup, Message, Retry, Topic
 from unibus.testing.contract.checks import check, equal, same_items
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.history import History
@@ -42,10 +37,10 @@ async def _repeat(h: Harness, topic: Topic[Any]) -> None:
 @case(11)
 async def a_completed_id_is_not_handled_again_even_by_the_next_worker(h: Harness) -> None:
     topic, history = h.topic(), h.history()
-    worker, _ = await h.work(topic, history=history, dedup=unibus.Dedup(store(h)))
+    worker, _ = await h.work(topic, history=history, dedup=Dedup(store(h)))
     await h.handled(history, await h.send(topic, "a", "b"))
     await worker.stop()
-    await h.work(topic, history=history, dedup=unibus.Dedup(store(h)))
+    await h.work(topic, history=history, dedup=Dedup(store(h)))
     await h.handled(history, await h.send(topic, "a", "c", "b", "a"))
     await h.settle(topic, history)
     same_items(history.ids, ["a", "b", "c"], "The runs")
@@ -54,7 +49,7 @@ async def a_completed_id_is_not_handled_again_even_by_the_next_worker(h: Harness
 
 @case(11)
 async def dedup_is_scoped_by_topic_group_and_source(h: Harness) -> None:
-    one, two, bus, dedup = h.topic(".1"), h.topic(".2"), h.bus(), unibus.Dedup("memory://")
+    one, two, bus, dedup = h.topic(".1"), h.topic(".2"), h.bus(), Dedup("memory://")
     pairs = [(one, "a"), (one, "b"), (two, "a")]
     histories = [h.subscribe(bus, topic, group=group, dedup=dedup) for topic, group in pairs]
     await h.start(bus)
@@ -70,7 +65,7 @@ async def dedup_is_scoped_by_topic_group_and_source(h: Harness) -> None:
 @case(11)
 async def an_id_is_handled_again_after_the_window(h: Harness) -> None:
     topic = h.topic()
-    _, history = await h.work(topic, dedup=unibus.Dedup(store(h), window=0.5))
+    _, history = await h.work(topic, dedup=Dedup(store(h), window=0.5))
 
     async def repeated() -> bool:
         await h.send(topic, "m")
@@ -103,7 +98,7 @@ async def _twins(h: Harness, *, succeeds: bool) -> History:
             if not succeeds:
                 raise ValueError("boom")
 
-    dedup, retry = unibus.Dedup(store(h)), Retry(attempts=1)
+    dedup, retry = Dedup(store(h)), Retry(attempts=1)
     _, history = await h.work(topic, hold_the_first, dedup=dedup, retry=retry, lease=6)
     await h.client.publish(topic, b"first", id="m")
     await h.until(lambda: history.running, "the first twin to start")
@@ -125,7 +120,7 @@ async def a_retried_or_redriven_message_is_no_duplicate(h: Harness) -> None:
         if len(history.runs) <= 2:
             raise ValueError("boom")
 
-    retry, dedup = Retry(attempts=2, delay=0.05), unibus.Dedup(store(h))
+    retry, dedup = Retry(attempts=2, delay=0.05), Dedup(store(h))
     await h.work(topic, fail_twice, history=history, retry=retry, dedup=dedup)
     await h.send(topic, "m")
     await h.dead(topic, 1)
@@ -142,5 +137,5 @@ async def a_message_whose_worker_died_is_no_duplicate(h: Harness) -> None:
     victim = await h.spawn(topic, history, dedup=store(h), lease=2)
     await h.until(lambda: history.running, "the handler to start")
     await victim.kill()
-    await h.work(topic, history=history, dedup=unibus.Dedup(store(h)), lease=2)
+    await h.work(topic, history=history, dedup=Dedup(store(h)), lease=2)
     await h.handled(history, ["m"])

@@ -5,13 +5,7 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-from unibus import (
-    ConfigError,
-    Topic,
-    TopicMismatch,
-    UnibusError,
-    Unsupported,
-)
+from unibus import ConfigError, Topic, TopicMismatch, UnibusError, Unsupported
 from unibus.testing.contract.checks import check, equal, raises
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.registry import case

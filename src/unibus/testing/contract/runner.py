@@ -1,0 +1,112 @@
+"""Run the whole suite against one URL, and judge each promise."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from unibus import Bus, ConfigError
+from unibus.testing.contract.checks import Broken
+from unibus.testing.contract.harness import PATIENCE, Harness
+from unibus.testing.contract.promises import cases
+from unibus.testing.contract.registry import PROMISES, Case
+
+JOBS = 4
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one case ended."""
+
+    case: Case
+    seconds: float
+    error: str | None = None
+    """What went wrong, or None if the case passed."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one promise fared."""
+
+    promise: int
+    results: tuple[Result, ...]
+    """One for each of its cases that applies to the backend."""
+
+    @property
+    def title(self) -> str:
+        return PROMISES[self.promise]
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.error is not None]
+
+    @property
+    def status(self) -> Literal["held", "failed", "unsupported"]:
+        """A promise is unsupported if the backend's capabilities rule out all its cases."""
+        return "failed" if self.failures else "held" if self.results else "unsupported"
+
+
+async def verify(
+    url: str,
+    *,
+    promises: Iterable[int] | None = None,
+    options: Mapping[str, Any] | None = None,
+    jobs: int = JOBS,
+    patience: float = PATIENCE,
+    on_result: Callable[[Result], object] | None = None,
+) -> list[Verdict]:
+    """Run every case that applies to a backend, `jobs` at a time, and return the verdicts.
+
+    Raises a `UnibusError` if the backend cannot be opened. When cancelled it cleans up first, and
+    tells `on_result` of anything that it had to leave behind.
+    """
+    numbers = sorted(set(PROMISES if promises is None else promises))
+    if unknown := [number for number in numbers if number not in PROMISES]:
+        raise ConfigError(f"There is no promise {unknown[0]}: they run from 1 to {len(PROMISES)}.")
+    if jobs < 1 or not patience > 0:
+        raise ConfigError("jobs must be at least 1, and patience more than 0.")
+    # A wrong URL or password is one prompt error, not a failure of every case.
+    namespace = Harness(url, options or {}, patience).namespace
+    async with Bus(url, namespace=namespace, provision=True, options=dict(options or {})) as bus:
+        chosen = [case for case in cases(bus.capabilities) if case.promise in numbers]
+    results: dict[Case, Result] = {}
+
+    def finish(case: Case, started: float, error: str | None) -> None:
+        results[case] = Result(case, time.monotonic() - started, error)
+        if on_result is not None:
+            on_result(results[case])
+
+    async def work(queue: Iterator[Case]) -> None:
+        for case in queue:
+            started = time.monotonic()
+            try:
+                await case.run(url, options=options, patience=patience)
+            except asyncio.CancelledError as cancelled:
+                if left := getattr(cancelled, "__notes__", None):
+                    finish(case, started, "\n".join(left))
+                raise
+            except Exception as error:
+                finish(case, started, _describe(error))
+            else:
+                finish(case, started, None)
+
+    together = (case for case in chosen if not case.alone)
+    async with asyncio.TaskGroup() as group:
+        for _ in range(min(jobs, len(chosen))):
+            group.create_task(work(together))
+    await work(case for case in chosen if case.alone)
+    return [
+        Verdict(number, tuple(results[case] for case in chosen if case.promise == number))
+        for number in numbers
+    ]
+
+
+def _describe(error: BaseException) -> str:
+    notes: list[str] = getattr(error, "__notes__", [])
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    text = str(error) if isinstance(error, Broken) else f"{type(error).__name__}: {error}"
+    return "\n".join([text, *notes])

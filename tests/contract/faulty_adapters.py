@@ -1,0 +1,177 @@
+"""Adapters over SQLite that each break one promise, and one that declares few capabilities.
+
+Each is registered under its class's name in lower case, as a third party's would be.
+"""
+
+import asyncio
+import dataclasses
+
+import unibus_sqlite
+from unibus.driver import GroupSpec, NotFound, Receiver, Shelf, TopicSpec
+from unibus_sqlite.transport import SqliteTransport
+
+ADAPTERS = {}
+
+
+def __getattr__(scheme):
+    try:
+        return ADAPTERS[scheme]
+    except KeyError:
+        raise AttributeError(scheme) from None
+
+
+class Passing(Receiver):
+    def __init__(self, inner):
+        self.inner = inner
+        self.lease = inner.lease
+
+    async def receive(self, limit):
+        return await self.inner.receive(limit)
+
+    async def ack(self, deliveries):
+        await self.inner.ack(deliveries)
+
+    async def release(self, deliveries):
+        await self.inner.release(deliveries)
+
+    async def extend(self, deliveries):
+        await self.inner.extend(deliveries)
+
+    async def close(self):
+        await self.inner.close()
+
+
+class Variant(SqliteTransport):
+    Receiver = Passing
+
+    def __init_subclass__(cls, **capabilities):
+        sound = unibus_sqlite.ADAPTER
+        ADAPTERS[cls.__name__.lower()] = dataclasses.replace(
+            sound,
+            name=cls.__name__.lower(),
+            transport=f"{__name__}:{cls.__name__}",
+            capabilities=dataclasses.replace(sound.capabilities, **capabilities),
+        )
+
+    def __init__(self, config):
+        url = dataclasses.replace(config.url, scheme="sqlite")
+        super().__init__(dataclasses.replace(config, url=url))
+
+    async def receiver(self, group, window):
+        return self.Receiver(await super().receiver(group, window))
+
+
+class Modest(
+    Variant, ordering=False, temporary_groups=False, max_retention=30 * 86_400, max_lease=86_400
+):
+    """Breaks nothing."""
+
+
+class Boastful(Variant, existing_resources=True):
+    """Declares a capability that it does not have."""
+
+
+class ConfirmsUnstored(Variant):
+    async def send(self, destination, batch):
+        await super().send(destination, batch[:10])
+        return [None] * len(batch)
+
+
+class IgnoresNamespaces(Variant):
+    def __init__(self, config):
+        super().__init__(dataclasses.replace(config, namespace="shared"))
+
+
+class AcksOnReceipt(Variant):
+    class Receiver(Passing):
+        async def receive(self, limit):
+            deliveries = await self.inner.receive(limit)
+            await self.inner.ack(deliveries)
+            return deliveries
+
+
+class RetriesThroughTheTopic(Variant):
+    async def send(self, destination, batch):
+        if isinstance(destination, GroupSpec):
+            destination = destination.topic
+        return await super().send(destination, batch)
+
+
+class DropsDeadLetters(Variant):
+    async def send(self, destination, batch):
+        if isinstance(destination, Shelf):
+            return [None] * len(batch)
+        return await super().send(destination, batch)
+
+
+class NeverCountsDeliveries(Variant):
+    class Receiver(Passing):
+        async def receive(self, limit):
+            deliveries = await self.inner.receive(limit)
+            for delivery in deliveries:
+                delivery.count = 1
+            return deliveries
+
+
+class Reorders(Variant):
+    async def send(self, destination, batch):
+        return await super().send(destination, batch[::-1])
+
+
+class NeverExtends(Variant):
+    class Receiver(Passing):
+        async def extend(self, deliveries):
+            pass
+
+
+class Hoards(Variant):
+    class Receiver(Passing):
+        def __init__(self, inner):
+            super().__init__(inner)
+            self.buffer = []
+
+        async def receive(self, limit):
+            self.buffer = self.buffer or list(await self.inner.receive(10_000))
+            taken, self.buffer = self.buffer[:limit], self.buffer[limit:]
+            return taken
+
+
+class NeverHandsBack(Variant):
+    class Receiver(Passing):
+        async def release(self, deliveries):
+            pass
+
+        async def close(self):
+            pass
+
+
+class StallsSilently(Variant):
+    class Receiver(Passing):
+        async def receive(self, limit):
+            try:
+                return await self.inner.receive(limit)
+            except NotFound:
+                await asyncio.Event().wait()
+
+
+class TrimsHeaders(Variant):
+    async def send(self, destination, batch):
+        trimmed = [
+            dataclasses.replace(each, headers={k: v.strip() for k, v in each.headers.items()})
+            for each in batch
+        ]
+        return await super().send(destination, trimmed)
+
+
+class DropsRepeatedIds(Variant):
+    async def send(self, destination, batch):
+        if not isinstance(destination, TopicSpec):
+            return await super().send(destination, batch)
+        await super().send(destination, list({e.headers["ce-id"]: e for e in batch}.values()))
+        return [None] * len(batch)
+
+
+class AgreesWithAnyTopic(Variant):
+    async def declare_topic(self, topic):
+        await super().declare_topic(topic)
+        return topic
