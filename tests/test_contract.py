@@ -13,7 +13,6 @@ PATIENCE = float(os.environ.get("UNIBUS_TEST_PATIENCE", 60))
 PAIRS = [
     pytest.param(case, name, id=f"{case.id}-{name}", marks=pytest.mark.xdist_group(name))
     for name in BACKENDS
-    if hasattr(importlib.import_module(f"unibus_{name}"), "ADAPTER")
     for case in contract.cases(importlib.import_module(f"unibus_{name}").ADAPTER.capabilities)
 ]
 

@@ -1,4 +1,4 @@
-"""Adapters over SQLite that each break one promise, and one that declares few capabilities.
+"""Adapters over SQLite that each break one promise, and a few that are only unusual.
 
 Each is registered under its class's name in lower case, as a third party's would be.
 """
@@ -7,7 +7,7 @@ import asyncio
 import dataclasses
 
 import unibus_sqlite
-from unibus.driver import GroupSpec, NotFound, Receiver, Shelf, TopicSpec
+from unibus.driver import AccessDenied, GroupSpec, NotFound, Receiver, Shelf, TopicSpec
 from unibus_sqlite.transport import SqliteTransport
 
 ADAPTERS = {}
@@ -175,3 +175,19 @@ class AgreesWithAnyTopic(Variant):
     async def declare_topic(self, topic):
         await super().declare_topic(topic)
         return topic
+
+
+class PollsInVain(Variant):
+    """Breaks nothing: it reports each idle poll at once, as the port allows."""
+
+    polls = 0
+
+    class Receiver(Passing):
+        async def receive(self, limit):
+            PollsInVain.polls += 1
+            return []
+
+
+class CannotDelete(Variant):
+    async def delete_topic(self, topic):
+        raise AccessDenied("\x1b[31m[bold]no deleting")

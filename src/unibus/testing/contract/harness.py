@@ -87,9 +87,16 @@ class Harness:
     def settings(self, **settings: Any) -> dict[str, Any]:
         """Arguments for `Bus`. The deadlines are long because no case here measures speed."""
         deadline = max(self.patience, 10)
-        defaults = {"publish_timeout": deadline, "connect_timeout": deadline, "grace": deadline}
-        ours = {"namespace": self.namespace, "provision": True, "options": self.options}
-        return defaults | ours | settings
+        # Passed even where they are the defaults, to override an application's own settings.
+        return {
+            "namespace": self.namespace,
+            "options": self.options,
+            "provision": True,
+            "max_body_bytes": 2**28,
+            "publish_timeout": deadline,
+            "connect_timeout": deadline,
+            "grace": deadline,
+        } | settings
 
     def bus(self, **settings: Any) -> Bus:
         return Bus(self.url, **self.settings(**settings))

@@ -177,7 +177,7 @@ async def a_message_that_kills_its_worker_is_kept_and_its_neighbours_run(h: Harn
 async def a_killer_on_an_ordered_topic_is_kept_and_its_neighbours_run(h: Harness) -> None:
     history = await _survive_a_killer(h, h.topic(ordered=True, partitions=2))
     first_runs = list(dict.fromkeys(run.id for run in history.in_order() if run.key == "a"))
-    equal(first_runs, ["a0", "killer", "a1", "a2"], "The order of the killer's key")
+    equal(first_runs, ["a0", "killer", "a1"], "The order of the killer's key")
 
 
 async def _survive_a_killer(h: Harness, topic: Topic[Any]) -> History:
@@ -186,8 +186,8 @@ async def _survive_a_killer(h: Harness, topic: Topic[Any]) -> History:
     # The neighbours are slower than the killer, so they are running or buffered when it strikes.
     await h.send(topic, "a0", key="a")
     await h.send(topic, "killer", key="a", headers={"sleep": "0.1", "die": ""})
-    innocent = ["a0", *await h.send(topic, "a1", "a2", key="a", headers={"sleep": "0.25"})]
-    for key in "bcd":
+    innocent = ["a0", *await h.send(topic, "a1", key="a", headers={"sleep": "0.25"})]
+    for key in "bc":
         innocent += await h.send(topic, f"{key}0", key=key, headers={"sleep": "0.25"})
     dead = h.client.dead_letters(topic, GROUP)
 

@@ -1,0 +1,92 @@
+"""A case cleans up whatever happens to it."""
+
+import asyncio
+import gc
+import importlib
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from unibus import Bus, ConfigError
+from unibus.testing import contract
+from unibus.testing.contract.harness import Harness
+
+
+def topics(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "bus.db")) as db:
+        return db.execute("SELECT count(*) FROM unibus_topics").fetchone()[0]
+
+
+@pytest.mark.parametrize("ending", ["failure", "cancellation"])
+async def test_a_case_that_ends_badly_leaves_no_topic_process_or_task(tmp_path, ending):
+    harness, busy = Harness(f"sqlite:///{tmp_path}/bus.db", {}, 60), asyncio.Event()
+    processes = []
+
+    async def body(h):
+        topic, history = h.topic(), h.history()
+        await h.work(topic, lambda _: h.block(lambda: False), group="threads")
+        await h.declare(topic)
+        processes.append(await h.spawn(topic, history))
+        await h.send(topic, "m", headers={"wait": ""})
+        await h.until(lambda: history.running, "the handler to start")
+        assert topics(tmp_path) == 1
+        busy.set()
+        if ending == "failure":
+            raise contract.Broken("on purpose")
+        await asyncio.Event().wait()
+
+    before = asyncio.all_tasks()
+    task = asyncio.create_task(harness.run(body))
+    await busy.wait()
+    if ending == "cancellation":
+        task.cancel()
+    with pytest.raises(contract.Broken if ending == "failure" else asyncio.CancelledError):
+        await task
+    assert (topics(tmp_path), processes[0].exit_code) == (0, -9)
+    assert asyncio.all_tasks() == before
+
+
+async def test_a_topic_that_cannot_be_deleted_fails_the_case_and_is_named(variant):
+    with pytest.raises(contract.Broken, match=r"Topic c\w+ is left in namespace contract-\w+"):
+        await contract.cases()[0].run(variant("CannotDelete"))
+
+
+async def test_the_settings_of_an_application_do_not_steer_a_case(tmp_path, monkeypatch):
+    url = f"sqlite:///{tmp_path}/bus.db"
+    monkeypatch.setenv("UNIBUS_NAMESPACE", "production")
+    async with Bus(url) as bus:
+        await bus.publish("orders", b"")
+    monkeypatch.setenv("UNIBUS_PROVISION", "false")
+    monkeypatch.setenv("UNIBUS_MAX_BODY_BYTES", "1")
+    await contract.cases()[0].run(url, patience=20)
+    assert topics(tmp_path) == 1
+
+
+@pytest.mark.parametrize("wrong", [{"promises": [13]}, {"jobs": 0}, {"patience": 0}])
+async def test_wrong_arguments_are_refused(wrong):
+    with pytest.raises(ConfigError):
+        await contract.verify("memory://", **wrong)
+
+
+def test_case_ids_are_distinct():
+    ids = [case.id for case in contract.cases()]
+    assert len(ids) == len(set(ids))
+
+
+async def test_tasks_and_objects_stay_flat_over_10000_empty_polls(variant):
+    bus, adapter = Bus(variant("PollsInVain")), importlib.import_module("faulty_adapters")
+    bus.subscribe("idle", group="g")(lambda body: None)
+
+    async def counts_after(polls):
+        goal = adapter.PollsInVain.polls + polls
+        while adapter.PollsInVain.polls < goal:
+            await asyncio.sleep(0)
+        gc.collect()
+        return len(asyncio.all_tasks()), len(gc.get_objects())
+
+    async with bus.running():
+        tasks, objects = await counts_after(1000)
+        tasks_later, objects_later = await counts_after(10_000)
+    assert tasks_later <= tasks + 2  # A periodic check may be under way.
+    assert objects_later < objects + 1000
