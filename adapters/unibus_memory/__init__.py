@@ -12,6 +12,7 @@ ADAPTER = Adapter(
     capabilities=Capabilities(
         max_message_bytes=16 * 2**20,
         persistent=False,
+        priorities=True,
         max_batch=1024,
         max_sends=1,
         ordered_batches=True,

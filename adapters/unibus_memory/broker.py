@@ -29,6 +29,8 @@ class Queue:
         self.deleted = False
         self.in_flight = 0
         self.ready: deque[Record] = deque()
+        self.urgent: list[tuple[int, int, Record]] = []
+        """The ready records that have a priority, as a heap."""
         self.delayed: list[tuple[float, int, Record]] = []
         self.behind: dict[Hashable, deque[Record]] = {}
         """On an ordered topic, for each key with a record ready or in flight: those after it."""
@@ -39,6 +41,8 @@ class Queue:
         envelope = record.envelope
         if envelope.not_before is not None and envelope.not_before > now:
             heapq.heappush(self.delayed, (envelope.not_before, next(_sequence), record))
+        elif envelope.priority:
+            heapq.heappush(self.urgent, (-envelope.priority, next(_sequence), record))
         elif envelope.partition is None:
             self.ready.append(record)
         elif (behind := self.behind.get(envelope.key)) is not None:
@@ -50,7 +54,7 @@ class Queue:
     def tidy(self, now: float) -> None:
         """Move what is due, and drop what is past retention."""
         while self.delayed and self.delayed[0][0] <= now:
-            self.ready.append(heapq.heappop(self.delayed)[2])
+            self.put(heapq.heappop(self.delayed)[2], now)
         while self.ready and self.ready[0].expires < now:
             self.finish(self.ready.popleft())
         for shelf in self.shelves.values():
@@ -61,7 +65,8 @@ class Queue:
         """Lease records, leaving those of a partition of which the taker has its share."""
         ready = self.ready
         if not self.spec.topic.ordered:
-            taken = [ready.popleft() for _ in range(min(limit, len(ready)))]
+            taken = [heapq.heappop(self.urgent)[2] for _ in range(min(limit, len(self.urgent)))]
+            taken += [ready.popleft() for _ in range(min(limit - len(taken), len(ready)))]
         else:
             taken, skipped = [], []
             while ready and len(taken) < limit:

@@ -108,7 +108,7 @@ class MemoryTransport(Transport):
         with self._lock:
             queue = self._queue(group)
             queue.tidy(self.config.clock.now())
-            ready = len(queue.ready) + sum(map(len, queue.behind.values()))
+            ready = len(queue.ready) + len(queue.urgent) + sum(map(len, queue.behind.values()))
             return Stats(ready, queue.in_flight, len(queue.delayed), len(queue.shelves["dead"]))
 
     def _forget(self, receiver: MemoryReceiver) -> None:

@@ -1,5 +1,6 @@
 """One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, SQLite and memory."""
 
+from unibus.batch import Batch
 from unibus.bus import Bus
 from unibus.codec import Codec
 from unibus.dead_letters import DeadLetter, DeadLetters
@@ -21,6 +22,8 @@ from unibus.errors import (
     PublishRefused,
     PublishUnknown,
     Reject,
+    RequestTimeout,
+    ResponderError,
     TopicMismatch,
     UnibusError,
     Unsupported,
@@ -33,6 +36,7 @@ from unibus.topic import Topic
 
 __all__ = [
     "AccessDenied",
+    "Batch",
     "BrokerError",
     "Bus",
     "Busy",
@@ -56,6 +60,8 @@ __all__ = [
     "PublishRefused",
     "PublishUnknown",
     "Reject",
+    "RequestTimeout",
+    "ResponderError",
     "Retry",
     "Stats",
     "Topic",

@@ -66,7 +66,9 @@ class Backend:
     def transport(self) -> Transport:
         """A new transport, not yet open."""
         if self.config.resources:
-            self.require("The setting resources binds existing resources", _existing_resources)
+            self.require(
+                "The setting resources binds existing resources", lambda has: has.existing_resources
+            )
         module, _, name = self.adapter.transport.partition(":")
         try:
             factory: type[Transport] = getattr(importlib.import_module(module), name)
@@ -98,7 +100,3 @@ class Backend:
         self.require_retention(f'Topic "{topic.name}"', topic.retention)
         if topic.ordered:
             self.require(f'Topic "{topic.name}" asks for order', lambda has: has.ordering)
-
-
-def _existing_resources(capabilities: Capabilities) -> bool:
-    return capabilities.existing_resources

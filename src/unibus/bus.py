@@ -5,20 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
-from unibus import wire
+from unibus import values, wire
 from unibus.backends import Backend
 from unibus.dead_letters import DeadLetters
 from unibus.dedup import Dedup
 from unibus.driver import Capabilities, Clock, Stats
 from unibus.errors import ConfigError, InvalidMessage, NotOpen
 from unibus.health import Health
-from unibus.message import Outgoing
+from unibus.message import Outgoing, PublishOptions
 from unibus.middleware.base import (
     HandleFunction,
     Middleware,
@@ -30,21 +31,21 @@ from unibus.registry import Registry
 from unibus.retry import Retry
 from unibus.runtime.connection import Connection
 from unibus.runtime.process import run_until_signalled
+from unibus.runtime.sealing import seal_payload
 from unibus.runtime.trouble import log
 from unibus.settings import load_settings
 from unibus.subscription import Handler, Subscription
 from unibus.telemetry import Telemetry
 from unibus.topic import Topic
-from unibus.values import Duration, checked_name, count, seconds
+from unibus.values import Duration, checked_name, seconds
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
 T = TypeVar("T")
+R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_DEFAULT_RETRY = Retry()
 
 
 class Bus:
@@ -68,6 +69,9 @@ class Bus:
         dead_letter_retention: Duration | None = None,
         source: str | None = None,
         max_body_bytes: int | None = None,
+        blob_store: str | None = None,
+        blob_threshold: int | None = None,
+        max_blob_bytes: int | None = None,
         log_payloads: bool | None = None,
         options: Mapping[str, Any] | None = None,
         resources: Mapping[str, str] | None = None,
@@ -87,6 +91,9 @@ class Bus:
             dead_letter_retention=dead_letter_retention,
             source=source,
             max_body_bytes=max_body_bytes,
+            blob_store=blob_store,
+            blob_threshold=blob_threshold,
+            max_blob_bytes=max_blob_bytes,
             log_payloads=log_payloads,
             options=options,
             resources=resources,
@@ -139,44 +146,73 @@ class Bus:
         topic: Topic[Any] | str,
         *,
         group: str | None,
-        concurrency: int = 16,
+        concurrency: int | None = None,
         prefetch: int | None = None,
-        retry: Retry = _DEFAULT_RETRY,
+        retry: Retry | None = None,
         timeout: Duration | None = None,
         dedup: Dedup | None = None,
         lease: Duration = 30,
         max_lease: Duration = timedelta(hours=12),
         max_crashes: int = 3,
         middleware: Iterable[Middleware | HandleFunction] = (),
+        route: str | Iterable[str] | None = None,
+        where: Mapping[str, str | Iterable[str]] | None = None,
+        batch_size: int | None = None,
+        batch_wait: Duration | None = None,
+        delivery: Literal["at-least-once", "at-most-once"] = "at-least-once",
+        start: Literal["earliest"] | datetime | None = None,
     ) -> Callable[[F], F]:
         """Register a handler. Its annotation validates each message, and is what it gets.
 
         Every group gets every message, and a group's workers share them. `group=None` is a
-        temporary subscription of this process alone. At most `concurrency` handlers run at once,
-        and `prefetch` more messages (as many again, by default) wait in memory.
+        temporary subscription of this process alone. At most `concurrency` calls run at once (16,
+        or 2 of a `Batch` handler), and `prefetch` more messages (as many again) wait in memory.
+        `retry` defaults to `Retry()`. docs/subscribing.md describes the rest.
         """
-        for name, value, kind in (("retry", retry, Retry), ("dedup", dedup, Dedup)):
-            if not isinstance(value, kind) and (value is not None or kind is Retry):
-                raise ConfigError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
-        options: dict[str, Any] = {
-            "topic": topic if isinstance(topic, Topic) else checked_name(topic, "topic"),
-            "group": None if group is None else checked_name(group, "group"),
-            "concurrency": count(concurrency, "concurrency"),
-            "prefetch": concurrency if prefetch is None else count(prefetch, "prefetch", least=0),
-            "retry": retry,
-            "timeout": None if timeout is None else seconds(timeout, "timeout"),
-            "dedup": dedup,
-            "lease": seconds(lease, "lease"),
-            "max_lease": seconds(max_lease, "max_lease"),
-            "max_crashes": count(max_crashes, "max_crashes"),
-            "middleware": self._middleware + checked_middleware(middleware),
-        }
+        return self._register(
+            middleware,
+            topic=topic,
+            group=group,
+            concurrency=concurrency,
+            prefetch=prefetch,
+            retry=retry,
+            timeout=timeout,
+            dedup=dedup,
+            lease=lease,
+            max_lease=max_lease,
+            max_crashes=max_crashes,
+            route=route,
+            where=where,
+            batch_size=batch_size,
+            batch_wait=batch_wait,
+            delivery=delivery,
+            start=start,
+        )
+
+    def respond(
+        self,
+        topic: Topic[Any] | str,
+        *,
+        group: str = "responders",
+        concurrency: int = 16,
+        timeout: Duration | None = None,
+        middleware: Iterable[Middleware | HandleFunction] = (),
+    ) -> Callable[[F], F]:
+        """Register a handler for `request`. What it returns or raises goes back to the caller."""
+        options = {"topic": topic, "group": group, "concurrency": concurrency, "timeout": timeout}
+        return self._register(middleware, responds=True, **options)
+
+    def _register(
+        self, middleware: Iterable[Middleware | HandleFunction], **options: Any
+    ) -> Callable[[F], F]:
+        chain = self._middleware + checked_middleware(middleware)
+        Subscription.checked(None, middleware=chain, **options)
 
         def register(function: F) -> F:
             if self._running:
                 raise ConfigError("Register every handler before the bus starts running.")
             handler = Handler.inspect(function, sys._getframe(1).f_locals)
-            self._registry.add(Subscription(handler=handler, **options))
+            self._registry.add(Subscription.checked(handler, middleware=chain, **options))
             return function
 
         return register
@@ -265,52 +301,28 @@ class Bus:
 
     @overload
     async def publish(
-        self,
-        topic: Topic[T],
-        payload: T | bytes,
-        *,
-        key: str | None = ...,
-        id: str | None = ...,
-        headers: Mapping[str, str] | None = ...,
+        self, topic: Topic[T], payload: T | bytes, **options: Unpack[PublishOptions]
     ) -> str: ...
 
     @overload
     async def publish(
-        self,
-        topic: str,
-        payload: object,
-        *,
-        key: str | None = ...,
-        id: str | None = ...,
-        headers: Mapping[str, str] | None = ...,
+        self, topic: str, payload: object, **options: Unpack[PublishOptions]
     ) -> str: ...
 
-    async def publish(
-        self,
-        topic: Topic[Any] | str,
-        payload: Any,
-        *,
-        key: str | None = None,
-        id: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> str:
+    async def publish(self, topic: Topic[Any] | str, payload: Any, **options: Any) -> str:
         """Validate and send a message. Returns its id once the broker has confirmed it.
 
+        The options are `key`, `id`, `headers`, `route`, `delay`, `at`, `ttl` and `priority`.
         Raises `PublishRefused` if it is certainly not stored, and `PublishUnknown` if it may be.
         """
         publisher = self._open().publisher
         definition, reference = self._registry.resolve(topic)
-        if not self._publish_middleware:
-            return await publisher.publish(definition, reference, payload, key, id, headers)
-        item = _identified(Outgoing(payload, key=key, id=id, headers=headers))  # type: ignore[arg-type]
-        return await publish_through(
-            self._publish_middleware,
-            definition,
-            [item],
-            lambda: publisher.publish(
-                definition, reference, item.payload, item.key, item.id, item.headers
-            ),
-        )
+        if not (options or self._publish_middleware):
+            envelope = seal_payload(definition, self._settings.source, payload)
+            return await publisher.publish_sealed(definition.name, reference, envelope)
+        item = _identified(Outgoing(payload, **options))
+        send = functools.partial(publisher.publish, definition, reference, item)
+        return await publish_through(self._publish_middleware, definition, [item], send)
 
     @overload
     async def publish_many(
@@ -344,6 +356,52 @@ class Bus:
             lambda: publisher.publish_many(definition, reference, outgoing),
         )
 
+    @overload
+    async def request(
+        self,
+        topic: Topic[T] | str,
+        payload: T | bytes,
+        *,
+        reply: type[R],
+        timeout: Duration = ...,
+        key: str | None = ...,
+        headers: Mapping[str, str] | None = ...,
+    ) -> R: ...
+
+    @overload
+    async def request(
+        self,
+        topic: Topic[T] | str,
+        payload: T | bytes,
+        *,
+        reply: object = ...,
+        timeout: Duration = ...,
+        key: str | None = ...,
+        headers: Mapping[str, str] | None = ...,
+    ) -> Any: ...
+
+    async def request(
+        self,
+        topic: Topic[Any] | str,
+        payload: Any,
+        *,
+        reply: Any = None,
+        timeout: Duration = 30,
+        **options: Any,
+    ) -> Any:
+        """Publish a message, and return what its responder returns, validated as `reply`.
+
+        Raises `ResponderError` if the responder fails, and `RequestTimeout` if no reply comes.
+        """
+        limit = seconds(timeout, "timeout")
+
+        async def send(token: str) -> None:
+            # It expires with the caller's patience, so a backlog of stale requests is skipped.
+            everything: dict[str, Any] = {**options, "ttl": limit, "_request": token}
+            await self.publish(topic, payload, **everything)
+
+        return await self._open().requests.ask(_name(topic), send, reply, limit)
+
     # Operating
 
     def dead_letters(self, topic: Topic[Any] | str, group: str) -> DeadLetters:
@@ -355,6 +413,13 @@ class Bus:
         connection = self._open()
         spec = await connection.group(_name(topic), checked_name(group, "group"))
         return await connection.link.call(lambda: connection.link.transport.stats(spec))
+
+    async def replay(
+        self, topic: Topic[Any] | str, group: str, since: Literal["earliest"] | datetime
+    ) -> None:
+        """Give a group the topic's messages again, from a time on. Stop its workers first."""
+        start = values.since(since, "The time to replay from")
+        await self._open().rewind(_name(topic), checked_name(group, "group"), start)
 
     async def health(self) -> Health:
         """Whether the broker answers now, and every running subscription is receiving."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import pickle
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from unibus import wire
 from unibus.driver import Delivery, Envelope, GroupSpec, Shelf, digest, partition_for
-from unibus.errors import ConfigError, PublishError
+from unibus.errors import ConfigError, PublishError, UnibusError
+from unibus.runtime.sealing import reseal
 from unibus.values import count
 
 if TYPE_CHECKING:
@@ -125,7 +127,15 @@ class DeadLetters:
         async with self._connection().shelves.browse(await self._shelf()) as browser:
             while deliveries := await browser.next(size):
                 for delivery in deliveries:
-                    yield _entry(delivery)
+                    yield await self._with_body(_entry(delivery), delivery)
+
+    async def _with_body(self, entry: DeadLetter, delivery: Delivery) -> DeadLetter:
+        """An entry with its body from the blob store, if it is there and can be had."""
+        blobs = self._connection().blobs
+        if blobs is not None and wire.BLOB in delivery.headers:
+            with contextlib.suppress(UnibusError):
+                return dataclasses.replace(entry, body=await blobs.fetch(delivery.headers))
+        return entry
 
     def _chooser(
         self, ids: Iterable[str] | None, where: Where | None
@@ -181,6 +191,9 @@ def _entry(delivery: Delivery) -> DeadLetter:
 
 def _redriven(group: GroupSpec, entry: DeadLetter, delivery: Delivery, run: str) -> Envelope:
     headers = {**wire.for_copy(delivery.headers), wire.ID: entry.id, wire.REDRIVE: run}
-    topic = group.topic
-    partition = partition_for(entry.key or "", topic.partitions) if topic.ordered else None
-    return Envelope(delivery.body, headers, wire.new_id(), entry.key, partition)
+    # Whoever redrives a message wants it handled, however old it is.
+    headers.pop(wire.EXPIRES, None)
+    copy = reseal(delivery.body, headers)
+    if group.topic.ordered:
+        copy.partition = partition_for(entry.key or "", group.topic.partitions)
+    return copy

@@ -120,5 +120,13 @@ class HandlerTimeout(UnibusError):
     """A handler ran past its `timeout` or `max_lease`. It costs the message one attempt."""
 
 
+class RequestTimeout(UnibusError, TimeoutError):
+    """No reply came in time. The request may still have been handled."""
+
+
+class ResponderError(UnibusError):
+    """The responder failed, or its reply is not what the caller asked for."""
+
+
 class Reject(UnibusError):
     """Raise this in a handler to send the message to the dead letters without a retry."""

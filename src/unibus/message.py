@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Generic, TypedDict, TypeVar
+
+from unibus.values import Duration
 
 T = TypeVar("T")
 
@@ -19,6 +21,7 @@ class Message(Generic[T]):
     topic: str = ""
     group: str | None = None
     key: str | None = None
+    route: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     """The publisher's own headers, without unibus's metadata."""
     body: bytes = field(default=b"", repr=False)
@@ -33,15 +36,34 @@ class Message(Generic[T]):
 
 @dataclass
 class Outgoing(Generic[T]):
-    """A payload with its own key, id or headers, for `publish_many`."""
+    """A payload with the options of `publish`, for `publish_many`."""
 
     payload: T
     _: KW_ONLY
     key: str | None = None
     id: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
+    route: str | None = None
+    delay: Duration | None = None
+    at: datetime | None = None
+    ttl: Duration | None = None
+    priority: int | None = None
+    _request: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # A copy, so that middleware can add to it without touching the caller's.
         if self.headers is None or isinstance(self.headers, Mapping):
             self.headers = dict(self.headers or {})
+
+
+class PublishOptions(TypedDict, total=False):
+    """The keyword arguments of `Bus.publish`, for type checkers."""
+
+    key: str | None
+    id: str | None
+    headers: Mapping[str, str] | None
+    route: str | None
+    delay: Duration | None
+    at: datetime | None
+    ttl: Duration | None
+    priority: int | None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 from unibus.backends import Backend
-from unibus.driver import Capabilities
 from unibus.errors import ConfigError, TopicMismatch
 from unibus.subscription import Subscription
 from unibus.topic import Topic
@@ -31,9 +31,9 @@ class Registry:
         subscription.decoder(self.resolve(topic)[0])
         if isinstance(topic, Topic):
             first = self.topics.setdefault(name, topic)
-            if (first.ordered, first.partitions) != (topic.ordered, topic.partitions):
+            if dataclasses.replace(first._spec, retention=topic.retention) != topic._spec:
                 raise TopicMismatch(
-                    f'Topic "{name}" is defined twice, with different `ordered` or `partitions`.'
+                    f'Topic "{name}" is defined twice, with other ordered, partitions or durable.'
                 )
         self.subscriptions.append(subscription)
 
@@ -71,15 +71,15 @@ class Registry:
 
 def _check(backend: Backend, subscription: Subscription) -> None:
     topic, max_lease = subscription.topic_name, subscription.max_lease
+    if subscription.start is not None:
+        backend.require(f"{subscription.label} asks for a replay (start=)", lambda has: has.replay)
     if subscription.group is None:
-        backend.require(f'A subscription to "{topic}" asks for group=None', _temporary_groups)
+        backend.require(
+            f'A subscription to "{topic}" asks for group=None', lambda has: has.temporary_groups
+        )
         return
     who = f'Group "{subscription.group}" on "{topic}"'
     backend.require(
         f"{who} asks for a max_lease of {max_lease:g} s",
         lambda capabilities: max_lease <= (capabilities.max_lease or max_lease),
     )
-
-
-def _temporary_groups(capabilities: Capabilities) -> bool:
-    return capabilities.temporary_groups

@@ -5,17 +5,24 @@ from __future__ import annotations
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
+from unibus.batch import Batch
 from unibus.codec import Decoder, decoder_for
 from unibus.dedup import Dedup
 from unibus.errors import ConfigError
 from unibus.message import Message
 from unibus.middleware.base import Middleware
 from unibus.retry import Retry
+from unibus.routing import Filter, filter_for
 from unibus.topic import Topic
+from unibus.values import Duration, checked_name, count, seconds, since, suggest
+
+ONCE = Retry(attempts=1)
+_DELIVERIES = ("at-least-once", "at-most-once")
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,8 @@ class Handler:
 
     function: Callable[[Any], Any]
     is_async: bool
-    wants_message: bool
+    wants: type[Message[Any]] | type[Batch[Any]] | None
+    """What the payload comes in, if anything."""
     model: Any
     """The annotated payload type, or None to take the topic's."""
 
@@ -58,11 +66,13 @@ class Handler:
                     f"Cannot read the annotation of the handler {name} ({error}). Its type "
                     "validates each message, so import or define it before the handler."
                 ) from None
-        wants_message = model is Message or typing.get_origin(model) is Message
-        if wants_message:
+        wants = typing.get_origin(model) or model
+        if wants is Message or wants is Batch:
             model = next(iter(typing.get_args(model)), None)
+        else:
+            wants = None
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        return cls(function, is_async, wants_message, model)
+        return cls(function, is_async, wants, model)
 
 
 def _name_of(function: object) -> str:
@@ -77,15 +87,102 @@ class Subscription:
     group: str | None
     """None for a temporary subscription."""
     handler: Handler
-    concurrency: int
-    prefetch: int
-    retry: Retry
-    timeout: float | None
-    dedup: Dedup | None
-    lease: float
-    max_lease: float
-    max_crashes: int
-    middleware: tuple[Middleware, ...]
+    concurrency: int = 16
+    prefetch: int = 16
+    retry: Retry = ONCE
+    timeout: float | None = None
+    dedup: Dedup | None = None
+    lease: float = 30.0
+    max_lease: float = 12 * 3600.0
+    max_crashes: int = 3
+    middleware: tuple[Middleware, ...] = ()
+    accepts: Filter | None = None
+    batch_size: int = 1
+    batch_wait: float = 0.0
+    at_most_once: bool = False
+    start: float | None = None
+    responds: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        handler: Handler | None,
+        *,
+        topic: Topic[Any] | str,
+        group: str | None,
+        middleware: tuple[Middleware, ...],
+        concurrency: int | None = None,
+        prefetch: int | None = None,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        dedup: Dedup | None = None,
+        lease: Duration = lease,
+        max_lease: Duration = max_lease,
+        max_crashes: int = max_crashes,
+        route: str | Iterable[str] | None = None,
+        where: Mapping[str, str | Iterable[str]] | None = None,
+        batch_size: int | None = None,
+        batch_wait: Duration | None = None,
+        delivery: str = "at-least-once",
+        start: str | datetime | None = None,
+        responds: bool = False,
+    ) -> Subscription:
+        """A subscription from what a user passed, with the defaults filled in.
+
+        With no handler yet, this only checks the options.
+        """
+        if handler is None:
+            single = batch_size is None and batch_wait is None
+            handler = Handler(print, False, None if single else Batch, None)
+        for name, value, kind in (("retry", retry, Retry), ("dedup", dedup, Dedup)):
+            if not (value is None or isinstance(value, kind)):
+                raise ConfigError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
+        if delivery not in _DELIVERIES:
+            raise ConfigError(
+                f"Unknown delivery {delivery!r}.{suggest(str(delivery), _DELIVERIES)}"
+            )
+        at_most_once, batches = delivery == "at-most-once", handler.wants is Batch
+        if at_most_once and retry is not None and retry.attempts > 1:
+            raise ConfigError("An at-most-once group cannot retry.")
+        if batches and responds:
+            raise ConfigError(f"The responder {handler.name} must take one request, not a Batch.")
+        if not batches and not (batch_size is None and batch_wait is None):
+            raise ConfigError(f"batch_size and batch_wait need {handler.name} to take a Batch[T].")
+        if concurrency is None:
+            concurrency = 2 if batches else 16
+        if batch_size is None:
+            batch_size = 100 if batches else 1
+        count(concurrency, "concurrency")
+        return cls(
+            topic=topic if isinstance(topic, Topic) else checked_name(topic, "topic"),
+            group=None if group is None else checked_name(group, "group"),
+            handler=handler,
+            concurrency=concurrency,
+            batch_size=count(batch_size, "batch_size"),
+            batch_wait=0.1 if batch_wait is None else seconds(batch_wait, "batch_wait", zero=True),
+            prefetch=concurrency if prefetch is None else count(prefetch, "prefetch", least=0),
+            retry=retry or (ONCE if at_most_once or responds else Retry()),
+            timeout=None if timeout is None else seconds(timeout, "timeout"),
+            dedup=dedup,
+            lease=seconds(lease, "lease"),
+            max_lease=seconds(max_lease, "max_lease"),
+            max_crashes=count(max_crashes, "max_crashes"),
+            middleware=middleware,
+            accepts=filter_for(route, where),
+            at_most_once=at_most_once,
+            start=None if start is None else since(start, "start"),
+            responds=responds,
+        )
+
+    @property
+    def slots(self) -> int:
+        """How many messages may be with the handler at once."""
+        return self.concurrency * self.batch_size
+
+    @property
+    def keeps_failures(self) -> bool:
+        """Whether it has dead letters, and looks for messages that kill workers."""
+        return self.group is not None and not self.at_most_once
 
     @property
     def topic_name(self) -> str:

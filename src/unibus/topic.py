@@ -12,7 +12,7 @@ import pydantic_core
 from pydantic import BaseModel
 
 from unibus.codec import BINARY, JSON, Codec, JsonBytes, explain, validator_for
-from unibus.driver import TopicSpec
+from unibus.driver import TopicSpec, digest
 from unibus.errors import ConfigError, InvalidMessage
 from unibus.values import Duration, checked_name, count, describe_error, seconds, suggest
 
@@ -25,7 +25,8 @@ class Topic(Generic[T]):
     """A named stream of messages of one type.
 
     `key` is the name of a field, or a function of the payload. On an `ordered` topic, messages
-    with one key are handled one at a time, in publish order.
+    with one key are handled one at a time, in publish order. With `durable=False` a message
+    may be lost, and the broker takes its fastest path.
     """
 
     @overload
@@ -38,6 +39,7 @@ class Topic(Generic[T]):
         ordered: bool = ...,
         partitions: int = ...,
         retention: Duration = ...,
+        durable: bool = ...,
         codec: Codec | None = ...,
     ) -> None: ...
 
@@ -51,6 +53,7 @@ class Topic(Generic[T]):
         ordered: bool = ...,
         partitions: int = ...,
         retention: Duration = ...,
+        durable: bool = ...,
         codec: Codec | None = ...,
     ) -> None: ...
 
@@ -63,6 +66,7 @@ class Topic(Generic[T]):
         ordered: bool = False,
         partitions: int = 8,
         retention: Duration = timedelta(days=7),
+        durable: bool = True,
         codec: Codec | None = None,
     ) -> None:
         self.name = checked_name(name, "topic")
@@ -71,7 +75,10 @@ class Topic(Generic[T]):
         self.ordered = bool(ordered)
         self.partitions = count(partitions, f'Topic "{name}": partitions')
         self.retention = seconds(retention, f'Topic "{name}": retention')
+        self.durable = bool(durable)
         self.codec = codec
+        if ordered and not durable:
+            raise ConfigError(f'Topic "{name}": an ordered topic has to be durable.')
         if partitions > MAX_PARTITIONS:
             raise ConfigError(f'Topic "{name}": partitions can be at most {MAX_PARTITIONS}.')
         if not (key is None or isinstance(key, str) or callable(key)):
@@ -83,7 +90,7 @@ class Topic(Generic[T]):
                     f'Topic "{name}": {model.__name__} has no field "{key}".{suggest(key, fields)}'
                 )
         self._validator = None if model is None or model is Any else validator_for(model, codec)
-        self._spec = TopicSpec(name, self.ordered, self.partitions, self.retention)
+        self._spec = TopicSpec(name, self.ordered, self.partitions, self.retention, self.durable)
 
     def __repr__(self) -> str:
         return f"Topic({self.name!r}{', ordered=True' if self.ordered else ''})"
@@ -127,3 +134,13 @@ class Topic(Generic[T]):
         if isinstance(value, Enum):
             value = value.value
         return str(value) if isinstance(value, int | uuid.UUID) else value
+
+
+def reply_topic(name: str) -> Topic[Any]:
+    """Where the replies to a topic's requests go."""
+    return Topic(
+        f"{name[:150].rstrip('.')}.replies-{digest(name)}",
+        partitions=1,
+        retention=600,
+        durable=False,
+    )

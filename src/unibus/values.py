@@ -6,7 +6,7 @@ import difflib
 import math
 import re
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TypeAlias
 
 from unibus.errors import ConfigError
@@ -46,6 +46,17 @@ def seconds(value: object, what: str, *, zero: bool = False) -> float:
             f'(seconds, a timedelta, or text such as "5m"), not {value!r}.'
         )
     return result
+
+
+def since(value: object, what: str) -> float:
+    """A point to replay from, in seconds since the epoch. "earliest" is 0."""
+    if value == "earliest":
+        return 0.0
+    if not (isinstance(value, datetime) and value.tzinfo):
+        raise ConfigError(
+            f'{what} must be "earliest" or a datetime with a time zone, not {value!r}.'
+        )
+    return max(0.0, value.timestamp())
 
 
 def count(value: object, what: str, *, least: int = 1) -> int:

@@ -7,6 +7,7 @@ decides a retry, reconnects by itself or sets a deadline.
 from typing import TYPE_CHECKING
 
 from unibus.driver.adapter import Adapter, Capabilities
+from unibus.driver.blobs import BlobStore
 from unibus.driver.clock import Clock
 from unibus.driver.config import Config, Options, TlsOptions, Url
 from unibus.driver.headers import FOLDED, fold_headers, headers_size, unfold_headers
@@ -30,6 +31,7 @@ from unibus.errors import (
     Disconnected,
     NotFound,
     PublishRefused,
+    PublishUnknown,
     TopicMismatch,
     UnibusError,
     Unsupported,
@@ -52,6 +54,7 @@ __all__ = [
     "FOLDED",
     "AccessDenied",
     "Adapter",
+    "BlobStore",
     "BrokerError",
     "Browser",
     "Busy",
@@ -67,6 +70,7 @@ __all__ = [
     "NotFound",
     "Options",
     "PublishRefused",
+    "PublishUnknown",
     "Receiver",
     "Resource",
     "Rewindable",

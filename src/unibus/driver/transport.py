@@ -197,8 +197,9 @@ class Transport(ABC):
 
         None: confirmed. `PublishRefused` or `AccessDenied`: not stored, and final. `Busy`: not
         stored; the core sends it again. `NotFound`: not stored; the core declares and sends it
-        again. Any other error: perhaps stored; the core sends it again. Raising gives that result
-        to the whole batch. A send to a group or a shelf that is gone is never confirmed.
+        again. `PublishUnknown`: perhaps stored, and final. Any other error: perhaps stored; the
+        core sends it again. Raising gives that result to the whole batch. A send to a group or a
+        shelf that is gone is never confirmed.
         """
 
     @abstractmethod

@@ -47,7 +47,7 @@ class Deduplicator:
             try:
                 claim = await self._persist(lambda: store.claim(entry, token, self._lease))
                 if claim is Claim.COMPLETED:
-                    job.duplicate = True
+                    job.dropped = "duplicate"
                     log.debug("Dropped a duplicate of %r.", job.id, extra=job.log_fields())
                     return None
                 if claim is Claim.HELD:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from unibus.message import Message
 from unibus.runtime.job import Job
 
 
@@ -31,3 +32,18 @@ class Dead:
 
 Outcome: TypeAlias = Park | Dead | None
 Step: TypeAlias = Callable[[Job], Awaitable[Outcome]]
+
+
+class Work(Protocol):
+    """One call of a handler: a job, or a batch of them."""
+
+    abandoned: bool
+    detached: bool
+    result: Any
+
+    def argument(self, wants_message: bool) -> Any: ...
+
+    def messages(self) -> Sequence[Message[Any]]: ...
+
+
+WorkStep: TypeAlias = Callable[[Work], Awaitable[Outcome]]

@@ -47,6 +47,8 @@ def observing(telemetry: Telemetry, subscription: Subscription, inner: Step) -> 
             instruments.retries.add(1, plain)
         elif result == "duplicate":
             instruments.duplicates.add(1, plain)
+        elif result == "expired":
+            instruments.expired.add(1, plain)
         elif result == "done" and (published := wire.parse_time(job.headers.get(wire.TIME))):
             instruments.latency.record(max(0.0, time.time() - published.timestamp()), plain)
 
@@ -58,7 +60,7 @@ def observing(telemetry: Telemetry, subscription: Subscription, inner: Step) -> 
         try:
             outcome = await inner(job)
             if outcome is None:
-                result = "duplicate" if job.duplicate else "done"
+                result = job.dropped or "done"
             elif outcome.cause is not None:
                 result = "dead" if isinstance(outcome, Dead) else "retry"
                 attributes = {**processing, names.ERROR_TYPE: fail(span, outcome.cause)}

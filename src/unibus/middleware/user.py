@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from unibus.middleware.base import Middleware
-from unibus.middleware.outcome import Outcome, Step
-from unibus.runtime.job import Job
+from unibus.middleware.outcome import Outcome, Work, WorkStep
 
 
-def wrapping(middleware: Middleware, inner: Step) -> Step:
-    async def step(job: Job) -> Outcome:
+def wrapping(middleware: Middleware, inner: WorkStep) -> WorkStep:
+    async def step(work: Work) -> Outcome:
         async def call_next() -> None:
-            await inner(job)
+            await inner(work)
 
-        await middleware.handle((job.message(),), call_next)
+        await middleware.handle(work.messages(), call_next)
         return None
 
     return step

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from unibus import wire
 from unibus.codec import Decoder, explain
+from unibus.driver import Clock
 from unibus.middleware.outcome import Dead, Outcome, Step
 from unibus.runtime.job import Job
+from unibus.runtime.trouble import log
 
 
-def validating(decode: Decoder, max_body_bytes: int, inner: Step) -> Step:
+def validating(decode: Decoder, max_body_bytes: int, clock: Clock, inner: Step) -> Step:
     async def step(job: Job) -> Outcome:
         headers = job.headers
+        if wire.EXPIRES in headers and _expired(headers[wire.EXPIRES], clock):
+            job.dropped = "expired"
+            log.info("Message %r has expired, and is not handled.", job.id, extra=job.log_fields())
+            return None
         if wire.REQUIRES in headers:
+            return Dead("invalid", _unsupported(headers[wire.REQUIRES]))
+        if (size := len(job.delivery.body)) > max_body_bytes:
             return Dead(
                 "invalid",
-                f"Unsupported: the message needs {headers[wire.REQUIRES]!r}, which this version "
-                "of unibus does not have. Upgrade the worker, then redrive it.",
-            )
-        if len(job.body) > max_body_bytes:
-            return Dead(
-                "invalid",
-                f"MessageTooLarge: the body has {len(job.body)} bytes, and the setting "
-                f"max_body_bytes allows {max_body_bytes}.",
+                f"MessageTooLarge: the body has {size} bytes, and the setting max_body_bytes "
+                f"allows {max_body_bytes}.",
             )
         try:
             job.payload = decode(job.body, headers.get(wire.CONTENT_TYPE))
@@ -30,3 +32,17 @@ def validating(decode: Decoder, max_body_bytes: int, inner: Step) -> Step:
         return await inner(job)
 
     return step
+
+
+def _expired(text: str, clock: Clock) -> bool:
+    expires = wire.parse_time(text)
+    return expires is not None and expires.timestamp() < clock.now()
+
+
+def _unsupported(features: str) -> str:
+    if features == wire.FEATURE_BLOB:
+        return "Unsupported: the body is in a blob store. Set blob_store, then redrive it."
+    return (
+        f"Unsupported: the message needs {features!r}, which this version of unibus does not "
+        "have. Upgrade the worker, then redrive it."
+    )

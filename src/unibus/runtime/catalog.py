@@ -91,7 +91,8 @@ class Catalog:
         foreign = self._config.resource(wanted.name) is not None
         # Someone else's unordered topic can have any number of partitions.
         same_partitions = wanted.partitions == found.partitions or (foreign and not found.ordered)
-        if wanted.ordered != found.ordered or not same_partitions:
+        same_durability = wanted.durable == found.durable or foreign
+        if not (wanted.ordered == found.ordered and same_partitions and same_durability):
             raise TopicMismatch(
                 f'Topic "{wanted.name}" has {_shape(wanted)} here, but {_shape(found)} on the '
                 "broker. Make them agree, use a new name, or delete the topic."
@@ -111,4 +112,4 @@ class Catalog:
 
 
 def _shape(topic: TopicSpec) -> str:
-    return f"ordered={topic.ordered}, partitions={topic.partitions}"
+    return f"ordered={topic.ordered}, partitions={topic.partitions}, durable={topic.durable}"

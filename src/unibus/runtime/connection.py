@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unibus import wire
 from unibus.backends import Backend
-from unibus.driver import GroupSpec, TopicSpec
+from unibus.driver import GroupSpec, Rewindable, TopicSpec
+from unibus.errors import ConfigError
+from unibus.runtime.blobs import Blobs
 from unibus.runtime.catalog import Catalog
 from unibus.runtime.link import Link
 from unibus.runtime.publisher import Publisher
+from unibus.runtime.requests import Requests
 from unibus.runtime.shelves import Shelves
 from unibus.runtime.tasks import end, spawn, together
 from unibus.runtime.trials import Gate
@@ -20,7 +24,7 @@ from unibus.runtime.worker import Worker
 from unibus.settings import Settings
 from unibus.subscription import Subscription
 from unibus.telemetry import Telemetry
-from unibus.topic import Topic
+from unibus.topic import Topic, reply_topic
 
 
 def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings) -> GroupSpec:
@@ -31,6 +35,7 @@ def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings)
         subscription.lease,
         settings.dead_letter_retention,
         temporary=subscription.group is None,
+        start=subscription.start,
     )
 
 
@@ -43,7 +48,9 @@ class Connection:
         self.telemetry = telemetry
         self.link = Link(backend, settings.connect_timeout)
         self.catalog = Catalog(self.link)
-        self.publisher = Publisher(self.link, self.catalog, telemetry, settings)
+        self.blobs = Blobs(settings.blob_store, settings) if settings.blob_store else None
+        self.publisher = Publisher(self.link, self.catalog, telemetry, self.blobs, settings)
+        self.requests = Requests(self)
         self.shelves = Shelves(self.link)
         self.loop = asyncio.get_running_loop()
         self.pid = os.getpid()
@@ -57,10 +64,13 @@ class Connection:
 
     async def close(self) -> None:
         try:
+            await self.requests.close()
             await self.publisher.close()
         finally:
             await end([self._sdk_watcher])
             await self.link.close()
+            if self.blobs is not None:
+                await self.blobs.close()
 
     async def declare(
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
@@ -72,6 +82,13 @@ class Connection:
             name = subscription.topic_name
             async with few_at_once:
                 topic = await self.catalog.topic(topics.get(name, name))
+                if subscription.at_most_once and topic.ordered:
+                    raise ConfigError(
+                        f'Topic "{name}" is ordered, which an at-most-once group cannot honour: '
+                        "an early acknowledgement lets the next message of its key go."
+                    )
+                if subscription.responds:
+                    await self.catalog.topic(reply_topic(name))
                 group = group_spec(topic, subscription, self.settings)
                 if not group.temporary and (name, group.name) not in self._declared:
                     await self.catalog.declare(group)
@@ -117,14 +134,30 @@ class Connection:
         if group is not None:
             await self.link.call(lambda: transport.delete_group(topic, group))
             return
-        try:
-            await self.link.call(lambda: transport.delete_topic(topic))
-        finally:
-            self.catalog.forget(topic)
+        await self.requests.forget([topic])
+        replies = reply_topic(topic).name
+        has_replies = await self.link.call(lambda: transport.describe(replies))
+        for name in (replies, topic) if has_replies else (topic,):
+            try:
+                await self.link.call(functools.partial(transport.delete_topic, name))
+            finally:
+                self.catalog.forget(name)
+
+    async def rewind(self, topic: str, group: str, since: float) -> None:
+        self.link.backend.require(
+            f'Group "{group}" on "{topic}" asks for a replay', lambda has: has.replay
+        )
+        spec, transport = await self.group(topic, group), self.link.transport
+        assert isinstance(transport, Rewindable)
+        # Once, and with no deadline: some brokers copy the messages, which takes its time.
+        await self.link.once(lambda: transport.rewind(spec, since), timeout=None)
 
     async def problems(self) -> dict[str, str]:
         """What is not healthy, and why."""
         workers = list(self.workers)
         reasons = await together([self.link.probe(), *(worker.problem() for worker in workers)])
         labels = ["connection", *(worker.subscription.label for worker in workers)]
+        if self.blobs is not None:
+            labels.append("blob store")
+            reasons.append(self.blobs.trouble.reason)
         return {label: reason for label, reason in zip(labels, reasons, strict=True) if reason}

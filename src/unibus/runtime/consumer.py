@@ -44,7 +44,8 @@ class Consumer:
         self.group = group
         self.settings = connection.settings
         self.pipeline = pipeline
-        self.window = subscription.concurrency + subscription.prefetch
+        self.window = subscription.slots + subscription.prefetch
+        self._slots = subscription.slots
         self.jobs: dict[Job, None] = {}
         self.running = 0
         self._clock = connection.clock
@@ -80,13 +81,20 @@ class Consumer:
 
     def admit(self, session: Session, deliveries: Sequence[Delivery]) -> None:
         jobs = [Job(self, session, delivery) for delivery in deliveries]
+        accepts, leased = self.subscription.accepts, not self.subscription.at_most_once
         for job in jobs:
-            self.jobs[job] = session.jobs[job] = None
-            job.delivery.watcher = job.changed
-            if self._lanes is None or self._lanes.join(job):
+            self.jobs[job] = None
+            if leased:
+                session.jobs[job] = None
+                job.delivery.watcher = job.changed
+            if accepts is not None and not accepts(job.headers):
+                self._count(job, True)
+                self._settle(job, ack=True)
+            elif self._lanes is None or self._lanes.join(job):
                 self._schedule(job)
+        unwelcome = leased and (session.error is not None or self._stopping)
         for job in jobs:
-            if job.delivery.lost or job.delivery.recalled or session.error or self._stopping:
+            if unwelcome or job.delivery.lost or (job.delivery.recalled and leased):
                 self.abandon(job)
         self._start_ready()
 
@@ -101,7 +109,7 @@ class Consumer:
             self._queue(job)
 
     def _queue(self, job: Job) -> None:
-        if job.delivery.count >= self._suspect_count and not self.group.temporary:
+        if job.delivery.count >= self._suspect_count and self.subscription.keeps_failures:
             self._start(job, Phase.WAITING, self._try_alone)
         else:
             job.phase, job.task = Phase.QUEUED, None
@@ -115,7 +123,7 @@ class Consumer:
             self._has_room.set()
 
     def _start_ready(self) -> None:
-        ready, gate, slots = self._ready, self._gate, self.subscription.concurrency
+        ready, gate, slots = self._ready, self._gate, self._slots
         while ready and self.running < slots and not gate.shut:
             job = ready.popleft()
             if job.phase is Phase.QUEUED:
@@ -213,7 +221,7 @@ class Consumer:
 
     async def _bury(self, job: Job, dead: Dead) -> None:
         job.phase = Phase.FORWARDING
-        if not self.group.temporary:
+        if self.subscription.keeps_failures:
             await self.forwarder.bury(job, dead)
         self.forwarder.log_death(job, dead)
         self._telemetry.died(job, dead)
@@ -257,7 +265,7 @@ class Consumer:
 
     def _release_would_accuse(self, job: Job) -> bool:
         # Brokers count a release as a delivery, so a few deploys would make a message a suspect.
-        held = job.session.error is None and not job.delivery.lost
+        held = job in job.session.jobs and job.session.error is None and not job.delivery.lost
         nearly_suspect = job.delivery.count >= max(2, self._suspect_count - 1)
         return held and nearly_suspect and not self._waits_in_place
 
@@ -276,7 +284,8 @@ class Consumer:
         """Forget a job whose delivery is settled or lost."""
         if job not in self.jobs:
             return
-        del self.jobs[job], job.session.jobs[job]
+        del self.jobs[job]
+        job.session.jobs.pop(job, None)
         job.delivery.watcher = job.task = None
         self._count(job, False)
         if job.lane is not None and self._lanes is not None:
@@ -300,7 +309,8 @@ class Consumer:
         """Hand back every job that has not begun, and any that comes."""
         self._stopping = True
         for job in list(self.jobs):
-            if job.phase <= Phase.WAITING:
+            # An at-most-once message is acknowledged already, so this is its only chance.
+            if job.phase <= Phase.WAITING and job in job.session.jobs:
                 self.abandon(job)
 
     async def drained(self) -> None:

@@ -10,6 +10,7 @@ from unibus.driver import Clock, Destination, Envelope, GroupSpec, Shelf
 from unibus.middleware.outcome import Dead, Park
 from unibus.runtime.job import Job
 from unibus.runtime.publisher import Publisher
+from unibus.runtime.sealing import reseal
 from unibus.runtime.trouble import Backoff, Trouble, log
 from unibus.values import describe_error, printable
 
@@ -34,8 +35,8 @@ class Forwarder:
         headers[wire.ATTEMPT] = str(attempt)
         if until is not None:
             headers[wire.NOT_BEFORE] = wire.format_time(until + 1e-6)
-        key = headers.get(wire.KEY)
-        copy = Envelope(job.delivery.body, headers, wire.new_id(), key, not_before=until)
+        copy = reseal(job.delivery.body, headers)
+        copy.not_before = until
         await self.send(self._group, copy)
 
     async def bury(self, job: Job, dead: Dead) -> None:
@@ -84,9 +85,10 @@ class Forwarder:
             )
 
     def log_death(self, job: Job, dead: Dead) -> None:
+        fate = "is dead-lettered" if job.owner.subscription.keeps_failures else "is dropped"
         log.error(
             "%s: message %r %s on attempt %d. %s",
-            *(self._label, job.id, "was dropped" if self._group.temporary else "is dead-lettered"),
+            *(self._label, job.id, fate),
             *(job.attempt, printable(dead.error[:_MAX_LOGGED])),
             extra=job.log_fields(),
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unibus import wire
@@ -43,8 +43,10 @@ class Job:
     """This worker has given it up, and its outcome will be ignored."""
     detached = False
     """Its handler is not waited for any longer, even if it is a thread."""
-    duplicate = False
+    dropped: str | None = None
+    """Why it is done without its handler: "duplicate" or "expired"."""
     payload: Any = None
+    result: Any = None
     trace: dict[str, str] | None = None
     """The trace context for its copies, if it came without one."""
     attempt = 1
@@ -78,6 +80,7 @@ class Job:
                 topic=subscription.topic_name,
                 group=subscription.group,
                 key=headers.get(wire.KEY),
+                route=headers.get(wire.ROUTE),
                 headers=wire.user_headers(headers),
                 body=self.body,
                 source=headers.get(wire.SOURCE, ""),
@@ -86,6 +89,9 @@ class Job:
                 lost=self.abandoned,
             )
         return self._message
+
+    def messages(self) -> Sequence[Message[Any]]:
+        return (self.message(),)
 
     def argument(self, wants_message: bool) -> Any:
         """What the handler gets. Middleware may have replaced the message's payload."""

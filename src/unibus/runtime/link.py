@@ -84,7 +84,9 @@ class Link:
         self._suspect.set()
         return BrokerError(text).with_traceback(error.__traceback__)
 
-    async def once(self, call: Callable[[], Awaitable[T]], timeout: float = OPERATION_TIMEOUT) -> T:
+    async def once(
+        self, call: Callable[[], Awaitable[T]], timeout: float | None = OPERATION_TIMEOUT
+    ) -> T:
         """Call the adapter once. Raises only `UnibusError`."""
         try:
             async with asyncio.timeout(timeout) as timer:

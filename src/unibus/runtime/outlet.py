@@ -24,8 +24,9 @@ from unibus.runtime.link import Link
 from unibus.runtime.tasks import end, spawn
 from unibus.runtime.trouble import Backoff
 
-_FINAL = (PublishRefused, AccessDenied, TopicMismatch, ConfigError, Unsupported)
-_NOT_STORED = (*_FINAL, Busy, NotFound)
+_REFUSED = (PublishRefused, AccessDenied, TopicMismatch, ConfigError, Unsupported)
+_NOT_STORED = (*_REFUSED, Busy, NotFound)
+_FINAL = (*_REFUSED, PublishUnknown)
 
 # While the broker confirms nothing, publishes beyond these are refused at once.
 MAX_WAITING = 10_000

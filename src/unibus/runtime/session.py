@@ -50,7 +50,7 @@ class Session:
 
     def settle(self, job: Job, *, ack: bool) -> None:
         """Acknowledge or release a job's delivery, and then retire the job."""
-        if self.error is not None or job.delivery.lost:
+        if self.error is not None or job.delivery.lost or job not in self.jobs:
             self._consumer.retire(job)
             return
         (self._acks if ack else self._releases).append(job)
@@ -113,10 +113,18 @@ class Session:
         consumer = self._consumer
         while True:
             deliveries = await self._receiver.receive(await consumer.room())
-            if deliveries:
-                consumer.admit(self, deliveries)
-            else:
+            if not deliveries:
                 await asyncio.sleep(0)
+                continue
+            if consumer.subscription.at_most_once:
+                await self._link.once(functools.partial(self._ack_first, deliveries))
+            consumer.admit(self, deliveries)
+
+    async def _ack_first(self, deliveries: Sequence[Delivery]) -> None:
+        size = self._link.capabilities.max_batch
+        for start in range(0, len(deliveries), size):
+            await self._receiver.ack(deliveries[start : start + size])
+        await self._receiver.flush()
 
     async def _settle(self) -> None:
         capabilities, ordered = self._link.capabilities, self._consumer.group.topic.ordered

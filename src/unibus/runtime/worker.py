@@ -5,12 +5,16 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
+from unibus.batch import Batch
 from unibus.driver import GroupSpec, Receiver, Stats
 from unibus.errors import Disconnected, UnibusError
 from unibus.middleware.base import overriding
+from unibus.middleware.batching import Batcher
+from unibus.middleware.blob import fetching
 from unibus.middleware.dedup import Deduplicator
 from unibus.middleware.handler import calling
 from unibus.middleware.outcome import Step
+from unibus.middleware.replying import replying
 from unibus.middleware.retry import retrying
 from unibus.middleware.tracing import observing
 from unibus.middleware.user import wrapping
@@ -22,7 +26,7 @@ from unibus.runtime.threads import Threads
 from unibus.runtime.trials import Gate
 from unibus.runtime.trouble import Backoff, Trouble
 from unibus.subscription import Subscription
-from unibus.topic import Topic
+from unibus.topic import Topic, reply_topic
 
 if TYPE_CHECKING:
     from unibus.runtime.connection import Connection
@@ -47,6 +51,7 @@ class Worker:
         self._connection = connection
         self._link = connection.link
         self._threads = Threads(f"unibus {subscription.label}")
+        self._batcher: Batcher | None = None
         self._dedup = None
         if (dedup := subscription.dedup) is not None:
             store, namespace = dedup._store(), connection.settings.namespace
@@ -60,13 +65,24 @@ class Worker:
     def _compose(self, topic: Topic[Any]) -> Step:
         """From the outside in: tracing, retry, validation, dedup, the user's own, the handler."""
         subscription, connection = self.subscription, self._connection
-        step = calling(subscription, self._threads)
+        clock = connection.clock
+        call = calling(subscription, self._threads)
         for middleware in reversed(overriding(subscription.middleware, "handle")):
-            step = wrapping(middleware, step)
+            call = wrapping(middleware, call)
+        step: Step = call
+        if subscription.handler.wants is Batch:
+            self._batcher = Batcher(subscription, connection.telemetry, call)
+            step = self._batcher.step
         if self._dedup is not None:
             step = self._dedup.wrap(step)
-        step = validating(subscription.decoder(topic), connection.settings.max_body_bytes, step)
-        step = retrying(subscription.retry, connection.clock, step)
+        step = validating(
+            subscription.decoder(topic), connection.settings.max_body_bytes, clock, step
+        )
+        if connection.blobs is not None:
+            step = fetching(connection.blobs, clock, step)
+        step = retrying(subscription.retry, clock, step)
+        if subscription.responds:
+            step = replying(connection.publisher, reply_topic(topic.name), step)
         return observing(connection.telemetry, subscription, step)
 
     async def start(self) -> None:
@@ -85,6 +101,8 @@ class Worker:
         """Stop fetching, finish what runs within `grace`, and hand back the rest."""
         try:
             self.consumer.stop_starting()
+            if self._batcher is not None:
+                self._batcher.hurry()
             async with asyncio.timeout(grace):
                 await end([self._supervisor], 10.0)
                 if self._session is not None:
@@ -95,6 +113,8 @@ class Worker:
         finally:
             await end([self._supervisor])
             await self.consumer.abort()
+            if self._batcher is not None:
+                await self._batcher.close()
             if self._session is not None:
                 await self._session.close()
             await end(self._keepers)

@@ -116,6 +116,20 @@ class Telemetry:
         propagate.inject(headers, trace.set_span_in_context(span, parent))
         return span
 
+    def batch(
+        self, subscription: Subscription, members: Sequence[trace.SpanContext]
+    ) -> contextlib.AbstractContextManager[object]:
+        """A span for one call of a batch handler, linked to the span of each message in it."""
+        if not self.tracing:
+            return contextlib.nullcontext()
+        topic = subscription.topic_name
+        attributes = self.attributes(topic, subscription.group, "process")
+        attributes[names.BATCH_COUNT] = len(members)
+        links = [Link(member) for member in members[:_MAX_LINKS]]
+        return self.tracer.start_as_current_span(
+            f"process {topic}", None, SpanKind.CONSUMER, attributes, links
+        )
+
     def died(self, job: Job, dead: Dead) -> None:
         """Record a dead letter that the broker has confirmed."""
         if not self.on:

@@ -29,6 +29,7 @@ LATENCY = "unibus.latency"
 RETRIES = "unibus.retries"
 DEAD_LETTERS = "unibus.dead_letters"
 DUPLICATES = "unibus.duplicates"
+EXPIRED = "unibus.expired"
 IN_FLIGHT = "unibus.in_flight"
 
 DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)

@@ -27,6 +27,7 @@ class Instruments:
         self.retries = counter(names.RETRIES, description="Failed attempts that will be retried.")
         self.dead = counter(names.DEAD_LETTERS, description="Messages put in the dead letters.")
         self.duplicates = counter(names.DUPLICATES, description="Duplicates that were dropped.")
+        self.expired = counter(names.EXPIRED, description="Messages dropped past their ttl.")
         self.sending = histogram(names.OPERATION_DURATION, description="Time that a publish took.")
         self.processing = histogram(
             names.PROCESS_DURATION, description="Time that an attempt took."

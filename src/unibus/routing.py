@@ -1,0 +1,85 @@
+"""Which of a topic's messages a group wants."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+from unibus import wire
+from unibus.errors import ConfigError, InvalidMessage
+
+MAX_ROUTE = 128
+_WORD = r"[A-Za-z0-9_-]+"
+_ROUTE = re.compile(rf"{_WORD}(\.{_WORD})*")
+_PATTERN = re.compile(rf"({_WORD}|[*#])(\.({_WORD}|[*#]))*")
+
+Filter: TypeAlias = Callable[[Mapping[str, str]], bool]
+"""Takes a message's headers, as they are on the wire."""
+
+
+def is_route(route: object) -> bool:
+    return isinstance(route, str) and len(route) <= MAX_ROUTE and bool(_ROUTE.fullmatch(route))
+
+
+def checked_route(route: str) -> str:
+    if not is_route(route):
+        raise InvalidMessage(
+            f'The route {route!r} must be dot-separated words of ASCII letters, digits, "_" and '
+            f'"-", at most {MAX_ROUTE} characters in all.'
+        )
+    return route
+
+
+def filter_for(
+    route: str | Iterable[str] | None, where: Mapping[str, str | Iterable[str]] | None
+) -> Filter | None:
+    """A test for any of the route patterns and all of the headers, or None if all will do."""
+    if route is None and not where:
+        return None
+    patterns = None if route is None else [_words(p) for p in _texts(route, "route")]
+    if not isinstance(where or {}, Mapping):
+        raise ConfigError("where must map header names to values.")
+    wanted = {name: set(_texts(value, f"where[{name!r}]")) for name, value in (where or {}).items()}
+
+    def accepts(headers: Mapping[str, str]) -> bool:
+        # A retry or a redrive was accepted once. It is owed to the group, whatever its filter now.
+        if wire.ATTEMPT in headers or wire.REDRIVE in headers:
+            return True
+        if patterns is not None:
+            words = headers[wire.ROUTE].split(".") if headers.get(wire.ROUTE) else []
+            if not any(_matches(pattern, words) for pattern in patterns):
+                return False
+        user = wire.user_headers(headers) if wanted else {}
+        return all(user.get(name) in values for name, values in wanted.items())
+
+    return accepts
+
+
+def _texts(value: object, what: str) -> list[str]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    texts = [item for item in items if isinstance(item, str)]
+    if not texts or len(texts) < len(items):
+        raise ConfigError(f"{what} must be text or a list of texts, not {value!r}.")
+    return texts
+
+
+def _words(pattern: str) -> list[str]:
+    if not _PATTERN.fullmatch(pattern):
+        raise ConfigError(
+            f'The route pattern {pattern!r} must be dot-separated words, "*" for any one word '
+            'and "#" for any number of words.'
+        )
+    return pattern.split(".")
+
+
+def _matches(pattern: list[str], words: list[str]) -> bool:
+    reached = {0}  # How many of the words the pattern so far can have used up.
+    for part in pattern:
+        if part == "#":
+            reached = set(range(min(reached), len(words) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(words) and part in ("*", words[n])}
+        if not reached:
+            return False
+    return len(words) in reached
