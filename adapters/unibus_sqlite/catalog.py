@@ -8,11 +8,18 @@ from typing import NamedTuple
 from unibus.driver import GroupSpec, NotFound, TopicSpec
 from unibus_sqlite.schema import new_id
 
+PRIORITIES = 10
+
 
 class Topic(NamedTuple):
+    """A topic's row as it was read. Only `id` and `spec` hold beyond that transaction."""
+
     id: int
     spec: TopicSpec
-    keep: bool
+    history: int
+    written: int
+    horizon: int
+    cut: float
 
 
 class Group(NamedTuple):
@@ -22,20 +29,20 @@ class Group(NamedTuple):
 
     @property
     def lanes(self) -> range:
-        """The queues within the group: its partitions, or just one."""
+        """The queues within the group: its partitions, or its priorities."""
         spec = self.topic.spec
-        return range(spec.partitions if spec.ordered else 1)
+        return range(spec.partitions if spec.ordered else PRIORITIES)
 
 
 def find_topic(db: Connection, namespace: str, name: str) -> Topic | None:
     row = db.execute(
-        "SELECT id, ordered, partitions, retention, keep FROM unibus_topics"
-        " WHERE namespace = ? AND name = ?",
+        "SELECT id, ordered, partitions, retention, durable, history, written, horizon, cut"
+        " FROM unibus_topics WHERE namespace = ? AND name = ?",
         (namespace, name),
     ).fetchone()
     if row is None:
         return None
-    return Topic(row[0], TopicSpec(name, bool(row[1]), row[2], row[3]), bool(row[4]))
+    return Topic(row[0], TopicSpec(name, bool(row[1]), row[2], row[3], bool(row[4])), *row[5:])
 
 
 def get_topic(db: Connection, namespace: str, name: str) -> Topic:
@@ -46,9 +53,17 @@ def get_topic(db: Connection, namespace: str, name: str) -> Topic:
 
 def add_topic(db: Connection, namespace: str, spec: TopicSpec) -> Topic:
     db.execute(
-        "INSERT INTO unibus_topics (id, namespace, name, ordered, partitions, retention)"
-        " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (namespace, name) DO NOTHING",
-        (new_id(), namespace, spec.name, spec.ordered, spec.partitions, spec.retention),
+        "INSERT INTO unibus_topics (id, namespace, name, ordered, partitions, retention, durable)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (namespace, name) DO NOTHING",
+        (
+            new_id(),
+            namespace,
+            spec.name,
+            spec.ordered,
+            spec.partitions,
+            spec.retention,
+            spec.durable,
+        ),
     )
     return get_topic(db, namespace, spec.name)
 
@@ -68,15 +83,14 @@ def get_group(db: Connection, namespace: str, spec: GroupSpec) -> Group:
     return group
 
 
-def add_group(db: Connection, namespace: str, spec: GroupSpec, expires: float | None) -> Group:
-    """Create a group at the end of its topic, unless it exists."""
+def add_group(
+    db: Connection, topic: Topic, name: str | None, cursor: int, expires: float | None
+) -> int:
     db.execute(
-        "INSERT INTO unibus_groups (id, topic, name, cursor, expires)"
-        " VALUES (?, ?, ?, (SELECT coalesce(max(id), 0) FROM unibus_messages), ?)"
-        " ON CONFLICT (topic, name) DO UPDATE SET expires = excluded.expires",
-        (new_id(), get_topic(db, namespace, spec.topic.name).id, spec.name, expires),
+        "INSERT INTO unibus_groups (id, topic, name, cursor, expires) VALUES (?, ?, ?, ?, ?)",
+        (id := new_id(), topic.id, name, cursor, expires),
     )
-    return get_group(db, namespace, spec)
+    return id
 
 
 def retire_group(db: Connection, group: int) -> None:
@@ -84,13 +98,15 @@ def retire_group(db: Connection, group: int) -> None:
     db.execute("UPDATE unibus_groups SET name = NULL, expires = 0 WHERE id = ?", (group,))
 
 
-def retire_topic(db: Connection, topic: int) -> list[int]:
+def retire_topic(db: Connection, topic: Topic) -> list[int]:
     """Delete a topic, and retire and return its groups."""
-    groups = [id for (id,) in db.execute("SELECT id FROM unibus_groups WHERE topic = ?", (topic,))]
-    for group in groups:
+    # Clearing a group that is owed the whole log clears the history too.
+    add_group(db, topic, None, 0, 0)
+    rows = db.execute("SELECT id FROM unibus_groups WHERE topic = ?", (topic.id,)).fetchall()
+    for (group,) in rows:
         retire_group(db, group)
-    db.execute("DELETE FROM unibus_topics WHERE id = ?", (topic,))
-    return groups
+    db.execute("DELETE FROM unibus_topics WHERE id = ?", (topic.id,))
+    return [group for (group,) in rows]
 
 
 def missing(topic: str, group: str) -> NotFound:

@@ -13,26 +13,37 @@ from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
 from unibus.driver import Delivery, Envelope, Stats
-from unibus_sqlite.catalog import Group, Topic, missing
+from unibus_sqlite.catalog import PRIORITIES, Group, Topic, missing
 from unibus_sqlite.wire import decode_headers, encode
 
 # On an ordered topic, any number of the next messages may wait behind a key that is out.
 _LOOKAHEAD = 256
+_CATCH_UP = 2000
+# About what a row and its index entries take, so that empty messages fill a history too.
+_ROW_BYTES = 100
 
 _STORE = (
-    "INSERT INTO unibus_messages (topic, stored, expires, lane, key, headers, body)"
-    " VALUES (?, ?, ?, ?, ?, ?, ?)"
+    "INSERT INTO unibus_messages (topic, position, stored, expires, lane, key, headers, body)"
+    " VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 )
 _IDS = "(SELECT value FROM json_each(:ids))"
 _LANE_DUE = "(SELECT min(due) FROM unibus_entries WHERE grp = :grp AND lane = lanes.value)"
 
 
-def publish(db: Connection, topic: Topic, batch: Sequence[Envelope], now: float) -> None:
-    """Append to a topic's log, unless nobody could ever read it."""
-    owed = db.execute("SELECT 1 FROM unibus_groups WHERE topic = ? LIMIT 1", (topic.id,)).fetchone()
-    if owed or topic.keep:
-        expires = now + topic.spec.retention
-        db.executemany(_STORE, [(topic.id, now, expires, *_columns(topic, e)) for e in batch])
+def publish(db: Connection, topic: Topic, batch: Sequence[Envelope], now: float) -> int:
+    """Append to a topic's log, and return how many bytes have ever been written to it."""
+    rows, written, expires = [], topic.written, now + topic.spec.retention
+    for envelope in batch:
+        lane, key, headers, body = _columns(topic, envelope)
+        rows.append((topic.id, written, now, expires, lane, key, headers, body))
+        written += len(headers) + len(body) + _ROW_BYTES
+    db.executemany(_STORE, rows)
+    db.execute(
+        "UPDATE unibus_topics SET written = ?,"
+        " urgent = CASE WHEN ? THEN last_insert_rowid() ELSE urgent END WHERE id = ?",
+        (written, any(envelope.priority for envelope in batch), topic.id),
+    )
+    return written
 
 
 def enqueue(db: Connection, group: Group, batch: Sequence[Envelope], now: float) -> None:
@@ -41,19 +52,23 @@ def enqueue(db: Connection, group: Group, batch: Sequence[Envelope], now: float)
         due = max(now, envelope.not_before or now)
         lane, key, *content = _columns(group.topic, envelope)
         expires = due + group.topic.spec.retention
-        message = db.execute(_STORE, (None, now, expires, lane, key, *content)).lastrowid
+        message = db.execute(_STORE, (None, None, now, expires, lane, key, *content)).lastrowid
         db.execute(
             "INSERT INTO unibus_entries (grp, message, lane, key, due) VALUES (?, ?, ?, ?, ?)",
             (group.id, message, lane, key, due if key is None else None),
         )
         if key is not None:
             _promote(db, [(group.id, key)], now)
+    if any(envelope.priority for envelope in batch):
+        db.execute(
+            "UPDATE unibus_topics SET urgent = 0 WHERE id = ? AND urgent IS NULL", (group.topic.id,)
+        )
 
 
 def _columns(topic: Topic, envelope: Envelope) -> tuple[int, str | None, str, bytes]:
     headers = encode(envelope.headers)
     if not topic.spec.ordered:
-        return 0, None, headers, envelope.body
+        return min(max(envelope.priority, 0), PRIORITIES - 1), None, headers, envelope.body
     # The sender may remember a topic that has since been declared anew, with fewer partitions.
     return (envelope.partition or 0) % topic.spec.partitions, envelope.key, headers, envelope.body
 
@@ -70,6 +85,27 @@ def next_due(db: Connection, group: Group, lanes: str) -> float:
     if row is None:
         raise missing(group.topic.spec.name, group.name)
     return math.inf if row[0] is None else float(row[0])
+
+
+def newest_urgent(db: Connection, group: Group) -> int | None:
+    """An id that no message with a priority is beyond, or None if the topic never had one."""
+    row = db.execute("SELECT urgent FROM unibus_topics WHERE id = ?", (group.topic.id,)).fetchone()
+    return None if row is None else row[0]
+
+
+def catch_up(db: Connection, group: Group, message: int, now: float) -> bool:
+    """Move the cursor a step towards a message, and say whether it is there.
+
+    Priorities are compared among entries, so the backlog before an urgent message has to become
+    entries first. That is no extra work: each message would have become one anyway.
+    """
+    behind = "SELECT 1 FROM unibus_groups WHERE id = ? AND cursor < ?"
+    values = (group.id, message)
+    return not (
+        db.execute(behind, values).fetchone()
+        and _advance(db, group, _CATCH_UP, now)
+        and db.execute(behind, values).fetchone()
+    )
 
 
 def lease(
@@ -100,6 +136,8 @@ def lease(
         f" WHERE e.id IN {_IDS}",
         values,
     ).fetchall()
+    if not ordered and len(room) > 1:
+        rows.sort(key=lambda row: -row[2])
     if orphans := [row[0] for row in rows if row[3] is None]:
         # Somebody deleted the message by hand. Its entry would hold back its key for ever.
         finish(db, group.topic.id, encode(orphans), now)
@@ -120,18 +158,18 @@ def lease(
 def _due(
     db: Connection, group: Group, room: Mapping[int, int], limit: int, now: float
 ) -> list[int]:
-    lanes = list(room)
+    lanes, ordered = list(room), group.topic.spec.ordered
     if len(lanes) > 1:
         rows = db.execute(
             f"SELECT value, {_LANE_DUE} AS due FROM json_each(:lanes) AS lanes"
-            " WHERE due <= :now ORDER BY due LIMIT :limit",
+            f" WHERE due <= :now ORDER BY {'due' if ordered else 'value DESC'} LIMIT :limit",
             {"grp": group.id, "lanes": encode(lanes), "now": now, "limit": limit},
         )
         lanes = [lane for lane, _ in rows]
     ids: list[int] = []
     for index, lane in enumerate(lanes):
-        # Lanes share the limit, so that one of them cannot fill the worker.
-        share = math.ceil((limit - len(ids)) / (len(lanes) - index))
+        # Partitions share the limit, so that one of them cannot fill the worker.
+        share = math.ceil((limit - len(ids)) / (len(lanes) - index if ordered else 1))
         (found,) = db.execute(
             "SELECT json_group_array(id) FROM (SELECT id FROM unibus_entries"
             " WHERE grp = ? AND lane = ? AND due <= ? ORDER BY due, id LIMIT ?)",
@@ -220,11 +258,12 @@ def remove_entries(db: Connection, ids: str, now: float) -> None:
 
 
 def collect(db: Connection, topic: int, ids: str) -> None:
-    """Delete those of these messages that every cursor has passed and no entry refers to."""
+    """Delete those of these messages that are neither history nor owed to any group."""
     db.execute(
         f"DELETE FROM unibus_messages AS m WHERE id IN {_IDS}"
-        " AND (topic IS NULL OR id <= (SELECT min(cursor) FROM unibus_groups WHERE topic = :topic)"
-        "  AND NOT EXISTS (SELECT 1 FROM unibus_topics WHERE id = :topic AND keep))"
+        " AND (topic IS NULL"
+        "  OR id <= coalesce((SELECT horizon FROM unibus_topics WHERE id = :topic), id)"
+        "  AND id <= coalesce((SELECT min(cursor) FROM unibus_groups WHERE topic = :topic), id))"
         " AND NOT EXISTS (SELECT 1 FROM unibus_entries WHERE message = m.id)",
         {"ids": ids, "topic": topic},
     )

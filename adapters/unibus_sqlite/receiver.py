@@ -40,6 +40,7 @@ class SqliteReceiver(Receiver):
         self._lane_limit = max(window, 10)
         self._on_close = on_close
         self._waiter = Waiter(group)
+        self._urgent: int | None = None
         self._held: dict[int, Delivery] = {}
         # Set on the connection's thread, which finishes a lease even if `receive` was cancelled.
         self._unseen: list[Delivery] = []
@@ -78,10 +79,21 @@ class SqliteReceiver(Receiver):
         if due <= self._clock.now():
             # A lease need not outlive a power cut, since its holder does not.
             with self._file.transaction(db, sync=False):
-                now = self._clock.now()
-                taken = queue.lease(db, self._group, room, limit, new_id(), now, now + self.lease)
+                taken = self._lease(db, room, limit)
             self._unseen = taken
         return due
+
+    def _lease(self, db: Connection, room: dict[int, int], limit: int) -> list[Delivery]:
+        now = self._clock.now()
+        if not self._ordered:
+            # The aim stays put between steps, so that busy publishers cannot keep it out of reach.
+            self._urgent = self._urgent or queue.newest_urgent(db, self._group)
+            if self._urgent is None:
+                room = {0: limit}
+            elif not queue.catch_up(db, self._group, self._urgent, now):
+                return []
+            self._urgent = None
+        return queue.lease(db, self._group, room, limit, new_id(), now, now + self.lease)
 
     def _hand_over(self) -> list[Delivery]:
         deliveries, self._unseen = self._unseen, []

@@ -17,7 +17,12 @@ SCHEMA = SqliteSchema(
             ordered INTEGER NOT NULL,
             partitions INTEGER NOT NULL,
             retention REAL NOT NULL,
-            keep INTEGER NOT NULL DEFAULT 0
+            durable INTEGER NOT NULL,
+            history INTEGER NOT NULL DEFAULT 1048576,
+            written INTEGER NOT NULL DEFAULT 0,
+            horizon INTEGER NOT NULL DEFAULT 0,
+            cut REAL NOT NULL DEFAULT 0,
+            urgent INTEGER
         )""",
         "CREATE UNIQUE INDEX unibus_topics_name ON unibus_topics (namespace, name)",
         """CREATE TABLE unibus_groups (
@@ -33,6 +38,7 @@ SCHEMA = SqliteSchema(
         """CREATE TABLE unibus_messages (
             id INTEGER PRIMARY KEY AUTOINCREMENT,
             topic INTEGER,
+            position INTEGER,
             stored REAL NOT NULL,
             expires REAL NOT NULL,
             lane INTEGER NOT NULL,

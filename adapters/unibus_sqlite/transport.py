@@ -23,7 +23,7 @@ from unibus.driver import (
     Transport,
     UnibusError,
 )
-from unibus_sqlite import catalog, queue, upkeep
+from unibus_sqlite import catalog, history, queue, upkeep
 from unibus_sqlite.browser import SqliteBrowser, shelve
 from unibus_sqlite.receiver import SqliteReceiver
 from unibus_sqlite.schema import SCHEMA
@@ -48,6 +48,7 @@ class SqliteTransport(Transport):
         )
         self._namespace = config.namespace
         self._clock = config.clock
+        self._history = options.history_bytes if config.provision else None
         self._poller = Poller(self._file, config.clock, options.poll_interval)
         self._tasks: list[asyncio.Task[None]] = []
         self._temporary: set[int] = set()
@@ -105,13 +106,37 @@ class SqliteTransport(Transport):
         return None if found is None else found.spec
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        if (existing := await self.describe(topic.name)) is not None:
-            return existing
-        return (await self._file.write(catalog.add_topic, self._namespace, topic)).spec
+        def add(db: Connection) -> catalog.Topic:
+            return history.resize(db, catalog.add_topic(db, self._namespace, topic), self._history)
+
+        found = await self._file.read(catalog.find_topic, self._namespace, topic.name)
+        if found is None or self._history not in (None, found.history):
+            found = await self._file.write(add)
+        return found.spec
 
     async def declare_group(self, group: GroupSpec) -> None:
         if await self._find_group(group.topic.name, group.name) is None:
-            await self._file.write(catalog.add_group, self._namespace, group, None)
+            await self._file.write(self._add_group, group)
+
+    def _add_group(self, db: Connection, spec: GroupSpec) -> catalog.Group:
+        now = self._clock.now()
+        group = catalog.find_group(db, self._namespace, spec.topic.name, spec.name)
+        if group is None:
+            topic = catalog.get_topic(db, self._namespace, spec.topic.name)
+            cursor = history.cursor_at(db, topic, spec.start, now)
+            id = catalog.add_group(db, topic, spec.name, cursor, None)
+            group = catalog.Group(id, spec.name, topic)
+        if spec.temporary:
+            upkeep.renew(db, [group.id], now + TEMPORARY_LIFE)
+        return group
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        def rewind(db: Connection) -> int:
+            found = catalog.get_group(db, self._namespace, group)
+            history.rewind(db, found, since, self._clock.now())
+            return found.id
+
+        wake(await self._file.write(rewind))
 
     async def _find_group(self, topic: str, group: str) -> catalog.Group | None:
         return await self._file.read(catalog.find_group, self._namespace, topic, group)
@@ -124,7 +149,7 @@ class SqliteTransport(Transport):
 
     async def delete_topic(self, topic: str) -> None:
         if (found := await self._file.read(catalog.find_topic, self._namespace, topic)) is not None:
-            groups = await self._file.write(catalog.retire_topic, found.id)
+            groups = await self._file.write(catalog.retire_topic, found)
             wake(found.id)
             await upkeep.clear(self._file, groups)
 
@@ -137,7 +162,9 @@ class SqliteTransport(Transport):
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
     ) -> Sequence[UnibusError | None]:
-        if (readers := await self._file.write(self._store, destination, batch)) is not None:
+        sync = not isinstance(destination, TopicSpec) or destination.durable
+        readers = await self._file.write(self._store, destination, batch, sync=sync)
+        if readers is not None:
             wake(readers)
         return [None] * len(batch)
 
@@ -148,7 +175,8 @@ class SqliteTransport(Transport):
         now = self._clock.now()
         if isinstance(destination, TopicSpec):
             topic = catalog.get_topic(db, self._namespace, destination.name)
-            queue.publish(db, topic, batch, now)
+            topic = history.resize(db, topic, self._history)
+            history.trim(db, topic, queue.publish(db, topic, batch, now), len(batch))
             return topic.id
         if isinstance(destination, GroupSpec):
             group = catalog.get_group(db, self._namespace, destination)
@@ -160,8 +188,7 @@ class SqliteTransport(Transport):
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         if group.temporary:
-            expires = self._clock.now() + TEMPORARY_LIFE
-            found = await self._file.write(catalog.add_group, self._namespace, group, expires)
+            found = await self._file.write(self._add_group, group)
             self._temporary.add(found.id)
         else:
             found = await self._file.read(catalog.get_group, self._namespace, group)

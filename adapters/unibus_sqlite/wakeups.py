@@ -13,6 +13,10 @@ from unibus.driver import Clock, NotFound, SqliteFile, UnibusError
 from unibus_sqlite import queue
 from unibus_sqlite.catalog import Group
 
+# Waking the loop and the thread is the whole cost of idling, so a quiet file is polled less.
+_QUIET_POLLS = 100
+_QUIET_FACTOR = 5
+
 # By the id of a topic and of a group. Buses on other threads' event loops are in here too.
 _waiting: dict[int, set[Waiter]] = {}
 _lock = threading.Lock()
@@ -62,6 +66,7 @@ class Poller:
         self._waiters: set[Waiter] = set()
         self._needed = asyncio.Event()
         self._seen: object = None
+        self._unchanged = 0
 
     def add(self, waiter: Waiter) -> None:
         """Call this before looking for work, so that no change falls between the two."""
@@ -88,7 +93,8 @@ class Poller:
             if not self._waiters:
                 self._needed = asyncio.Event()
                 await self._needed.wait()
-            await asyncio.sleep(self._interval)
+            quiet = self._unchanged >= _QUIET_POLLS
+            await asyncio.sleep(self._interval * (_QUIET_FACTOR if quiet else 1))
             try:
                 changes = await self._file.read(self._look)
             except UnibusError:
@@ -104,6 +110,7 @@ class Poller:
         # data_version is read from shared memory, and tells of other connections' commits only.
         version = (db, db.execute("PRAGMA data_version").fetchone()[0], db.total_changes)
         if version == self._seen:
+            self._unchanged += 1
             return {}
         changes = {}
         for waiter in self._waiters.copy():
@@ -111,5 +118,5 @@ class Poller:
                 changes[waiter] = queue.next_due(db, waiter.group, waiter.lanes)
             except NotFound:
                 changes[waiter] = 0
-        self._seen = version
+        self._seen, self._unchanged = version, 0
         return changes

@@ -30,7 +30,7 @@ class Rig:
         config = Config(
             url=Url.parse(url or f"sqlite:///{self.path}"),
             namespace=namespace,
-            options=SqliteOptions(**{"synchronous": "normal", **options}),
+            options=SqliteOptions(**{"synchronous": "normal", "history_bytes": 0, **options}),
             provision=provision,
             clock=self.clock,
         )
@@ -47,11 +47,12 @@ class Rig:
         await transport.declare_group(group)
         return group
 
-    async def send(self, transport, destination, bodies, key=None, not_before=None):
+    async def send(self, transport, destination, bodies, key=None, not_before=None, priority=0):
         topic = getattr(destination, "topic", destination)
         partition = partition_for(key, topic.partitions) if key else None
         batch = [
-            Envelope(body, {}, uuid.uuid4().hex, key, partition, not_before) for body in bodies
+            Envelope(body, {}, uuid.uuid4().hex, key, partition, not_before, priority=priority)
+            for body in bodies
         ]
         assert await transport.send(destination, batch) == [None] * len(batch)
 

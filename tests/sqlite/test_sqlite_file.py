@@ -229,9 +229,20 @@ async def test_messages_are_synced_by_default(rig):
     assert rig.sql("PRAGMA journal_mode") == [("wal",)]
 
 
+async def test_a_transient_topic_skips_the_sync_but_its_retries_do_not(rig):
+    transport = await rig.open(synchronous="full")
+    group = await rig.group(transport, durable=False)
+    assert not (await transport.describe("t")).durable
+    statements = []
+    await transport._file.read(lambda db: db.set_trace_callback(statements.append))
+    for destination in (group.topic, group):
+        await rig.send(transport, destination, [b"x"])
+    assert [s.split()[-1] for s in statements if "synchronous" in s] == ["normal", "full"]
+
+
 async def test_format_1(rig):
     rig.clock.now = lambda: 1000.0
-    transport = await rig.open()
+    transport = await rig.open(history_bytes=None)
     group = await rig.group(transport, ordered=True, partitions=4, retention=60)
     envelope = Envelope(b"\0\xff", {"ce-id": "1", "Né": ""}, "token", "k", 3)
     for destination in (group.topic, Shelf(group)):
@@ -254,11 +265,16 @@ async def test_format_1(rig):
         "ordered": 1,
         "partitions": 4,
         "retention": 60,
-        "keep": 0,
+        "durable": 1,
+        "history": 2**20,
+        "written": 128,
+        "horizon": 0,
+        "cut": 0,
+        "urgent": None,
     }
     assert table("groups") == {"id": grp, "topic": topic, "name": "g", "cursor": 1, "expires": None}
     assert table("messages") == dict(
-        id=1, topic=topic, stored=1000, expires=1060, lane=3, key="k", **content
+        id=1, topic=topic, position=0, stored=1000, expires=1060, lane=3, key="k", **content
     )
     assert table("entries") == {
         "id": 1,
@@ -285,7 +301,7 @@ async def test_a_live_worker_restores_a_deleted_file(rig, pattern):
     async with asyncio.timeout(20), worker.running(), web:
         await web.publish("t", "before")
         assert await seen.get() == "before"
-        await rig.until(lambda: rig.rows("messages") == 0)
+        await rig.until(lambda: rig.rows("entries") == 0)
         for file in rig.path.parent.glob(pattern):
             file.unlink()
         while True:

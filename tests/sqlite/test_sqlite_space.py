@@ -31,14 +31,14 @@ async def test_a_message_is_stored_once_and_goes_with_its_last_group(rig):
 
 
 async def test_a_steady_flow_leaves_the_file_flat(rig):
-    transport = await rig.open()
+    transport = await rig.open(history_bytes=None)
     group = await rig.group(transport)
     receiver, pages = await transport.receiver(group, 100), []
-    for _ in range(40):
+    for _ in range(80):
         await rig.send(transport, group.topic, [b"x" * 500] * 100)
         await drain(rig, receiver, 100)
         pages.append(rig.sql("PRAGMA page_count")[0][0])
-    assert pages[-1] <= pages[4] + 2
+    assert pages[-1] <= pages[25] + 4 < 400
 
 
 async def test_deleting_a_group_frees_what_only_it_was_owed(rig):
@@ -85,17 +85,6 @@ async def test_retention_spares_a_message_that_is_being_handled(rig):
     assert [d.body for d in await receiver.receive(10)] == [b"young"]
 
 
-async def test_a_topic_marked_keep_holds_handled_messages_for_its_retention(rig):
-    transport = await rig.open()
-    group = await rig.group(transport)
-    rig.sql("UPDATE unibus_topics SET keep = 1")
-    await rig.send(transport, group.topic, [b"x"])
-    await drain(rig, await transport.receiver(group, 10), 1)
-    assert rig.rows("messages") == 1
-    rig.clock.ahead = 7 * DAY + 1
-    await rig.until(lambda: rig.rows("messages") == 0)
-
-
 async def test_a_temporary_group_ends_with_its_receiver_or_its_process(rig):
     alive, dead = await rig.open(), await rig.open()
     topic = (await rig.group(alive)).topic
@@ -128,12 +117,12 @@ async def test_an_idle_worker_takes_no_write_lock(rig):
     assert sum("json_each" in s for s in statements) <= 2
 
 
-async def exercise(rig, transport, plain, ordered):
+async def exercise(rig, transport, plain, ordered, priority=0):
     """Every path that a message can take."""
     for group, key in ((plain, None), (ordered, "free")):
         receiver = await transport.receiver(group, 10)
         await rig.send(transport, group, [b"copy"], key=key)
-        await rig.send(transport, group.topic, [b"x"], key=key)
+        await rig.send(transport, group.topic, [b"x"], key=key, priority=0 if key else priority)
         for _ in range(2):
             held = await receiver.receive(1)
             await receiver.extend(held)
@@ -149,8 +138,9 @@ async def test_no_statement_scans_a_table(rig):
     statements = []
     await transport._file.read(lambda db: db.set_trace_callback(statements.append))
     plain, ordered = await rig.group(transport), await rig.group(transport, "g", "o", ordered=True)
-    await exercise(rig, transport, plain, ordered)
+    await exercise(rig, transport, plain, ordered, priority=5)
     await transport.stats(plain)
+    await transport.rewind(plain, 0)
     for destination in (plain.topic, plain, Shelf(plain)):
         await rig.send(transport, destination, [b"old"])
     rig.clock.ahead = 15 * DAY
@@ -166,7 +156,7 @@ async def test_no_statement_scans_a_table(rig):
 
 async def steps(rig, name, size):
     """SQLite's instructions for `exercise`, beside `size` of everything that could slow it."""
-    transport = await rig.open(f"sqlite:///{rig.path.with_name(name)}")
+    transport = await rig.open(f"sqlite:///{rig.path.with_name(name)}", history_bytes=size * 51)
     for task in transport._tasks:
         task.cancel()
     plain = await rig.group(transport)
