@@ -1,0 +1,7 @@
+"""`python -m unibus`."""
+
+import sys
+
+from unibus.cli import main
+
+sys.exit(main())

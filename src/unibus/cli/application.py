@@ -1,0 +1,128 @@
+"""Finding the user's bus, or making one from the settings."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import typer
+
+from unibus import Bus, Topic, UnibusError
+from unibus.cli.output import CommandError, complain
+
+
+@dataclass(frozen=True)
+class Application:
+    bus: Bus
+    module: ModuleType
+
+    @property
+    def topics(self) -> dict[str, Topic[Any]]:
+        """The subscribed topics, and those named in the bus's module or in one that it imports."""
+        values = list(vars(self.module).values())
+        values += [v for m in values if type(m) is ModuleType for v in vars(m).values()]
+        # Not isinstance, which would wake lazy proxies.
+        found = {value.name: value for value in values if issubclass(type(value), Topic)}
+        return dict(sorted((found | self.bus._registry.topics).items()))
+
+    @property
+    def groups(self) -> list[tuple[str, str]]:
+        """The durable groups, as (topic, group)."""
+        return [(s.topic_name, s.group) for s in self.bus.subscriptions if s.group is not None]
+
+    def bare_bus(self, **overrides: Any) -> Bus:
+        """A bus with the same settings and no handlers, so opening it declares nothing."""
+        return Bus(**(self.bus._arguments | overrides))
+
+
+def operator_bus(app: str | None, url: str | None, namespace: str | None, **overrides: Any) -> Bus:
+    """A bus without handlers, for the commands that act on a broker."""
+    if app is not None:
+        return load(app, url, namespace).bare_bus(**overrides)
+    return Bus(url, namespace=namespace, **overrides)
+
+
+def load(reference: str, url: str | None, namespace: str | None) -> Application:
+    """As `find`, but what the module prints stays out of the data on standard output."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return find(reference, url, namespace)
+
+
+def find(reference: str, url: str | None, namespace: str | None) -> Application:
+    """Import MODULE:NAME from the current folder. `url` and `namespace` win over its own."""
+    # Before the import, for a bus that requires a URL and for any other that the module makes.
+    for variable, value in (("UNIBUS_URL", url), ("UNIBUS_NAMESPACE", namespace)):
+        if value is not None:
+            os.environ[variable] = value
+    where, colon, name = reference.strip().rpartition(":")
+    if not colon:
+        where, name = name, "bus"
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        raise CommandError(
+            f"Name the application as MODULE:NAME, such as app:bus, not {reference!r}."
+        )
+    module = _import(_module_name(where))
+    found: object = module
+    try:
+        for part in name.split("."):
+            found = getattr(found, part)
+    except AttributeError:
+        raise CommandError(f'The module "{where}" has no "{name}". {_buses(module)}') from None
+    if not isinstance(found, Bus):
+        raise CommandError(
+            f"{where}:{name} is a {type(found).__name__}, not a Bus. {_buses(module)}"
+        )
+    found._reconfigure(url=url, namespace=namespace)
+    return Application(found, module)
+
+
+def _module_name(where: str) -> str:
+    """The name to import, given that or a file's path. Makes it importable."""
+    folder = Path.cwd()
+    if where.endswith(".py") or "/" in where or os.sep in where:
+        path = Path(os.path.abspath(where.removesuffix(".py")))
+        root = path.parent
+        while (root / "__init__.py").exists() and root != root.parent:
+            root = root.parent
+        sys.path.insert(0, str(root))
+        where = ".".join(path.relative_to(root).parts)
+    if str(folder) not in sys.path[:2]:
+        sys.path.insert(0, str(folder))
+    if not all(where.split(".")):
+        raise CommandError(f"{where!r} is not the name of a module. Write it like shop.app:bus.")
+    return where
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise CommandError(
+                f'There is no module "{name}" in {Path.cwd()} or among the installed packages.'
+            ) from None
+        theirs = [f for f in traceback.extract_tb(error.__traceback__) if not _is_ours(f.filename)]
+        if isinstance(error, UnibusError) and theirs:
+            raise CommandError(
+                f"{theirs[-1].filename}, line {theirs[-1].lineno}: {error}"
+            ) from None
+        complain("".join(traceback.format_exception(error)).rstrip())
+        raise typer.Exit(1) from None
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith("<") or Path(filename).is_relative_to(Path(__file__).parents[1])
+
+
+def _buses(module: ModuleType) -> str:
+    names = [name for name, value in vars(module).items() if issubclass(type(value), Bus)]
+    if names:
+        return f"Did you mean {module.__name__}:{names[0]}?"
+    return f"There is no Bus in {getattr(module, '__file__', None) or module.__name__}."

@@ -1,0 +1,367 @@
+"""`unibus dlq`: look at a group's dead letters, and redrive, export or purge them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import AsyncIterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unibus import Bus, DeadLetter
+from unibus.cli.application import operator_bus
+from unibus.cli.causes import Causes, mentions
+from unibus.cli.options import FromApp, GroupName, Json, Namespace, TopicName, Url, Yes
+from unibus.cli.output import (
+    CommandError,
+    body_fields,
+    body_text,
+    cell,
+    complain,
+    confirm,
+    counted,
+    emit,
+    require_terminal,
+    say,
+    shortened,
+    span,
+    table,
+)
+from unibus.cli.signals import complete
+from unibus.values import seconds
+
+dlq = typer.Typer(help="List, show, export, redrive or purge a group's dead letters.")
+
+Ids = Annotated[
+    list[str] | None, typer.Argument(metavar="[ID]...", help="Only these message or entry ids.")
+]
+Error = Annotated[
+    str | None,
+    typer.Option("--error", metavar="TEXT", help="Only errors with this text; * is any text."),
+]
+Older = Annotated[
+    str | None, typer.Option(metavar="AGE", help="Only those that failed longer ago, such as 2h.")
+]
+Newer = Annotated[
+    str | None, typer.Option(metavar="AGE", help="Only those that failed since, such as 30m.")
+]
+Limit = Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="At most this many.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change nothing.")]
+
+
+class _Selection:
+    """The dead letters that a command line picks."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        topic: str,
+        group: str,
+        ids: Sequence[str] | None,
+        error: str | None,
+        older_than: str | None,
+        newer_than: str | None,
+    ) -> None:
+        # An unset shell variable must not widen a purge to everything.
+        if error is not None and not error.strip():
+            raise CommandError("--error is empty. Give it some text, or leave it out.")
+        self.bus, self.topic, self.group = bus, topic, group
+        self.letters = bus.dead_letters(topic, group)
+        self.label = f"{topic}/{group}"
+        self.ids = set(ids) if ids else None
+        self._error = error
+        self._least = None if older_than is None else seconds(older_than, "--older-than", zero=True)
+        self._most = None if newer_than is None else seconds(newer_than, "--newer-than")
+        self._now = datetime.now(UTC)
+        self._seen: set[str] = set()
+
+    def age(self, when: datetime) -> float:
+        return (self._now - when).total_seconds()
+
+    def __call__(self, entry: DeadLetter) -> bool:
+        if self.ids is not None:
+            if not (named := self.ids & {entry.id, entry.entry_id}):
+                return False
+            self._seen |= named
+        age = self.age(entry.failed_at)
+        return (
+            (self._error is None or mentions(entry.error, self._error))
+            and (self._least is None or age >= self._least)
+            and (self._most is None or age <= self._most)
+        )
+
+    async def __aiter__(self) -> AsyncIterator[DeadLetter]:
+        async for entry in self.letters:
+            if self(entry):
+                yield entry
+
+    def first(self, limit: int) -> list[DeadLetter]:
+        """Up to `limit` entries, oldest first. Says so if there are more."""
+
+        async def read() -> list[DeadLetter]:
+            async with self.bus:
+                return await self.letters.list(limit + 1, where=self)
+
+        entries = complete(read())
+        if len(entries) > limit:
+            complain(f"There are more than these {limit}. Raise --limit, or use dlq export.")
+            self._seen |= self.ids or set()  # The rest may be further on.
+        return sorted(entries[:limit], key=lambda entry: entry.failed_at)
+
+    def survey(self) -> tuple[set[str], Causes]:
+        """The entry ids of all that are picked, and their causes."""
+        entry_ids, causes = set(), Causes()
+
+        def note(entry: DeadLetter) -> bool:
+            if self(entry):
+                entry_ids.add(entry.entry_id)
+                causes.add(entry)
+            return False
+
+        async def read() -> None:
+            async with self.bus:
+                await self.letters.list(where=note)
+
+        complete(read())
+        return entry_ids, causes
+
+    def require_ids(self) -> None:
+        """After a whole pass, fail if an id that was asked for is not there."""
+        if missing := sorted((self.ids or set()) - self._seen):
+            names = ", ".join(map(repr, missing))
+            raise CommandError(f"{self.label} has no dead letter with the id {names}.")
+
+    def say_none(self) -> None:
+        filtered = any(each is not None for each in (self._error, self._least, self._most))
+        say(f"{self.label} has no dead letters{' that match' if filtered else ''}.")
+
+    def report(self, done: str, count: int, *, dry_run: bool, as_json: bool) -> None:
+        if as_json:
+            emit({"topic": self.topic, "group": self.group, "count": count, "dry_run": dry_run})
+        else:
+            say(f"{done} {counted(count, 'dead letter')} of {self.label}.")
+        self.require_ids()
+
+    def rehearse(self, verb: str, as_json: bool) -> None:
+        entry_ids, causes = self.survey()
+        if entry_ids and not as_json:
+            self.print_causes(causes)
+        self.report(f"Would {verb}", len(entry_ids), dry_run=True, as_json=as_json)
+
+    def print_causes(self, causes: Causes) -> None:
+        rows = [
+            (c.count, *(span(self.age(t)) for t in (c.first_failed_at, c.last_failed_at)), c.text)
+            for c in causes.commonest_first()
+        ]
+        table(("COUNT", "OLDEST", "NEWEST", "CAUSE"), rows)
+
+
+def _record(entry: DeadLetter) -> dict[str, object]:
+    return dataclasses.asdict(entry) | body_fields(entry.body)
+
+
+@dlq.command("list")
+def list_(
+    topic: TopicName,
+    group: GroupName,
+    error: Error = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    by_cause: Annotated[
+        bool, typer.Option("--by-cause", help="Count all of them by their error.")
+    ] = False,
+    limit: Limit = 100,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """List dead letters, one on a line. Takes none away."""
+    bus = operator_bus(app, url, namespace)
+    chosen = _Selection(bus, topic, group, None, error, older_than, newer_than)
+    if by_cause:
+        entry_ids, causes = chosen.survey()
+        if as_json:
+            for cause in causes.commonest_first():
+                emit({"cause": cause.text} | {n: v for n, v in vars(cause).items() if n != "words"})
+        elif entry_ids:
+            chosen.print_causes(causes)
+        else:
+            chosen.say_none()
+        return
+    entries = chosen.first(limit)
+    if as_json:
+        for entry in entries:
+            emit(_record(entry))
+    elif entries:
+        rows = [
+            (e.id, e.key or "-", span(chosen.age(e.failed_at)), e.attempts, shortened(e.error, 120))
+            for e in entries
+        ]
+        table(("ID", "KEY", "AGE", "ATTEMPTS", "ERROR"), rows)
+    else:
+        chosen.say_none()
+
+
+@dlq.command()
+def show(
+    topic: TopicName,
+    group: GroupName,
+    ids: Ids = None,
+    error: Error = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    limit: Limit = 10,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Show dead letters in full: headers, body and traceback."""
+    bus = operator_bus(app, url, namespace)
+    chosen = _Selection(bus, topic, group, ids, error, older_than, newer_than)
+    entries = chosen.first(max(limit, len(ids or ())))
+    for entry in entries:
+        if as_json:
+            emit(_record(entry))
+            continue
+        for name in ("id", "entry_id", "key", "failed_at", "attempts", "trace_id", "error"):
+            say(f"{name + ':':<11}{cell(getattr(entry, name))}")
+        sections = {
+            "headers": "\n".join(f"{cell(n)}: {cell(v)}" for n, v in entry.headers.items()),
+            f"body ({counted(len(entry.body), 'byte')})": body_text(entry.body),
+            "traceback": "" if entry.traceback == entry.error else entry.traceback.rstrip(),
+        }
+        for title, text in sections.items():
+            if text or title.startswith("body"):
+                say(f"{title}:")
+                say(text, indent="  ")
+        say()
+    chosen.require_ids()
+    if not (entries or as_json):
+        chosen.say_none()
+
+
+@dlq.command()
+def export(
+    topic: TopicName,
+    group: GroupName,
+    ids: Ids = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A new file, not standard output."),
+    ] = None,
+    error: Error = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Implied.")] = True,
+) -> None:
+    """Write dead letters as JSON Lines, with their exact bodies. Takes none away."""
+    bus = operator_bus(app, url, namespace)
+    chosen = _Selection(bus, topic, group, ids, error, older_than, newer_than)
+    path = None if output == Path("-") else output
+
+    async def write() -> int:
+        total = 0
+        async with bus:
+            with contextlib.ExitStack() as stack:
+                # Never over an earlier export, which after a purge is the only copy.
+                stream = stack.enter_context(path.open("x", encoding="ascii")) if path else None
+                try:
+                    async for entry in chosen:
+                        emit(_record(entry), stream)
+                        total += 1
+                    if stream is not None:
+                        stream.flush()
+                        os.fsync(stream.fileno())
+                except BaseException:
+                    if path is not None:
+                        path.unlink()
+                    raise
+        return total
+
+    try:
+        total = complete(write())
+    except BrokenPipeError:
+        raise
+    except OSError as fault:
+        raise CommandError(f"Cannot write {path or 'the export'}: {fault.strerror}.") from None
+    complain(f"Exported {counted(total, 'dead letter')} of {chosen.label}.")
+    chosen.require_ids()
+
+
+@dlq.command()
+def redrive(
+    topic: TopicName,
+    group: GroupName,
+    ids: Ids = None,
+    error: Error = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    rate: Annotated[
+        float | None, typer.Option(metavar="N", help="At most this many messages a second.")
+    ] = None,
+    dry_run: DryRun = False,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Send dead letters to their group again, with fresh attempts."""
+    bus = operator_bus(app, url, namespace)
+    chosen = _Selection(bus, topic, group, ids, error, older_than, newer_than)
+    if dry_run:
+        chosen.rehearse("redrive", as_json)
+        return
+
+    async def send() -> int:
+        async with bus:
+            return await chosen.letters.redrive(chosen.ids, where=chosen, rate=rate)
+
+    chosen.report("Redrove", complete(send()), dry_run=False, as_json=as_json)
+
+
+@dlq.command()
+def purge(
+    topic: TopicName,
+    group: GroupName,
+    ids: Ids = None,
+    error: Error = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Delete dead letters for good. Asks first."""
+    bus = operator_bus(app, url, namespace)
+    chosen = _Selection(bus, topic, group, ids, error, older_than, newer_than)
+    if dry_run:
+        chosen.rehearse("purge", as_json)
+        return
+    doomed = chosen.ids
+    if not yes:
+        require_terminal("A purge")
+        # The answer covers the entries that were counted, not any that arrive meanwhile.
+        doomed, _ = chosen.survey()
+        if doomed:
+            confirm(
+                f"Delete {counted(len(doomed), 'dead letter')} of {chosen.label} on {bus.url}, "
+                f"namespace {bus.namespace}, for good?"
+            )
+
+    async def remove() -> int:
+        async with bus:
+            return await chosen.letters.purge(doomed, where=chosen)
+
+    chosen.report("Purged", complete(remove()), dry_run=False, as_json=as_json)

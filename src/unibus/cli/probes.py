@@ -1,0 +1,72 @@
+"""Liveness and readiness over HTTP.
+
+Served on the worker's own event loop, so a loop that is stuck fails both.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+from typing import Literal
+
+from unibus import Bus
+from unibus.cli.output import CommandError
+from unibus.runtime.tasks import end, spawn
+
+_REQUEST_TIMEOUT = 15.0
+
+
+class Probes:
+    def __init__(self, bus: Bus) -> None:
+        self.phase: Literal["starting", "running", "stopping"] = "starting"
+        self._bus = bus
+        self._requests: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def serving(self, host: str, port: int) -> AsyncIterator[str]:
+        """Answer until the block ends. Yields the server's URL."""
+        try:
+            server = await asyncio.start_server(self._accept, host, port)
+        except OSError as error:
+            raise CommandError(f"Cannot serve health on {host}:{port}: {error.strerror}.") from None
+        try:
+            yield f"http://{host}:{server.sockets[0].getsockname()[1]}"
+        finally:
+            server.close()
+            await end(list(self._requests))
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = spawn(self._serve(reader, writer))
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A client that hangs up, stalls or does not speak HTTP is not the worker's trouble.
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            async with asyncio.timeout(_REQUEST_TIMEOUT):
+                method, target, _ = (await reader.readline()).decode().split()
+                while (await reader.readline()).strip():
+                    pass
+                status, reasons = await self._answer(target.partition("?")[0])
+                body = json.dumps({"ok": not reasons, "reasons": reasons}) + "\n"
+                writer.write(
+                    f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
+                    f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+                    f"{'' if method == 'HEAD' else body}".encode()
+                )
+                await writer.drain()
+
+    async def _answer(self, path: str) -> tuple[HTTPStatus, dict[str, str]]:
+        if path == "/livez":
+            # The broker is left out: restarting a worker mends no outage.
+            return HTTPStatus.OK, {}
+        if path != "/readyz":
+            return HTTPStatus.NOT_FOUND, {"path": "Ask for /livez or /readyz."}
+        if self.phase == "running":
+            reasons = dict((await self._bus.health()).reasons)
+        else:
+            reasons = {"worker": f"It is {self.phase}."}
+        return HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK, reasons

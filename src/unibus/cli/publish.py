@@ -1,0 +1,251 @@
+"""`unibus publish`: send one message, or a file of them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from unibus import (
+    AccessDenied,
+    Bus,
+    InvalidMessage,
+    NotFound,
+    Outgoing,
+    PublishManyError,
+    wire,
+)
+from unibus.cli.application import operator_bus
+from unibus.cli.lines import BadLine, parsed, read_lines, trimmed
+from unibus.cli.options import FromApp, Json, Namespace, TopicName, Url
+from unibus.cli.output import CommandError, complain, counted, emit, say
+from unibus.cli.signals import complete
+from unibus.codec import JsonBytes
+from unibus.values import checked_name
+
+_BATCH = 500
+
+
+def publish(
+    topic: TopicName,
+    payload: Annotated[str | None, typer.Argument(metavar="[JSON]", help="One message.")] = None,
+    file: Annotated[
+        str | None,
+        typer.Option("--file", "-f", metavar="FILE", help="JSON Lines; - is standard input."),
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="The key of every message.")
+    ] = None,
+    key_field: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="Take each key from this field, such as order.id."),
+    ] = None,
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="The id of a single message.")
+    ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option("--header", "-H", metavar="NAME=VALUE", help="A header. Repeatable."),
+    ] = None,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Publish one JSON value, or each line of a file."""
+    if (payload is None) == (file is None):
+        raise CommandError("Give either a JSON value or --file. For standard input, use --file -.")
+    if key is not None and key_field is not None:
+        raise CommandError("Give either --key or --key-field.")
+    if id is not None and file is not None:
+        raise CommandError("--id names one message, so it cannot go with --file.")
+    if key is not None:
+        wire.checked_text(key, "The key")
+    form = _Form(checked_name(topic, "topic"), key, key_field, id, _headers(header or ()))
+    bus = operator_bus(app, url, namespace)
+    if payload is not None:
+        sent_id = complete(_publish_one(bus, form, payload))
+        if as_json:
+            emit({"topic": topic, "id": sent_id})
+        else:
+            say(sent_id)
+    elif file is not None:
+        with _opened(file) as descriptor:
+            sent = complete(_Upload(bus, form).send(descriptor))
+        if as_json:
+            emit({"topic": topic, "sent": sent})
+        else:
+            say(f"Sent {counted(sent, 'message')} to {topic}.")
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What the command line says about every message."""
+
+    topic: str
+    key: str | None
+    key_field: str | None
+    id: str | None
+    headers: dict[str, str]
+
+    def fill(self, text: str) -> Outgoing[bytes]:
+        body, value = parsed(text)
+        key = self.key if self.key_field is None else _key(value, self.key_field)
+        return Outgoing(JsonBytes(body), key=key, id=self.id, headers=self.headers)
+
+    async def check(self, bus: Bus) -> None:
+        """Say what is odd about the topic before anything is sent."""
+        try:
+            ordered = (await bus._open().catalog.existing(self.topic)).ordered
+        except AccessDenied:
+            return  # The publish itself tells whether the rights are enough.
+        except NotFound:
+            if not bus._settings.provision:
+                raise
+            complain(f'"{self.topic}" is a new topic, so no group will get these messages.')
+            return
+        if ordered and self.key is None and self.key_field is None:
+            raise CommandError(f'"{self.topic}" is ordered, so it needs --key or --key-field.')
+
+
+def _headers(pairs: Sequence[str]) -> dict[str, str]:
+    headers = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise CommandError(f"Write a header as NAME=VALUE, not {pair!r}.")
+        if name in headers:
+            raise CommandError(f"The header {name!r} is given twice, and can have one value.")
+        headers[name] = value
+    wire.add_user_headers({}, headers)
+    return headers
+
+
+def _key(value: Any, field: str) -> str:
+    for name in [field] if isinstance(value, Mapping) and field in value else field.split("."):
+        if not isinstance(value, Mapping) or name not in value:
+            raise BadLine(f'has no field "{field}" to take the key from.')
+        value = value[name]
+    if type(value) not in (str, int):
+        raise BadLine(f'has a field "{field}" that is neither text nor a whole number.')
+    return str(value)
+
+
+async def _publish_one(bus: Bus, form: _Form, text: str) -> str:
+    try:
+        item = form.fill(trimmed(text))
+    except BadLine as error:
+        raise CommandError(f"The payload {error}") from None
+    async with bus:
+        await form.check(bus)
+        return await bus.publish(
+            form.topic, item.payload, key=item.key, id=item.id, headers=item.headers
+        )
+
+
+@contextlib.contextmanager
+def _opened(file: str) -> Iterator[int]:
+    with contextlib.ExitStack() as stack:
+        try:
+            source = sys.stdin if file == "-" else stack.enter_context(open(file, "rb"))
+        except OSError as error:
+            raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
+        yield source.fileno()
+
+
+class _Upload:
+    """Sends a file's lines. One batch is confirmed before the next begins, which keeps order."""
+
+    def __init__(self, bus: Bus, form: _Form) -> None:
+        self._bus = bus
+        self._form = form
+        self._sent = 0
+        self._unconfirmed = 0
+
+    async def send(self, descriptor: int) -> int:
+        try:
+            async with self._bus:
+                await self._form.check(self._bus)
+                link = self._bus._open().link
+                limit = link.transport.max_message_bytes or link.capabilities.max_message_bytes
+                with _progress(descriptor, lambda: self._sent) as advance:
+                    async for lines in read_lines(descriptor, limit, advance):
+                        for start in range(0, len(lines), _BATCH):
+                            await self._send_lines(lines[start : start + _BATCH])
+        except BadLine as error:
+            raise CommandError(
+                f"Line {error.number} {error}\n"
+                f"Sent the {counted(self._sent, 'message')} before it, and nothing after."
+            ) from None
+        except OSError as error:
+            sent = counted(self._sent, "message")
+            raise CommandError(f"Cannot read on: {error.strerror}. Sent {sent}.") from None
+        except asyncio.CancelledError:
+            maybe = f", and perhaps up to {self._unconfirmed} more" if self._unconfirmed else ""
+            complain(f"Interrupted. Sent {counted(self._sent, 'message')}{maybe}.")
+            raise
+        return self._sent
+
+    async def _send_lines(self, lines: Sequence[tuple[int, str]]) -> None:
+        items, fault = [], None
+        for number, text in lines:
+            try:
+                items.append(self._form.fill(text))
+            except BadLine as error:
+                fault = BadLine(str(error), number)
+                break
+        while items:
+            self._unconfirmed = len(items)
+            try:
+                await self._bus.publish_many(self._form.topic, items)
+                break
+            except PublishManyError as error:
+                invalid = [i for i, e in enumerate(error.errors) if isinstance(e, InvalidMessage)]
+                if not invalid:
+                    raise self._failure(lines, error) from None
+                # None of the batch went out, so the lines before the bad one are sent again.
+                first = invalid[0]
+                fault = BadLine(f"was refused. {error.errors[first]}", lines[first][0])
+                del items[first:]
+        self._sent, self._unconfirmed = self._sent + len(items), 0
+        if fault is not None:
+            raise fault
+
+    def _failure(self, lines: Sequence[tuple[int, str]], error: PublishManyError) -> CommandError:
+        first = next(index for index, fault in enumerate(error.errors) if fault)
+        number, last = lines[first][0], lines[len(error.errors) - 1][0]
+        return CommandError(
+            f"Line {number} was not confirmed. {error.errors[first]}\n"
+            f"Sent the {counted(self._sent + first, 'message')} before it. Of lines {number} to "
+            f"{last}, {len(error.accepted) - first} are stored and {len(error.unknown)} may be; "
+            "no later line was sent."
+        )
+
+
+@contextlib.contextmanager
+def _progress(descriptor: int, sent: Callable[[], int]) -> Iterator[Callable[[int], object]]:
+    """A bar on standard error, if that is a terminal. Yields what to call with the bytes read."""
+    if not sys.stderr.isatty() or os.isatty(descriptor):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    class Count:
+        def __str__(self) -> str:
+            return f"{sent():,}"
+
+    with Progress(
+        *("{task.fields[sent]} sent", BarColumn(), DownloadColumn(), TimeRemainingColumn()),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as progress:
+        task = progress.add_task("", total=os.fstat(descriptor).st_size or None, sent=Count())
+        yield lambda size: progress.advance(task, size)

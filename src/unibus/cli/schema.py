@@ -1,0 +1,66 @@
+"""`unibus schema check`: find model changes that break other services."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from unibus.cli.application import load
+from unibus.cli.options import App, Json, Namespace, Url
+from unibus.cli.output import CommandError, counted, emit, say
+from unibus.schema.asyncapi import describe
+from unibus.schema.changes import breaking_changes
+from unibus.values import describe_error
+
+schema = typer.Typer(help="Check an application's models against an earlier version.")
+
+_HINT = 'Write one with "unibus asyncapi APP".'
+
+
+@schema.command()
+def check(
+    old: Annotated[Path, typer.Argument(metavar="OLD.json", help="From unibus asyncapi.")],
+    app: App,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Fail if a model has changed in a way that breaks existing producers or consumers."""
+    before = _read(old)
+    application = load(app, url, namespace)
+    now = describe(application.bus, application.topics, title="", version="")
+    try:
+        changes = breaking_changes(before, now)
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise CommandError(f"Cannot follow {old} ({describe_error(error)}). {_HINT}") from None
+    for change in changes:
+        if as_json:
+            emit(dataclasses.asdict(change))
+        else:
+            where = f"{change.topic}, field {change.field}" if change.field else change.topic
+            say(f"{where}: {change.reason} (breaks existing {change.breaks})")
+    if changes:
+        raise CommandError(f"{counted(len(changes), 'breaking change')} since {old}.")
+    if not as_json:
+        say(f"No breaking change in {counted(len(before['channels']), 'topic')} since {old}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, this takes a byte-order mark and UTF-16, which PowerShell's > writes.
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CommandError(f"Cannot read {path}: {error.strerror}. {_HINT}") from None
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{path} is not JSON: {error}. {_HINT}") from None
+    if not (
+        isinstance(document, dict)
+        and str(document.get("asyncapi")).startswith("3.")
+        and isinstance(document.get("channels"), dict)
+    ):
+        raise CommandError(f"{path} is not an AsyncAPI 3 document with channels. {_HINT}")
+    return document

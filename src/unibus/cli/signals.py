@@ -1,0 +1,33 @@
+"""Running a command's coroutine so that a signal lets it clean up."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import typer
+
+from unibus.runtime.process import _signals
+
+T = TypeVar("T")
+
+INTERRUPTED = 130
+
+
+def complete(work: Coroutine[Any, Any, T]) -> T:
+    """Run to the end. SIGINT and SIGTERM cancel the work, and end the command once it has left."""
+
+    async def main() -> T:
+        task = asyncio.ensure_future(work)
+
+        def cancel() -> None:
+            task.cancel()
+
+        with _signals(cancel):
+            return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise typer.Exit(INTERRUPTED) from None

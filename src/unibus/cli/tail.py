@@ -1,0 +1,78 @@
+"""`unibus tail`: print a topic's messages as they are published."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import sys
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+import typer
+
+from unibus import Message
+from unibus.cli.application import operator_bus
+from unibus.cli.options import FromApp, Json, Namespace, TopicName, Url
+from unibus.cli.output import body_fields, body_text, complain, emit, say
+from unibus.runtime.process import run_until_signalled
+from unibus.values import checked_name, printable
+
+
+def tail(
+    topic: TopicName,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="Stop after N messages.")
+    ] = None,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Print a topic's new messages. Takes none from any group, and leaves nothing behind."""
+    checked_name(topic, "topic")
+    bus = operator_bus(app, url, namespace, grace=1)
+    finished, printed = asyncio.Event(), 0
+    broken: list[OSError] = []
+
+    async def show(message: Message[bytes]) -> None:
+        nonlocal printed
+        if finished.is_set():
+            return
+        try:
+            # In a thread, so that a pager which has stopped reading does not stall the connection.
+            await asyncio.to_thread(_print, message, as_json)
+        except OSError as error:
+            broken.append(error)
+        printed += 1
+        if broken or printed == count:
+            finished.set()
+
+    @contextlib.asynccontextmanager
+    async def listening() -> AsyncIterator[None]:
+        async with bus:
+            # Subscribing to a misspelt name would create it.
+            await bus._open().catalog.existing(topic)
+            bus.subscribe(topic, group=None, concurrency=1, prefetch=128)(show)
+            if sys.platform != "win32":
+                # A closed terminal is the usual end of a forgotten tail.
+                with contextlib.suppress(RuntimeError, ValueError):
+                    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, finished.set)
+            async with bus.running():
+                complain(f"Listening to {topic} on {bus.url}, namespace {bus.namespace}.")
+                yield
+
+    run_until_signalled(listening, finished.wait)
+    if broken:
+        raise broken[0]
+
+
+def _print(message: Message[bytes], as_json: bool) -> None:
+    if as_json:
+        fields = {name: getattr(message, name) for name in ("id", "topic", "key", "time")}
+        emit(fields | {"headers": dict(message.headers)} | body_fields(message.body))
+        return
+    parts = ["-" if message.time is None else f"{message.time:%H:%M:%S.%f}"[:-3], message.id]
+    parts += [] if message.key is None else [f"key={message.key}"]
+    parts += [f"{name}={value}" for name, value in message.headers.items()]
+    say(printable("  ".join([*parts, body_text(message.body)])))

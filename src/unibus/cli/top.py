@@ -1,0 +1,178 @@
+"""`unibus top`: watch backlogs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unibus import Bus, NotFound, Stats, UnibusError
+from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url
+from unibus.cli.output import cell, emit, span
+from unibus.cli.stats import Group, choose
+from unibus.cli.stats import count as count_groups
+from unibus.cli.trend import HISTORY, Trend
+from unibus.runtime.process import run_until_signalled
+from unibus.values import printable, seconds
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_RATES = "backlog_rate", "dead_rate", "in_rate", "out_rate", "empty_in"
+
+
+def top(
+    topic: AnyTopic = None,
+    group: AnyGroup = None,
+    interval: Annotated[str, typer.Option(metavar="TIME", help="Between samples.")] = "2s",
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="Stop after N samples.")
+    ] = None,
+    flow: Annotated[
+        bool, typer.Option("--flow", help="Add rates in and out, by receiving every new message.")
+    ] = False,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Watch backlogs live, with their trends and rates."""
+    pause = seconds(interval, "--interval")
+    bus, groups = choose(topic, group, app, url, namespace)
+    trends = {name: Trend() for name in groups}
+    published: Counter[str] = Counter()
+
+    async def watch() -> None:
+        results = await count_groups(bus, groups)
+        if all(isinstance(result, NotFound) for result in results):
+            raise NotFound(str(results[0]))
+        # Only topics that exist, because subscribing would create the others.
+        found = {name[0] for name, r in zip(groups, results, strict=True) if isinstance(r, Stats)}
+        counting = found if flow else set()
+        for name in counting:
+            _count_messages(bus, name, published)
+        async with bus.running():
+            with _display(bus, trends, flow, as_json) as show:
+                for number in range(count) if count else itertools.count():
+                    await asyncio.sleep(pause if number else 0)
+                    if number or counting:
+                        results = await count_groups(bus, groups)
+                    now = time.monotonic()
+                    for (key, trend), result in zip(trends.items(), results, strict=True):
+                        if isinstance(result, UnibusError):
+                            trend.fail(now, str(result))
+                        else:
+                            trend.add(
+                                now, result, published[key[0]] if key[0] in counting else None
+                            )
+                    show()
+
+    run_until_signalled(lambda: bus, watch)
+
+
+def _count_messages(bus: Bus, topic: str, published: Counter[str]) -> None:
+    @bus.subscribe(topic, group=None, concurrency=256)
+    async def note(body: bytes) -> None:
+        published[topic] += 1
+
+
+@contextlib.contextmanager
+def _display(
+    bus: Bus, trends: Mapping[Group, Trend], flow: bool, as_json: bool
+) -> Iterator[Callable[[], None]]:
+    if as_json:
+        yield lambda: _emit(trends)
+        return
+    from rich.console import Console
+    from rich.live import Live
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+        yield lambda: console.print(_screen(bus, trends, flow, 0), "")
+        return
+    # A log line would tear the screen, which shows the same faults itself.
+    quiet = logging.NullHandler()
+    logging.getLogger().addHandler(quiet)
+    try:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda: live.update(_screen(bus, trends, flow, console.width), refresh=True)
+    finally:
+        logging.getLogger().removeHandler(quiet)
+
+
+def _emit(trends: Mapping[Group, Trend]) -> None:
+    now = datetime.now(UTC)
+    for (topic, group), trend in trends.items():
+        rates = {name: getattr(trend, name) for name in _RATES}
+        emit(
+            {"time": now, "topic": topic, "group": group, **dataclasses.asdict(trend.stats)}
+            | {"backlog": trend.backlog}
+            | {name: None if rate is None else round(rate, 2) for name, rate in rates.items()}
+            | {"error": trend.error}
+        )
+
+
+def _screen(bus: Bus, trends: Mapping[Group, Trend], flow: bool, width: int) -> RenderableType:
+    """The table. `width` is the terminal's, or 0 for a pipe, which gets no chart."""
+    from rich.console import Group as Stack
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = [_row(name, trend, flow) for name, trend in trends.items()]
+    sizes = {head: max(len(head), *(len(row[head][0]) for row in rows)) for head in rows[0]}
+    # A narrow terminal loses whole columns, so that no number is ever cut short.
+    for head in ("EMPTY IN", "DEAD/s", "DELAYED", "IN FLIGHT"):
+        if width and sum(sizes.values()) + 2 * len(sizes) + 10 > width:
+            del sizes[head]
+    room = min(HISTORY, width - sum(sizes.values()) - 2 * len(sizes))
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for head in sizes:
+        named = head == "TOPIC/GROUP"
+        table.add_column(head, justify="left" if named else "right", no_wrap=not named)
+    if room >= 7:
+        table.add_column("BACKLOG", no_wrap=True)
+    for row, trend in zip(rows, trends.values(), strict=True):
+        chart = [Text(trend.sparkline(room), row["NET/s"][1] or "cyan")] if room >= 7 else []
+        table.add_row(*(Text(*row[head]) for head in sizes), *chart)
+    title = Text.assemble(
+        ("unibus top", "bold"),
+        printable(f"  {bus.url}  namespace {bus.namespace}  {datetime.now():%H:%M:%S}\n"),
+    )
+    faults = [
+        Text(printable(f"{'/'.join(name)}: {trend.error}"), "red")
+        for name, trend in trends.items()
+        if trend.error
+    ]
+    return Stack(title, table, *faults)
+
+
+def _row(name: Group, trend: Trend, flow: bool) -> dict[str, tuple[str, str]]:
+    """Each column's text and style."""
+
+    def rate(value: float | None, sign: str = "") -> str:
+        return "-" if value is None else f"{value:{sign},.1f}" if value else "0"
+
+    stats, growth, empty_in = trend.stats, trend.backlog_rate or 0, trend.empty_in
+    flows = {"IN/s": (rate(trend.in_rate), ""), "OUT/s": (rate(trend.out_rate), "")}
+    colour = "yellow" if growth > 0 else "green" if growth < 0 else ""
+    return {
+        "TOPIC/GROUP": ("/".join(name), ""),
+        "READY": (cell(stats.ready), ""),
+        "IN FLIGHT": (cell(stats.in_flight), ""),
+        "DELAYED": (cell(stats.delayed), ""),
+        "DEAD": (cell(stats.dead), "red" if stats.dead else ""),
+        **(flows if flow else {}),
+        "NET/s": (rate(trend.backlog_rate, "+"), colour),
+        "DEAD/s": (rate(trend.dead_rate, "+"), "red" if (trend.dead_rate or 0) > 0 else ""),
+        "EMPTY IN": ("-" if empty_in is None else span(empty_in), ""),
+    }
