@@ -7,6 +7,7 @@
 - A parked message is a schedule in the group's own retry stream: waiting takes no place in an ack
   window and is not counted as a delivery.
 - A group remembers where it began, so a deleted consumer is restored with duplicates but no loss.
+- A topic that is not durable is a core NATS subject, and its groups are queue groups.
 
 See docs/backends/nats.md.
 """
@@ -20,7 +21,9 @@ __all__ = ["ADAPTER"]
 ADAPTER = Adapter(
     name="nats",
     transport="unibus_nats.transport:NatsTransport",
-    capabilities=Capabilities(max_message_bytes=2**20 - OVERHEAD, existing_resources=True),
+    capabilities=Capabilities(
+        max_message_bytes=2**20 - OVERHEAD, existing_resources=True, replay=True
+    ),
     options=NatsOptions,
     requirement="unibus[nats]",
 )

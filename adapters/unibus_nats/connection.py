@@ -21,6 +21,7 @@ from unibus_nats.settings import NatsOptions
 
 MIN_VERSION = (2, 12)
 CONNECT_TIMEOUT = 3
+UNCONFIRMED_BYTES = 2**20
 # A request that meets an election gets no answer at all, so it is made again.
 API_PATIENCE = (1.0, 2.0, 4.0)
 
@@ -83,6 +84,7 @@ class Connection:
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._inbox = ""
+        self._unconfirmed = 0
         self._numbers = itertools.count()
         self._exchanges: dict[str, _Exchange] = {}
 
@@ -131,14 +133,14 @@ class Connection:
         return f"{self._client.new_inbox()}."
 
     async def subscribe(
-        self, subject: str, callback: Callable[[Msg], Awaitable[None]]
+        self, subject: str, callback: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> Callable[[], Awaitable[None]]:
         """Return the function that unsubscribes, which never raises."""
         self.require()
         try:
             # Over its limit the client drops messages. What is asked for is bounded already.
             subscription = await self._client.subscribe(
-                subject, cb=callback, pending_bytes_limit=2**62
+                subject, queue, cb=callback, pending_bytes_limit=2**62
             )
         except CLIENT_ERRORS as error:
             raise self._broken(error) from None
@@ -160,6 +162,19 @@ class Connection:
                 await publish(subject, body, reply)
         except CLIENT_ERRORS as error:
             raise self._broken(error) from None
+
+    async def emit(self, messages: Sequence[Request]) -> None:
+        """Publish with no confirmation, but never run far ahead of the server."""
+        self.require()
+        try:
+            for subject, body, headers in messages:
+                await self._client.publish(subject, body, "", headers)
+                self._unconfirmed += len(body) + 512
+        except CLIENT_ERRORS as error:
+            raise self._broken(error) from None
+        if self._unconfirmed > UNCONFIRMED_BYTES:
+            await self.ping()
+            self._unconfirmed = 0
 
     async def ping(self) -> None:
         self.require()
@@ -248,7 +263,7 @@ class Connection:
         if (violation := errors.violation(error)) is None:
             return
         action, subject = violation
-        if action == "subscription":
+        if action == "subscription" and subject.startswith(self._options.inbox_prefix.lower()):
             self._fail(errors.denied(self.who, "subscribe", f"{self._options.inbox_prefix}.>"))
             return
         for exchange in self._exchanges.values():

@@ -64,6 +64,8 @@ class Feed:
         self.held: dict[str, Delivery] = {}
         self.failure: UnibusError | None = None
         self.lease = 0.0
+        self.unconfirmed: str | None = None
+        """The latest acknowledgement, until the server is known to have it."""
         self.asked_at = 0.0
         self.remaining = 0
         """Messages that the pull in progress may still bring."""
@@ -179,7 +181,7 @@ class Feed:
         if about == "info":
             if message.data:
                 info = json.loads(message.data)
-                if code(info) in MISSING:
+                if code(info) in MISSING or info.get("created", self._created) != self._created:
                     self.failure = gone
                 elif code(info) is None and "ack_floor" in info:
                     self._learn(info)
@@ -193,6 +195,8 @@ class Feed:
             return
         headers = message.headers or {}
         status, reason = headers.get("Status"), headers.get("Description", "")
+        if reason == "Batch Completed":
+            return  # In a cluster this overtakes the messages, which are replicated first.
         if status == "503" or reason in ("Leadership Change", "Server Shutdown"):
             await self.unanswered(time.monotonic())
             return

@@ -25,8 +25,9 @@ class TopicNames:
         self.namespace, self.topic = config.namespace, topic
         self.prefix = f"unibus.{_token(self.namespace)}.{_token(topic)}"
         self.stream = _label(("unibus", self.namespace, topic), (self.namespace, topic))
-        self.subject: str | None = f"{self.prefix}.msg"
-        """None for a topic that is bound to the whole of a stream."""
+        self._plain = f"{self.prefix}.msg"
+        self.subject: str | None = None
+        """The subject that the topic is bound to, if not to the whole of a stream."""
         binding = config.resource(topic)
         self.bound = binding is not None
         if binding is not None:
@@ -41,10 +42,18 @@ class TopicNames:
     def partition(self, number: int) -> str:
         return f"{self.prefix}.p{number}"
 
+    def routed(self, partition: int | None, route: str | None) -> str:
+        subject = self._plain if partition is None else self.partition(partition)
+        return f"{subject}.{route}" if route else subject
+
     def subjects(self, partition: int | None) -> list[str]:
-        """What publishers may use. Tokens after the plain subject are left for a route."""
-        subject = f"{self.prefix}.msg" if partition is None else self.partition(partition)
-        return [subject, f"{subject}.>"]
+        """What publishers may use. Tokens after the plain subject are a route."""
+        return [self.routed(partition, None), self.routed(partition, ">")]
+
+    @property
+    def unused(self) -> str:
+        """For the stream that only describes a topic that is not durable."""
+        return f"{self.prefix}.none"
 
     @property
     def redrives(self) -> str:

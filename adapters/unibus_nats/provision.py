@@ -7,9 +7,20 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from unibus.driver import ConfigError, GroupSpec, NotFound, TopicSpec, Unsupported
+from unibus_nats import wire
 from unibus_nats.connection import Connection
-from unibus_nats.errors import EXISTS, MISSING, NO_PEERS, NOT_CLUSTERED, Json, checked, code
+from unibus_nats.errors import (
+    EXISTS,
+    MISSING,
+    NO_MESSAGE,
+    NO_PEERS,
+    NOT_CLUSTERED,
+    Json,
+    checked,
+    code,
+)
 from unibus_nats.names import FORMAT, GroupNames, TopicNames
+from unibus_nats.settings import NatsOptions
 
 Floors: TypeAlias = dict[tuple[str, str], int]
 """By a stream's identity and a consumer's name: a sequence up to which all is acknowledged."""
@@ -61,10 +72,12 @@ async def read_consumers(
 def consumers_of(names: GroupNames, group: GroupSpec) -> list[tuple[str, str]]:
     """A group's consumers: those of the topic's partitions in order, then that of the retries."""
     consumers = [(names.topic.stream, names.consumer(p)) for p in partitions_of(group.topic)]
-    if names.bound and group.topic.ordered:
+    if not group.topic.durable:
+        consumers = []
+    if names.bound and (group.topic.ordered or not group.topic.durable):
         raise ConfigError(
-            f'The group "{group.name}" cannot be bound to one consumer: "{group.topic.name}" is '
-            "ordered, which takes one for each partition."
+            f'The group "{group.name}" cannot be bound to a consumer: "{group.topic.name}" must be '
+            "unordered and durable for that."
         )
     if not (group.topic.ordered or group.temporary):
         consumers.append((names.retry_stream, names.retry_consumer))
@@ -87,34 +100,36 @@ def read_topic(names: TopicNames, info: Json) -> TopicSpec:
         retention=float(
             stored.get("unibus.retention", config["max_age"] / 1e9 or TopicSpec.retention)
         ),
+        durable=stored.get("unibus.durable") != "false",
     )
-    wanted = names.subjects(partitions_of(topic)[0])[0]
+    wanted = _subjects(names, topic)[0]
     if wanted not in config.get("subjects", ()):
         raise _differs(f'stream "{names.stream}"', "subjects", config.get("subjects"), [wanted])
     return topic
 
 
 async def declare_topic(
-    connection: Connection, names: TopicNames, topic: TopicSpec, replicas: int | None
+    connection: Connection, names: TopicNames, topic: TopicSpec, options: NatsOptions
 ) -> TopicSpec:
     info = await find_stream(connection, names.stream)
     if info is None:
         if names.bound:
             raise NotFound(f'"{topic.name}" is bound to the missing stream "{names.stream}".')
-        subjects = [subject for p in partitions_of(topic) for subject in names.subjects(p)]
         config = {
             "name": names.stream,
-            "subjects": [*subjects, names.redrives] if topic.ordered else subjects,
+            "subjects": _subjects(names, topic),
+            "storage": options.storage,
             "max_age": _age(topic.retention),
             "metadata": {
                 **_owner(names),
                 "unibus.ordered": "true" if topic.ordered else "false",
+                "unibus.durable": "true" if topic.durable else "false",
                 "unibus.partitions": str(topic.partitions),
                 "unibus.retention": repr(float(topic.retention)),
                 STREAM_ID: uuid.uuid4().hex,
             },
         }
-        info = await _create_stream(connection, config, replicas)
+        info = await _create_stream(connection, config, options.replicas)
     return read_topic(names, info)
 
 
@@ -143,6 +158,8 @@ async def declare_group(
         STREAM_ID: stream_id,
         START: str(topic["state"]["last_seq"] + 1),
     }
+    if group.start is not None and not any([shelf, retry, *consumers]):
+        record[START] = str(await sequence_at(connection, names, group, group.start))
     record = _recorded([shelf, retry, *consumers], record)
     if shelf is None:
         config = {
@@ -187,17 +204,35 @@ async def declare_group(
         else:
             config |= {"deliver_policy": "all", "filter_subject": names.due}
         changes.append((on, "create", config))
-    await _put_consumers(connection, changes)
+    await put_consumers(connection, changes)
 
 
 async def declare_temporary(connection: Connection, names: GroupNames, group: GroupSpec) -> None:
     # Its worker keeps it alive with pulls and renewals, and deletes it. This is for a crash.
     idle = {"deliver_policy": "new", "inactive_threshold": nanoseconds(max(2 * group.lease, 10))}
+    if group.start is not None:
+        start = await sequence_at(connection, names, group, group.start)
+        idle |= {"deliver_policy": "by_start_sequence", "opt_start_seq": start}
     configs = [
         _consumer(names.consumer(partition), group) | _filter(names, partition) | idle
         for partition in partitions_of(group.topic)
+        if group.topic.durable
     ]
-    await _put_consumers(connection, [(names.topic.stream, "create", c) for c in configs])
+    await put_consumers(connection, [(names.topic.stream, "create", c) for c in configs])
+
+
+async def sequence_at(
+    connection: Connection, names: GroupNames, group: GroupSpec, since: float
+) -> int:
+    """The sequence of the first message that was, or will be, stored at `since` or later."""
+    if not group.topic.durable:
+        raise Unsupported(f'"{group.topic.name}" keeps nothing to replay. That needs durable=True.')
+    stream, what = names.topic.stream, f'stream "{names.topic.stream}"'
+    # In this order, a message that is stored between the two is not skipped.
+    last = checked(await connection.call(f"STREAM.INFO.{stream}"), what)["state"]["last_seq"]
+    request = {"start_time": wire.timestamp(max(since, 0)), "next_by_subj": ">"}
+    answer = await connection.call(f"STREAM.MSG.GET.{stream}", request)
+    return int(last + 1 if code(answer) in NO_MESSAGE else checked(answer, what)["message"]["seq"])
 
 
 def verify_consumer(info: Json, *, ordered: bool) -> None:
@@ -253,6 +288,13 @@ def _owner(names: TopicNames) -> dict[str, str]:
     }
 
 
+def _subjects(names: TopicNames, topic: TopicSpec) -> list[str]:
+    if not topic.durable:
+        return [names.unused]
+    subjects = [subject for p in partitions_of(topic) for subject in names.subjects(p)]
+    return [*subjects, names.redrives] if topic.ordered else subjects
+
+
 def _recorded(infos: Sequence[Json | None], default: dict[str, str]) -> dict[str, str]:
     for info in infos:
         if info is not None and default.keys() <= (stored := metadata(info)).keys():
@@ -280,12 +322,12 @@ def _consumer(name: str, group: GroupSpec) -> Json:
 def _filter(names: GroupNames, partition: int | None) -> Json:
     if partition is not None:
         return {"filter_subjects": [*names.topic.subjects(partition), names.redrive(partition)]}
-    if names.topic.bound and names.topic.subject:
+    if names.topic.subject:
         return {"filter_subject": names.topic.subject}
     return {}
 
 
-async def _put_consumers(connection: Connection, changes: Sequence[tuple[str, str, Json]]) -> None:
+async def put_consumers(connection: Connection, changes: Sequence[tuple[str, str, Json]]) -> None:
     calls = [
         (
             f"CONSUMER.CREATE.{stream}.{config['durable_name']}",
@@ -302,7 +344,7 @@ async def _create_stream(connection: Connection, config: Json, replicas: int | N
     """Create a stream, or return the one that another process has just created."""
     name = config["name"]
     for count in [replicas] if replicas else [3, 2, 1]:
-        request = config | {"storage": "file", "num_replicas": count}
+        request = {"storage": "file", **config, "num_replicas": count}
         answer = await connection.call(f"STREAM.CREATE.{name}", request)
         # Only a small cluster is a reason for fewer copies; a node that is down or full is not.
         too_few = code(answer) == NO_PEERS and "," not in answer["error"]["description"]

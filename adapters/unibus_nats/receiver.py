@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from unibus.driver import Delivery, GroupSpec, Receiver, UnibusError
+from unibus.driver import BrokerError, Delivery, GroupSpec, Receiver, UnibusError
 from unibus_nats import errors, provision
 from unibus_nats.connection import Connection, no_responders
 from unibus_nats.feed import ACK, IN_PROGRESS, NAK, REST_SECONDS, Feed, Hold
@@ -22,6 +22,7 @@ PROMPT_SECONDS = 0.02
 # A message that has waited this long for room is better off with another worker.
 UNWANTED_SECONDS = 1.0
 CLOSE_SECONDS = 0.75
+FLUSH_SECONDS = 5.0
 
 
 @dataclass
@@ -64,7 +65,7 @@ class NatsReceiver(Receiver):
             self._unsubscribes.append(await connection.subscribe(f"{feed.inbox}*", feed.on_message))
             if earlier := self._memory.stranded.pop(consumers[index], None):
                 await feed.reclaim(earlier, info, asked_at)
-        self.lease = min(feed.lease for feed in self._feeds)
+        self.lease = min((feed.lease for feed in self._feeds), default=None)
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         self._receiving = True
@@ -89,10 +90,24 @@ class NatsReceiver(Receiver):
                 hold: Hold = delivery.handle
                 hold.acked = True
                 hold.feed.held.pop(hold.sequence, None)
+                hold.feed.unconfirmed = hold.subject
                 subjects.append(hold.subject)
         await self._connection.publish(subjects, ACK)
         if ordered:
             self._wake()
+
+    async def flush(self) -> None:
+        # A consumer reads acknowledgements in order, and answers one that is repeated.
+        latest = {feed: feed.unconfirmed for feed in self._feeds if feed.unconfirmed}
+        requests = [(subject, ACK, None) for subject in latest.values()]
+        answers = await self._connection.exchange(requests, FLUSH_SECONDS)
+        for (feed, subject), answer in zip(latest.items(), answers, strict=True):
+            if isinstance(answer, UnibusError):
+                raise answer
+            if answer is None or no_responders(answer):
+                raise BrokerError(f'The NATS consumer "{feed.name}" did not confirm a message.')
+            if feed.unconfirmed is subject:
+                feed.unconfirmed = None
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         if not self._receiving:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, SecretStr
 
@@ -22,6 +23,9 @@ class NatsOptions(TlsOptions):
 
     replicas: int | None = Field(default=None, ge=1, le=5)
     """For new streams. By default three, or as many as a smaller cluster has."""
+
+    storage: Literal["file", "memory"] = "file"
+    """For new topics. Retries and dead letters are always on disk."""
 
     domain: str | None = Field(default=None, pattern=r"^[^\s.*>]+$")
     """The JetStream domain, when it is reached through a leaf node."""

@@ -31,9 +31,11 @@ from unibus.driver import (
 from unibus_nats import errors, provision, wire
 from unibus_nats.browser import NatsBrowser
 from unibus_nats.connection import Answer, Connection, Request, no_responders
+from unibus_nats.live import LiveReceiver
 from unibus_nats.login import login
 from unibus_nats.names import GroupNames, TopicNames
 from unibus_nats.receiver import Memory, NatsReceiver
+from unibus_nats.replay import rewind
 from unibus_nats.settings import NatsOptions
 
 # A message that meets an election is never answered. Sending it again is safe: see its token.
@@ -93,12 +95,15 @@ class NatsTransport(Transport):
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         names = self._topic(topic.name)
-        return await provision.declare_topic(self._connection, names, topic, self._options.replicas)
+        return await provision.declare_topic(self._connection, names, topic, self._options)
 
     async def declare_group(self, group: GroupSpec) -> None:
         await provision.declare_group(
             self._connection, self._group(group), group, self._options.replicas, self._memory.floors
         )
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        await rewind(self._connection, self._group(group), group, since, self._memory.floors)
 
     async def delete_group(self, topic: str, group: str) -> None:
         names = GroupNames(self.config, self._topic(topic), group)
@@ -114,7 +119,8 @@ class NatsTransport(Transport):
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         if isinstance(target, TopicSpec):
             topic = self._topic(target.name)
-            purpose = "messages (must exist)" if topic.bound else "messages"
+            purpose = "messages" if target.durable else "the topic's settings, and no messages"
+            purpose += " (must exist)" if topic.bound else ""
             return [Resource("stream", topic.stream, purpose)]
         names = self._group(target)
         resources = []
@@ -148,7 +154,11 @@ class NatsTransport(Transport):
                     f"The message has {size + len(body)} bytes, {size} of them headers. NATS takes "
                     f"{connection.max_payload} (max_payload), {wire.MAX_HEADER_BYTES} of headers."
                 )
-        answers = await connection.exchange([requests[index] for index in fitting], SEND_PATIENCE)
+        sending = [requests[index] for index in fitting]
+        if isinstance(destination, TopicSpec) and not destination.durable:
+            await connection.emit(sending)
+            return results
+        answers = await connection.exchange(sending, SEND_PATIENCE)
         unheard = None
         for index, answer in zip(fitting, answers, strict=True):
             if answer is None or isinstance(answer, UnibusError) or not no_responders(answer):
@@ -161,7 +171,8 @@ class NatsTransport(Transport):
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         # A temporary group's name is used once, so it is not worth keeping.
         names = GroupNames(self.config, self._topic(group.topic.name), group.name)
-        receiver = NatsReceiver(self._connection, names, group, self._memory)
+        kind = NatsReceiver if group.topic.durable else LiveReceiver
+        receiver = kind(self._connection, names, group, self._memory)
         try:
             await receiver.open()
         except BaseException:
@@ -185,9 +196,10 @@ class NatsTransport(Transport):
             answer = await connection.call(f"STREAM.INFO.{stream}", {"subjects_filter": names.due})
             state = errors.checked(answer, f'stream "{stream}"')["state"]
             delayed = max(0, state["messages"] - state.get("subjects", {}).get(names.due, 0))
+        in_flight = sum(info["num_ack_pending"] for info in consumers)
         return Stats(
             ready=sum(info["num_pending"] for info in consumers),
-            in_flight=sum(info["num_ack_pending"] for info in consumers),
+            in_flight=in_flight if group.topic.durable else None,
             delayed=delayed,
             dead=dead,
         )
@@ -220,10 +232,10 @@ class NatsTransport(Transport):
         """The stream that should store a batch, and its messages."""
         if isinstance(destination, TopicSpec):
             topic = self._topic(destination.name)
-            if destination.ordered:
-                return topic.stream, [_request(topic.partition(e.partition or 0), e) for e in batch]
-            subject = await self._bound_subject(topic) if topic.bound else f"{topic.subject}"
-            return topic.stream, [_request(subject, envelope) for envelope in batch]
+            if topic.bound:
+                subject = await self._bound_subject(topic)
+                return topic.stream, [_request(subject, envelope) for envelope in batch]
+            return topic.stream, [_request(topic.routed(e.partition, e.route), e) for e in batch]
         if isinstance(destination, Shelf):
             names = self._group(destination.group)
             return names.shelf_stream, [_request(names.shelf(destination.kind), e) for e in batch]

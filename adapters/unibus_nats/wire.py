@@ -92,5 +92,9 @@ def size(wire: Mapping[str, str]) -> int:
     return len("".join([*wire, *wire.values()]).encode()) + 4 * len(wire) + 12
 
 
+def timestamp(when: float) -> str:
+    return datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 def schedule(when: float) -> str:
-    return datetime.fromtimestamp(when, UTC).strftime("@at %Y-%m-%dT%H:%M:%S.%fZ")
+    return f"@at {timestamp(when)}"

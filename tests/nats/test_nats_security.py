@@ -300,6 +300,17 @@ async def test_a_worker_that_may_not_pull_says_so_in_its_health(configure, rig, 
         assert "CONSUMER.MSG.NEXT" in str(await rig.until(reasons))
 
 
+async def test_a_forbidden_queue_subscription_is_named(configure, namespace):
+    bus = Bus(f"nats://app:app@{configure(users(['>']))}", namespace=namespace)
+
+    @bus.subscribe(Topic("ticks", durable=False), group="billing")
+    async def handle(body: bytes): ...
+
+    with pytest.raises(AccessDenied, match=f'subscribe to "unibus.{namespace}.ticks.msg"'):
+        async with bus.running():
+            pass
+
+
 async def test_replies_can_use_a_private_inbox(configure, works, denied):
     url = f"nats://app:app@{configure(users(['>'], subscribe='_INBOX_app.>'))}"
     await denied(url, r'subscribe to "_INBOX\.>"')

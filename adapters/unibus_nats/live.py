@@ -1,0 +1,101 @@
+"""A group of a topic that is not durable: a core NATS queue group, and its retries in JetStream."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from nats.aio.msg import Msg
+
+from unibus.driver import Delivery, GroupSpec, UnibusError
+from unibus_nats import errors, wire
+from unibus_nats.connection import Connection
+from unibus_nats.names import GroupNames
+from unibus_nats.receiver import CLOSE_SECONDS, Memory, NatsReceiver
+
+# Core NATS has no flow control. What a worker has no room for beyond this is dropped.
+BUFFER_BYTES = 32 * 2**20
+_BYTES_BESIDE_BODY = 1024
+
+
+class LiveReceiver(NatsReceiver):
+    """A delivery from the queue group has no handle: there is nothing to settle or to renew."""
+
+    def __init__(
+        self, connection: Connection, names: GroupNames, group: GroupSpec, memory: Memory
+    ) -> None:
+        super().__init__(connection, names, group, memory)
+        self._subjects = names.topic.subjects(None)
+        self._leaves: list[Callable[[], Awaitable[None]]] = []
+        self._live: deque[Delivery] = deque()
+        self._bytes = 0
+        self._forbidden: set[str] = set()
+
+    async def open(self) -> None:
+        await super().open()
+        for subject in self._subjects:
+            leave = await self._connection.subscribe(
+                subject, self._on_live, self._names.own_consumer
+            )
+            self._leaves.append(leave)
+        await self._connection.flush()
+        for subject in self._subjects:
+            if subject.lower() in self._forbidden:
+                raise errors.denied(self._connection.who, "subscribe", subject)
+
+    async def receive(self, limit: int) -> Sequence[Delivery]:
+        if self._live and not self._arrived:
+            await self._ask(limit, time.monotonic())  # Or a busy topic would starve the retries.
+        return await super().receive(limit)
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        await super().ack([delivery for delivery in deliveries if delivery.handle])
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        await super().extend([delivery for delivery in deliveries if delivery.handle])
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        await self._store([delivery for delivery in deliveries if not delivery.handle])
+        await super().release([delivery for delivery in deliveries if delivery.handle])
+
+    async def close(self) -> None:
+        try:
+            while self._leaves:
+                await self._leaves.pop()()
+            unseen = list(self._live)
+            self._live.clear()
+            with suppress(UnibusError, TimeoutError):
+                async with asyncio.timeout(2 * CLOSE_SECONDS):
+                    await self._store(unseen)
+        finally:
+            await super().close()
+
+    def on_denied(self, subject: str) -> None:
+        self._forbidden |= {subject} & {ours.lower() for ours in self._subjects}
+        super().on_denied(subject)
+
+    def _take(self, limit: int, now: float) -> list[Delivery]:
+        batch = super()._take(limit, now)
+        while self._live and len(batch) < limit:
+            batch.append(self._live.popleft())
+            self._bytes -= len(batch[-1].body) + _BYTES_BESIDE_BODY
+        return batch
+
+    async def _on_live(self, message: Msg) -> None:
+        if self._bytes < BUFFER_BYTES:
+            self._bytes += len(message.data) + _BYTES_BESIDE_BODY
+            self._live.append(Delivery(message.data, wire.decode(message.headers)))
+            self._wake()
+
+    async def _store(self, deliveries: Sequence[Delivery]) -> None:
+        """Hand messages back by way of the retry stream, as far as it takes them."""
+        if self._group.temporary:
+            return
+        room = self._connection.max_payload
+        copies = [(self._names.due, d.body, wire.encode(d.headers, {})) for d in deliveries]
+        copies = [copy for copy in copies if len(copy[1]) + wire.size(copy[2]) <= room]
+        for start in range(0, len(copies), 256):
+            await self._connection.exchange(copies[start : start + 256], CLOSE_SECONDS)

@@ -1,0 +1,72 @@
+"""Moving a group back. A consumer cannot go back past its own start, so it is made anew."""
+
+from __future__ import annotations
+
+import asyncio
+
+from unibus.driver import BrokerError, GroupSpec, Unsupported
+from unibus_nats import provision
+from unibus_nats.connection import Connection
+from unibus_nats.errors import Json, checked
+from unibus_nats.names import GroupNames
+from unibus_nats.provision import STREAM_ID, Floors
+
+_ROUNDS = 3
+_LOOKS, _LOOK_SECONDS = 5, 0.07
+
+
+async def rewind(
+    connection: Connection, names: GroupNames, group: GroupSpec, since: float, floors: Floors
+) -> None:
+    if names.bound:
+        raise Unsupported(
+            f'The group "{group.name}" is bound to a consumer, which unibus never changes. Remove '
+            "the binding from resources, or replay into a new group with start."
+        )
+    stream = names.topic.stream
+    consumers = [pair for pair in provision.consumers_of(names, group) if pair[0] == stream]
+    infos = await provision.read_consumers(connection, consumers)
+    target = await provision.sequence_at(connection, names, group, since)
+    if group.topic.ordered:
+        infos = await _once_stopped(connection, consumers, infos, group)
+    for partition, info in enumerate(infos):
+        owed = max(info["ack_floor"]["stream_seq"] + 1, info["config"].get("opt_start_seq", 1))
+        if target >= owed and info["delivered"]["stream_seq"] < target:
+            continue  # It has yet to get there.
+        if group.topic.ordered and owed > 1:
+            # Finished redrives are copies, and would come again beside their originals.
+            request = {"filter": names.redrive(partition), "seq": owed}
+            checked(await connection.call(f"STREAM.PURGE.{stream}", request), f'stream "{stream}"')
+        floors.pop((provision.metadata(info).get(STREAM_ID, ""), info["name"]), None)
+        await _restart(connection, stream, info["config"], min(target, owed))
+
+
+async def _once_stopped(
+    connection: Connection, consumers: list[tuple[str, str]], before: list[Json], group: GroupSpec
+) -> list[Json]:
+    """A worker would go on with a key's later message while another began its first."""
+    # Several looks, because one may fall between a pull's end and its renewal.
+    for _ in range(_LOOKS):
+        await asyncio.sleep(_LOOK_SECONDS)
+        after = await provision.read_consumers(connection, consumers)
+        for old, new in zip(before, after, strict=True):
+            moved = old["delivered"]["consumer_seq"] != new["delivered"]["consumer_seq"]
+            if moved or new["num_waiting"]:
+                raise BrokerError(
+                    f'Stop the workers of "{group.name}" first: "{group.topic.name}" is ordered.'
+                )
+    return after
+
+
+async def _restart(connection: Connection, stream: str, config: Json, start: int) -> None:
+    # If this is cut short, the next declaration restores the consumer, and nothing owed is lost.
+    consumer = (stream, config["durable_name"])
+    config = config | {"deliver_policy": "by_start_sequence", "opt_start_seq": start}
+    for _ in range(_ROUNDS):
+        await provision.delete_consumers(connection, [consumer])
+        await provision.put_consumers(connection, [(stream, "create", config)])
+        # A running worker may have restored it first, at its old place.
+        (info,) = await provision.read_consumers(connection, [consumer])
+        if info["config"].get("opt_start_seq", 1) <= start:
+            return
+    raise BrokerError(f'Workers keep restoring the consumer "{consumer[1]}". Stop them first.')
