@@ -7,6 +7,7 @@
 - An ordered group has a queue for each partition, with one active consumer that holds one message.
 - No delivery limit or consumer timeout takes a message away. A delivery lasts as long as its
   connection, whose heartbeat follows the group's lease.
+- With the option `stream`, a topic keeps its history, and a replay copies from there.
 """
 
 from unibus.driver import Adapter, Capabilities
@@ -18,7 +19,11 @@ ADAPTER = Adapter(
     name="rabbitmq",
     transport="unibus_rabbitmq.transport:RabbitTransport",
     capabilities=Capabilities(
-        max_message_bytes=MAX_MESSAGE_BYTES, max_retention=MAX_TTL, existing_resources=True
+        max_message_bytes=MAX_MESSAGE_BYTES,
+        max_retention=MAX_TTL,
+        existing_resources=True,
+        priorities=True,
+        replay=True,
     ),
     options=RabbitOptions,
     requirement="unibus[rabbitmq]",

@@ -6,24 +6,15 @@ from other readers, and its order settles a race: the first topic record is the 
 
 from __future__ import annotations
 
-import asyncio
 import json
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiormq.abc import DeliveredMessage
-
-from unibus.driver import Busy, Envelope, GroupSpec, NotFound, TopicSpec, Unsupported
-from unibus_rabbitmq.errors import translating
+from unibus.driver import Busy, GroupSpec, NotFound, TopicSpec, Unsupported
+from unibus_rabbitmq.cursor import Cursor, append
 from unibus_rabbitmq.link import Link
-from unibus_rabbitmq.sender import publish
 
 FORMAT = 1
-PREFETCH = 256
-SILENCE = 3.0
 
 
 @dataclass
@@ -49,8 +40,9 @@ class Catalog:
     async def settings(self) -> TopicSpec | None:
         """Read the topic, writing nothing."""
         try:
-            async with aclosing(self._records()) as records:
-                async for _, record in records:
+            async with Cursor.open(self.control, self.queue) as cursor:
+                while message := await cursor.next():
+                    record = self._parse(message.body)
                     if record.get("kind") == "topic":
                         return self._spec(record)
         except NotFound:
@@ -65,6 +57,7 @@ class Catalog:
             ordered=topic.ordered,
             partitions=topic.partitions,
             retention=topic.retention,
+            durable=topic.durable,
         )
         return await self._read_until(token)
 
@@ -73,58 +66,29 @@ class Catalog:
         await self._append(kind="group", name=group.name, partitions=partitions)
 
     async def contents(self) -> Contents:
-        # Nothing tells a reader where a stream ends, short of a record of its own.
         return await self._read_until(await self._append(kind="end"))
 
     async def _append(self, **record: object) -> str:
         body = json.dumps({"format": FORMAT, **record}).encode()
-        envelope = Envelope(body, {"content-type": "application/json"}, uuid.uuid4().hex)
-        (error,) = await publish(self.publishing, "", [self.queue], [envelope])
-        if error is not None:
-            raise error
-        return envelope.token
+        return await append(self.publishing, self.queue, body, {"content-type": "application/json"})
 
     async def _read_until(self, last: str) -> Contents:
         contents = Contents()
-        async with aclosing(self._records()) as records:
-            async for token, record in records:
+        async with Cursor.open(self.control, self.queue) as cursor:
+            while message := await cursor.next():
+                record = self._parse(message.body)
                 if record.get("kind") == "topic" and contents.topic is None:
                     contents.topic = self._spec(record)
                 elif record.get("kind") == "group":
                     earlier = contents.groups.get(record["name"], 0)
                     contents.groups[record["name"]] = max(earlier, record["partitions"])
-                if token == last:
+                if message.header.properties.message_id == last:
                     return contents
         raise Busy(f'RabbitMQ did not deliver the whole of the stream "{self.queue}".')
 
     def _spec(self, record: dict[str, Any]) -> TopicSpec:
-        return TopicSpec(self.topic, record["ordered"], record["partitions"], record["retention"])
-
-    async def _records(self) -> AsyncGenerator[tuple[str | None, dict[str, Any]], None]:
-        """Yield message ids and records from the start, until the stream falls silent."""
-        link = self.control
-        inbox: asyncio.Queue[DeliveredMessage] = asyncio.Queue()
-        channel = await link.channel()
-        try:
-            with translating(link.peer):
-                await channel.basic_qos(prefetch_count=PREFETCH)
-                await channel.basic_consume(
-                    self.queue, inbox.put, arguments={"x-stream-offset": "first"}
-                )
-            while True:
-                try:
-                    async with asyncio.timeout(SILENCE):
-                        message = await inbox.get()
-                except TimeoutError:
-                    await link.ping()  # A broker that is gone is not an empty stream.
-                    if inbox.empty():
-                        return
-                    continue
-                with translating(link.peer):
-                    await channel.basic_ack(message.delivery_tag or 0, wait=False)
-                yield message.header.properties.message_id, self._parse(message.body)
-        finally:
-            link.discard(channel)
+        names = ("ordered", "partitions", "retention", "durable")
+        return TopicSpec(self.topic, **{name: record[name] for name in names})
 
     def _parse(self, body: bytes) -> dict[str, Any]:
         try:

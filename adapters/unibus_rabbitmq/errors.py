@@ -28,6 +28,10 @@ _TOO_LARGE = re.compile(r"message size \d+ is larger than (?:configured )?max si
 _TLS_REJECTIONS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE")
 
 
+class Nacked(BrokerError):
+    """A queue did not take a message. Others may have."""
+
+
 @dataclass
 class Peer:
     """What is known about one connection, for its errors."""
@@ -90,11 +94,13 @@ def translate(error: BaseException | None, peer: Peer) -> UnibusError:
     if isinstance(error, aiormq.PublishError):
         return NotFound(f'{where} has no queue "{error.args[1]}".')
     if isinstance(error, aiormq.DeliveryError):
-        return BrokerError(f"{where} did not confirm: a queue is full or has no leader.")
+        return Nacked(f"{where} did not confirm: a queue is full or has no leader.")
     if isinstance(error, aiormq.ChannelNotFoundEntity):
         # The same code answers for a queue that exists but is not running.
         missing = re.search(r"NOT_FOUND - no (queue|exchange)", text)
         return (NotFound if missing else Busy)(f"{where}: {text}")
+    if isinstance(error, aiormq.ChannelLockedResource):
+        return Busy(f"{where}: {text}")
     if isinstance(error, aiormq.ChannelAccessRefused):
         return AccessDenied(f"{where}: {text}")
     if isinstance(error, aiormq.ChannelClosed) and any(error.args):

@@ -20,8 +20,9 @@ from unibus.driver import (
     UnibusError,
 )
 from unibus_rabbitmq.errors import Peer, translate_connect, translating
+from unibus_rabbitmq.names import TopicNames
 from unibus_rabbitmq.settings import RabbitOptions
-from unibus_rabbitmq.stream import Socket
+from unibus_rabbitmq.sockets import Socket
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ class Link:
         self.connection = connection
         self.peer = peer
         self._socket = socket
-        self._idle: list[aiormq.Channel] = []
+        self._idle: dict[bool, list[aiormq.Channel]] = {False: [], True: []}
         self._slots = asyncio.Semaphore(POOL_SIZE)
         self._closers: set[asyncio.Task[None]] = set()
         self._number = 0
@@ -107,21 +108,19 @@ class Link:
 
     @asynccontextmanager
     async def borrow(self, *, confirms: bool = False) -> AsyncIterator[aiormq.Channel]:
-        """A channel for the caller alone, since any error or cancellation closes it.
-
-        All who borrow from one link must agree on `confirms`.
-        """
+        """A channel for the caller alone, since any error or cancellation closes it."""
+        idle = self._idle[confirms]
         async with self._slots:
-            while self._idle and self._idle[-1].is_closed:
-                self._idle.pop()
-            channel = self._idle.pop() if self._idle else await self.channel(confirms=confirms)
+            while idle and idle[-1].is_closed:
+                idle.pop()
+            channel = idle.pop() if idle else await self.channel(confirms=confirms)
             try:
                 with translating(self.peer):
                     yield channel
             except BaseException:
                 self.discard(channel)
                 raise
-            self._idle.append(channel)
+            idle.append(channel)
 
     async def ping(self) -> None:
         """A round trip that needs no permission."""
@@ -132,6 +131,13 @@ class Link:
         """The messages that are ready in a queue. Raises NotFound."""
         async with self.borrow() as channel:
             return (await channel.queue_declare(queue, passive=True)).message_count or 0
+
+    async def bind(self, topic: TopicNames, queue: str, partition: int | None) -> None:
+        async with self.borrow() as channel:
+            for key in topic.keys(partition):
+                await channel.queue_bind(
+                    queue, topic.exchange, key, arguments=topic.binding_arguments
+                )
 
     async def has_queue(self, queue: str) -> bool:
         try:

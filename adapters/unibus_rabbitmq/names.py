@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from unibus.driver import Config, TopicSpec, Unsupported, digest
+from unibus_rabbitmq.settings import RabbitOptions
 
 TIERS = (0.25, 1.0, 4.0, 32.0, 512.0)
 """The seconds that each of a group's wait queues holds a message."""
@@ -30,8 +32,10 @@ class TopicNames:
     exchange: str
     bound: bool = False
     """The exchange is the user's own."""
-    routing_key: str = ""
+    routing_key: str | None = None
+    """What every message is published with. Without it, a message's route is its key."""
     binding_keys: tuple[str, ...] = ("#",)
+    binding_arguments: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config, topic: str) -> TopicNames:
@@ -39,21 +43,34 @@ class TopicNames:
         if (resource := config.resource(topic)) is None:
             return cls(stem, stem)
         exchange, bar, key = resource.partition("|")
+        arguments = config.options_as(RabbitOptions).for_topic(topic).binding_arguments
         if bar:
-            return cls(stem, exchange, True, key, (key,))
+            return cls(stem, exchange, True, None if key == "#" else key, (key,), arguments)
         # The exchange's type is unknown, and a direct one takes "#" literally.
-        return cls(stem, exchange, True, topic, ("#", topic))
+        return cls(stem, exchange, True, topic, ("#", topic), arguments)
+
+    @property
+    def history(self) -> str:
+        return f"{self.stem}/history"
 
     @property
     def catalog(self) -> str:
         return f"{self.stem}/catalog"
 
     def marker(self, spec: TopicSpec) -> str:
-        settings = str(int(spec.ordered)), str(spec.partitions), repr(float(spec.retention))
-        return f"{self.stem}/spec-{digest(*settings)}"
+        settings = int(spec.ordered), spec.partitions, float(spec.retention), int(spec.durable)
+        return f"{self.stem}/spec-{digest(*map(repr, settings))}"
+
+    def key(self, partition: int | None, route: str | None) -> str:
+        """What a message is published with."""
+        if self.routing_key is not None:
+            return self.routing_key
+        if partition is None:
+            return route or ""
+        return f"{partition}.{route}" if route else str(partition)
 
     def keys(self, partition: int | None) -> tuple[str, ...]:
-        """What a group's queue is bound with. The words after a partition are left for routes."""
+        """What a group's queue is bound with."""
         return self.binding_keys if partition is None else (f"{partition}.#",)
 
 
@@ -83,6 +100,15 @@ class GroupNames:
 
     def tier(self, seconds: float) -> str:
         return f"{self.stem}/wait-{seconds:g}s"
+
+    @property
+    def starting(self) -> str:
+        """Exists while a new group is being given its past."""
+        return f"{self.stem}/starting"
+
+    @property
+    def lock(self) -> str:
+        return f"{self.stem}/lock"
 
     def temporary(self, nonce: str, partition: int | None) -> str:
         return f"{self.stem}/temp-{nonce}" + ("" if partition is None else f"-{partition}")

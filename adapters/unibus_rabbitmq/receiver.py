@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import secrets
+import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,16 +21,19 @@ from unibus.driver import (
     Config,
     Delivery,
     Disconnected,
+    Envelope,
     GroupSpec,
     NotFound,
     Receiver,
     UnibusError,
 )
 from unibus_rabbitmq.errors import translate, translating
+from unibus_rabbitmq.history import History
+from unibus_rabbitmq.layout import classic_arguments
 from unibus_rabbitmq.link import CLOSE_TIMEOUT, Link, together
 from unibus_rabbitmq.names import GroupNames, TopicNames, partitions
-from unibus_rabbitmq.topology import CONSUMER_TIMEOUT_MS, milliseconds
-from unibus_rabbitmq.wire import decode
+from unibus_rabbitmq.sender import publish
+from unibus_rabbitmq.wire import decode, uncounted
 
 IDLE = 3.0
 PROBE_TIMEOUT = 5.0
@@ -63,42 +67,68 @@ class _Feed:
     held: dict[int, Delivery] = field(default_factory=dict)
     """Unsettled deliveries, buffered ones too, by rising delivery tag."""
     stopped: bool = False
+    unflushed: bool = False
 
 
 class RabbitReceiver(Receiver):
     def __init__(
-        self, config: Config, link: Link, group: GroupSpec, on_close: Callable[[Link], None]
+        self,
+        config: Config,
+        link: Link,
+        group: GroupSpec,
+        publishing: Callable[[], Link],
+        on_close: Callable[[Link], None],
     ) -> None:
         self.lease = 2.0 * heartbeat_for(group.lease)
         self._link = link
         self._group = group
         self._topic = TopicNames.of(config, group.topic.name)
         self._names = GroupNames.of(config, group.topic.name, group.name)
+        self._publishing = publishing
         self._on_close = on_close
+        self._position = secrets.randbelow(RING)
+        self._uncounted: dict[Delivery, int] = {}
+        """Buffered redeliveries from a classic queue, with their priorities."""
         self._feeds: dict[int | None, _Feed] = {}
         self._buffer: deque[Delivery] = deque()
         self._arrived = asyncio.Event()
         self._failure: UnibusError | None = None
 
-    async def start(self, window: int) -> None:
-        position = secrets.randbelow(RING)
-        await together(self._consume(p, window, position) for p in partitions(self._group.topic))
+    def _queue(self, partition: int | None) -> str:
+        if self._group.temporary:
+            # The queue of a connection that was lost may linger, locked, under the same name.
+            return self._names.temporary(f"{self._position:05x}", partition)
+        return self._names.queue(partition)
 
-    async def _consume(self, partition: int | None, window: int, position: int) -> None:
+    async def start(self, window: int, history: History) -> None:
         group = self._group
+        if group.temporary:
+            async with self._link.borrow() as channel:
+                for partition in partitions(group.topic):
+                    arguments = classic_arguments(group.topic)
+                    await channel.queue_declare(
+                        self._queue(partition), exclusive=True, arguments=arguments
+                    )
+            if group.start is None:
+                await self._bind()
+            else:
+                await history.require()
+                await history.fill(self._queue, group.start, self._bind)
+        await together(self._consume(partition, window) for partition in partitions(group.topic))
+
+    async def _bind(self) -> None:
+        for partition in partitions(self._group.topic):
+            await self._link.bind(self._topic, self._queue(partition), partition)
+
+    async def _consume(self, partition: int | None, window: int) -> None:
+        queue, count = self._queue(partition), self._group.topic.partitions
         channel = await self._link.channel()
         arguments: dict[str, Any] = {}
         with translating(self._link.peer):
-            if group.temporary:
-                # The queue of a connection that was lost may linger, locked, under the same name.
-                queue = self._names.temporary(f"{position:05x}", partition)
-                await self._declare_temporary(channel, queue, partition)
-            else:
-                queue = self._names.queue(partition)
             if partition is not None:
                 # Only one message out at a time comes back in order after repeated crashes.
                 window = 1
-                arguments["x-priority"] = priority(position, partition, group.topic.partitions)
+                arguments["x-priority"] = priority(self._position, partition, count)
             feed = self._feeds[partition] = _Feed(queue, channel, partition)
             channel.closing.add_done_callback(partial(self._on_channel_closed, feed))
             channel.on_consumer_cancel_callbacks.add(partial(self._on_cancelled, feed))
@@ -107,20 +137,12 @@ class RabbitReceiver(Receiver):
                 queue, partial(self._on_message, feed), arguments=arguments, consumer_tag=CONSUMER
             )
 
-    async def _declare_temporary(self, channel: Channel, queue: str, partition: int | None) -> None:
-        arguments: dict[str, Any] = {
-            "x-queue-type": "classic",
-            "x-message-ttl": milliseconds(self._group.topic.retention),
-            "x-consumer-timeout": CONSUMER_TIMEOUT_MS,
-        }
-        await channel.queue_declare(queue, exclusive=True, arguments=arguments)
-        for key in self._topic.keys(partition):
-            await channel.queue_bind(queue, self._topic.exchange, key)
-
     async def _on_message(self, feed: _Feed, message: DeliveredMessage) -> None:
-        delivery = decode(message, feed.partition)
+        delivery = decode(message, feed.partition, self._topic.routing_key)
         feed.held[delivery.handle] = delivery
         if not feed.stopped:
+            if delivery.count > 1 and feed.partition is None and uncounted(message):
+                self._uncounted[delivery] = message.header.properties.priority or 0
             self._buffer.append(delivery)
             self._arrived.set()
 
@@ -140,6 +162,7 @@ class RabbitReceiver(Receiver):
     def _fail(self, error: UnibusError) -> None:
         self._failure = self._failure or error
         self._buffer.clear()
+        self._uncounted.clear()
         for feed in self._feeds.values():
             held, feed.held, feed.stopped = feed.held, {}, True
             for delivery in held.values():
@@ -165,21 +188,39 @@ class RabbitReceiver(Receiver):
                 if not any(feed.held for feed in self._feeds.values()):
                     await self._probe()
             self._raise_failure()
+        while self._uncounted:
+            await self._recount()
         return [buffer.popleft() for _ in range(min(limit, len(buffer)))]
+
+    async def _recount(self) -> None:
+        """Swap redeliveries for copies that carry their count, so that a crash adds to it."""
+        pending, self._uncounted = self._uncounted, {}
+        copies = [
+            Envelope(d.body, d.headers, d.broker_id or uuid.uuid4().hex, priority=rank)
+            for d, rank in pending.items()
+        ]
+        keys, earlier = [self._queue(None)] * len(copies), [d.count - 1 for d in pending]
+        # One that cannot be copied now is delivered as it is.
+        with suppress(BrokerError):
+            results = await publish(self._publishing(), "", keys, copies, earlier=earlier)
+            stored = {d for d, error in zip(pending, results, strict=True) if error is None}
+            kept = [delivery for delivery in self._buffer if delivery not in stored]
+            self._buffer.clear()
+            self._buffer.extend(kept)
+            await self.ack(list(stored))
 
     async def _probe(self) -> None:
         """Notice a silent broker, and a deleted exchange, of which no consumer is told."""
         try:
-            async with asyncio.timeout(PROBE_TIMEOUT), self._link.borrow() as channel:
+            async with asyncio.timeout(PROBE_TIMEOUT):
                 if self._group.temporary:
                     # No catalog lists these queues, so nobody else binds them to a new exchange.
-                    for feed in self._feeds.values():
-                        for key in self._topic.keys(feed.partition):
-                            await channel.queue_bind(feed.queue, self._topic.exchange, key)
+                    await self._bind()
                 elif self._names.existing:
-                    await channel.queue_declare(self._names.existing, passive=True)
+                    await self._link.count(self._names.existing)
                 else:
-                    await channel.exchange_declare(self._topic.exchange, passive=True)
+                    async with self._link.borrow() as channel:
+                        await channel.exchange_declare(self._topic.exchange, passive=True)
         except TimeoutError:
             raise Disconnected(f"RabbitMQ at {self._link.peer.address} does not answer.") from None
 
@@ -196,6 +237,7 @@ class RabbitReceiver(Receiver):
         with translating(self._link.peer):
             for partition, tags in self._settle(deliveries).items():
                 feed = self._feeds[partition]
+                feed.unflushed = True
                 oldest = next(iter(feed.held), math.inf)
                 if last := max((tag for tag in tags if tag < oldest), default=0):
                     await feed.channel.basic_ack(last, multiple=True, wait=False)
@@ -203,6 +245,15 @@ class RabbitReceiver(Receiver):
                 for tag in tags:
                     if tag > last:
                         await feed.channel.basic_ack(tag, wait=False)
+
+    async def flush(self) -> None:
+        self._raise_failure()
+        with translating(self._link.peer):
+            for feed in self._feeds.values():
+                if feed.unflushed and not feed.channel.is_closed:
+                    feed.unflushed = False
+                    # A channel answers in order. The count applies only to later consumers.
+                    await feed.channel.basic_qos(prefetch_count=1)
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         # Nothing is ever recalled, and a key has one delivery out, so this is the start of a stop.

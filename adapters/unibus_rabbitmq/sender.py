@@ -11,17 +11,24 @@ from aiormq import spec
 from unibus.driver import BrokerError, Busy, Envelope, PublishRefused, UnibusError, headers_size
 from unibus_rabbitmq.errors import translate_publish
 from unibus_rabbitmq.link import Link
-from unibus_rabbitmq.wire import encode
+from unibus_rabbitmq.wire import EARLIER, PERSISTENT, TRANSIENT, encode
 
 ALARM_POLL = 0.25
 
 
 async def publish(
-    link: Link, exchange: str, keys: Sequence[str], batch: Sequence[Envelope]
+    link: Link,
+    exchange: str,
+    keys: Sequence[str],
+    batch: Sequence[Envelope],
+    *,
+    mode: int = PERSISTENT,
+    earlier: Sequence[int] = (),
 ) -> list[UnibusError | None]:
     """Publish each envelope with its routing key.
 
     On the default exchange, "", the key names a queue, and one that is missing gives NotFound.
+    `earlier` has each message's number of deliveries so far, if it has had any.
     """
     if await link.blocked():
         raise Busy(link.peer.blocked())
@@ -32,11 +39,11 @@ async def publish(
     async with link.borrow(confirms=True) as channel:
         try:
             for index, envelope in enumerate(batch):
-                properties = encode(envelope)
+                properties = encode(envelope, mode)
+                if earlier:
+                    properties.headers = {**(properties.headers or {}), EARLIER: earlier[index]}
                 if _overflows(envelope, properties, frame_max):
-                    results[index] = PublishRefused(
-                        f"The headers exceed RabbitMQ's frame_max of {frame_max} bytes."
-                    )
+                    results[index] = _oversize(frame_max)
                     continue
                 tasks[index] = asyncio.create_task(
                     channel.basic_publish(
@@ -59,6 +66,34 @@ async def publish(
         if error is not None:
             results[index] = translate_publish(error, link.peer, len(batch[index].body))
     return results
+
+
+async def publish_unconfirmed(
+    link: Link, exchange: str, keys: Sequence[str], batch: Sequence[Envelope]
+) -> list[UnibusError | None]:
+    """Write transient messages, and wait only for room in the socket's buffer."""
+    if await link.blocked():
+        raise Busy(link.peer.blocked())
+    results: list[UnibusError | None] = [None] * len(batch)
+    frame_max = link.connection.connection_tune.frame_max
+    async with link.borrow() as channel:
+        for index, envelope in enumerate(batch):
+            properties = encode(envelope, TRANSIENT)
+            if _overflows(envelope, properties, frame_max):
+                results[index] = _oversize(frame_max)
+                continue
+            await channel.basic_publish(
+                envelope.body,
+                exchange=exchange,
+                routing_key=keys[index],
+                properties=properties,
+                wait=index == len(batch) - 1,
+            )
+    return results
+
+
+def _oversize(frame_max: int) -> PublishRefused:
+    return PublishRefused(f"The headers exceed RabbitMQ's frame_max of {frame_max} bytes.")
 
 
 async def _confirms(link: Link, tasks: list[asyncio.Task[Any]]) -> None:

@@ -5,7 +5,9 @@ Publishing has its own because an alarm stops the broker reading from a connecti
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from unibus.driver import (
@@ -16,6 +18,7 @@ from unibus.driver import (
     Disconnected,
     Envelope,
     GroupSpec,
+    PublishUnknown,
     Receiver,
     Resource,
     Shelf,
@@ -25,14 +28,18 @@ from unibus.driver import (
     UnibusError,
 )
 from unibus_rabbitmq.browser import RabbitBrowser
+from unibus_rabbitmq.errors import Nacked
+from unibus_rabbitmq.layout import options_of, plan
 from unibus_rabbitmq.link import Dialer, Link, together
 from unibus_rabbitmq.names import TIERS, GroupNames, TopicNames, partitions
 from unibus_rabbitmq.receiver import RabbitReceiver, heartbeat_for
-from unibus_rabbitmq.sender import publish
+from unibus_rabbitmq.sender import publish, publish_unconfirmed
 from unibus_rabbitmq.settings import RabbitOptions
-from unibus_rabbitmq.topology import Topology, plan
+from unibus_rabbitmq.topology import Topology
+from unibus_rabbitmq.wire import TRANSIENT
 
-HEARTBEAT = 30
+HEARTBEAT = 15
+VERIFY_INTERVAL = 1.0
 
 
 def tier_for(wait: float) -> float:
@@ -51,6 +58,7 @@ class RabbitTransport(Transport):
         self._shared: dict[str, Link] = {}
         self._receiving: set[Link] = set()
         self._seen: dict[str, TopicSpec] = {}
+        self._verified: dict[str, float] = {}
         self._topic = lru_cache(1024)(partial(TopicNames.of, config))
         self._group = lru_cache(1024)(partial(GroupNames.of, config))
 
@@ -61,7 +69,8 @@ class RabbitTransport(Transport):
 
     @property
     def _topology(self) -> Topology:
-        return Topology(self.config, self._link("control"), self._link("publish"), self._seen)
+        control, publishing = self._link("control"), self._link("publish")
+        return Topology(self.config, self._dialer, control, publishing, self._seen)
 
     async def open(self) -> None:
         for purpose in ("control", "publish"):
@@ -113,12 +122,7 @@ class RabbitTransport(Transport):
     ) -> Sequence[UnibusError | None]:
         link = self._link("publish")
         if isinstance(destination, TopicSpec):
-            topic = self._topic(destination.name)
-            if destination.ordered:
-                keys = [str(envelope.partition) for envelope in batch]
-            else:
-                keys = [topic.routing_key] * len(batch)
-            return await publish(link, topic.exchange, keys, batch)
+            return await self._send_to_topic(link, destination, batch)
         if isinstance(destination, Shelf):
             names = self._group(destination.group.topic.name, destination.group.name)
             return await publish(link, "", [names.shelf(destination.kind)] * len(batch), batch)
@@ -127,23 +131,49 @@ class RabbitTransport(Transport):
             # A wait queue would confirm a message that has nowhere to go afterwards.
             await self._link("control").count(names.queue(None))
         now = self.config.clock.now()
-        keys = [
-            names.tier(tier_for(envelope.not_before - now))
-            if envelope.not_before is not None and envelope.not_before > now
-            else names.queue(envelope.partition)
-            for envelope in batch
-        ]
-        return await publish(link, "", keys, batch)
+        keys, copies = [], []
+        for envelope in batch:
+            wait = 0 if envelope.not_before is None else envelope.not_before - now
+            keys.append(names.tier(tier_for(wait)) if wait > 0 else names.queue(envelope.partition))
+            # Only a queue's first message expires, so one that jumped ahead would delay the rest.
+            jumps = wait > 0 and envelope.priority
+            copies.append(replace(envelope, priority=0) if jumps else envelope)
+        return await publish(link, "", keys, copies)
+
+    async def _send_to_topic(
+        self, link: Link, topic: TopicSpec, batch: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        names = self._topic(topic.name)
+        keys = [names.key(envelope.partition, envelope.route) for envelope in batch]
+        if topic.durable:
+            results = await publish(link, names.exchange, keys, batch)
+        elif time.monotonic() < self._verified.get(topic.name, 0):
+            return await publish_unconfirmed(link, names.exchange, keys, batch)
+        else:
+            # Without a confirm now and then, a missing exchange or permission would never show.
+            results = await publish(link, names.exchange, keys, batch, mode=TRANSIENT)
+            if not any(results):
+                self._verified[topic.name] = time.monotonic() + VERIFY_INTERVAL
+        if any(results):
+            options = options_of(self.config, topic.name)
+            if options.max_length or options.max_length_bytes:
+                # The other groups have the message, and would get it again with each new try.
+                full = "A group's queue is full or has no leader. Other groups may have it."
+                return [PublishUnknown(full) if isinstance(r, Nacked) else r for r in results]
+        return results
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        await self._topology.rewind(group, since)
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         self._link("control")
         purpose = f"{group.topic.name}/{group.name}"
         link = await self._dialer.connect(purpose, heartbeat_for(group.lease))
         self._receiving.add(link)
-        receiver = RabbitReceiver(self.config, link, group, self._receiving.discard)
+        publishing = partial(self._link, "publish")
+        receiver = RabbitReceiver(self.config, link, group, publishing, self._receiving.discard)
         try:
-            self._link("control")  # The transport may have closed meanwhile.
-            await receiver.start(window)
+            await receiver.start(window, self._topology.history(group.topic))
         except BaseException:
             await receiver.close()
             raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from datetime import datetime
 from typing import Any
 
@@ -12,13 +13,18 @@ from aiormq.abc import DeliveredMessage
 
 from unibus.driver import Delivery, Envelope, fold_headers, unfold_headers
 
-PERSISTENT = 2
+TRANSIENT, PERSISTENT = 1, 2
+ROUTE = "unibus-route"
+EARLIER = "x-unibus-deliveries"
+"""On a copy in a queue that counts no deliveries: how many the message has had."""
+
+_ROUTE = re.compile(r"(?=.{1,128}\Z)[\w-]+(\.[\w-]+)*", re.ASCII)
 
 # The broker writes these or acts on them. A copy that kept `x-death` could be taken for a
 # dead-letter cycle, and dropped, when it passed the same wait queue again.
 _BROKER_HEADERS = frozenset(
     {"CC", "BCC", "timestamp_in_ms", "x-death", "x-delivery-count", "x-acquired-count"}
-    | {"x-stream-offset", "x-opt-delivery-time"}
+    | {"x-stream-offset", "x-opt-delivery-time", EARLIER}
     | {
         f"x-{which}-death-{field}"
         for which in ("first", "last")
@@ -42,7 +48,7 @@ def _carries(name: str, value: str) -> bool:
     return not name.startswith(_AMQP_1_PREFIXES)
 
 
-def encode(envelope: Envelope) -> spec.Basic.Properties:
+def encode(envelope: Envelope, mode: int = PERSISTENT) -> spec.Basic.Properties:
     headers: dict[str, Any] = fold_headers(envelope.headers, _carries)
     content_type = headers.get("content-type")
     if content_type and content_type.isascii() and len(content_type) <= _MAX_PROPERTY:
@@ -53,13 +59,17 @@ def encode(envelope: Envelope) -> spec.Basic.Properties:
     return spec.Basic.Properties(
         content_type=content_type,
         headers=headers,
-        delivery_mode=PERSISTENT,
+        delivery_mode=mode,
+        # Also when it is 0, because from RabbitMQ 4.3 a message without one has priority 4.
+        priority=envelope.priority,
         message_id=envelope.token,
     )
 
 
-def decode(message: DeliveredMessage, partition: int | None = None) -> Delivery:
-    """The delivery's handle is its delivery tag."""
+def decode(
+    message: DeliveredMessage, partition: int | None = None, fixed_key: str | None = None
+) -> Delivery:
+    """The handle is the delivery tag. A routing key other than `fixed_key` counts as a route."""
     properties = message.header.properties
     table = properties.headers or {}
     headers = {
@@ -80,11 +90,16 @@ def decode(message: DeliveredMessage, partition: int | None = None) -> Delivery:
         headers.setdefault("reply-to", properties.reply_to)
 
     method: Any = message.delivery
+    if (key := method.routing_key) and method.exchange and ROUTE not in headers:
+        routed = partition is None and key != fixed_key and _ROUTE.fullmatch(key)
+        if routed:
+            headers[ROUTE] = key
     count = 1
-    # On a first delivery the header can only be one that some producer copied.
+    if EARLIER in table:
+        count += _number(table[EARLIER])
+    # On a first delivery the broker's header can only be one that some producer copied.
     if method.redelivered:
-        earlier = table.get("x-delivery-count")
-        count += earlier if isinstance(earlier, int) and earlier > 0 else 1
+        count += _number(table.get("x-delivery-count")) or 1
     return Delivery(
         message.body,
         unfold_headers(headers),
@@ -93,6 +108,16 @@ def decode(message: DeliveredMessage, partition: int | None = None) -> Delivery:
         properties.message_id or None,
         method.delivery_tag,
     )
+
+
+def uncounted(message: DeliveredMessage) -> bool:
+    """Whether this is a redelivery from a classic queue, which does not say how many it made."""
+    table = message.header.properties.headers or {}
+    return bool(message.redelivered) and not table.keys() & {"x-delivery-count", "x-acquired-count"}
+
+
+def _number(value: object) -> int:
+    return value if isinstance(value, int) and value > 0 else 0
 
 
 def as_text(value: object) -> str:

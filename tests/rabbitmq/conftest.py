@@ -44,8 +44,13 @@ async def port(url, namespace):
     """Opens transports in the test's namespace. The topic "orders" is deleted afterwards."""
     opened = []
 
-    async def make(url=url):
-        config = Config(url=Url.parse(url), namespace=namespace, options=RabbitOptions())
+    async def make(url=url, resources=None, **options):
+        config = Config(
+            url=Url.parse(url),
+            namespace=namespace,
+            options=RabbitOptions(**options),
+            resources=resources or {},
+        )
         opened.append(RabbitTransport(config))
         await opened[-1].open()
         return opened[-1]

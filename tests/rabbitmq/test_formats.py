@@ -4,9 +4,10 @@ import pytest
 
 from unibus.driver import Config, Envelope, GroupSpec, TopicSpec, Url
 from unibus_rabbitmq import wire
+from unibus_rabbitmq.layout import main_queues, plan, side_queues
+from unibus_rabbitmq.names import TopicNames
 from unibus_rabbitmq.receiver import RING, priority
 from unibus_rabbitmq.settings import RabbitOptions
-from unibus_rabbitmq.topology import group_queues, plan
 from unibus_rabbitmq.transport import tier_for
 
 
@@ -28,7 +29,7 @@ def test_the_names_of_a_topic_and_its_group():
     assert names(config(), topic) == [
         "unibus:shop:order.placed",
         "unibus:shop:order.placed/catalog",
-        "unibus:shop:order.placed/spec-1a4bfd5c4c843455",
+        "unibus:shop:order.placed/spec-1bf17d09aab9d8d6",
     ]
     assert names(config(), GroupSpec(topic, "billing")) == [
         "unibus:shop:order.placed:billing/dead",
@@ -69,8 +70,20 @@ def test_a_plan_leaves_out_what_is_bound():
     assert not {"work", "unibus:shop:t:g"} & set(names(bound, GroupSpec(topic, "g")))
 
 
+def test_the_name_of_a_history():
+    assert names(config(stream=True), TopicSpec("t"))[-1] == "unibus:shop:t/history"
+
+
+def test_routing_keys():
+    key = TopicNames.of(config(), "t").key
+    assert (key(None, None), key(None, "a.b"), key(0, None), key(3, "a")) == ("", "a.b", "0", "3.a")
+    for resource, expected in [("x", "t"), ("x|k", "k"), ("x|", ""), ("x|#", "a.b")]:
+        assert TopicNames.of(config(resources={"t": resource}), "t").key(None, "a.b") == expected
+
+
 def test_the_arguments_of_queues():
-    queues = group_queues(config(replicas=5), GroupSpec(TopicSpec("t"), "g"))
+    five, group = config(replicas=5), GroupSpec(TopicSpec("t"), "g")
+    queues = main_queues(five, group) + side_queues(five, group)
     arguments = {queue.name: queue.arguments for queue in queues}
     quorum = {
         "x-queue-type": "quorum",

@@ -60,7 +60,7 @@ async def test_the_catalog_holds_the_topic_and_its_groups(port, plain, namespace
     stream, inbox = await plain.get_queue(f"unibus:{namespace}:orders/catalog"), asyncio.Queue()
     await stream.consume(inbox.put, arguments={"x-stream-offset": "first"})
     topic, group = [json.loads((await inbox.get()).body) for _ in range(2)]
-    settings = {"ordered": True, "partitions": 2, "retention": 60.0}
+    settings = {"ordered": True, "partitions": 2, "retention": 60.0, "durable": True}
     assert topic == {"format": 1, "kind": "topic", "name": "orders", **settings}
     assert group == {"format": 1, "kind": "group", "name": "g", "partitions": 2}
 

@@ -205,13 +205,13 @@ async def test_provisioning_without_the_permission_names_the_resource(secured, n
 
 async def test_deletion_and_temporary_groups_leave_nothing(secured):
     url = secured.url(vhost="empty")
-    worker = Bus(url, namespace="n")
+    worker = Bus(url, namespace="n", options={"stream": True})
     for topic in ("plain", Topic("ordered", ordered=True, partitions=2)):
         record(worker, topic)
         record(worker, topic, None)
     async with worker.running():
         made = await secured.resources("empty")
-    assert {"unibus:n:plain", "unibus:n:plain:g/wait-4s", "unibus:n:ordered:g/1"} < made
+    assert {"unibus:n:plain/history", "unibus:n:plain:g/wait-4s", "unibus:n:ordered:g/1"} < made
     assert sum("/temp-" in name for name in made) == 3
     async with Bus(url, namespace="n") as other:
         await other.delete_topic("plain")

@@ -1,0 +1,136 @@
+"""Replay: copying from a topic's stream into one group's queues."""
+
+from __future__ import annotations
+
+import math
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from aiormq.abc import DeliveredMessage
+
+from unibus.driver import BrokerError, Busy, Envelope, TopicSpec, Unsupported
+from unibus_rabbitmq.cursor import PREFETCH, Cursor, append
+from unibus_rabbitmq.link import Link
+from unibus_rabbitmq.names import TopicNames
+from unibus_rabbitmq.sender import publish
+from unibus_rabbitmq.wire import decode
+
+END = "unibus-end"
+"""The header of the empty record with which a reader finds the stream's end."""
+
+Queues = Callable[[int | None], str]
+"""From a partition to the queue that gets its messages."""
+
+
+@dataclass
+class History:
+    control: Link
+    publishing: Link
+    names: TopicNames
+    topic: TopicSpec
+
+    async def require(self) -> None:
+        if not await self.control.has_queue(self.names.history):
+            raise Unsupported(
+                f'The topic "{self.topic.name}" keeps no history to replay. On rabbitmq it does '
+                "from the time it is declared with the option stream=true."
+            )
+
+    async def fill(self, queues: Queues, since: float, bind: Callable[[], Awaitable[None]]) -> None:
+        """Give a new group its past, and then connect it to the present."""
+        async with self._reading(since) as reader:
+            await reader.copy(queues)
+            await reader.copy(queues)  # What came meanwhile, so that the last gap is a moment.
+            await bind()
+            if await reader.copy(queues) and self.topic.ordered:
+                raise Busy(
+                    f'A new group on the ordered topic "{self.topic.name}" can start in the past '
+                    "only in a pause between publishes."
+                )
+
+    async def rewind(self, queues: Queues, since: float) -> None:
+        async with self._reading(since) as reader:
+            await reader.copy(queues)
+            if self.topic.ordered and await reader.copy(queues):
+                raise BrokerError(
+                    f'Messages were published to "{self.topic.name}" during the replay, and may '
+                    "have overtaken it. Pause its publishers and replay again."
+                )
+
+    @asynccontextmanager
+    async def _reading(self, since: float) -> AsyncIterator[_Reader]:
+        since = max(since, time.time() - self.topic.retention, 0)
+        # The broker seeks by whole seconds. Up to the next one, the publishers' times decide.
+        certain = math.inf
+        if math.ceil(since) <= time.time():
+            await append(self.publishing, self.names.history, b"", {END: "1"})
+            async with Cursor.open(self.control, self.names.history, math.ceil(since)) as cursor:
+                if message := await cursor.next():
+                    certain = _offset(message)
+        second = math.floor(min(since, time.time()))
+        async with Cursor.open(self.control, self.names.history, second) as cursor:
+            yield _Reader(self, cursor, since, certain)
+
+
+@dataclass
+class _Reader:
+    history: History
+    cursor: Cursor
+    since: float
+    certain: float
+    """The offset from which every message was stored late enough."""
+
+    async def copy(self, queues: Queues) -> int:
+        """Copy up to the stream's present end, and say how many messages that was."""
+        link, stream = self.history.publishing, self.history.names.history
+        end, count = await append(link, stream, b"", {END: "1"}), 0
+        batch: list[Envelope] = []
+        while message := await self.cursor.next():
+            last = message.header.properties.message_id == end
+            if envelope := self._envelope(message):
+                batch.append(envelope)
+            if batch and (last or len(batch) == PREFETCH or not self.cursor.waiting):
+                keys = [queues(envelope.partition) for envelope in batch]
+                if error := next(filter(None, await publish(link, "", keys, batch)), None):
+                    raise error
+                count, batch = count + len(batch), []
+            if last:
+                return count
+        raise Busy(f'RabbitMQ did not deliver the whole of the stream "{stream}".')
+
+    def _envelope(self, message: DeliveredMessage) -> Envelope | None:
+        if not message.exchange:  # Only end records bypass the topic's exchange.
+            return None
+        topic, partition = self.history.topic, None
+        if topic.ordered:
+            word = (message.routing_key or "").partition(".")[0]
+            if not (word.isascii() and word.isdigit() and int(word) < topic.partitions):
+                return None  # No group got it the first time either.
+            partition = int(word)
+        delivery = decode(message, partition, self.history.names.routing_key)
+        if _offset(message) < self.certain and _published(delivery.headers) < self.since:
+            return None
+        return Envelope(
+            delivery.body,
+            delivery.headers,
+            delivery.broker_id or uuid.uuid4().hex,
+            partition=partition,
+            priority=message.header.properties.priority or 0,
+        )
+
+
+def _offset(message: DeliveredMessage) -> int:
+    headers: Any = message.header.properties.headers
+    return int(headers["x-stream-offset"])
+
+
+def _published(headers: dict[str, str]) -> float:
+    try:
+        return datetime.fromisoformat(headers["ce-time"]).timestamp()
+    except (KeyError, ValueError, OverflowError):
+        return math.inf

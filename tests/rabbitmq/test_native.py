@@ -1,0 +1,253 @@
+"""Queue types, limits, priorities, other exchanges and replay, through the port."""
+
+import asyncio
+import time
+import uuid
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import aio_pika
+import pytest
+
+from unibus import Bus, ConfigError, PublishUnknown
+from unibus.driver import Busy, Envelope, GroupSpec, NotFound, TopicSpec, Unsupported
+from unibus_rabbitmq.history import History
+from unibus_rabbitmq.settings import RabbitOptions
+
+pytestmark = pytest.mark.backends("rabbitmq")
+
+TOPIC = TopicSpec("orders")
+GROUP = GroupSpec(TOPIC, "g")
+ORDERED = TopicSpec("orders", ordered=True, partitions=2)
+
+
+def envelope(body, headers=None, **fields):
+    headers = {"ce-time": datetime.now(UTC).isoformat(), **(headers or {})}
+    return Envelope(str(body).encode(), headers, uuid.uuid4().hex, **fields)
+
+
+async def send(transport, topic, *bodies):
+    partition = 1 if topic.ordered else None
+    batch = [envelope(body, partition=partition) for body in bodies]
+    assert not any(await transport.send(topic, batch))
+
+
+async def declared(transport, group=GROUP):
+    await transport.declare_topic(group.topic)
+    await transport.declare_group(group)
+    return transport
+
+
+async def read(receiver, count):
+    taken = []
+    async with asyncio.timeout(60):
+        while len(taken) < count:
+            taken += (page := await receiver.receive(count - len(taken)))
+            await receiver.ack(page)
+    await receiver.flush()
+    await receiver.close()
+    return taken
+
+
+async def bodies(transport, group, count):
+    return [d.body.decode() for d in await read(await transport.receiver(group, 1), count)]
+
+
+async def backlog(transport, group):
+    return await bodies(transport, group, (await transport.stats(group)).ready)
+
+
+async def test_a_classic_queue_has_every_priority(port):
+    transport = await declared(await port(queue_type="classic"))
+    await transport.send(TOPIC, [envelope(rank, priority=rank) for rank in (0, 4, 9, 1, 5)])
+    assert await backlog(transport, GROUP) == list("95410")
+
+
+async def test_a_quorum_queue_serves_high_priorities_before_a_backlog(port):
+    transport = await declared(await port())
+    await send(transport, TOPIC, *["low"] * 10)
+    await transport.send(TOPIC, [envelope("high", priority=5) for _ in range(2)])
+    assert (await backlog(transport, GROUP))[:3].count("high") == 2
+
+
+async def test_the_delivery_count_grows_on_a_classic_queue_too(port):
+    transport = await declared(await port(queue_type="classic"))
+    await transport.send(TOPIC, [sent := envelope("killer")])
+    for count in range(1, 5):
+        receiver = await transport.receiver(GROUP, 4)
+        async with asyncio.timeout(60):
+            while not (held := await receiver.receive(4)):
+                pass
+        assert [(d.count, d.headers, d.broker_id) for d in held] == [
+            (count, sent.headers, sent.token)
+        ]
+        await receiver.close()
+
+
+async def test_an_ordered_topic_refuses_classic_queues(port):
+    with pytest.raises(Unsupported, match="queue_type=quorum"):
+        await declared(await port(queue_type="classic"), GroupSpec(ORDERED, "g"))
+
+
+def test_a_topics_options_override_the_buses(url):
+    options = RabbitOptions(max_length=5, stream=True, topics={"a": {"stream": False}})
+    assert [(o.max_length, o.stream) for o in map(options.for_topic, "ab")] == [
+        (5, False),
+        (5, True),
+    ]
+    with pytest.raises(ConfigError, match="set stream=true"):
+        Bus(url, options={"queue_type": "stream"})
+    with pytest.raises(ConfigError, match=r"topics\.a\.max_lenght"):
+        Bus(url, options={"topics": {"a": {"max_lenght": 1}}})
+
+
+@pytest.mark.parametrize("queue_type", ["quorum", "classic"])
+@pytest.mark.parametrize("limit", [{"max_length": 3}, {"max_length_bytes": 3}])
+async def test_a_full_queue_refuses_new_messages_and_drops_none(port, queue_type, limit):
+    transport = await declared(await port(queue_type=queue_type, topics={"orders": limit}))
+    results = [(await transport.send(TOPIC, [envelope(number)]))[0] for number in range(10)]
+    assert results[:3] == [None] * 3
+    assert isinstance(results[-1], PublishUnknown)
+    kept = await backlog(transport, GROUP)
+    assert {str(number) for number in range(10) if results[number] is None} <= set(kept)
+    assert len(kept) < 10
+
+
+async def test_a_limit_that_an_existing_queue_lacks_is_named(port):
+    await declared(await port())
+    with pytest.raises(ConfigError, match="exists with another x-max-length"):
+        await declared(await port(max_length=3))
+
+
+async def test_a_topic_that_is_not_durable_is_transient_and_notices_deletion(
+    port, plain, namespace, until
+):
+    topic, transport = TopicSpec("orders", durable=False), await port()
+    await transport.declare_topic(topic)
+    assert await (await port()).describe("orders") == topic
+    queue = await plain.declare_queue(exclusive=True)
+    await queue.bind(f"unibus:{namespace}:orders", "#")
+    for body in "ab":
+        await send(transport, topic, body)
+        message = await until(lambda: queue.get(no_ack=True, fail=False))
+        assert (message.body.decode(), message.delivery_mode) == (body, 1)
+    await plain.exchange_delete(f"unibus:{namespace}:orders")
+
+    async def failure():
+        try:
+            return (await transport.send(topic, [envelope("c")]))[0]
+        except NotFound as error:
+            return error
+
+    assert isinstance(await until(failure), NotFound)
+
+
+async def test_a_route_is_a_routing_key_in_both_directions(port, plain, namespace, until):
+    transport = await declared(await port())
+    exchange = await plain.get_exchange(f"unibus:{namespace}:orders")
+    queue = await plain.declare_queue(exclusive=True)
+    await queue.bind(exchange, "eu.*")
+    routed = [envelope(r, {"unibus-route": r}, route=r) for r in ("us.east", "eu.west")]
+    await transport.send(TOPIC, routed)
+    assert (await until(lambda: queue.get(no_ack=True, fail=False))).body == b"eu.west"
+    await exchange.publish(aio_pika.Message(b""), "asia.south")
+    taken = await read(await transport.receiver(GROUP, 4), 3)
+    assert [d.headers["unibus-route"] for d in taken] == ["us.east", "eu.west", "asia.south"]
+
+
+async def test_a_topic_bound_to_a_headers_exchange_gets_what_matches(port, plain, namespace):
+    await plain.declare_exchange(f"{namespace}.x", "headers", auto_delete=True)
+    matching = {"orders": {"binding_arguments": {"x-match": "all", "region": "eu"}}}
+    transport = await declared(await port(resources={"orders": f"{namespace}.x"}, topics=matching))
+    await transport.send(TOPIC, [envelope(r, {"region": r}) for r in ("us", "eu")])
+    assert await backlog(transport, GROUP) == ["eu"]
+
+
+async def test_a_topic_is_bound_to_a_local_random_exchange(port, plain, namespace):
+    await plain.declare_exchange(f"{namespace}.x", "x-local-random", auto_delete=True)
+    transport = await declared(
+        await port(resources={"orders": f"{namespace}.x|"}, queue_type="classic")
+    )
+    await send(transport, TOPIC, "a")
+    assert await backlog(transport, GROUP) == ["a"]
+
+
+async def test_other_exchanges_feed_a_topic(port, plain, namespace):
+    direct = await plain.declare_exchange(f"{namespace}.d", "direct", auto_delete=True)
+    headers = await plain.declare_exchange(f"{namespace}.h", "headers", auto_delete=True)
+    sources = [
+        {"exchange": direct.name, "key": "placed"},
+        {"exchange": headers.name, "arguments": {"region": "eu"}},
+    ]
+    transport = await declared(await port(topics={"orders": {"sources": sources}}))
+    for key in ("placed", "other"):
+        await direct.publish(aio_pika.Message(key.encode()), key, mandatory=False)
+    for region in ("eu", "us"):
+        message = aio_pika.Message(region.encode(), headers={"region": region})
+        await headers.publish(message, "", mandatory=False)
+    assert await backlog(transport, GROUP) == ["placed", "eu"]
+
+
+async def test_replay_without_a_stream_names_the_option(port):
+    transport = await declared(await port())
+    with pytest.raises(Unsupported, match="stream=true"):
+        await transport.rewind(GROUP, 0)
+    with pytest.raises(Unsupported, match="stream=true"):
+        await transport.declare_group(GroupSpec(TOPIC, "late", start=0))
+    with pytest.raises(NotFound):
+        await transport.rewind(GroupSpec(TOPIC, "late"), 0)
+
+
+@pytest.mark.parametrize("topic", [TOPIC, ORDERED], ids=["plain", "ordered"])
+async def test_a_group_starts_in_the_past_once_however_many_declare_it(port, topic):
+    transport, group = await port(stream=True), GroupSpec(topic, "g", start=0)
+    await transport.declare_topic(topic)
+    await send(transport, topic, "a", "b")
+    racers = [await port(stream=True) for _ in range(3)]
+    await asyncio.gather(*(racer.declare_group(group) for racer in racers))
+    await send(transport, topic, "c")
+    await transport.declare_group(group)
+    assert await backlog(transport, group) == ["a", "b", "c"]
+
+
+async def test_a_start_that_was_interrupted_begins_again(port, monkeypatch):
+    transport, group = await port(stream=True), GroupSpec(ORDERED, "g", start=0)
+    await transport.declare_topic(ORDERED)
+    await send(transport, ORDERED, "a")
+    fill = History.fill
+
+    async def with_a_publish_in_the_gap(self, queues, since, bind):
+        async def late_bind():
+            await send(transport, ORDERED, "b")
+            await bind()
+            await send(transport, ORDERED, "c")
+
+        await fill(self, queues, since, late_bind)
+
+    with monkeypatch.context() as patch, pytest.raises(Busy, match="pause between publishes"):
+        patch.setattr(History, "fill", with_a_publish_in_the_gap)
+        await transport.declare_group(group)
+    await transport.declare_group(group)
+    assert await backlog(transport, group) == ["a", "b", "c"]
+
+
+async def test_a_replay_begins_within_a_second_and_reaches_one_group(port):
+    transport, other = await declared(await port(stream=True)), replace(GROUP, name="other")
+    await transport.declare_group(other)
+    await send(transport, TOPIC, "old")
+    since = time.time()
+    await send(transport, TOPIC, *range(600))
+    await (await port()).rewind(GROUP, since)
+    numbers = [str(number) for number in range(600)]
+    taken = await read(await transport.receiver(GROUP, 256), 1201)
+    assert [delivery.body.decode() for delivery in taken] == ["old", *numbers, *numbers]
+    assert [(await transport.stats(group)).ready for group in (GROUP, other)] == [0, 601]
+
+
+async def test_a_temporary_group_starts_in_the_past(port):
+    transport = await port(stream=True)
+    await transport.declare_topic(TOPIC)
+    await send(transport, TOPIC, "a")
+    receiver = await transport.receiver(GroupSpec(TOPIC, "t", temporary=True, start=0), 4)
+    await send(transport, TOPIC, "b")
+    assert [delivery.body for delivery in await read(receiver, 2)] == [b"a", b"b"]
