@@ -191,3 +191,22 @@ class PollsInVain(Variant):
 class CannotDelete(Variant):
     async def delete_topic(self, topic):
         raise AccessDenied("\x1b[31m[bold]no deleting")
+
+
+class DeclaresLate(Variant):
+    """Breaks nothing: like a real broker, it carries out a request whose caller has left."""
+
+    requests = ()
+
+    async def declare_topic(self, topic):
+        async def carry_out():
+            await asyncio.sleep(0.5)
+            broker = SqliteTransport(self.config)
+            await broker.open()
+            try:
+                return await broker.declare_topic(topic)
+            finally:
+                await broker.close()
+
+        self.requests.append(request := asyncio.create_task(carry_out()))
+        return await asyncio.shield(request)

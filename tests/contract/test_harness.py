@@ -34,7 +34,7 @@ async def test_a_case_that_ends_badly_leaves_no_topic_process_or_task(tmp_path, 
         busy.set()
         if ending == "failure":
             raise contract.Broken("on purpose")
-        await asyncio.Event().wait()
+        await h.until(lambda: False, "ever")
 
     before = asyncio.all_tasks()
     task = asyncio.create_task(harness.run(body))
@@ -90,3 +90,16 @@ async def test_tasks_and_objects_stay_flat_over_10000_empty_polls(variant):
         tasks_later, objects_later = await counts_after(10_000)
     assert tasks_later <= tasks + 2  # A periodic check may be under way.
     assert objects_later < objects + 1000
+
+
+async def test_a_declaration_under_way_at_an_interruption_is_not_left_behind(variant, tmp_path):
+    url, adapter = variant("DeclaresLate"), importlib.import_module("faulty_adapters").DeclaresLate
+    adapter.requests = []
+    task = asyncio.create_task(contract.cases()[0].run(url))
+    while not adapter.requests:
+        await asyncio.sleep(0.01)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    await asyncio.gather(*adapter.requests)
+    assert topics(tmp_path) == 0

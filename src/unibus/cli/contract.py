@@ -4,53 +4,60 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import logging
-import signal
-from collections.abc import Awaitable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.text import Text
 
 from unibus import Bus
-
-if TYPE_CHECKING:
-    from unibus.testing.contract import Result, Verdict
-
-_STYLES = {"held": "green", "failed": "bold red", "unsupported": "yellow"}
+from unibus.cli.options import Json, Url
+from unibus.cli.output import CommandError, complain, counted, emit, say, table
+from unibus.cli.signals import complete
+from unibus.settings import load_settings
+from unibus.testing.contract import PROMISES, Result, Verdict, cases, verify
+from unibus.testing.contract.harness import NAMESPACE, PATIENCE
+from unibus.testing.contract.runner import JOBS
 
 
 def contract(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The broker to check.")],
+    target: Annotated[
+        str | None, typer.Argument(metavar="[URL]", help="The broker, if not the configured one.")
+    ] = None,
+    url: Url = None,
+    namespace: Annotated[
+        str, typer.Option(metavar="NAME", help="What the throwaway namespaces' names begin with.")
+    ] = NAMESPACE,
     promise: Annotated[
         list[int] | None,
-        typer.Option("--promise", "-p", min=1, max=12, help="Check only this one. Repeatable."),
+        typer.Option("--promise", "-p", metavar="N", help="Check only this promise. Repeatable."),
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="How many cases run at once.")] = 4,
+    jobs: Annotated[int, typer.Option(metavar="N", help="How many cases run at once.")] = JOBS,
     patience: Annotated[
-        float, typer.Option(min=1, help="Seconds that a case waits for any one thing.")
-    ] = 75,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+        float, typer.Option(metavar="SECONDS", help="How long a case waits for any one thing.")
+    ] = PATIENCE,
+    as_json: Json = False,
 ) -> None:
-    """Check each promise on a broker, in throwaway namespaces that are deleted afterwards."""
-    if not check(url, promises=promise or None, jobs=jobs, patience=patience, as_json=as_json):
+    """Check each promise on a broker, in namespaces that are deleted afterwards."""
+    if target and url:
+        raise CommandError("Give the URL once: as an argument or with --url.")
+    chosen = load_settings({"url": target or url, "require_url": False}).url
+    if chosen is None:
+        raise CommandError("Name the broker to check, as in: unibus contract amqp://localhost")
+    if not check(chosen, namespace, promise or None, jobs, patience, as_json):
         raise typer.Exit(1)
 
 
 def check(
-    url: str, *, promises: list[int] | None, jobs: int, patience: float, as_json: bool
+    url: str, namespace: str, promises: list[int] | None, jobs: int, patience: float, as_json: bool
 ) -> bool:
     """Run the suite on one URL, print the verdicts, and return whether none failed."""
-    # Imported late, so that the other commands start without it.
-    from unibus.testing.contract import PROMISES, cases, verify
-
-    bus, errors = Bus(url), Console(stderr=True, highlight=False, soft_wrap=True)
+    bus, console = Bus(url), Console(stderr=True)
     total = sum(case.promise in (promises or PROMISES) for case in cases(bus.capabilities))
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
+    columns = "Running cases", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True)
     bar, failures = progress.add_task("", total=total), []
 
     def advance(result: Result) -> None:
@@ -58,43 +65,38 @@ def check(
         if result.error is not None:
             failures.append(result)
 
-    errors.print(Text(f"Running {total} cases on {bus.url}"))
-    suite = verify(url, promises=promises, jobs=jobs, patience=patience, on_result=advance)
-    with progress, _quiet():
-        outcome = asyncio.run(_until_signalled(suite, errors))
-    if isinstance(outcome, int):
-        for result in failures:
-            errors.print(_failure(result))
-        raise typer.Exit(128 + outcome)
-    if as_json:
-        for verdict in outcome:
-            typer.echo(json.dumps({"backend": bus.backend} | _fields(verdict)))
-    else:
-        _print(outcome)
-    return not failures
-
-
-async def _until_signalled(suite: Awaitable[list[Verdict]], errors: Console) -> list[Verdict] | int:
-    """The verdicts, or the number of the signal that ended the run once it had cleaned up."""
-    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(suite)
-    stopping, received = (signal.SIGINT, signal.SIGTERM), []
-
-    def stop(number: int) -> None:
-        received.append(number)
-        errors.print("Cleaning up. A second Ctrl-C would leave topics behind.")
-        for each in stopping:
-            loop.remove_signal_handler(each)
-            signal.signal(each, signal.SIG_DFL)
-        task.cancel()
-
-    for number in stopping:
-        loop.add_signal_handler(number, stop, number)
-    try:
-        return await task
-    except asyncio.CancelledError:
-        if not received:
+    async def run() -> list[Verdict]:
+        suite = asyncio.create_task(
+            verify(
+                url,
+                promises=promises,
+                namespace=namespace,
+                jobs=jobs,
+                patience=patience,
+                on_result=advance,
+            )
+        )
+        try:
+            return await asyncio.shield(suite)
+        except asyncio.CancelledError:
+            complain("Cleaning up. A second interruption may leave topics behind.")
+            suite.cancel()
+            await asyncio.gather(suite, return_exceptions=True)
+            for result in failures:
+                complain(_failure(result))
             raise
-        return received[0]
+
+    with _quiet(), progress if console.is_terminal else contextlib.nullcontext():
+        verdicts = complete(run())
+    if as_json:
+        for verdict in verdicts:
+            emit({"backend": bus.backend} | _fields(verdict))
+    else:
+        table(("", "PROMISE", "STATUS", "PASSED"), map(_row, verdicts))
+        for result in sorted(failures, key=lambda result: result.case.id):
+            say(_failure(result))
+        say(f"\n{total - len(failures)} of {counted(total, 'case')} passed on {bus.url}")
+    return not failures
 
 
 @contextlib.contextmanager
@@ -106,6 +108,12 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+def _row(verdict: Verdict) -> tuple[object, ...]:
+    count = len(verdict.results)
+    passed = f"{count - len(verdict.failures)} of {count}" if count else None
+    return verdict.promise, verdict.title, verdict.status, passed
 
 
 def _fields(verdict: Verdict) -> dict[str, object]:
@@ -120,24 +128,5 @@ def _fields(verdict: Verdict) -> dict[str, object]:
     }
 
 
-def _print(verdicts: list[Verdict]) -> None:
-    console = Console(highlight=False, soft_wrap=True)
-    for verdict in verdicts:
-        count = len(verdict.results)
-        console.print(
-            Text.assemble(
-                f"{verdict.promise:>2}  {verdict.title:<36}",
-                (f"{verdict.status:<13}", _STYLES[verdict.status]),
-                f"{count - len(verdict.failures)} of {count} cases passed" if count else "",
-            )
-        )
-    for verdict in verdicts:
-        for result in verdict.failures:
-            console.print(_failure(result))
-
-
-def _failure(result: Result) -> Text:
-    # An error can quote a broker or a message, and neither may steer the terminal.
-    lines = (result.error or "").splitlines()
-    safe = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
-    return Text.assemble((f"\n{result.case.id}", "bold"), *(f"\n  {line}" for line in safe))
+def _failure(result: Result) -> str:
+    return "\n  ".join([f"\n{result.case.id}", *(result.error or "").split("\n")])

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from unibus import Bus, DeadLetter, Message, Outgoing, Stats, Topic
-from unibus.testing.contract.checks import Broken, equal, show
+from unibus.testing.contract.checks import Broken, check, equal, show
 from unibus.testing.contract.history import History
 from unibus.testing.contract.process import Process
 
 PATIENCE = 75.0
 """Seconds for any one wait. AWS takes a minute to free the name of a deleted queue."""
 
+NAMESPACE = "contract"
 GROUP = "g"
 _SENTINEL = "sentinel-"
 
@@ -52,16 +53,18 @@ class Worker:
 class Harness:
     """One run of one case."""
 
-    def __init__(self, url: str, options: Mapping[str, Any], patience: float) -> None:
+    def __init__(
+        self, url: str, options: Mapping[str, Any], patience: float, namespace: str = NAMESPACE
+    ) -> None:
         self.url = url
         self.options = dict(options)
         self.patience = patience
-        self.namespace = f"contract-{secrets.token_hex(5)}"
+        self.namespace = throwaway(namespace)
         self.client = self.bus()
         """An open bus with no subscriptions."""
         self.capabilities = self.client.capabilities
         self.over = False
-        """The case has ended, so a handler that blocks a thread must return."""
+        """The case has ended or is to end, so waits and handlers that block a thread give up."""
         # The user's settings can bind a topic to a real resource by name, in any namespace.
         self._prefix = f"c{secrets.token_hex(3)}"
         self._topics: dict[tuple[str, str], None] = {}
@@ -215,6 +218,7 @@ class Harness:
         """Wait for a condition, which may be async. `what` completes "waiting for ..."."""
         deadline = time.monotonic() + self.patience
         while True:
+            check(not self.over, "The case was interrupted.")
             self._waiting_for = what if isinstance(what, str) else what()
             expired = time.monotonic() > deadline
             result = condition()
@@ -316,14 +320,23 @@ class Harness:
 
     async def _within_deadline(self, body: Callable[[Harness], Awaitable[None]]) -> None:
         seconds = max(3 * self.patience, 30)
+        task = asyncio.ensure_future(body(self))
         try:
-            async with asyncio.timeout(seconds) as deadline:
-                await body(self)
-        except TimeoutError as error:
-            if not deadline.expired():
-                raise
+            await asyncio.wait([task], timeout=seconds)
             waiting = f", waiting for {self._waiting_for}" if self._waiting_for else ""
-            raise Broken(f"The case had not ended after {seconds:g} s{waiting}.") from error
+            check(task.done(), f"The case had not ended after {seconds:g} s{waiting}.")
+        except BaseException:
+            # A broker may carry out a cancelled declaration after the clean-up has looked for it,
+            # so the case first gets the chance to end by itself, at its next wait.
+            self.over = True
+            try:
+                await asyncio.wait([task], timeout=self.patience / 4)
+            finally:
+                task.cancel()
+                await asyncio.gather(task, return_exceptions=True)
+            raise
+        check(not task.cancelled(), "A call to the bus raised CancelledError.")
+        task.result()
 
     async def _finish(self) -> list[str]:
         """Clean up to the end, and only then pass on a cancellation that came meanwhile."""
@@ -343,6 +356,9 @@ class Harness:
         # Workers go first, or they would restore what is deleted.
         for worker in self._workers:
             worker.ask_to_stop()
+        # One that is still declaring is not cancelled, for the same reason as the case itself.
+        if starting := [worker.task for worker in self._workers if not worker.started.is_set()]:
+            await asyncio.wait(starting, timeout=self.patience)
         if tasks := [worker.task for worker in self._workers]:
             for seconds in (1, max(self.patience, 10)):
                 _, pending = await asyncio.wait(tasks, timeout=seconds)
@@ -363,6 +379,10 @@ class Harness:
         if self._folder:
             self._folder.cleanup()
         return problems
+
+
+def throwaway(namespace: str) -> str:
+    return f"{namespace}-{secrets.token_hex(5)}"
 
 
 async def _ignore(body: bytes) -> None:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from unibus.driver import Capabilities
-from unibus.testing.contract.harness import PATIENCE, Harness
+from unibus.testing.contract.harness import NAMESPACE, PATIENCE, Harness
 
 PROMISES: Mapping[int, str] = MappingProxyType(
     {
@@ -57,14 +57,20 @@ class Case:
         )
 
     async def run(
-        self, url: str, *, options: Mapping[str, Any] | None = None, patience: float = PATIENCE
+        self,
+        url: str,
+        *,
+        options: Mapping[str, Any] | None = None,
+        namespace: str = NAMESPACE,
+        patience: float = PATIENCE,
     ) -> None:
         """Run the case in a namespace of its own, and delete what it made, even if cancelled.
 
-        `patience` is the seconds that any one wait may take; the case gets three times that.
+        The name of that namespace begins with `namespace`. `patience` is the seconds that any one
+        wait may take; the case gets three times that, and at least 30 s.
         Raises `Broken` if the promise does not hold, or the error that the bus raised.
         """
-        await Harness(url, options or {}, patience).run(self._body)
+        await Harness(url, options or {}, patience, namespace).run(self._body)
 
 
 REGISTERED: list[Case] = []

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from unibus import Bus, ConfigError
 from unibus.testing.contract.checks import Broken
-from unibus.testing.contract.harness import PATIENCE, Harness
+from unibus.testing.contract.harness import NAMESPACE, PATIENCE, throwaway
 from unibus.testing.contract.promises import cases
 from unibus.testing.contract.registry import PROMISES, Case
 
@@ -54,6 +54,7 @@ async def verify(
     *,
     promises: Iterable[int] | None = None,
     options: Mapping[str, Any] | None = None,
+    namespace: str = NAMESPACE,
     jobs: int = JOBS,
     patience: float = PATIENCE,
     on_result: Callable[[Result], object] | None = None,
@@ -66,11 +67,10 @@ async def verify(
     numbers = sorted(set(PROMISES if promises is None else promises))
     if unknown := [number for number in numbers if number not in PROMISES]:
         raise ConfigError(f"There is no promise {unknown[0]}: they run from 1 to {len(PROMISES)}.")
-    if jobs < 1 or not patience > 0:
-        raise ConfigError("jobs must be at least 1, and patience more than 0.")
+    if jobs < 1 or not 0 < patience <= 3600:
+        raise ConfigError("jobs must be at least 1, and patience more than 0 and at most 3600 s.")
     # A wrong URL or password is one prompt error, not a failure of every case.
-    namespace = Harness(url, options or {}, patience).namespace
-    async with Bus(url, namespace=namespace, provision=True, options=dict(options or {})) as bus:
+    async with Bus(url, namespace=throwaway(namespace), provision=True, options=options) as bus:
         chosen = [case for case in cases(bus.capabilities) if case.promise in numbers]
     results: dict[Case, Result] = {}
 
@@ -83,7 +83,7 @@ async def verify(
         for case in queue:
             started = time.monotonic()
             try:
-                await case.run(url, options=options, patience=patience)
+                await case.run(url, options=options, namespace=namespace, patience=patience)
             except asyncio.CancelledError as cancelled:
                 if left := getattr(cancelled, "__notes__", None):
                     finish(case, started, "\n".join(left))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import time
 from typing import Any
 
 from unibus import Message, Outgoing, Retry, Topic
@@ -47,7 +48,9 @@ async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
     await h.start(bus)
     ids = await h.send(topic, "a0", "a1", key="a") + await h.send(topic, "b0", key="b")
     await h.until(lambda: all(history.runs for history in groups.values()), "the handlers to start")
-    await asyncio.sleep(3 * LEASE + 0.2)
+    end = time.monotonic() + 3 * LEASE + 0.2
+    while time.monotonic() < end and not h.over:
+        await asyncio.sleep(0.1)
     gate.set()
     for group, history in groups.items():
         await h.handled(history, ids)
