@@ -1,31 +1,26 @@
-"""The boto3 clients: credentials, requests off the event loop, and what they say about health."""
+"""Requests to SQS and SNS, and what their outcomes say about health."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import boto3
-import botocore.config
-from botocore.exceptions import UnknownRegionError
-
-from unibus.driver import AccessDenied, Busy, Disconnected, NotFound
-from unibus_sqs.errors import BadCredentials, ServerFault, translate
+from unibus.driver import AccessDenied, BrokerError, Disconnected, NotFound
+from unibus_sqs.clients import Clients
+from unibus_sqs.errors import BadCredentials, ServerFault
 from unibus_sqs.settings import SqsOptions
-from unibus_sqs.threads import Threads
 from unibus_sqs.wire import Json
 
 T = TypeVar("T")
 
-CONNECT_SECONDS = 3
 ANSWER_SECONDS = 4
-RELOAD_SECONDS = 1
+
+_TARGETS = ("QueueUrl", "QueueName", "TopicArn", "Name")
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -41,31 +36,25 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
     return results
 
 
-class Aws:
+class Aws(Clients):
     """SQS and SNS in one region and account."""
 
     def __init__(self, region: str, options: SqsOptions) -> None:
+        services = ("sqs", "sns") if options.account else ("sqs", "sns", "sts")
+        super().__init__(services, region, options, options.poll_wait + ANSWER_SECONDS)
         self.region = region
         self.options = options
         self.account = options.account or ""
-        self.threads = Threads(self._drop_connections)
-        self._partition = "aws"
-        self._clients: dict[str, Any] = {}
-        self._access_key = ""
-        self._loading = threading.Lock()
-        self._loaded_at = -math.inf
         self._answered_at = -math.inf
         self._in_doubt: set[str] = set()
 
     def arn(self, service: str, name: str) -> str:
-        return f"arn:{self._partition}:{service}:{self.region}:{self.account}:{name}"
+        return f"arn:{self.partition}:{service}:{self.region}:{self.account}:{name}"
 
     async def open(self) -> None:
         if self.threads.closed:
-            self.threads.closed = False
             self._in_doubt.add("sqs")
-        if not self._clients:
-            await self.threads.run(self._load)
+        await self.start()
         if not self.account:
             self.account = (await self._promptly("sts", "get_caller_identity"))["Account"]
         await self.check()
@@ -95,42 +84,18 @@ class Aws:
     async def sns(self, operation: str, **params: Any) -> Json:
         return await self._call("sns", operation, params)
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]], until: float) -> T:
-        """Repeat a call through passing faults. A lease does not depend on any connection."""
-        pause = 0.05
-        while True:
-            try:
-                return await attempt()
-            except (Busy, Disconnected, ServerFault):
-                if self.threads.closed or time.monotonic() + pause > until:
-                    raise
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 1)
-
     def request(self, service: str, operation: str, params: Json) -> Json:
         """Make one request. Blocks."""
+        target = next((f" {params[name]}" for name in _TARGETS if name in params), "")
+        what = f"{service.upper()} {operation}{target}"
         try:
-            try:
-                return self._request(service, operation, params)
-            except BadCredentials:
-                # boto3 renews credentials that state an expiry. This finds the rest, such as a
-                # credentials file that something else keeps fresh.
-                self._load()
-                return self._request(service, operation, params)
+            response: Json = self.use(service, lambda c: getattr(c, operation)(**params), what)
         except (BadCredentials, Disconnected, ServerFault):
             self._in_doubt.add(service)
             raise
-
-    def _request(self, service: str, operation: str, params: Json) -> Json:
-        try:
-            response: Json = getattr(self._clients[service], operation)(**params)
-        except Exception as cause:
-            names = ("QueueUrl", "QueueName", "TopicArn", "Name")
-            target = next((f" {params[name]}" for name in names if name in params), "")
-            error = translate(cause, f"{service.upper()} {operation}{target}", self._access_key)
-            if not isinstance(error, BadCredentials | Disconnected | ServerFault):
-                self._answered(service)
-            raise error from None
+        except BrokerError:
+            self._answered(service)
+            raise
         self._answered(service)
         return response
 
@@ -150,48 +115,5 @@ class Aws:
             async with asyncio.timeout(ANSWER_SECONDS):
                 return await self._call(service, operation, params)
         except TimeoutError:
-            where = self._clients[service].meta.endpoint_url
+            where = self.endpoint(service)
             raise Disconnected(f"{where} did not answer within {ANSWER_SECONDS} s.") from None
-
-    def _load(self) -> None:
-        """Look up the credentials and make the clients, unless that has just been done. Blocks."""
-        with self._loading:
-            if time.monotonic() - self._loaded_at < RELOAD_SECONDS:
-                return
-            try:
-                self._clients = self._new_clients()
-            except Exception as cause:
-                raise translate(cause, "Setting up the AWS clients", self._access_key) from None
-            self._loaded_at = time.monotonic()
-
-    def _new_clients(self) -> dict[str, Any]:
-        options = self.options
-        options.ssl_context()  # Only for its clear errors: boto3 reads the files itself.
-        session: Any = boto3.Session(region_name=self.region, profile_name=options.profile)
-        with suppress(UnknownRegionError):
-            self._partition = session.get_partition_for_region(self.region)
-        if credentials := session.get_credentials():
-            self._access_key = credentials.access_key
-        certificate: Any = options.tls_cert and str(options.tls_cert)
-        config = botocore.config.Config(
-            connect_timeout=CONNECT_SECONDS,
-            read_timeout=options.poll_wait + ANSWER_SECONDS,
-            # A hidden retry would outlast the core's deadline and blur "refused" with "unknown".
-            retries={"mode": "standard", "total_max_attempts": 1},
-            max_pool_connections=512,
-            parameter_validation=False,
-            tcp_keepalive=True,
-            client_cert=(certificate, str(options.tls_key)) if options.tls_key else certificate,
-        )
-        verify = str(options.tls_ca) if options.tls_ca else None
-        return {
-            service: session.client(
-                service, endpoint_url=options.endpoint, verify=verify, config=config
-            )
-            for service in ("sqs", "sns", "sts")
-            if service != "sts" or not self.account
-        }
-
-    def _drop_connections(self) -> None:
-        for client in self._clients.values():
-            client.close()

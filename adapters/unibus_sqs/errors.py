@@ -41,13 +41,14 @@ _CREDENTIALS = (
     "InvalidClientTokenId",
     "InvalidSecurity",
     "InvalidSignature",
+    "InvalidToken",
     "MissingAuthenticationToken",
     "SignatureDoesNotMatch",
     "UnrecognizedClient",
 )
-_MISSING = ("NonExistentQueue", "QueueDoesNotExist", "NotFound", "ResourceNotFound")
+_MISSING = ("NoSuchKey", "NonExistentQueue", "QueueDoesNotExist", "NotFound", "ResourceNotFound")
 _DENIED = ("AccessDenied", "AuthorizationError", "NotAuthorized", "OptInRequired")
-_BUSY = ("OverLimit", "ConcurrentAccess", "RequestLimitExceeded", "TooManyRequests")
+_BUSY = ("SlowDown", "OverLimit", "ConcurrentAccess", "RequestLimitExceeded", "TooManyRequests")
 _EXISTS = ("QueueAlreadyExists", "QueueNameExists")
 # botocore gives a connection that broke during the handshake the same class as a bad certificate.
 _UNTRUSTED = re.compile("CERTIFICATE|UNKNOWN_CA|doesn't match")
@@ -112,6 +113,8 @@ def translate(error: Exception, what: str, key: str) -> UnibusError:
         return BadCredentials(f"{what}: {error}. The option tls_ca names a private CA.")
     if isinstance(error, boto.ProxyConnectionError):
         return Disconnected(f"{what}: cannot connect to the HTTP proxy.")
-    if isinstance(error, boto.ConnectionError | boto.HTTPClientError | OSError):
+    if isinstance(
+        error, boto.ConnectionError | boto.HTTPClientError | boto.IncompleteReadError | OSError
+    ):
         return Disconnected(f"{what}: {error}")
     return BrokerError(f"{what}: {type(error).__name__}: {error}")

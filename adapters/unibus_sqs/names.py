@@ -11,7 +11,7 @@ from unibus.driver import TopicSpec, digest
 FIFO = ".fifo"
 
 _LABEL = re.compile(
-    r"unibus 1 (ordered|plain) partitions ([0-9]+) retention ([0-9_]+(?:e-[0-9]+)?)"
+    r"unibus 1 (ordered|plain|transient) partitions ([0-9]+) retention ([0-9_]+(?:e-[0-9]+)?)"
 )
 _GROUP_QUEUE = re.compile(r"(.*-[0-9a-f]{10})(\.fifo)?")
 
@@ -72,7 +72,7 @@ def is_temporary(queue: str) -> bool:
 
 def label(topic: TopicSpec) -> str:
     """A topic's settings, in the few characters that an SNS display name may have."""
-    kind = "ordered" if topic.ordered else "plain"
+    kind = "ordered" if topic.ordered else "plain" if topic.durable else "transient"
     retention = repr(float(topic.retention)).removesuffix(".0").replace(".", "_")
     return f"unibus 1 {kind} partitions {topic.partitions} retention {retention}"
 
@@ -81,4 +81,5 @@ def from_label(name: str, text: str) -> TopicSpec | None:
     """The inverse of `label`, or None for any other display name."""
     if (match := _LABEL.fullmatch(text)) is None:
         return None
-    return TopicSpec(name, match[1] == "ordered", int(match[2]), float(match[3].replace("_", ".")))
+    kind, partitions, retention = match[1], int(match[2]), float(match[3].replace("_", "."))
+    return TopicSpec(name, kind == "ordered", partitions, retention, durable=kind != "transient")

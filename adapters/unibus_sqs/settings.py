@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Self
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -12,27 +12,18 @@ from unibus.driver import ConfigError, TlsOptions, Url
 
 _REGION = re.compile(r"[a-z]+(-[a-z]+)+-[0-9]+")
 
+_TagName = Annotated[str, Field(pattern=r"^[\w .:/=+@-]+$", max_length=128)]
+_TagValue = Annotated[str, Field(pattern=r"^[\w .:/=+@-]*$", max_length=256)]
 
-class SqsOptions(TlsOptions):
-    """Options of `sqs://`. Credentials come from the AWS credential chain."""
+
+class AwsOptions(TlsOptions):
+    """How to reach AWS. Credentials come from its credential chain."""
 
     endpoint: str | None = None
-    """One address for SQS, SNS and STS, such as an emulator's."""
+    """One address for every service, such as an emulator's."""
 
     profile: str | None = None
     """A profile of the AWS configuration files."""
-
-    account: str | None = Field(default=None, pattern=r"^[0-9]{12}$")
-    """The credentials' account id, for networks that cannot reach STS to ask for it."""
-
-    poll_wait: int = Field(default=10, ge=1, le=20)
-    """Seconds that an idle poll waits."""
-
-    audit_interval: float = Field(default=300, gt=0, le=900)
-    """Seconds between a worker's checks that its queue is still subscribed to the topic."""
-
-    creation_wait: float | None = Field(default=None, ge=0, le=5)
-    """Seconds to leave a new queue alone: the one that AWS asks for, or none with `endpoint`."""
 
     @field_validator("endpoint")
     @classmethod
@@ -51,6 +42,63 @@ class SqsOptions(TlsOptions):
         if wants_tls and urlsplit(self.endpoint or "").scheme == "http":
             raise ValueError("the TLS options need an https:// endpoint")
         return self
+
+
+class S3Options(AwsOptions):
+    """Options of `s3://`."""
+
+    region: str | None = Field(default=None, pattern=r"^[a-z0-9-]+$")
+
+
+class SqsOptions(AwsOptions):
+    """Options of `sqs://`. Encryption and tags apply to resources as they are created."""
+
+    account: str | None = Field(default=None, pattern=r"^[0-9]{12}$")
+    """The credentials' account id, for networks that cannot reach STS to ask for it."""
+
+    poll_wait: int = Field(default=10, ge=1, le=20)
+    """Seconds that an idle poll waits."""
+
+    audit_interval: float = Field(default=300, gt=0, le=900)
+    """Seconds between a worker's checks that its queue is still subscribed to the topic."""
+
+    creation_wait: float | None = Field(default=None, ge=0, le=5)
+    """Seconds to leave a new queue alone: the one that AWS asks for, or none with `endpoint`."""
+
+    sqs_managed_sse: bool = True
+    """Encrypt queues with SQS's own key, unless there is a `kms_key`."""
+
+    kms_key: str | None = Field(default=None, min_length=1)
+    """The id, ARN or alias of a customer managed key for topics and queues."""
+
+    tags: dict[_TagName, _TagValue] = Field(default_factory=dict, max_length=49)
+    """Tags of topics and queues; in a URL, `NAME:VALUE,NAME:VALUE`. The fiftieth is unibus's."""
+
+    @field_validator("kms_key")
+    @classmethod
+    def _sns_can_use_it(cls, key: str | None) -> str | None:
+        if key and "alias/aws/" in key:
+            raise ValueError(
+                "SNS cannot deliver to a queue under an AWS managed key; use a customer managed one"
+            )
+        return key
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _from_text(cls, tags: object) -> object:
+        if not isinstance(tags, str):
+            return tags
+        pairs = [pair.partition(":") for pair in tags.split(",") if pair.strip()]
+        if not all(colon for _, colon, _ in pairs):
+            raise ValueError("must be NAME:VALUE,NAME:VALUE")
+        return {name.strip(): value.strip() for name, _, value in pairs}
+
+    @field_validator("tags")
+    @classmethod
+    def _not_reserved(cls, tags: dict[str, str]) -> dict[str, str]:
+        if any(name.lower().startswith(("aws:", "unibus-")) for name in tags):
+            raise ValueError('names that start with "aws:" or "unibus-" are reserved')
+        return tags
 
 
 def region_of(url: Url) -> str:

@@ -17,6 +17,7 @@ from unibus.driver import Disconnected
 T = TypeVar("T")
 
 IDLE_SECONDS = 60
+THREAD_NAME = "unibus-sqs"
 
 
 class Threads:
@@ -51,7 +52,7 @@ class Threads:
             self._count += 1
         inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         inbox.put(job)
-        threading.Thread(target=self._work, args=(inbox,), name="unibus-sqs", daemon=True).start()
+        threading.Thread(target=self._work, args=(inbox,), name=THREAD_NAME, daemon=True).start()
         return future
 
     def close(self) -> None:

@@ -157,8 +157,14 @@ class Topology:
         attributes = {"DisplayName": names.label(topic)}
         if name.endswith(FIFO):
             attributes["FifoTopic"] = "true"
+        options = self._aws.options
+        if options.kms_key:
+            attributes["KmsMasterKeyId"] = options.kms_key
+        params: Json = {"Name": name, "Attributes": attributes}
+        if options.tags:
+            params["Tags"] = [{"Key": key, "Value": value} for key, value in options.tags.items()]
         with suppress(Exists):
-            await self._aws.sns("create_topic", Name=name, Attributes=attributes)
+            await self._aws.sns("create_topic", **params)
 
     async def _resubscribe(self, topic: TopicSpec) -> None:
         """Reconnect the groups of a topic that somebody deleted from under them."""
@@ -216,7 +222,7 @@ class Topology:
         return False
 
     async def _create_queue(
-        self, name: str, retention: float, source: str | None, **extra: Json
+        self, name: str, retention: float, source: str | None, tags: Json | None = None
     ) -> Queue:
         seconds = min(max(math.ceil(retention), limits.MIN_RETENTION), limits.MAX_RETENTION)
         attributes: Json = {"MessageRetentionPeriod": str(seconds)}
@@ -224,7 +230,15 @@ class Topology:
             attributes["FifoQueue"] = "true"
         if source is not None:
             attributes["Policy"] = _allowing(None, source, self._aws.arn("sqs", name))
-        made = await self._aws.sqs("create_queue", QueueName=name, Attributes=attributes, **extra)
+        options = self._aws.options
+        if options.kms_key:
+            attributes["KmsMasterKeyId"] = options.kms_key
+        else:
+            attributes["SqsManagedSseEnabled"] = json.dumps(options.sqs_managed_sse)
+        params: Json = {"QueueName": name, "Attributes": attributes}
+        if tags := options.tags | (tags or {}):
+            params["tags"] = tags
+        made = await self._aws.sqs("create_queue", **params)
         return Queue(self._aws, made["QueueUrl"])
 
     async def _subscribe(self, topic_arn: str, queue: str, undelivered: str | None) -> str | None:

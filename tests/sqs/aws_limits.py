@@ -117,6 +117,8 @@ def _name(name, limit, fifo):
 def _queue_attributes(attributes):
     yield from _within(attributes, "MessageRetentionPeriod", 60, 1_209_600)
     yield from _within(attributes, "VisibilityTimeout", 0, 43_200)
+    if attributes.get("KmsMasterKeyId") and attributes.get("SqsManagedSseEnabled") == "true":
+        yield "two kinds of encryption"
     if policy := attributes.get("Policy"):
         statements = json.loads(policy)["Statement"]
         statements = [statements] if isinstance(statements, dict) else statements

@@ -13,3 +13,10 @@ def proxy(url):
 @pytest.fixture
 def plain(url, namespace):
     return Plain(url, namespace)
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """A poll that a busy machine answers late is not taken for one that found the queue idle."""
+    monkeypatch.setattr("unibus_sqs.receiver.BRIEF_WAIT", 10)
+    monkeypatch.setattr("unibus_sqs.receiver.MARGIN", 10)

@@ -72,7 +72,8 @@ class FaultProxy:
         on_request(request)        may return a `Refuse`, or a dict as SQS's answer; it may block
         on_entry(request, entry)   may return a `Refuse`
 
-    `requests` counts operations, and `injected` the faults that were drawn.
+    `requests` counts operations as they come, `forwarded` once moto has answered them, and
+    `injected` the faults that were drawn.
     """
 
     def __init__(self, url, *, seed=0, tls=None, **chances):
@@ -84,7 +85,7 @@ class FaultProxy:
             getattr(self, name)
             setattr(self, name, chance)
         self.on_request = self.on_entry = lambda *_: None
-        self.requests, self.injected = Counter(), Counter()
+        self.requests, self.forwarded, self.injected = Counter(), Counter(), Counter()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.proxy, self._server.tls = self, tls
         self.port = self._server.server_address[1]
@@ -154,6 +155,8 @@ class FaultProxy:
         with closing(http.client.HTTPConnection(self._target.netloc, timeout=60)) as moto:
             moto.request("POST", "/", body, headers)
             response = moto.getresponse()
+            with self._lock:
+                self.forwarded[request.operation] += 1
             return response.status, response.read()
 
 

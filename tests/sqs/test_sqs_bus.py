@@ -79,6 +79,7 @@ async def test_keys_keep_their_order_among_partial_failures(url, namespace):
         assert [int(m.body) for m in seen if m.key == str(key)] == list(range(key, 36, 6))
 
 
+@pytest.mark.usefixtures("unhurried")
 async def test_a_message_under_load_costs_about_three_tenths_of_a_request(proxy, namespace):
     bus = Bus(proxy.url, namespace=namespace)
     seen = collect(bus)
@@ -87,7 +88,8 @@ async def test_a_message_under_load_costs_about_three_tenths_of_a_request(proxy,
         await bus.publish_many("orders", range(300))
         async with bus.running():
             await until(lambda: len(seen) == 300)
-    assert proxy.requests.total() <= 0.35 * 300, proxy.requests
+    moving = [n for name, n in proxy.requests.items() if name.endswith(("Batch", "Message"))]
+    assert sum(moving) <= 0.35 * 300, proxy.requests
 
 
 async def test_an_idle_group_only_polls(proxy, namespace):

@@ -47,6 +47,7 @@ def test_similar_and_long_names_stay_distinct_and_within_the_limit():
     ("topic", "label"),
     [
         (TopicSpec("t"), "unibus 1 plain partitions 8 retention 604800"),
+        (TopicSpec("t", durable=False), "unibus 1 transient partitions 8 retention 604800"),
         (TopicSpec("t", True, 3, 90.25), "unibus 1 ordered partitions 3 retention 90_25"),
     ],
 )
@@ -145,6 +146,9 @@ def test_an_odd_message_is_delivered_as_it_is(text, carried):
         ("sqs://us-east-1?endpoint=http://me:hunter2@localhost", "must be http://"),
         ("sqs://us-east-1?endpoint=http://localhost&tls=true", "need an https://"),
         ("sqs://us-east-1?tls_key_password=hunter2", "unencrypted tls_key"),
+        ("sqs://us-east-1?kms_key=alias/aws/sqs", "customer managed"),
+        ("sqs://us-east-1?tags=team", "NAME:VALUE"),
+        ("sqs://us-east-1?tags=unibus-alive:1", "reserved"),
     ],
 )
 def test_a_url_that_cannot_work_says_why(url, problem):

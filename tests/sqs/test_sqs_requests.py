@@ -71,6 +71,7 @@ async def test_an_ack_repeats_only_what_failed_and_loses_what_is_refused(proxy, 
         await receiver.close()
 
 
+@pytest.mark.usefixtures("unhurried")
 async def test_a_backlog_is_fetched_by_several_polls_at_once(proxy, namespace):
     async with opened(proxy.url, namespace, GROUP) as transport:
         await send(transport, TOPIC, range(50))
@@ -165,7 +166,7 @@ async def test_exit_does_not_wait_for_a_poll_nor_the_next_worker_for_a_lease(url
             await child.wait()
     async with opened(url, namespace) as transport:
         await send(transport, TOPIC, ["late"])
-        await until(lambda: ready(transport, 0))
+        await until(lambda: proxy.forwarded["ReceiveMessage"])
         receiver = await transport.receiver(GROUP, 10)
         assert [(d.body, d.count) for d in await take(receiver, 1)] == [(b"late", 2)]
         await receiver.close()

@@ -90,6 +90,27 @@ async def test_what_sns_cannot_deliver_is_in_the_dead_letters(url, namespace, pl
         assert (await transport.stats(group)).dead == 12
 
 
+async def test_every_new_resource_gets_the_key_and_the_tags(url, namespace, plain):
+    tags = {"team": "payments", "cost centre": "a:7"}
+    options = {"kms_key": "alias/bus", "tags": "team:payments,cost centre:a:7"}
+    async with opened(url, namespace, ORDERED_GROUP, **options):
+        assert (len(plain.queues()), len(plain.topics())) == (4, 2)
+    for queue in plain.queues().values():
+        assert plain.attributes(queue)["KmsMasterKeyId"] == "alias/bus"
+        assert plain.sqs.list_queue_tags(QueueUrl=queue)["Tags"] == tags
+    for arn in plain.topics():
+        attributes = plain.sns.get_topic_attributes(TopicArn=arn)["Attributes"]
+        assert attributes["KmsMasterKeyId"] == "alias/bus"
+        found = plain.sns.list_tags_for_resource(ResourceArn=arn)["Tags"]
+        assert {tag["Key"]: tag["Value"] for tag in found} == tags
+
+
+@pytest.mark.parametrize(("options", "on"), [({}, "true"), ({"sqs_managed_sse": False}, "false")])
+async def test_queues_are_encrypted_unless_told_otherwise(url, namespace, plain, options, on):
+    async with opened(url, namespace, GROUP, **options):
+        assert plain.attributes(plain.queue())["SqsManagedSseEnabled"] == on
+
+
 async def test_a_name_that_was_just_deleted_is_busy_and_says_why(proxy, namespace):
     refusal = Refuse("AWS.SimpleQueueService.QueueDeletedRecently")
     proxy.on_request = lambda request: request.operation == "CreateQueue" and refusal

@@ -1,6 +1,7 @@
 """Credentials and permissions, on a moto that checks signatures and IAM policies; and TLS."""
 
 import json
+import logging
 import re
 import ssl
 import sys
@@ -16,7 +17,7 @@ import trustme
 from sqs.fault_proxy import FaultProxy, Refuse
 from sqs.support import client, opened, until
 from unibus import AccessDenied, Bus, Message, Retry, Topic
-from unibus_sqs import aws
+from unibus_sqs import clients
 
 pytestmark = pytest.mark.xdist_group("sqs-private")
 
@@ -128,7 +129,7 @@ async def test_a_signed_request_that_aws_quotes_stays_out_of_the_error(moto, nam
 async def test_credentials_that_expire_are_fetched_again(
     moto, namespace, monkeypatch, tmp_path, states_expiry
 ):
-    monkeypatch.setattr(aws, "RELOAD_SECONDS", 0)
+    monkeypatch.setattr(clients, "RELOAD_SECONDS", 0)
     current, config = tmp_path / "current.json", tmp_path / "config"
     script = f"print(open({str(current)!r}).read())"
     config.write_text(f'[profile app]\ncredential_process = "{sys.executable}" -ISc "{script}"\n')
@@ -160,6 +161,26 @@ async def test_credentials_that_expire_are_fetched_again(
             )
             await bus.publish("orders", 2)
             await until(lambda: seen == [1, 2])
+
+
+async def test_a_failing_refresh_and_debug_logging_show_no_secret_and_do_not_flood(
+    moto, namespace, monkeypatch, tmp_path, caplog
+):
+    current, config = tmp_path / "current.json", tmp_path / "config"
+    script = f"cat {current} || {{ echo hunter$((1+1)) >&2; exit 1; }}"
+    config.write_text(f'[profile app]\ncredential_process = sh -c "{script}"\n')
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    # botocore tries to refresh these on every request, and goes on using them if it cannot.
+    expiry = (datetime.now(UTC) + timedelta(minutes=14)).isoformat()
+    secrets = {"SecretAccessKey": "hunter2", "SessionToken": "hunter2", "Expiration": expiry}
+    current.write_text(json.dumps({"Version": 1, "AccessKeyId": "testing"} | secrets))
+    caplog.set_level(logging.DEBUG)
+    async with Bus(moto.url, namespace=namespace, options={"profile": "app"}) as bus:
+        current.unlink()
+        for number in range(5):
+            await bus.publish("orders", number)
+    assert "hunter2" not in caplog.text
+    assert [r.name for r in caplog.records if r.levelno > logging.INFO] == ["botocore.credentials"]
 
 
 @pytest.fixture
