@@ -22,6 +22,7 @@ COMMANDS = (
     "stats",
     "top",
     "dlq",
+    "replay",
     "delete",
     "doctor",
     "asyncapi",

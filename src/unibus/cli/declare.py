@@ -13,6 +13,7 @@ from unibus.cli.output import CommandError, complain, counted, emit, say, table
 from unibus.cli.signals import complete
 from unibus.driver import GroupSpec, TopicSpec
 from unibus.runtime.connection import group_spec
+from unibus.topic import reply_topic
 
 
 def declare(
@@ -54,8 +55,8 @@ async def _declare(application: Application) -> None:
     topics = application.topics
     async with application.bare_bus() as bus:
         for topic in topics.values():
-            await bus._open().catalog.topic(topic)
-        await bus._open().declare(application.bus.subscriptions, topics)
+            await bus._opener.current().catalog.topic(topic)
+        await bus._opener.current().declare(application.bus.subscriptions, topics)
 
 
 def _plan(application: Application, as_json: bool) -> None:
@@ -64,6 +65,8 @@ def _plan(application: Application, as_json: bool) -> None:
     for name in sorted({topic for topic, _ in application.groups} - set(topics)):
         complain(f'"{name}" has no Topic here. The plan takes it for a plain one.')
         topics[name] = TopicSpec(name)
+    replies = [reply_topic(s.topic_name) for s in bus.subscriptions if s.responds]
+    topics |= {topic.name: topic._spec for topic in replies}
     rows = []
     for name, topic in topics.items():
         bus._backend.require_topic(topic)

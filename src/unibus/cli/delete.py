@@ -47,7 +47,7 @@ async def _contents(bus: Bus, topic: str, group: str | None) -> str:
     """What would be lost. Raises `NotFound` if the name is wrong."""
     async with bus:
         if group is None:
-            await bus._open().catalog.existing(topic)
+            await bus._opener.current().catalog.existing(topic)
             return "all of its groups, messages and dead letters"
         stats = await bus.stats(topic, group)
         return f"its messages ({cell(stats.ready)} ready) and dead letters ({cell(stats.dead)})"

@@ -95,7 +95,7 @@ async def _examine(bus: Bus, application: Application | None, report: _Report) -
 
         async def connect() -> str:
             await stack.enter_async_context(bus)
-            link = bus._open().link
+            link = bus._opener.current().link
             await link.call(link.transport.check)
             return "the broker answers"
 
@@ -112,7 +112,7 @@ async def _examine(bus: Bus, application: Application | None, report: _Report) -
 
 async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
     """Check what the application needs, reading only."""
-    catalog, provision = bus._open().catalog, bus._settings.provision
+    catalog, provision = bus._opener.current().catalog, bus._settings.provision
 
     async def look(name: str, group: str | None) -> str:
         label = name if group is None else f"{name}/{group}"
@@ -192,7 +192,9 @@ class _RoundTrip:
             raise CommandError("The message came back with another body.")
 
     async def _declare(self) -> str:
-        await self._bus._open().declare(self._bus.subscriptions, {self._topic.name: self._topic})
+        await self._bus._opener.current().declare(
+            self._bus.subscriptions, {self._topic.name: self._topic}
+        )
         return f"made {self._topic.name} and a group"
 
     async def _publish(self) -> str:

@@ -68,22 +68,23 @@ async def read_lines(
     # Bad bytes become lone surrogates, so that they fail on their own line and not on their chunk.
     errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
-    number, rest = 1, ""
+    number, unfinished = 1, io.StringIO()
     while True:
         advance(len(chunk))
         try:
-            *whole, rest = (rest + decoder.decode(chunk, final=not chunk)).split("\n")
+            text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError:
-            raise BadLine(
-                f"is not valid {encoding.upper()}. Save the text as UTF-8.", number
-            ) from None
-        if not chunk:
-            whole.append(rest)
-        yield [(n, text) for n, text in enumerate(map(trimmed, whole), number) if text]
+            reason = f"or a later one is not valid {encoding.upper()}. Save the text as UTF-8."
+            raise BadLine(reason, number) from None
+        *whole, rest = (text if chunk else f"{text}\n").split("\n")
+        if whole:
+            whole[0], unfinished = unfinished.getvalue() + whole[0], io.StringIO()
+        unfinished.write(rest)
+        yield [(n, line) for n, line in enumerate(map(trimmed, whole), number) if line]
         number += len(whole)
         if not chunk:
             return
-        if len(rest) > longest:
+        if unfinished.tell() > longest:
             raise BadLine(f"is too large: it is over the limit of {longest} bytes.", number)
         chunk = await _read(descriptor)
 

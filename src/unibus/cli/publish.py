@@ -19,7 +19,7 @@ from unibus import (
     NotFound,
     Outgoing,
     PublishManyError,
-    wire,
+    Topic,
 )
 from unibus.cli.application import operator_bus
 from unibus.cli.lines import BadLine, parsed, read_lines, trimmed
@@ -27,7 +27,9 @@ from unibus.cli.options import FromApp, Json, Namespace, TopicName, Url
 from unibus.cli.output import CommandError, complain, counted, emit, say
 from unibus.cli.signals import complete
 from unibus.codec import JsonBytes
-from unibus.values import checked_name
+from unibus.driver import Clock
+from unibus.runtime.sealing import seal
+from unibus.values import seconds
 
 _BATCH = 500
 
@@ -53,6 +55,18 @@ def publish(
         list[str] | None,
         typer.Option("--header", "-H", metavar="NAME=VALUE", help="A header. Repeatable."),
     ] = None,
+    route: Annotated[
+        str | None, typer.Option("--route", metavar="ROUTE", help="What groups can filter by.")
+    ] = None,
+    delay: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Handle it no sooner, such as 10m.")
+    ] = None,
+    ttl: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Skip it if it has waited longer than this.")
+    ] = None,
+    priority: Annotated[
+        int | None, typer.Option(min=0, max=9, metavar="N", help="Higher goes first.")
+    ] = None,
     app: FromApp = None,
     url: Url = None,
     namespace: Namespace = None,
@@ -65,9 +79,17 @@ def publish(
         raise CommandError("Give either --key or --key-field.")
     if id is not None and file is not None:
         raise CommandError("--id names one message, so it cannot go with --file.")
-    if key is not None:
-        wire.checked_text(key, "The key")
-    form = _Form(checked_name(topic, "topic"), key, key_field, id, _headers(header or ()))
+    options: dict[str, Any] = {
+        "id": id,
+        "headers": _headers(header or ()),
+        "route": route,
+        "delay": None if delay is None else seconds(delay, "--delay", zero=True),
+        "ttl": None if ttl is None else seconds(ttl, "--ttl"),
+        "priority": priority,
+    }
+    # A fault in the options is reported as such, and not as one in the first line.
+    seal(Topic(topic), "", Outgoing(b"", **(options | {"key": key})), Clock())
+    form = _Form(topic, key, key_field, options)
     bus = operator_bus(app, url, namespace)
     if payload is not None:
         sent_id = complete(_publish_one(bus, form, payload))
@@ -91,18 +113,17 @@ class _Form:
     topic: str
     key: str | None
     key_field: str | None
-    id: str | None
-    headers: dict[str, str]
+    options: dict[str, Any]
 
     def fill(self, text: str) -> Outgoing[bytes]:
         body, value = parsed(text)
         key = self.key if self.key_field is None else _key(value, self.key_field)
-        return Outgoing(JsonBytes(body), key=key, id=self.id, headers=self.headers)
+        return Outgoing(JsonBytes(body), key=key, **self.options)
 
     async def check(self, bus: Bus) -> None:
         """Say what is odd about the topic before anything is sent."""
         try:
-            ordered = (await bus._open().catalog.existing(self.topic)).ordered
+            ordered = (await bus._opener.current().catalog.existing(self.topic)).ordered
         except AccessDenied:
             return  # The publish itself tells whether the rights are enough.
         except NotFound:
@@ -123,7 +144,6 @@ def _headers(pairs: Sequence[str]) -> dict[str, str]:
         if name in headers:
             raise CommandError(f"The header {name!r} is given twice, and can have one value.")
         headers[name] = value
-    wire.add_user_headers({}, headers)
     return headers
 
 
@@ -144,9 +164,7 @@ async def _publish_one(bus: Bus, form: _Form, text: str) -> str:
         raise CommandError(f"The payload {error}") from None
     async with bus:
         await form.check(bus)
-        return await bus.publish(
-            form.topic, item.payload, key=item.key, id=item.id, headers=item.headers
-        )
+        return await bus.publish(form.topic, item.payload, key=item.key, **form.options)
 
 
 @contextlib.contextmanager
@@ -172,8 +190,10 @@ class _Upload:
         try:
             async with self._bus:
                 await self._form.check(self._bus)
-                link = self._bus._open().link
+                link = self._bus._opener.current().link
                 limit = link.transport.max_message_bytes or link.capabilities.max_message_bytes
+                if self._bus._settings.blob_store:
+                    limit = max(limit, self._bus._settings.max_blob_bytes)
                 with _progress(descriptor, lambda: self._sent) as advance:
                     async for lines in read_lines(descriptor, limit, advance):
                         for start in range(0, len(lines), _BATCH):

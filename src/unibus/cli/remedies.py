@@ -40,7 +40,7 @@ def remedy(check: str, error: UnibusError, backend: str) -> str:
     if isinstance(cause, Unsupported):
         return "Drop that option, or use a backend that has it."
     if isinstance(cause, TopicMismatch):
-        return "Give the Topic the broker's ordered and partitions, or a new name."
+        return "Give the Topic the broker's ordered, partitions and durable, or a new name."
     if check == "settings" or isinstance(cause, ConfigError):
         return (
             "Correct it where it is set: an option, the code, a UNIBUS_* variable or unibus.toml."

@@ -52,7 +52,7 @@ def tail(
     async def listening() -> AsyncIterator[None]:
         async with bus:
             # Subscribing to a misspelt name would create it.
-            await bus._open().catalog.existing(topic)
+            await bus._opener.current().catalog.existing(topic)
             bus.subscribe(topic, group=None, concurrency=1, prefetch=128)(show)
             if sys.platform != "win32":
                 # A closed terminal is the usual end of a forgotten tail.

@@ -84,6 +84,7 @@ def _channel(topic: Topic[Any], defined: bool) -> dict[str, Any]:
     # A bare name takes the topic as the broker has it.
     if defined:
         channel |= {"x-unibus-ordered": topic.ordered, "x-unibus-partitions": topic.partitions}
+        channel["x-unibus-durable"] = topic.durable
     return channel | ({"x-unibus-key": topic.key} if isinstance(topic.key, str) else {})
 
 

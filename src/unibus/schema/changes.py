@@ -11,7 +11,7 @@ from unibus.schema.subset import Comparison, Gap, Schema, follow
 
 Document = Mapping[str, Any]
 
-_SHAPE = "x-unibus-ordered", "x-unibus-partitions", "x-unibus-key"
+_SHAPE = "x-unibus-ordered", "x-unibus-partitions", "x-unibus-durable", "x-unibus-key"
 
 
 @dataclass(frozen=True)
