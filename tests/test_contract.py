@@ -8,13 +8,17 @@ import pytest
 from unibus.testing import contract
 
 BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
-PATIENCE = float(os.environ.get("UNIBUS_TEST_PATIENCE", 60))
+PATIENCE = float(os.environ.get("UNIBUS_TEST_PATIENCE", 75))
 
-PAIRS = [
-    pytest.param(case, name, id=f"{case.id}-{name}", marks=pytest.mark.xdist_group(name))
-    for name in BACKENDS
-    for case in contract.cases(importlib.import_module(f"unibus_{name}").ADAPTER.capabilities)
-]
+
+def pairs():
+    for name in BACKENDS:
+        capabilities = importlib.import_module(f"unibus_{name}").ADAPTER.capabilities
+        for number, case in enumerate(contract.cases(capabilities)):
+            # SQS counts in whole seconds, so its cases mostly wait. Three processes share them.
+            group = f"sqs-contract-{number % 3}" if name == "sqs" else name
+            marks = pytest.mark.xdist_group(group)
+            yield pytest.param(case, name, id=f"{case.id}-{name}", marks=marks)
 
 
 @pytest.fixture
@@ -29,6 +33,6 @@ def chosen_url(request):
 
 
 @pytest.mark.timeout(400)  # A case has its own deadline, and cleans up after it.
-@pytest.mark.parametrize(("case", "name"), PAIRS)
+@pytest.mark.parametrize(("case", "name"), list(pairs()))
 async def test_contract(case, name, chosen_url):
     await case.run(chosen_url, patience=PATIENCE)

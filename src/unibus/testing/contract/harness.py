@@ -216,7 +216,7 @@ class Harness:
         self, condition: Callable[[], object], what: str | Callable[[], str], *, pause: float = 0.02
     ) -> None:
         """Wait for a condition, which may be async. `what` completes "waiting for ..."."""
-        deadline = time.monotonic() + self.patience
+        deadline, longest = time.monotonic() + self.patience, 5 * pause
         while True:
             check(not self.over, "The case was interrupted.")
             self._waiting_for = what if isinstance(what, str) else what()
@@ -230,7 +230,7 @@ class Harness:
                     f"Waited {self.patience:g} s for {self._waiting_for}.{await self._state()}"
                 )
             await asyncio.sleep(pause)
-            pause = min(pause * 1.2, max(pause, 0.1))
+            pause = min(pause * 1.3, longest)
 
     async def handled(self, history: History, ids: Iterable[str]) -> None:
         """Wait until each of these messages has succeeded."""
