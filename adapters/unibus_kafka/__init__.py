@@ -20,6 +20,7 @@ ADAPTER = Adapter(
     capabilities=Capabilities(
         max_message_bytes=MAX_MESSAGE_BYTES,
         existing_resources=True,
+        replay=True,
         max_batch=1024,
         max_sends=2,
         ordered_batches=True,

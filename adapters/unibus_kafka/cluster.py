@@ -229,8 +229,8 @@ class Cluster:
         address = _address(host, port)
         try:
             async with asyncio.timeout(_HOST_TIMEOUT):
-                # A broker that wants a login, or rejects a token, just hangs up at the first
-                # request. So does one that is dying, but not twice.
+                # A broker that wants a login, or rejects a token, hangs up at the first request,
+                # perhaps after an empty answer. So does one that is dying, but not twice.
                 for _ in range(2):
                     connection = await self._connect(host, port)
                     try:
@@ -239,8 +239,10 @@ class Cluster:
                         connection.close()
                         if not isinstance(error, KafkaConnectionError):
                             raise
-                    else:
+                        continue
+                    if answer.brokers:
                         return connection, [(name, at) for _, name, at, _ in answer.brokers]
+                    connection.close()
         except Exception as error:
             raise connect_failure(error, address, self._login.account) from None
         if self._login.mechanism == "OAUTHBEARER":
@@ -260,6 +262,17 @@ class Cluster:
 
 def partitions_of(counts: dict[str, int]) -> list[TopicPartition]:
     return [TopicPartition(topic, n) for topic, count in counts.items() for n in range(count)]
+
+
+async def offsets_at(
+    consumer: Any, partitions: list[TopicPartition], when: float | None
+) -> dict[TopicPartition, int]:
+    """Where each partition was at a time, or where it ends now."""
+    offsets: dict[TopicPartition, int] = await consumer.end_offsets(partitions)
+    if when is not None:
+        found = await consumer.offsets_for_times(dict.fromkeys(partitions, max(0, when * 1000)))
+        offsets |= {tp: at.offset for tp, at in found.items() if at is not None}
+    return offsets
 
 
 def pattern(topics: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 _MAX_METADATA = 4096  # The default of the broker's offset.metadata.max.bytes.
@@ -39,6 +39,12 @@ class Progress:
             count = self.crashes.pop(min(self.crashes))
             self.crashes[min(self.crashes)] += count
         self.held = self.busy = 0
+
+    def rewound(self, offset: int) -> Progress:
+        """With everything from `offset` on unfinished again. Never moves forwards."""
+        if offset < self.offset:
+            return Progress(offset)
+        return replace(self, done=[(a, min(b, offset)) for a, b in self.done if a < offset])
 
     def unfinished(self, start: int, end: int) -> int:
         """How many offsets are left, in a partition that now reaches from `start` to `end`."""

@@ -15,6 +15,7 @@ from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from unibus.driver import (
+    BrokerError,
     Busy,
     Clock,
     Delivery,
@@ -23,7 +24,7 @@ from unibus.driver import (
     Receiver,
     UnibusError,
 )
-from unibus_kafka.cluster import Cluster, partitions_of, pattern
+from unibus_kafka.cluster import Cluster, offsets_at, partitions_of, pattern
 from unibus_kafka.errors import translate, translating
 from unibus_kafka.names import GroupNames
 from unibus_kafka.partition import Partition
@@ -57,6 +58,7 @@ class KafkaReceiver(Receiver):
         self.lease = None if group.temporary else lease
         self._cluster = cluster
         self._drain = drain
+        self._start = group.start
         self._clock = clock
         self._on_close = on_close
         self._cap = max(window, 10) if names.ordered else None
@@ -77,6 +79,7 @@ class KafkaReceiver(Receiver):
         self._news = asyncio.Event()
         self._joined = asyncio.Event()
         self._tenure = Tenure(self._consumer, self.lease, self._cap, self._news.set)
+        self._acked_in = self._tenure
         self._keeper: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._polling: asyncio.Timeout | None = None
@@ -90,7 +93,7 @@ class KafkaReceiver(Receiver):
             if self.lease is None:
                 self._consumer.subscribe(pattern=pattern(self._topics))
                 await self._consumer.start()
-                await self._begin_at_end(partitions_of(counts))
+                await self._begin_alone(partitions_of(counts))
             else:
                 await self._consumer.start()
                 listener = _Listener(self._revoked, self._assigned)
@@ -115,7 +118,13 @@ class KafkaReceiver(Receiver):
             await wait(self._news, None if due == inf else min(max(due - now, 0.01), 1.0))
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        self._tenure.finish(deliveries)
+        if self._tenure.finish(deliveries):
+            self._acked_in = self._tenure
+
+    async def flush(self) -> None:
+        if not await self._acked_in.flush():
+            self._check()
+            raise BrokerError(f"Cannot {self._doing}: a rebalance came before the commit.")
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         self._tenure.put_back(deliveries)
@@ -222,6 +231,8 @@ class KafkaReceiver(Receiver):
 
     async def _revoked(self) -> None:
         keeper = self._keeper
+        # The poll under way would otherwise read the next assignment before it is positioned.
+        self._poll_again()
         await self._tenure.hand_over(self._drain, 3.0)
         if keeper is not None:
             # Left to retry, its commit could land in the next generation.
@@ -268,10 +279,10 @@ class KafkaReceiver(Receiver):
             progress.take_over(ends.get(tp))
         return {tp: found.get(tp) or Progress(0) for tp in assigned}
 
-    async def _begin_at_end(self, partitions: list[TopicPartition]) -> None:
+    async def _begin_alone(self, partitions: list[TopicPartition]) -> None:
         if self._consumer.assignment() != set(partitions):
             raise Busy(f"Cannot {self._doing}: not every broker knows the topic yet.")
-        ends = await self._consumer.end_offsets(partitions)
+        ends = await offsets_at(self._consumer, partitions, self._start)
         self._tenure.serve(self._partition(tp, Progress(end)) for tp, end in ends.items())
         self._joined.set()
 

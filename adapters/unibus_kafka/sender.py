@@ -32,11 +32,12 @@ class _Batch(NamedTuple):
 class _Producer:
     """One producer id. A failed batch leaves a gap in its sequence numbers, which ends it."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, compression: str | None) -> None:
         self.client, self.crew = cluster.client(
             AIOKafkaProducer,
             enable_idempotence=True,
             acks="all",
+            compression_type=compression,
             max_batch_size=FETCH_BYTES,
             request_timeout_ms=5000,
         )
@@ -48,15 +49,16 @@ class _Producer:
 class Sender:
     """aiokafka retries for ever, and in silence. This watches over it and gives it up."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, compression: str | None) -> None:
         self._cluster = cluster
+        self._compression = compression
         self._producer: _Producer | None = None
         self._retired: set[_Producer] = set()
         self._starting = asyncio.Lock()
         self._topics: set[str] = set()
 
     def forget(self, topics: Iterable[str]) -> None:
-        """These were deleted or created."""
+        """These were deleted."""
         self._topics.difference_update(topics)
 
     async def send(
@@ -104,7 +106,7 @@ class Sender:
         await self._cluster.require(topic)
         async with self._starting:
             if self._producer is None:
-                producer = _Producer(self._cluster)
+                producer = _Producer(self._cluster, self._compression)
                 try:
                     with (
                         translating(f'write to the Kafka topic "{topic}"'),

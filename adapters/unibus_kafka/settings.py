@@ -4,14 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator
 
-from unibus.driver import TlsOptions
+from unibus.driver import Options, TlsOptions
 
 DEFAULT_PORT = 9092
 MAX_MESSAGE_BYTES = 2**20
+
+_RESERVED = {
+    "cleanup.policy": "compaction would drop messages",
+    "delete.retention.ms": "it records whether the topic is ordered",
+    "max.message.bytes": "use the option max_message_bytes",
+    "retention.ms": "use the Topic's retention",
+}
+
+
+def _unreserved(settings: dict[str, str | int | float | bool]) -> dict[str, str]:
+    for name in settings.keys() & _RESERVED.keys():
+        raise ValueError(f"{name} cannot be set here: {_RESERVED[name]}")
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in settings.items()
+    }
+
+
+_Settings = Annotated[dict[str, str | int | float | bool], AfterValidator(_unreserved)]
+_Replicas = Annotated[int, Field(ge=1, le=32_767)]
+
+
+class TopicOptions(Options):
+    """For one topic, in place of the bus's."""
+
+    replicas: _Replicas | None = None
+    settings: _Settings = Field(default_factory=dict)
 
 
 class KafkaOptions(TlsOptions):
@@ -24,7 +51,11 @@ class KafkaOptions(TlsOptions):
     token_file: Path | None = None
     token_provider: Callable[[], Awaitable[str]] | None = None
 
-    replicas: int | None = Field(default=None, ge=1, le=32_767)
+    compression: Literal["gzip", "snappy", "lz4", "zstd"] | None = None
+    replicas: _Replicas | None = None
+    topic_settings: _Settings = Field(default_factory=dict)
+    topics: dict[str, TopicOptions] = Field(default_factory=dict)
+
     max_message_bytes: int = Field(default=MAX_MESSAGE_BYTES, ge=2**16, le=2**29)
     max_copy_bytes: int = Field(default=8 * 2**20, ge=2**16, le=2**30)
     drain: float = Field(default=10.0, ge=0, le=86_400)

@@ -38,6 +38,7 @@ class Tenure:
         self._turn: deque[Partition] = deque()
         self._leaving = False
         self._proved = -inf
+        self._finished = self._saved = 0
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
         self._settled = asyncio.Event()
@@ -88,12 +89,23 @@ class Tenure:
             partition.next <= partition.covered for partition in self._turn if partition.out
         )
 
-    def finish(self, deliveries: Sequence[Delivery]) -> None:
+    def finish(self, deliveries: Sequence[Delivery]) -> bool:
+        """Returns whether any of them was still held."""
+        before = self._finished
         for delivery in deliveries:
             if not delivery.lost:
                 partition, record = delivery.handle
                 partition.finish(delivery, record.offset)
+                self._finished += 1
         self._moved()
+        return self._finished > before
+
+    async def flush(self) -> bool:
+        """Whether everything that is finished by now gets committed."""
+        finished = self._finished
+        if self._saved < finished:
+            await self.commit()
+        return self._lease is None or self._saved >= finished
 
     def put_back(self, deliveries: Sequence[Delivery]) -> None:
         for partition in self._turn:
@@ -175,10 +187,10 @@ class Tenure:
             chosen = [p for p in self._turn if p.claimed][:1]
         if self.ended or not chosen:
             return
-        began = time.monotonic()
+        began, finished = time.monotonic(), self._finished
         states = {partition: partition.snapshot(leaving=self._leaving) for partition in chosen}
         await self._consumer.commit({p.tp: state.dump() for p, state in states.items()})
-        self._proved = began
+        self._proved, self._saved = began, finished
         for partition, state in states.items():
             partition.covered = state.held
 

@@ -18,6 +18,7 @@ from aiokafka.errors import (
 
 from unibus.driver import (
     AccessDenied,
+    BrokerError,
     Busy,
     Config,
     GroupSpec,
@@ -25,16 +26,17 @@ from unibus.driver import (
     TopicMismatch,
     TopicSpec,
 )
-from unibus_kafka.cluster import Cluster, partitions_of
+from unibus_kafka.cluster import Cluster, offsets_at, partitions_of
 from unibus_kafka.errors import raise_for
 from unibus_kafka.names import RETRY_PARTITIONS, SLACK, TIERS, GroupNames, Names
 from unibus_kafka.progress import Progress
-from unibus_kafka.settings import KafkaOptions
+from unibus_kafka.settings import KafkaOptions, TopicOptions
 
-ORDERED = ("delete.retention.ms", "86400001")
-"""Marks an ordered topic. Kafka has no labels, and this setting affects only compacted topics."""
+_KIND = "delete.retention.ms"
+"""Says what kind of topic it is. Kafka has no labels, and this affects only compacted topics."""
 
 _DAY_MS = 86_400_000
+_ORDERED, _NOT_DURABLE = str(_DAY_MS + 1), str(_DAY_MS + 2)
 _BATCH_OVERHEAD = 1024
 
 _Wanted = dict[str, tuple[int, dict[str, str]]]
@@ -57,8 +59,8 @@ class Topology:
             settings = await self._settings(name)
         except NotFound:
             return None
-        ordered = settings.get(ORDERED[0]) == ORDERED[1]
-        return TopicSpec(topic, ordered, partitions, _seconds(settings["retention.ms"]))
+        kind, retention = settings.get(_KIND), _seconds(settings["retention.ms"])
+        return TopicSpec(topic, kind == _ORDERED, partitions, retention, kind != _NOT_DURABLE)
 
     async def retention(self, name: str) -> float:
         """Seconds that a Kafka topic keeps records; for ever if the account may not ask."""
@@ -77,10 +79,13 @@ class Topology:
             "cleanup.policy": "delete",
             "retention.ms": _milliseconds(topic.retention),
             "max.message.bytes": str(self._options.max_message_bytes + _BATCH_OVERHEAD),
-            ORDERED[0]: ORDERED[1] if topic.ordered else str(_DAY_MS),
+            _KIND: _ORDERED if topic.ordered else str(_DAY_MS) if topic.durable else _NOT_DURABLE,
         }
+        own = self._options.topics.get(topic.name, TopicOptions())
+        for key, value in (self._options.topic_settings | own.settings).items():
+            settings[key] = str(value)
         while (found := await self.describe(topic.name)) is None:
-            if await self._create({name: (topic.partitions, settings)}):
+            if await self._create(topic.name, {name: (topic.partitions, settings)}):
                 return topic
         # The broker keeps whole milliseconds.
         same = _milliseconds(found.retention) == settings["retention.ms"]
@@ -93,7 +98,7 @@ class Topology:
         # The group's topics are made last, so any one of them shows that it has begun. If its
         # offsets have expired since, it must start from the beginning and not from the end.
         if not existing and not self._config.resource(group.topic.name, group.name):
-            await self._begin(names, counts)
+            await self._begin(names, counts, group.start)
         size = str(max(self._options.max_copy_bytes, self._options.max_message_bytes + 2**16))
         inbox = {
             "cleanup.policy": "delete",
@@ -111,8 +116,25 @@ class Topology:
         wanted = dict.fromkeys(names.own_topics, (1, shelf))
         wanted[names.inbox] = (counts[names.topic] if names.ordered else RETRY_PARTITIONS, inbox)
         if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
-            await self._create(missing)
+            await self._create(group.topic.name, missing)
         check_inbox(names, counts | existing)
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        names = self._names.group(group)
+        counts = await self._cluster.require(names.topic, names.inbox)
+        partitions = partitions_of({names.topic: counts[names.topic]})
+        doing = f'rewind group "{group.name}" on "{group.topic.name}"'
+        async with self._cluster.reader(doing, partitions, names.consumers) as consumer:
+            found = await self._cluster.progress(names.consumers, partitions)
+            targets = await offsets_at(consumer, partitions, since)
+            rewound = {tp: found.get(tp, Progress(0)).rewound(at) for tp, at in targets.items()}
+            try:
+                await consumer.commit({tp: progress.dump() for tp, progress in rewound.items()})
+            except CommitFailedError:
+                raise BrokerError(
+                    f"Cannot {doing} while it has workers. Stop them first; one that was killed "
+                    "counts until its lease has run out."
+                ) from None
 
     async def delete(self, topic: str, group: str | None) -> list[str]:
         """Delete a group, or a topic with its groups. Returns the Kafka topics that went."""
@@ -141,14 +163,14 @@ class Topology:
             await self._cluster.delete_group(name)
         return topics
 
-    async def _begin(self, names: GroupNames, counts: dict[str, int]) -> None:
-        """Commit the end offsets, unless another process has."""
+    async def _begin(self, names: GroupNames, counts: dict[str, int], start: float | None) -> None:
+        """Commit the offsets to start from, unless another process has."""
         partitions = partitions_of(counts)
         doing = f'start the consumer group "{names.consumers}"'
         async with self._cluster.reader(doing, partitions, names.consumers) as consumer:
             # Read before looking for a rival's commit. Then these offsets are from before any
             # declaration returned, and committing them late can repeat messages but skip none.
-            ends = await consumer.end_offsets(partitions)
+            ends = await offsets_at(consumer, partitions, start)
             found = await self._cluster.progress(names.consumers, partitions)
             if starts := {tp: Progress(end).dump() for tp, end in ends.items() if tp not in found}:
                 try:
@@ -158,11 +180,12 @@ class Topology:
                     if len(found) < len(partitions):
                         raise Busy(f"Cannot {doing}: it still has members.") from None
 
-    async def _create(self, wanted: _Wanted) -> bool:
+    async def _create(self, topic: str, wanted: _Wanted) -> bool:
         """Create topics, and return whether all of them were new."""
         pending, all_new = dict(wanted), True
+        asked = self._options.topics.get(topic, TopicOptions()).replicas or self._options.replicas
         # Asking for three, rather than counting brokers, also counts one that is down just now.
-        choices = [self._options.replicas] if self._options.replicas else [3, 2, 1]
+        choices = [asked] if asked else [3, 2, 1]
         async with self._cluster.admin(f'create the Kafka topic "{min(wanted)}"') as admin:
             while pending:
                 replicas = choices.pop(0)
@@ -172,7 +195,7 @@ class Topology:
                 }
                 answer = await admin.create_topics(
                     [
-                        NewTopic(name, partitions, replicas, topic_configs=settings | safety)
+                        NewTopic(name, partitions, replicas, topic_configs=safety | settings)
                         for name, (partitions, settings) in pending.items()
                     ]
                 )
@@ -198,7 +221,7 @@ class Topology:
 
     async def _settings(self, name: str) -> dict[str, str]:
         doing = f'read the settings of the Kafka topic "{name}"'
-        keys = dict.fromkeys(("retention.ms", ORDERED[0]))
+        keys = dict.fromkeys(("retention.ms", _KIND))
         async with self._cluster.admin(doing) as admin:
             resource = ConfigResource(ConfigResourceType.TOPIC, name, keys)
             (answer,) = await admin.describe_configs([resource])

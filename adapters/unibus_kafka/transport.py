@@ -55,7 +55,7 @@ class KafkaTransport(Transport):
         self._names = Names(config)
         self._cluster = Cluster(config.url, self._options)
         self._topology = Topology(config, self._cluster, self._names)
-        self._sender = Sender(self._cluster)
+        self._sender = Sender(self._cluster, self._options.compression)
         self._targets: dict[Destination, str] = {}
         self._turn = random.randrange(2**16)
         self._receivers: set[KafkaReceiver] = set()
@@ -88,6 +88,9 @@ class KafkaTransport(Transport):
 
     async def delete_topic(self, topic: str) -> None:
         self._forget(await self._topology.delete(topic, None))
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        await self._topology.rewind(group, since)
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         if isinstance(target, TopicSpec):

@@ -1,0 +1,221 @@
+"""Offsets, rebalances, delivery counts and parking, through the port."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import pytest
+from aiokafka import TopicPartition
+
+from unibus.driver import BrokerError, GroupSpec, Shelf, Stats, TopicSpec
+
+pytestmark = pytest.mark.backends("kafka")
+
+ONE = GroupSpec(TopicSpec("orders", partitions=1), "g")
+ORDERED = GroupSpec(TopicSpec("orders", ordered=True, partitions=2), "g")
+
+
+def numbers(*span):
+    return [b"%d" % n for n in range(*span)]
+
+
+def bodies(deliveries):
+    return [delivery.body for delivery in deliveries]
+
+
+async def committed(rig, transport, group=ONE):
+    tp = TopicPartition(rig.names(transport, group.topic)[0], 0)
+    found = await rig.admin.list_consumer_group_offsets(rig.names(transport, group)[0], None, [tp])
+    return found[tp].offset
+
+
+async def vanish(transport, receiver):
+    """What the broker does to a dead worker once its lease has run out."""
+    await transport._cluster.evict(receiver.names.consumers, receiver.client_id)
+    await receiver.close()
+
+
+async def test_a_commit_never_passes_an_unfinished_record(rig):
+    transport = await rig.declared(ONE)
+    await rig.send(transport, ONE.topic, *numbers(4))
+    receiver = await transport.receiver(ONE, 8)
+    a, b, c, d = await rig.take(receiver, 4)
+    await receiver.ack([d, a, c])
+    await receiver.flush()
+    assert await committed(rig, transport) == 1
+    assert await transport.stats(ONE) == Stats(ready=0, in_flight=1, delayed=0, dead=0)
+    await receiver.ack([b])
+
+    async def caught_up():
+        return await committed(rig, transport) == 4
+
+    await rig.until(caught_up)
+
+
+async def test_a_clean_stop_repeats_nothing_and_counts_nothing(rig):
+    transport = await rig.declared(ONE)
+    await rig.send(transport, ONE.topic, *numbers(6))
+    receiver = await transport.receiver(ONE, 8)
+    held = await rig.take(receiver, 5)
+    await receiver.ack([held[1], held[2], held[4]])
+    await receiver.close()
+    again = await rig.take(await transport.receiver(ONE, 8), 3)
+    assert [(d.body, d.count) for d in again] == [(b"0", 1), (b"3", 1), (b"5", 1)]
+
+
+async def test_each_crash_is_counted_for_what_could_have_been_held(rig):
+    transport = await rig.declared(ONE)
+    await rig.send(transport, ONE.topic, *numbers(40))
+    for count in (1, 2, 3):
+        receiver = await transport.receiver(ONE, 2)
+        assert [d.count for d in await rig.take(receiver, 2)] == [count, count]
+        await vanish(transport, receiver)
+    counts = [d.count for d in await rig.take(await transport.receiver(ONE, 64), 40)]
+    assert counts == [4] * 2 + [2] * 8 + [1] * 30
+
+
+async def test_a_commit_that_collides_with_a_rebalance_does_not_stop_consumption(rig):
+    transport = await rig.declared(ONE)
+    await rig.send(transport, ONE.topic, *numbers(2))
+    receiver = await transport.receiver(ONE, 8)
+    first, second = await rig.take(receiver, 2)
+    await transport._cluster.evict(receiver.names.consumers)
+    await receiver.ack([first])
+    with pytest.raises(BrokerError, match="rebalance"):
+        await receiver.flush()
+    assert second.lost
+    assert bodies(await rig.take(receiver, 2)) == numbers(2)
+
+
+async def test_a_rebalance_waits_for_running_handlers_but_not_for_ever(rig):
+    transport = await rig.declared(ORDERED, drain=1)
+    await rig.send(transport, ORDERED.topic, b"quick", partition=0)
+    await rig.send(transport, ORDERED.topic, b"slow", partition=1)
+    first = await transport.receiver(ORDERED, 8)
+    quick, slow = sorted(await rig.take(first, 2), key=lambda d: d.partition)
+    joining = asyncio.create_task(transport.receiver(ORDERED, 8))
+    await rig.until(lambda: quick.recalled and slow.recalled)
+    await first.ack([quick])
+    second = await joining
+    await rig.until(lambda: slow.lost)
+    assert not quick.lost
+    await rig.send(transport, ORDERED.topic, b"next", partition=0)
+    got = [*await rig.take(first, 1), *await rig.take(second, 1)]
+    assert sorted((d.body, d.count) for d in got) == [(b"next", 1), (b"slow", 1)]
+
+
+async def test_a_redrive_reaches_the_owner_of_its_partition(rig):
+    transport = await rig.declared(ORDERED)
+    receivers = [await transport.receiver(ORDERED, 8) for _ in range(2)]
+    for partition in (0, 1):
+        await rig.send(transport, ORDERED.topic, b"new", partition=partition)
+        await rig.send(transport, ORDERED, b"redriven", partition=partition)
+    for receiver in receivers:
+        one, other = await rig.take(receiver, 2)
+        assert one.partition == other.partition
+        assert {one.body, other.body} == {b"new", b"redriven"}
+
+
+async def test_a_stuck_partition_is_capped_and_buffers_stay_small(rig):
+    transport = await rig.declared(ORDERED)
+    for _ in range(5):
+        await rig.send(transport, ORDERED.topic, *[bytes(1000)] * 1000, partition=0)
+    receiver = await transport.receiver(ORDERED, 12)
+    await rig.take(receiver, 12)
+    for body in numbers(3):
+        await rig.send(transport, ORDERED.topic, body, partition=1)
+        assert bodies(await receiver.receive(12)) == [body]
+    assert sum(len(p.buffer) for p in receiver._tenure.partitions.values()) < 250
+
+
+async def test_a_long_wait_holds_up_no_shorter_one(rig):
+    transport = await rig.declared(ONE)
+    receiver = await transport.receiver(ONE, 8)
+    now = time.time()
+    for wait in (86_400, 600, 30, 0.9):
+        await rig.send(transport, ONE, b"%g" % wait, not_before=now + wait)
+    assert bodies(await rig.take(receiver, 1)) == [b"0.9"]
+    assert time.time() >= now + 0.9
+    assert (await transport.stats(ONE)).delayed == 3
+
+
+async def test_a_group_whose_offsets_are_gone_starts_from_the_beginning(rig):
+    transport = await rig.declared(ONE)
+    await rig.send(transport, ONE.topic, b"owed")
+    await transport._cluster.delete_group(rig.names(transport, ONE)[0])
+    await transport.declare_group(ONE)
+    assert bodies(await rig.take(await transport.receiver(ONE, 8), 1)) == [b"owed"]
+
+
+async def test_a_group_whose_topics_are_gone_keeps_its_offsets(rig):
+    transport = await rig.open()
+    await transport.declare_topic(ONE.topic)
+    await rig.send(transport, ONE.topic, b"before")
+    await transport.declare_group(ONE)
+    await rig.send(transport, ONE.topic, b"owed")
+    await rig.delete(*rig.names(transport, ONE)[1:])
+    await transport.declare_group(ONE)
+    assert bodies(await rig.take(await transport.receiver(ONE, 8), 1)) == [b"owed"]
+
+
+async def test_racing_declarations_skip_nothing(rig):
+    transports = [await rig.open() for _ in range(5)]
+
+    async def declare_and_publish(transport, body):
+        assert await transport.declare_topic(ONE.topic) == ONE.topic
+        await transport.declare_group(ONE)
+        await rig.send(transport, ONE.topic, body)
+
+    await asyncio.gather(*map(declare_and_publish, transports, numbers(5)))
+    assert sorted(bodies(await rig.take(await transports[0].receiver(ONE, 8), 5))) == numbers(5)
+
+
+async def test_an_offset_outside_the_log_resumes_at_its_start(rig):
+    transport = await rig.declared(ONE)
+    tp = TopicPartition(rig.names(transport, ONE.topic)[0], 0)
+    await rig.send(transport, ONE.topic, *numbers(3))
+    plain = await rig.consumer(group_id=rig.names(transport, ONE)[0], enable_auto_commit=False)
+    plain.assign([tp])
+    await plain.commit({tp: 1000})
+    assert bodies(await rig.take(await transport.receiver(ONE, 8), 3)) == numbers(3)
+
+
+async def test_a_group_can_start_and_rewind_by_time_but_never_forwards(rig):
+    transport = await rig.open()
+    await transport.declare_topic(ONE.topic)
+    plain = await rig.producer()
+    now = int(time.time())
+    for age in (30, 20, 10):
+        name = rig.names(transport, ONE.topic)[0]
+        await plain.send_and_wait(name, b"%d" % age, timestamp_ms=(now - age) * 1000)
+    await transport.declare_group(replace(ONE, start=now - 25))
+    await transport.rewind(ONE, now - 15)
+    receiver = await transport.receiver(ONE, 8)
+    got = await rig.take(receiver, 2)
+    assert bodies(got) == [b"20", b"10"]
+    await receiver.ack(got)
+    with pytest.raises(BrokerError, match="Stop them first"):
+        await transport.rewind(ONE, 0)
+    await receiver.close()
+    await transport.rewind(ONE, 0)
+    assert bodies(await rig.take(await transport.receiver(ONE, 8), 3)) == [b"30", b"20", b"10"]
+    temporary = GroupSpec(ONE.topic, "tmp", temporary=True, start=now - 15)
+    assert bodies(await rig.take(await transport.receiver(temporary, 8), 1)) == [b"10"]
+
+
+async def test_removed_and_expired_dead_letters_are_neither_listed_nor_counted(rig):
+    transport = await rig.declared(ONE)
+    old = int((time.time() - ONE.dead_retention - 60) * 1000)
+    plain = await rig.producer()
+    await plain.send_and_wait(rig.names(transport, ONE)[2], b"expired", b"old", timestamp_ms=old)
+    await rig.send(transport, Shelf(ONE), b"", b"removed", b"kept")
+    assert (await transport.stats(ONE)).dead == 3
+    browser = await transport.browse(Shelf(ONE))
+    await browser.remove([d for d in await browser.next(10) if d.body == b"removed"])
+    await browser.close()
+    for reader in (transport, await rig.open()):
+        assert (await reader.stats(ONE)).dead == 2
+        browser = await reader.browse(Shelf(ONE))
+        assert bodies(await browser.next(10)) == [b"", b"kept"]
+        assert not await browser.next(10)
+        await browser.close()

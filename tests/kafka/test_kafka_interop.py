@@ -1,0 +1,102 @@
+"""Messages to and from the plain client and the CloudEvents SDK."""
+
+import contextlib
+import os
+
+import pytest
+from aiokafka.partitioner import DefaultPartitioner
+from cloudevents.core.bindings import kafka as binding
+from cloudevents.core.formats.json import JSONFormat
+from cloudevents.core.v1.event import CloudEvent
+
+from unibus import Message, Retry, Topic
+from unibus.driver import TopicSpec
+
+pytestmark = pytest.mark.backends("kafka")
+
+
+@pytest.fixture
+async def name(rig):
+    return rig.names(await rig.open(), TopicSpec("orders"))[0]
+
+
+@pytest.fixture
+async def inbox(rig):
+    bus, messages = rig.bus(), []
+
+    @bus.subscribe("orders", group="g")
+    async def handle(message: Message[bytes]) -> None:
+        messages.append(message)
+
+    async with bus.running():
+        yield messages
+
+
+async def test_the_plain_client_and_the_sdk_read_a_published_message(rig, name):
+    async with rig.bus() as bus:
+        topic = Topic("orders", key="user", ordered=True)
+        id = await bus.publish(topic, {"user": "zoë"}, headers={"Region": "eu"})
+    record = await (await rig.consumer(name)).getone()
+    everywhere = list(range(8))
+    assert record.key == "zoë".encode()
+    assert record.partition == DefaultPartitioner()(record.key, everywhere, everywhere)
+    assert dict(record.headers)["Region"] == b"eu"
+    message = binding.KafkaMessage(dict(record.headers), record.key, record.value)
+    event = binding.from_binary(message, JSONFormat())
+    assert (event.get_id(), event.get_type(), event.get_data()) == (id, "orders", {"user": "zoë"})
+
+
+@pytest.mark.parametrize("mode", [binding.to_binary, binding.to_structured])
+async def test_an_event_from_the_sdk_is_handled(rig, name, inbox, mode):
+    attributes = {"id": "e1", "source": "/shop", "type": "sold", "specversion": "1.0"}
+    attributes |= {"datacontenttype": "application/json", "partitionkey": "k"}
+    sent = mode(CloudEvent(attributes, {"n": 1}), JSONFormat())
+    plain = await rig.producer()
+    await plain.send_and_wait(name, sent.value, b"k", headers=list(sent.headers.items()))
+    (message,) = await rig.until(lambda: inbox)
+    assert (message.id, message.key, message.body.replace(b" ", b"")) == ("e1", "k", b'{"n":1}')
+
+
+async def test_bare_compressed_and_null_records_are_handled(rig, name, inbox):
+    codecs = ["gzip", "lz4", "snappy", "zstd"]
+    for codec in codecs:
+        await (await rig.producer(compression_type=codec)).send_and_wait(name, codec.encode() * 99)
+    await (await rig.producer()).send_and_wait(name, None, b"gone", headers=[("raw", b"\xff")])
+    await rig.until(lambda: len(inbox) == 5)
+    null, *others = sorted(inbox, key=lambda message: message.body)
+    assert (null.body, null.key, dict(null.headers)) == (b"", "gone", {"raw": "\\xff"})
+    assert [message.body for message in others] == [codec.encode() * 99 for codec in codecs]
+    assert len({message.id for message in inbox}) == 5
+
+
+async def test_a_tombstone_does_not_block_a_typed_subscription(rig, name):
+    bus, seen = rig.bus(), []
+
+    @bus.subscribe(Topic("orders", ordered=True, key=str), group="g")
+    async def handle(number: int) -> None:
+        seen.append(number)
+
+    async with bus.running():
+        plain = await rig.producer()
+        for value in (None, b"7"):
+            await plain.send_and_wait(name, value, b"key")
+        assert await rig.until(lambda: seen) == [7]
+        assert [entry.body for entry in await bus.dead_letters("orders", "g").list()] == [b""]
+
+
+async def test_a_full_size_record_without_an_id_fails_over_three_workers_once(rig, name):
+    buses, runs = [rig.bus() for _ in range(3)], []
+    async with contextlib.AsyncExitStack() as stack:
+        for bus in buses:
+
+            @bus.subscribe("orders", group="g", retry=Retry(attempts=4, delay=0.2))
+            async def fail(message: Message[bytes]) -> None:
+                runs.append((message.id, message.attempt))
+                raise ValueError("no" * 5000)
+
+            await stack.enter_async_context(bus.running())
+        body = os.urandom(2**20 + 900)
+        await (await rig.producer(max_request_size=2**21)).send_and_wait(name, body)
+        (entry,) = await rig.until(buses[0].dead_letters("orders", "g").list)
+    assert runs == [(entry.id, attempt) for attempt in (1, 2, 3, 4)]
+    assert entry.body == body
