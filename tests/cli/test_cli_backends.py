@@ -1,0 +1,74 @@
+"""The commands together, on every backend that processes can share."""
+
+import json
+import random
+
+import pytest
+
+APP = """
+    import os
+    from unibus import Bus, Message, Reject
+
+    bus = Bus()
+
+    def keep(message: Message[object]):
+        if message.payload == "poison" and message.group == "a" and not os.path.exists("cured"):
+            raise Reject("poisoned")
+        with open(f"{message.group}-{message.id}.got", "wb") as file:
+            file.write(message.body)
+
+    for group in "ab":
+        bus.subscribe("events", group=group)(keep)
+"""
+
+
+def nested(chance, depth):
+    if not depth:
+        return chance.choice([None, True, 2**70, -1.5e-9, "", 'naïve "😀"\n\u2028\uffff' * 4])
+    return {f"k{n}": [nested(chance, depth - 1)] for n in range(chance.randint(2, 4))}
+
+
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+def test_an_operator_can_do_the_same_everywhere(
+    url, unibus, spawn, write, folder, until, monkeypatch
+):
+    monkeypatch.setenv("UNIBUS_URL", url)
+    chance = random.Random(7)
+    lines = [json.dumps(nested(chance, 5), ensure_ascii=False).encode() for _ in range(30)]
+    (folder / "in.jsonl").write_bytes(b"\n".join([*lines, b'"poison"']))
+    write("app.py", APP)
+
+    def got(group):
+        return sorted(path.read_bytes() for path in folder.glob(f"{group}-*.got"))
+
+    def counts(field):
+        return [row[field] for row in unibus("stats", "--app", "app:bus", "--json").records]
+
+    assert unibus("declare", "app:bus").status == 0
+    tail = spawn("tail", "events", "--json", "--count", 31)
+    tail.says("Listening")
+    assert unibus("publish", "events", "--file", "in.jsonl", "--json").records[0]["sent"] == 31
+    until(lambda: counts("ready") == [31, 31])
+    workers = [spawn("run", "app:bus", "--group", group) for group in "ab"]
+
+    everything = sorted([*lines, b'"poison"'])
+    assert tail.wait(90) == 0, tail.err
+    assert sorted(json.loads(x)["body"].encode() for x in tail.out.splitlines()) == everything
+    until(lambda: got("a") == sorted(lines) and got("b") == everything)
+
+    (entry,) = until(lambda: unibus("dlq", "list", "events", "a", "--json").records)
+    assert (entry["body"], entry["error"]) == ('"poison"', "Reject: poisoned")
+    until(lambda: counts("dead") == [1, 0])
+    (folder / "cured").touch()
+    assert unibus("dlq", "redrive", "events", "a", entry["id"], "--json").records[0]["count"] == 1
+    until(lambda: got("a") == everything)
+    for worker in workers:
+        worker.terminate()
+    assert [worker.wait(90) for worker in workers] == [0, 0]
+
+    doctor = unibus("doctor")
+    assert (doctor.status, doctor.err) == (0, ""), doctor.out
+    assert unibus("delete", "events", "a", "--yes").status == 0
+    assert unibus("stats", "events", "a").error
+    assert unibus("delete", "events", "--yes").status == 0
+    assert 'no topic "events"' in unibus("stats", "events", "b").error
