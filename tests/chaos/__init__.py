@@ -1,0 +1,1 @@
+"""The chaos suite. docs/reliability.md says how to run it and how to add a scenario."""

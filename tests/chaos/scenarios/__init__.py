@@ -1,0 +1,5 @@
+"""A scenario is a module with `BACKENDS` and `run(site, folder, options)`, giving a `Result`."""
+
+from chaos.scenarios import faults, long_outage, memory
+
+SCENARIOS = {"faults": faults, "long-outage": long_outage, "memory": memory}
