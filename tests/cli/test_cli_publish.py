@@ -53,6 +53,7 @@ def test_lines_go_out_byte_for_byte_however_the_file_was_saved(
     ("line", "cause"),
     [
         pytest.param(b'{"n": }', "is not JSON", id="not JSON"),
+        pytest.param(b"{", "in a file one line", id="indented JSON"),
         pytest.param(b'{"n": NaN}', "NaN", id="NaN"),
         pytest.param(b'{"n": "caf\xe9"}', "not valid UTF-8", id="Latin-1"),
         pytest.param(b"[" * 5000 + b"]" * 5000, "nested too deeply", id="deep"),

@@ -18,6 +18,7 @@ import pydantic_core
 _CHUNK = 2**19
 # A byte-order mark can also begin a later line, where files were joined.
 _PADDING = re.compile(r"[\s\ufeff]*")
+_ONE_A_LINE = " A message is one whole value, and in a file one line (jq -c writes that)."
 
 
 class BadLine(Exception):
@@ -50,7 +51,8 @@ def parsed(text: str) -> tuple[bytes, Any]:
     except ValueError:
         if reason.startswith("recursion limit"):
             raise BadLine("is nested too deeply for a worker to parse.") from None
-        raise BadLine(f"is not JSON: {reason}.") from None
+        hint = _ONE_A_LINE if reason.startswith(("EOF", "trailing characters")) else ""
+        raise BadLine(f"is not JSON: {reason}.{hint}") from None
     raise BadLine("has NaN or Infinity, which JSON does not allow. Write null or a string.")
 
 

@@ -199,10 +199,9 @@ class _Upload:
                         for start in range(0, len(lines), _BATCH):
                             await self._send_lines(lines[start : start + _BATCH])
         except BadLine as error:
-            raise CommandError(
-                f"Line {error.number} {error}\n"
-                f"Sent the {counted(self._sent, 'message')} before it, and nothing after."
-            ) from None
+            sent = f"the {counted(self._sent, 'message')} before it, and nothing after"
+            summary = f"Sent {sent if self._sent else '0 messages'}."
+            raise CommandError(f"Line {error.number} {error}\n{summary}") from None
         except OSError as error:
             sent = counted(self._sent, "message")
             raise CommandError(f"Cannot read on: {error.strerror}. Sent {sent}.") from None

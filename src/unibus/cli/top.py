@@ -146,7 +146,8 @@ def _screen(bus: Bus, trends: Mapping[Group, Trend], flow: bool, width: int) -> 
         table.add_row(*(Text(*row[head]) for head in sizes), *chart)
     title = Text.assemble(
         ("unibus top", "bold"),
-        printable(f"  {bus.url}  namespace {bus.namespace}  {datetime.now():%H:%M:%S}\n"),
+        printable(f"  {bus.url}  namespace {bus.namespace}  {datetime.now():%H:%M:%S}"),
+        "\n",
     )
     faults = [
         Text(printable(f"{'/'.join(name)}: {trend.error}"), "red")

@@ -70,7 +70,8 @@ class Trend:
     def sparkline(self, width: int) -> str:
         """The backlog from zero to its peak, with a gap wherever it is unknown."""
         values = [sample.backlog for sample in self._samples][-width:]
-        peak = max((value or 0 for value in values), default=0) or 1
+        # At least one message to a step, so that a stray one does not look like a peak.
+        peak = max([7, *(value or 0 for value in values)])
         return "".join(" " if v is None else _BARS[round(v / peak * 7)] for v in values)
 
     def _rate(self, field: str) -> float | None:
