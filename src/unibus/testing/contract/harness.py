@@ -74,6 +74,7 @@ class Harness:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._numbers = itertools.count(1)
         self._waiting_for = ""
+        self._slowness = 0.0
 
     # Things to work with
 
@@ -118,6 +119,10 @@ class Harness:
         """Seconds, as a lease or a backoff, that outlast any wait."""
         return max(2 * self.patience, 60)
 
+    def short_lease(self, least: float = 2) -> float:
+        """A lease that a live worker can keep, judged by how long `declare` took."""
+        return max(least, min(round(2 * self._slowness), self.patience // 8))
+
     # Things to do
 
     def subscribe(
@@ -159,8 +164,9 @@ class Harness:
         bus = self.bus()
         for group in groups or [GROUP]:
             bus.subscribe(topic, group=group)(_ignore)
+        started = time.monotonic()
         async with bus:
-            pass
+            self._slowness = max(self._slowness, time.monotonic() - started)
 
     async def start(self, bus: Bus, groups: list[str] | None = None) -> Worker:
         """Run a bus's handlers until the worker is stopped or the case ends."""

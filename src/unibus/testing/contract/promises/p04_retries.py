@@ -68,11 +68,14 @@ async def a_short_backoff_does_not_wait_behind_a_long_one(h: Harness) -> None:
 @case(4)
 async def a_backoff_longer_than_the_lease_fires_once(h: Harness) -> None:
     topic = h.topic()
-    _, history = await h.work(topic, failing(1), retry=Retry(delay=4.5, jitter=0), lease=3)
+    await h.declare(topic)
+    lease = h.short_lease(3)
+    retry = Retry(delay=1.5 * lease, jitter=0)
+    _, history = await h.work(topic, failing(1), retry=retry, lease=lease)
     await h.handled(history, await h.send(topic, "m"))
     await h.settle(topic, history)
     equal(history.attempts("m"), [1, 2], "The attempts")
-    history.check_backoff("m", 4.5)
+    history.check_backoff("m", 1.5 * lease)
 
 
 @case(4)
@@ -109,13 +112,15 @@ async def a_backoff_and_its_count_survive_the_death_of_every_worker(h: Harness) 
     retry: dict[str, Any] = {"delay": 0.1, "factor": 40, "jitter": 0}
     await h.declare(topic)
     await h.send(topic, "m", headers={"fail": "2"})
-    victim = await h.spawn(topic, history, retry=retry, lease=2, concurrency=1, prefetch=0)
+    victim = await h.spawn(
+        topic, history, retry=retry, lease=h.short_lease(), concurrency=1, prefetch=0
+    )
     await h.until(lambda: 2 in history.attempts("m"), "the second attempt")
     # The only slot comes free once the copy for the third attempt is confirmed.
     await h.handled(history, await h.send(topic, "next"))
     await h.counted(topic, ready=0, in_flight=0)
     await victim.kill()
-    await h.work(topic, failing(2), history=history, retry=Retry(**retry), lease=2)
+    await h.work(topic, failing(2), history=history, retry=Retry(**retry), lease=h.short_lease())
     await h.handled(history, ["m"])
     attempts = history.attempts("m")
     equal((attempts.count(1), attempts[-1]), (1, 3), "First attempts, and the last attempt")

@@ -197,7 +197,7 @@ async def _survive_a_killer(h: Harness, topic: Topic[Any]) -> History:
         return set(history.done) >= set(innocent) and bool(await dead.list())
 
     for _ in range(4):
-        worker = await h.spawn(topic, history, concurrency=3, lease=2, max_crashes=2)
+        worker = await h.spawn(topic, history, concurrency=3, lease=h.short_lease(), max_crashes=2)
         await h.until(died_or_finished, "the killer to strike or to be dead-lettered", pause=0.2)
         if worker.exit_code is None:
             break

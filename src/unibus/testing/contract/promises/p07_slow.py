@@ -13,8 +13,6 @@ from unibus.testing.contract.checks import check, equal, same_items
 from unibus.testing.contract.harness import Harness, numbered
 from unibus.testing.contract.registry import case
 
-LEASE = 3.0
-
 
 @case(7)
 async def running_and_buffered_messages_outlast_three_leases(h: Harness) -> None:
@@ -27,7 +25,8 @@ async def ordered_messages_outlast_three_leases(h: Harness) -> None:
 
 
 async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
-    bus, lost = h.bus(), []
+    await h.declare(topic, "loop", "thread")
+    bus, lease, lost = h.bus(), h.short_lease(3), []
     gate = threading.Event()
 
     async def in_loop(message: Message[bytes]) -> None:
@@ -40,7 +39,7 @@ async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
             lost.append(message.id)
 
     # The window has room to spare, so that a message whose lease ran out would arrive again.
-    options: dict[str, Any] = {"lease": LEASE, "concurrency": 1, "prefetch": 8}
+    options: dict[str, Any] = {"lease": lease, "concurrency": 1, "prefetch": 8}
     groups = {
         "loop": h.subscribe(bus, topic, in_loop, group="loop", **options),
         "thread": h.subscribe(bus, topic, in_thread, group="thread", **options),
@@ -48,7 +47,7 @@ async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
     await h.start(bus)
     ids = await h.send(topic, "a0", "a1", key="a") + await h.send(topic, "b0", key="b")
     await h.until(lambda: all(history.runs for history in groups.values()), "the handlers to start")
-    end = time.monotonic() + 3 * LEASE + 0.2
+    end = time.monotonic() + 3 * lease + 0.2
     while time.monotonic() < end and not h.over:
         await asyncio.sleep(0.1)
     gate.set()
