@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import dataclasses
+import copy
 import functools
-import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
-from unibus import values, wire
+from unibus import values
 from unibus.backends import Backend
 from unibus.dead_letters import DeadLetters
 from unibus.dedup import Dedup
 from unibus.driver import Capabilities, Clock, Stats
-from unibus.errors import ConfigError, InvalidMessage, NotOpen
+from unibus.errors import ConfigError, NotOpen
 from unibus.health import Health
-from unibus.message import Outgoing, PublishOptions
+from unibus.message import Outgoing, PublishOptions, identified, outgoing_items
 from unibus.middleware.base import (
     HandleFunction,
     Middleware,
@@ -30,11 +28,13 @@ from unibus.middleware.base import (
 from unibus.registry import Registry
 from unibus.retry import Retry
 from unibus.runtime.connection import Connection
+from unibus.runtime.opener import Opener
 from unibus.runtime.process import run_until_signalled
 from unibus.runtime.sealing import seal_payload
 from unibus.runtime.trouble import log
 from unibus.settings import load_settings
 from unibus.subscription import Handler, Subscription
+from unibus.sync import SyncBus
 from unibus.telemetry import Telemetry
 from unibus.topic import Topic
 from unibus.values import Duration, checked_name, seconds
@@ -79,7 +79,6 @@ class Bus:
         meter_provider: MeterProvider | None = None,
     ) -> None:
         self._arguments: dict[str, Any] = {}
-        self._connection: Connection | None = None
         self._reconfigure(
             url=url,
             namespace=namespace,
@@ -102,10 +101,15 @@ class Bus:
         self._publish_middleware = overriding(self._middleware, "publish")
         self._providers = tracer_provider, meter_provider
         self._registry = Registry()
-        self._users = 0
-        self._running = False
-        self._turn: tuple[int, asyncio.AbstractEventLoop, asyncio.Lock] | None = None
-        self._inherited: list[Connection] = []
+        self._opener = Opener()
+        self.sync = SyncBus(self._twin)
+        """Publishing for code that is not async."""
+
+    def _twin(self) -> Bus:
+        """This bus, with a connection of its own."""
+        twin = copy.copy(self)
+        twin._opener = Opener()
+        return twin
 
     def _reconfigure(self, clock: Clock | None = None, **arguments: Any) -> None:
         """Override settings of a bus that is not open. None leaves one as it is."""
@@ -209,7 +213,7 @@ class Bus:
         Subscription.checked(None, middleware=chain, **options)
 
         def register(function: F) -> F:
-            if self._running:
+            if self._opener.running:
                 raise ConfigError("Register every handler before the bus starts running.")
             handler = Handler.inspect(function, sys._getframe(1).f_locals)
             self._registry.add(Subscription.checked(handler, middleware=chain, **options))
@@ -221,37 +225,22 @@ class Bus:
 
     async def __aenter__(self) -> Self:
         """Connect and declare the registered groups. Runs no handler. Blocks may nest."""
-        async with self._take_turn():
-            if self._connection is None:
-                self._connection = await self._connect()
-            self._users += 1
+        await self._opener.enter(self._connect)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        async with self._take_turn():
-            self._users = max(0, self._users - 1)
-            if not self._users and (connection := self._connection) is not None:
-                self._connection = None
-                await connection.close()
+        await self._opener.exit()
 
     @contextlib.asynccontextmanager
     async def running(self, groups: Iterable[str] | None = None) -> AsyncIterator[Self]:
         """Open the bus and run its handlers, or those of some groups, until the block ends."""
         subscriptions = self._registry.select(groups)
         async with self:
-            if self._running:
-                raise ConfigError("This bus is running already.")
-            self._running, connection = True, self._open()
-            try:
-                self._registry.check_support(self._backend, self._settings.dead_letter_retention)
-                await connection.declare(self._registry.subscriptions, self._registry.topics)
-                await connection.start_workers(subscriptions, self._registry.topics)
+            connection = self._open()
+            self._registry.check_support(self._backend, self._settings.dead_letter_retention)
+            await connection.declare(self._registry.subscriptions, self._registry.topics)
+            async with connection.running_workers(subscriptions, self._registry.topics):
                 yield self
-            finally:
-                try:
-                    await connection.stop_workers(connection.workers, self._settings.grace)
-                finally:
-                    self._running = False
 
     def run(self, groups: Iterable[str] | None = None) -> None:
         """Run the handlers until SIGTERM or SIGINT, drain for up to `grace`, and return."""
@@ -275,27 +264,8 @@ class Bus:
             raise
         return connection
 
-    def _take_turn(self) -> asyncio.Lock:
-        """The lock on opening and closing, which like a connection belongs to one event loop."""
-        pid, loop = os.getpid(), asyncio.get_running_loop()
-        if self._turn is None or self._turn[:2] != (pid, loop):
-            if (stale := self._connection) is not None:
-                if stale.pid == pid and not stale.loop.is_closed():
-                    raise NotOpen("This bus is open in another event loop.")
-                # Kept, because collecting it could close sockets that the parent still uses.
-                self._inherited.append(stale)
-            self._connection, self._users, self._running = None, 0, False
-            self._turn = pid, loop, asyncio.Lock()
-        return self._turn[2]
-
     def _open(self) -> Connection:
-        connection = self._connection
-        if connection is None:
-            raise NotOpen('The bus is not open. Use it inside "async with bus:".')
-        if connection.loop is not asyncio.get_running_loop() or connection.pid != os.getpid():
-            where = "event loop" if connection.pid == os.getpid() else "process, before a fork"
-            raise NotOpen(f"The bus was opened in another {where}. Open it here as well.")
-        return connection
+        return self._opener.current()
 
     # Publishing
 
@@ -320,13 +290,13 @@ class Bus:
         if not (options or self._publish_middleware):
             envelope = seal_payload(definition, self._settings.source, payload)
             return await publisher.publish_sealed(definition.name, reference, envelope)
-        item = _identified(Outgoing(payload, **options))
+        item = identified(Outgoing(payload, **options))
         send = functools.partial(publisher.publish, definition, reference, item)
         return await publish_through(self._publish_middleware, definition, [item], send)
 
     @overload
     async def publish_many(
-        self, topic: Topic[T], items: Iterable[T | Outgoing[T] | Outgoing[bytes] | bytes]
+        self, topic: Topic[T], items: Iterable[T | Outgoing[Any] | bytes]
     ) -> list[str]: ...
 
     @overload
@@ -339,14 +309,7 @@ class Bus:
         """
         publisher = self._open().publisher
         definition, reference = self._registry.resolve(topic)
-        if isinstance(items, str | bytes | Mapping) or hasattr(items, "__pydantic_fields__"):
-            raise InvalidMessage(
-                f"publish_many takes many payloads, not one {type(items).__name__}."
-            )
-        outgoing = [
-            _identified(dataclasses.replace(item) if isinstance(item, Outgoing) else Outgoing(item))
-            for item in items
-        ]
+        outgoing = outgoing_items(items)
         if not outgoing:
             return []
         return await publish_through(
@@ -439,9 +402,3 @@ class Bus:
 
 def _name(topic: Topic[Any] | str) -> str:
     return topic.name if isinstance(topic, Topic) else checked_name(topic, "topic")
-
-
-def _identified(item: Outgoing[Any]) -> Outgoing[Any]:
-    if item.id is None:
-        item.id = wire.new_id()
-    return item

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
-from typing import Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
+from pydantic import BaseModel
+
+from unibus import wire
+from unibus.errors import InvalidMessage
 from unibus.values import Duration
 
 T = TypeVar("T")
@@ -67,3 +71,34 @@ class PublishOptions(TypedDict, total=False):
     at: datetime | None
     ttl: Duration | None
     priority: int | None
+
+
+def identified(item: Outgoing[Any]) -> Outgoing[Any]:
+    """Give an item an id, unless it has one."""
+    if item.id is None:
+        item.id = wire.new_id()
+    return item
+
+
+def outgoing_items(items: Iterable[Any]) -> list[Outgoing[Any]]:
+    """The items of `publish_many`, as `Outgoing`s with ids. The caller's own are left alone."""
+    if isinstance(items, str | bytes | Mapping | BaseModel):
+        raise InvalidMessage(f"publish_many takes many payloads, not one {type(items).__name__}.")
+    return [identified(replace(i) if isinstance(i, Outgoing) else Outgoing(i)) for i in items]
+
+
+def received(
+    payload: T, id: str, topic: str, headers: Mapping[str, str], body: bytes
+) -> Message[T]:
+    """A message from headers in the wire format."""
+    return Message(
+        payload=payload,
+        id=id,
+        topic=topic,
+        key=headers.get(wire.KEY),
+        route=headers.get(wire.ROUTE),
+        headers=wire.user_headers(headers),
+        body=body,
+        source=headers.get(wire.SOURCE, ""),
+        time=wire.parse_time(headers.get(wire.TIME)),
+    )

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from unibus.dedup.store import Claim, Store
-from unibus.driver import Clock, Url
+from unibus.driver import Url
 from unibus.errors import ConfigError
 
 _SWEEP_STEP = 1000
@@ -35,9 +35,6 @@ _tables: dict[str, _Table] = {}
 
 
 class MemoryStore(Store):
-    clock = Clock()
-    """Replace it on an instance to run the store in virtual time."""
-
     def __init__(self, url: Url, text: str) -> None:
         super().__init__(url, text)
         if url.query:

@@ -6,7 +6,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from unibus.driver import Url
+from unibus.driver import Clock, Url
 
 
 class Claim(enum.Enum):
@@ -26,6 +26,9 @@ class Store(ABC):
     safe to repeat. They connect when they have to, and raise `AccessDenied` for wrong credentials,
     and otherwise `Disconnected` or `BrokerError`. No error contains a secret.
     """
+
+    clock = Clock()
+    """For a store that has no server to tell the time."""
 
     def __init__(self, url: Url, text: str) -> None:
         """`text` is the whole URL, for a client library that parses its own. Open nothing."""

@@ -7,13 +7,13 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from unibus.driver.config import Url
+from unibus.driver.executor import DaemonExecutor
 from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, Disconnected, UnibusError
 
 T = TypeVar("T")
@@ -52,14 +52,14 @@ class SqliteFile:
         self._synchronous = synchronous
         self._busy_timeout = busy_timeout
         self._create = create
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread: DaemonExecutor | None = None
         self._link = _Link()
         self._alarm: tuple[float, str] | None = None
 
     async def open(self) -> None:
         """Connect unless connected, creating the folders, the file and the tables as needed."""
         if self._thread is None:
-            self._thread = ThreadPoolExecutor(1, thread_name_prefix="unibus-sqlite")
+            self._thread = DaemonExecutor("unibus-sqlite", limit=1)
             self._link = _Link()
         await self._submit(self._connect)
 

@@ -72,6 +72,10 @@ class Batcher:
     def hurry(self) -> None:
         """Stop waiting for batches to fill."""
         self._wait = 0.0
+        self.flush()
+
+    def flush(self) -> None:
+        """Let the batch that is gathering go."""
         if self._gathering is not None:
             self._gathering.full.set()
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import inspect
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from unibus.driver.executor import DaemonExecutor
 from unibus.errors import HandlerTimeout
 from unibus.middleware.outcome import Outcome, Work, WorkStep
-from unibus.runtime.threads import Threads
 from unibus.subscription import Subscription
 
 
-def calling(subscription: Subscription, threads: Threads) -> WorkStep:
+def calling(subscription: Subscription, threads: DaemonExecutor) -> WorkStep:
     handler, timeout = subscription.handler, subscription.timeout
     function, wants_message = handler.function, handler.wants is not None
     late = f"the handler ran past its timeout of {timeout or 0:g} s"
@@ -33,7 +34,8 @@ def calling(subscription: Subscription, threads: Threads) -> WorkStep:
 
     async def in_thread(work: Work, argument: Any) -> Any:
         started = time.monotonic()
-        future = threads.submit(function, argument)
+        context, loop = contextvars.copy_context(), asyncio.get_running_loop()
+        future = loop.run_in_executor(threads, context.run, _attempt, function, argument)
         while not future.done():
             try:
                 await asyncio.wait([future])
@@ -69,3 +71,11 @@ def calling(subscription: Subscription, threads: Threads) -> WorkStep:
         return None
 
     return step
+
+
+def _attempt(function: Callable[[Any], Any], argument: Any) -> tuple[Any, BaseException | None]:
+    # Returned, not raised: a future cannot carry StopIteration, and it converts some others.
+    try:
+        return function(argument), None
+    except BaseException as error:
+        return None, error

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from unibus import wire
@@ -54,6 +55,7 @@ class Connection:
         self.shelves = Shelves(self.link)
         self.loop = asyncio.get_running_loop()
         self.pid = os.getpid()
+        self.running = False
         self.workers: list[Worker] = []
         self._declared: dict[tuple[str, str], GroupSpec] = {}
         self._sdk_watcher: asyncio.Task[None] | None = None
@@ -104,17 +106,27 @@ class Connection:
         spec = await self.catalog.existing(topic)
         return GroupSpec(spec, group, dead_retention=self.settings.dead_letter_retention)
 
-    async def start_workers(
+    @contextlib.asynccontextmanager
+    async def running_workers(
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
-    ) -> None:
-        gate = Gate()
-        groups = await self.declare(subscriptions, topics)
-        for subscription, group in zip(subscriptions, groups, strict=True):
-            topic = subscription.topic
-            if isinstance(topic, str):
-                topic = topics.get(topic) or Topic(topic)
-            self.workers.append(Worker(self, subscription, topic, group, gate))
-        await together(worker.start() for worker in self.workers)
+    ) -> AsyncIterator[None]:
+        if self.running:
+            raise ConfigError("This bus is running already.")
+        self.running, gate = True, Gate()
+        try:
+            groups = await self.declare(subscriptions, topics)
+            for subscription, group in zip(subscriptions, groups, strict=True):
+                topic = subscription.topic
+                if isinstance(topic, str):
+                    topic = topics.get(topic) or Topic(topic)
+                self.workers.append(Worker(self, subscription, topic, group, gate))
+            await together(worker.start() for worker in self.workers)
+            yield
+        finally:
+            try:
+                await self.stop_workers(self.workers, self.settings.grace)
+            finally:
+                self.running = False
 
     async def stop_workers(self, workers: Sequence[Worker], grace: float) -> None:
         self.workers = [worker for worker in self.workers if worker not in workers]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unibus import wire
 from unibus.driver import Delivery
-from unibus.message import Message
+from unibus.message import Message, received
 
 if TYPE_CHECKING:
     from unibus.runtime.consumer import Consumer
@@ -73,21 +73,11 @@ class Job:
     def message(self) -> Message[Any]:
         """The user's view of the current attempt."""
         if self._message is None:
-            headers, subscription = self.headers, self.owner.subscription
-            self._message = Message(
-                payload=self.payload,
-                id=self.id,
-                topic=subscription.topic_name,
-                group=subscription.group,
-                key=headers.get(wire.KEY),
-                route=headers.get(wire.ROUTE),
-                headers=wire.user_headers(headers),
-                body=self.body,
-                source=headers.get(wire.SOURCE, ""),
-                attempt=self.attempt,
-                time=wire.parse_time(headers.get(wire.TIME)),
-                lost=self.abandoned,
+            topic, group = self.owner.subscription.topic_name, self.owner.subscription.group
+            self._message = message = received(
+                self.payload, self.id, topic, self.headers, self.body
             )
+            message.group, message.attempt, message.lost = group, self.attempt, self.abandoned
         return self._message
 
     def messages(self) -> Sequence[Message[Any]]:

@@ -20,6 +20,8 @@ def seal_payload(
     topic: Topic[Any], source: str, payload: Any, key: str | None = None, id: str | None = None
 ) -> Envelope:
     """Validate a payload, and put it in the wire format."""
+    if type(payload) is Outgoing:
+        raise InvalidMessage("An Outgoing is an item for publish_many, not a payload.")
     body, content_type, key = topic._encode(payload, key)
     token = wire.new_id()
     headers = {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from unibus.batch import Batch
 from unibus.driver import GroupSpec, Receiver, Stats
+from unibus.driver.executor import DaemonExecutor
 from unibus.errors import Disconnected, UnibusError
 from unibus.middleware.base import overriding
 from unibus.middleware.batching import Batcher
@@ -22,7 +23,6 @@ from unibus.middleware.validation import validating
 from unibus.runtime.consumer import Consumer
 from unibus.runtime.session import Session
 from unibus.runtime.tasks import end, spawn, wait_for
-from unibus.runtime.threads import Threads
 from unibus.runtime.trials import Gate
 from unibus.runtime.trouble import Backoff, Trouble
 from unibus.subscription import Subscription
@@ -50,11 +50,12 @@ class Worker:
         self.group = group
         self._connection = connection
         self._link = connection.link
-        self._threads = Threads(f"unibus {subscription.label}")
+        self._threads = DaemonExecutor(f"unibus {subscription.label}")
         self._batcher: Batcher | None = None
         self._dedup = None
         if (dedup := subscription.dedup) is not None:
             store, namespace = dedup._store(), connection.settings.namespace
+            store.clock = connection.clock
             self._dedup = Deduplicator(store, dedup.window, namespace, group, connection.clock)
         self.consumer = Consumer(connection, subscription, group, gate, self._compose(topic))
         self._trouble = Trouble(f"The subscription {subscription.label}")
@@ -118,7 +119,11 @@ class Worker:
             if self._session is not None:
                 await self._session.close()
             await end(self._keepers)
-            self._threads.close()
+            self._threads.shutdown(wait=not self._threads.busy)
+
+    def flush_batch(self) -> None:
+        if self._batcher is not None:
+            self._batcher.flush()
 
     async def problem(self) -> str | None:
         """Why messages are not being handled, if they are not."""

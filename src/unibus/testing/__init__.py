@@ -1,1 +1,5 @@
-"""Tools for testing with unibus. `unibus.testing.contract` checks a backend's promises."""
+"""Testing: `BusTest` for applications, and `unibus.testing.contract` for backends."""
+
+from unibus.testing.application import BusTest
+
+__all__ = ["BusTest"]

@@ -1,0 +1,32 @@
+"""The pytest plugin of unibus.
+
+Pytest loads it in every run, so it lives outside the package `unibus` and imports that only when a
+test asks for the fixture.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from unibus.testing import BusTest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("unibus").addoption(
+        "--unibus-url",
+        metavar="URL",
+        help="Run tests that use the bus_test fixture on this backend, rather than in memory.",
+    )
+
+
+@pytest.fixture
+def bus_test(request: pytest.FixtureRequest) -> Callable[..., BusTest]:
+    """`async with bus_test(app.bus) as test:` runs the application's handlers in virtual time."""
+    from unibus.testing import BusTest
+
+    return functools.partial(BusTest, url=request.config.getoption("--unibus-url"))

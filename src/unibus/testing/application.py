@@ -1,0 +1,185 @@
+"""Running an application's own bus in a test."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from unibus import wire
+from unibus.backends import Backend
+from unibus.bus import Bus
+from unibus.codec import decoder_for
+from unibus.dead_letters import DeadLetter
+from unibus.dedup import Dedup
+from unibus.errors import UnibusError
+from unibus.message import Message, received
+from unibus.runtime.job import Phase
+from unibus.testing.clock import VirtualClock
+from unibus.testing.traffic import Traffic, WatchedBackend
+from unibus.topic import Topic
+from unibus.values import Duration, seconds
+
+T = TypeVar("T")
+
+
+class BusTest:
+    """Runs the handlers of some buses, with the real retry, dead-letter and dedup logic.
+
+    Within `async with`, the buses use a namespace of their own on `url` (by default, in memory),
+    with dedup stores in memory and large payloads in a temporary folder. Backoffs, delays, expiry
+    and dedup windows run in virtual time. Afterwards, all of that is removed and undone.
+    """
+
+    def __init__(
+        self, *buses: Bus, url: str | None = None, groups: Iterable[str] | None = None
+    ) -> None:
+        self._buses = buses
+        self._name = f"test-{wire.new_id()[:12]}"
+        self._url = url or f"memory://{self._name}"
+        self._groups = None if groups is None else list(groups)
+        self._clock = VirtualClock()
+        self._traffic = Traffic(self._clock)
+        self._stack = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            for bus in self._buses:
+                self._redirect(bus, folder, stack)
+                await stack.enter_async_context(bus)
+            stack.push_async_callback(self._clean_up)
+            for bus in self._buses:
+                await stack.enter_async_context(bus.running(self._groups))
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._stack.aclose()
+
+    @property
+    def skipped(self) -> float:
+        """Seconds that virtual time has jumped."""
+        return self._clock.skipped
+
+    async def idle(self, timeout: Duration = 60) -> None:
+        """Wait until every message is done or dead, skipping over every backoff and delay.
+
+        `timeout` is in real time.
+        """
+        await self._run_until(math.inf, timeout)
+
+    async def advance(self, duration: Duration, timeout: Duration = 60) -> None:
+        """Let virtual time pass, and wait for all that is due by then. Zero is allowed."""
+        target = self._clock.now() + seconds(duration, "The duration", zero=True)
+        await self._run_until(target, timeout)
+        self._clock.jump_to(target)
+
+    @overload
+    def published(self, topic: Topic[T]) -> list[Message[T]]: ...
+
+    @overload
+    def published(self, topic: str) -> list[Message[Any]]: ...
+
+    def published(self, topic: Topic[Any] | str) -> list[Message[Any]]:
+        """What a topic has accepted so far, in order. An invalid payload is left as bytes."""
+        definition = self._buses[0]._registry.resolve(topic)[0]
+        decode, messages = decoder_for(definition.model, definition.codec), []
+        for name, envelope in self._traffic.published:
+            if name == definition.name:
+                body, headers = envelope.body, envelope.headers
+                message: Message[Any] = received(body, headers[wire.ID], name, headers, body)
+                with contextlib.suppress(Exception):
+                    message.payload = decode(body, headers.get(wire.CONTENT_TYPE))
+                messages.append(message)
+        return messages
+
+    async def dead(
+        self, topic: Topic[Any] | str | None = None, group: str | None = None
+    ) -> list[DeadLetter]:
+        """The dead letters of every group, or of one topic or group, oldest first."""
+        name = topic.name if isinstance(topic, Topic) else topic
+        shelves = {
+            (s.topic_name, s.group): bus.dead_letters(s.topic_name, s.group)
+            for bus in self._buses
+            for s in bus.subscriptions
+            if s.group is not None and name in (None, s.topic_name) and group in (None, s.group)
+        }
+        if not shelves and (topic or group):
+            raise UnibusError(f"No subscription has the topic {name!r} and the group {group!r}.")
+        entries = [entry for shelf in shelves.values() async for entry in shelf]
+        return sorted(entries, key=lambda entry: entry.failed_at)
+
+    def _redirect(self, bus: Bus, folder: Path, stack: contextlib.AsyncExitStack) -> None:
+        """Point a bus at the test's backend until the stack unwinds."""
+        if bus._opener.open:
+            raise UnibusError("Start the test before the application opens its bus.")
+        bus.sync.close()
+        registry, own = bus._registry, bus._settings
+        stack.callback(vars(bus).update, _settings=own, _backend=bus._backend)
+        stack.callback(setattr, registry, "subscriptions", registry.subscriptions)
+        stack.callback(bus.sync.close)
+        bus._settings = own.model_copy(
+            update={
+                "url": self._url,
+                "namespace": self._name,
+                "provision": True,
+                "resources": {},
+                "options": {
+                    n: table for n, table in own.options.items() if isinstance(table, dict)
+                },
+                "blob_store": own.blob_store and folder.as_uri(),
+            }
+        )
+        backend = Backend.choose(bus._settings, self._clock)
+        bus._backend = WatchedBackend(backend.adapter, backend.config, self._traffic)
+        # In a new namespace there is no past to start in.
+        registry.subscriptions = [
+            dataclasses.replace(
+                s, start=None, dedup=s.dedup and Dedup(f"memory://{self._name}", s.dedup.window)
+            )
+            for s in registry.subscriptions
+        ]
+
+    async def _clean_up(self) -> None:
+        await self._traffic.close()
+        for name in sorted(self._traffic.topics):
+            await self._buses[0].delete_topic(name)
+
+    async def _run_until(self, limit: float, timeout: Duration) -> None:
+        deadline = time.monotonic() + seconds(timeout, "timeout")
+        while True:
+            # Messages that are already here should reach their batch before it is cut short.
+            for _ in range(20):
+                await asyncio.sleep(0)
+            if self._traffic.error is not None:
+                raise self._traffic.error
+            busy, due = self._busy(), self._clock.next_alarm()
+            if not busy and (due is None or due > limit):
+                return
+            if time.monotonic() > deadline:
+                raise UnibusError(f"Not idle after {timeout} s: {', '.join(busy) or 'retrying'}.")
+            if not busy and due is not None:
+                self._clock.jump_to(due)
+            else:
+                await asyncio.sleep(0.001)
+
+    def _busy(self) -> list[str]:
+        """The subscriptions that have something to do without any time passing."""
+        busy = []
+        for worker in [worker for bus in self._buses for worker in bus._open().workers]:
+            worker.flush_batch()
+            # A job that is not counted waits behind its key, or for its next attempt in place.
+            jobs = worker.consumer.jobs
+            working = any(job.counted and job.phase is not Phase.WAITING for job in jobs)
+            # What is owed may be held up on the broker by a job that waits.
+            owed = self._traffic.owed[worker.group.topic.name, worker.group.name]
+            if working or (owed and not jobs):
+                busy.append(worker.subscription.label)
+        return busy

@@ -1,0 +1,40 @@
+"""Virtual time."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from unibus.driver import Clock
+from unibus.runtime.tasks import wait_for
+
+
+class VirtualClock(Clock):
+    """Runs with the real clock, and can also jump ahead."""
+
+    def __init__(self) -> None:
+        self.skipped = 0.0
+        self._sleepers: dict[asyncio.Event, float] = {}
+
+    def now(self) -> float:
+        return time.time() + self.skipped
+
+    async def sleep_until(self, when: float) -> None:
+        alarm = asyncio.Event()
+        self._sleepers[alarm] = when
+        try:
+            while (remaining := when - self.now()) > 0:
+                alarm.clear()
+                await wait_for(alarm, remaining)
+        finally:
+            del self._sleepers[alarm]
+
+    def next_alarm(self) -> float | None:
+        """When the first sleeper is due. It is in the past if that one is about to wake."""
+        return min(self._sleepers.values(), default=None)
+
+    def jump_to(self, when: float) -> None:
+        self.skipped += max(0.0, when - self.now())
+        for alarm, due in self._sleepers.items():
+            if due <= when:
+                alarm.set()
