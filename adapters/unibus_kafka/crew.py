@@ -53,6 +53,11 @@ class Crew:
                 task.add_done_callback(observe)
             await asyncio.wait(tasks, timeout=0.01)
 
+    def excuse(self) -> None:
+        """Keep asyncio from logging the failure of any task that is running now."""
+        for task in filter(self._owns, asyncio.all_tasks()):
+            task.add_done_callback(observe)
+
     def _owns(self, task: asyncio.Task[Any]) -> bool:
         caller = _context_of(task).get(_caller)
         return caller is not None and caller[0] is self and caller[1] is not task

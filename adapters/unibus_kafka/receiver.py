@@ -264,6 +264,8 @@ class KafkaReceiver(Receiver):
             self._fail(translate(error, self._doing))
         finally:
             tenure.end()
+            # aiokafka shields a commit, so one that was given up goes on, and may fail unheard.
+            self._crew.excuse()
 
     async def _starts(self, assigned: list[TopicPartition]) -> dict[TopicPartition, Progress]:
         if not assigned:

@@ -128,11 +128,8 @@ async def test_a_deleted_resource_is_restored_under_a_live_worker(rig, doomed):
         await bus.publish(topic, b"before")
         await rig.until(lambda: buried(b"before"))
         await rig.admin.delete_topics([{"topic": main, "retry": retry, "dead": dead}[doomed]])
-
-        async def gone():
-            return doomed != "topic" or (await transport.describe("orders")) is None
-
-        await rig.until(gone)
+        # The deletion may be undone too soon to see, but it precedes a later change.
+        await rig.create(f"{rig.namespace}-later")
         await bus.publish(topic, b"after")
         await rig.until(lambda: buried(b"after"))
     assert seen.count(b"after") >= 2
