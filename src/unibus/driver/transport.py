@@ -74,7 +74,8 @@ class Receiver(ABC):
     async def flush(self) -> None:  # noqa: B027
         """Return once every acknowledgement so far would survive this process's death.
 
-        Needed only where `ack` returns before that. The core calls it for at-most-once groups.
+        Needed only where `ack` returns before that. The core calls it for at-most-once groups,
+        and for a message that it has run alone as a suspect.
         """
 
     @abstractmethod

@@ -50,7 +50,7 @@ class Consumer:
         self.running = 0
         self._clock = connection.clock
         self.forwarder = Forwarder(connection.publisher, group, self._clock, subscription.label)
-        self._trials = Trials(connection.shelves, self.forwarder, group)
+        self.trials = Trials(connection.shelves, self.forwarder, group)
         self._telemetry = connection.telemetry
         self._gate = gate
         self._lanes = Lanes() if group.topic.ordered else None
@@ -184,40 +184,55 @@ class Consumer:
 
     async def _try_alone(self, job: Job) -> None:
         """Run a message that may have killed earlier workers, unless that is proven already."""
-        outcome: Outcome
+        trials = self.trials
+        if evidence := await trials.evidence(job):
+            error = (
+                f"WorkerCrashed: {job.delivery.count - 1} deliveries ended without an outcome, "
+                "and a worker died while it ran this message alone."
+            )
+            await self._carry_out(job, Dead("crashed", error))
+            trials.discard(evidence)
+            return
         async with self._gate.alone():
-            if await self._trials.convicted(job):
-                outcome = Dead(
-                    "crashed",
-                    f"WorkerCrashed: {job.delivery.count - 1} deliveries ended without an outcome, "
-                    "and a worker died while it ran this message alone.",
-                )
-                await self._bury(job, outcome)
-                await self._trials.end(job)
-                self._settle(job, ack=True)
-                return
+            note, gone = wire.new_id(), False
             try:
-                await self._trials.begin(job)
+                await trials.write(note, job)
                 job.phase, job.started_at = Phase.RUNNING, self._loop.time()
                 self._take_slot()
                 outcome = await self._run(job)
                 job.phase = Phase.FORWARDING
+                stays = isinstance(outcome, Park) and self._waits_in_place
+                if not stays:
+                    await self._forward(job, outcome)
+                    gone = await job.session.ack_for_good(job)
             finally:
-                await self._trials.end(job)
-        await self._carry_out(job, outcome)
+                trials.discard([note])
+                # While the message can come back, its note would blame it for another's crash.
+                if not gone:
+                    await trials.next_pass()
+        if stays:
+            await self._carry_out(job, outcome)
+        else:
+            job.phase = Phase.SETTLING
+            self.retire(job)
 
     async def _carry_out(self, job: Job, outcome: Outcome) -> None:
+        if isinstance(outcome, Park) and self._waits_in_place:
+            self.forwarder.log_retry(job, outcome)
+            job.restart(outcome.attempt)
+            await self._wait_until(job, outcome.until)
+        else:
+            await self._forward(job, outcome)
+            self._settle(job, ack=True)
+
+    async def _forward(self, job: Job, outcome: Outcome) -> None:
+        """Store the copy that an outcome asks for."""
         if isinstance(outcome, Dead):
             await self._bury(job, outcome)
         elif isinstance(outcome, Park):
             self.forwarder.log_retry(job, outcome)
-            if self._waits_in_place:
-                job.restart(outcome.attempt)
-                await self._wait_until(job, outcome.until)
-                return
             job.phase = Phase.FORWARDING
             await self.forwarder.park(job, outcome.until, outcome.attempt)
-        self._settle(job, ack=True)
 
     async def _bury(self, job: Job, dead: Dead) -> None:
         job.phase = Phase.FORWARDING

@@ -44,6 +44,7 @@ class Session:
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._batch_full = asyncio.Event()
+        self._settling = asyncio.Lock()
         self._fetcher = spawn(self._guard(self._fetch))
         self._tasks = [self._fetcher, *(spawn(self._guard(w)) for w in (self._settle, self._renew))]
         link.on_reset.add(self.fail)
@@ -59,6 +60,25 @@ class Session:
             self._flushed.clear()
         if len(self._acks) == self._link.capabilities.max_batch:
             self._batch_full.set()
+
+    async def ack_for_good(self, job: Job) -> bool:
+        """Acknowledge now, and say whether that would outlast this process. Retires nothing."""
+        async with self._settling:
+            if self.error is not None or job.delivery.lost:
+                return False
+            # From here on it is neither renewed nor handed back.
+            self.jobs.pop(job, None)
+            job.delivery.watcher = None
+            try:
+                await self._link.once(functools.partial(self._receiver.ack, [job.delivery]))
+            except UnibusError as error:
+                self.fail(error)
+                return False
+            try:
+                await self._link.once(self._receiver.flush, _FLUSH_TIMEOUT)
+            except UnibusError:
+                return False
+        return not job.delivery.lost
 
     def fail(self, error: UnibusError) -> None:
         """Give up every delivery."""
@@ -140,7 +160,8 @@ class Session:
                 settle = self._receiver.ack if pending is self._acks else self._receiver.release
                 batch = pending[: capabilities.max_batch]
                 if deliveries := [job.delivery for job in batch if not job.delivery.lost]:
-                    await self._link.once(functools.partial(settle, deliveries))
+                    async with self._settling:
+                        await self._link.once(functools.partial(settle, deliveries))
                 del pending[: len(batch)]
                 if not (self._acks or self._releases):
                     self._unsettled.clear()

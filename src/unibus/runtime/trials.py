@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from unibus import wire
 from unibus.driver import Envelope, GroupSpec, Shelf, digest
@@ -22,6 +22,12 @@ from unibus.runtime.trouble import Backoff
 
 _SUSPECT = "unibus-suspect"
 _WORKER = "unibus-worker"
+_SECOND_LOOK = 3.0
+_FINISH_TIMEOUT = 2.0
+_SEARCHES = 10
+
+_Notes = dict[str, set[str]]
+"""The entry ids of other workers' notes, by their suspect's fingerprint."""
 
 
 class Gate:
@@ -52,44 +58,104 @@ class Gate:
 
 
 class Trials:
-    """One group's notes."""
+    """One group's notes.
+
+    A pass over the shelf takes a second on some brokers, and an outage can make a suspect of every
+    message that a worker holds. So one task makes the passes, and each serves all who are waiting.
+    """
 
     def __init__(self, shelves: Shelves, forwarder: Forwarder, group: GroupSpec) -> None:
         self._shelves = shelves
         self._forwarder = forwarder
         self._shelf = Shelf(group, "trial")
         self._worker = wire.new_id()
+        self._second_look = min(group.lease, _SECOND_LOOK)
+        self._spent: dict[str, int] = {}
+        """Notes to remove, and how many passes each has been missing from."""
+        self._waiters: list[asyncio.Future[_Notes | None]] = []
+        self._wanted = asyncio.Event()
 
-    async def convicted(self, job: Job) -> bool:
-        """Whether another worker died while it ran this message alone."""
+    async def evidence(self, job: Job) -> set[str]:
+        """The notes of other workers that died while they ran this message alone."""
+        suspect = _fingerprint(job)
+        if not (notes := await self._notes_on(suspect)):
+            return notes
+        # A worker that only lost the message is about to take its note back.
+        await asyncio.sleep(self._second_look)
+        return notes & await self._notes_on(suspect)
+
+    async def write(self, note: str, job: Job) -> None:
+        headers = {wire.ENTRY: note, _SUSPECT: _fingerprint(job), _WORKER: self._worker}
+        await self._forwarder.send(self._shelf, Envelope(b"trial", headers, note))
+
+    def discard(self, notes: Iterable[str]) -> None:
+        """Remove notes soon. One that stays matters only if its message is delivered again."""
+        self._spent.update(dict.fromkeys(notes, 0))
+        self._wanted.set()
+
+    async def next_pass(self) -> _Notes | None:
+        """What the next pass finds, or None if it fails."""
+        waiter: asyncio.Future[_Notes | None] = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        self._wanted.set()
+        return await waiter
+
+    async def keep(self) -> None:
+        """Make passes for as long as the subscription runs."""
         backoff = Backoff()
         while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            waiters, self._waiters = self._waiters, []
+            found: _Notes | None = None
             try:
-                return await self._scan(job, remove=False)
+                found = await self._pass()
             except NotFound:
-                return False
+                found = {}
+                self._spent.clear()
             except UnibusError:
+                pass
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(found)
+            if found is None or self._spent:
                 await backoff.wait()
+                self._wanted.set()
+            else:
+                backoff = Backoff()
 
-    async def begin(self, job: Job) -> None:
-        entry = wire.new_id()
-        headers = {wire.ENTRY: entry, _SUSPECT: _fingerprint(job), _WORKER: self._worker}
-        await self._forwarder.send(self._shelf, Envelope(b"trial", headers, entry))
+    async def finish(self) -> None:
+        """Give the last notes a moment to be removed."""
+        if self._spent:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_FINISH_TIMEOUT):
+                    await self.next_pass()
 
-    async def end(self, job: Job) -> None:
-        """Remove the message's notes. One that stays matters only if it is redelivered again."""
-        with contextlib.suppress(UnibusError):
-            await self._scan(job, remove=True)
+    async def _notes_on(self, suspect: str) -> set[str]:
+        while (found := await self.next_pass()) is None:
+            pass
+        return found.get(suspect, set())
 
-    async def _scan(self, job: Job, *, remove: bool) -> bool:
-        suspect, foreign = _fingerprint(job), False
+    async def _pass(self) -> _Notes:
+        found: _Notes = {}
+        due = list(self._spent)
         async with self._shelves.browse(self._shelf) as browser:
             while page := await browser.next(100):
-                notes = [note for note in page if note.headers.get(_SUSPECT) == suspect]
-                foreign = foreign or any(n.headers.get(_WORKER) != self._worker for n in notes)
-                if remove and notes:
-                    await browser.remove(notes)
-        return foreign
+                if spent := [n for n in page if n.headers.get(wire.ENTRY) in self._spent]:
+                    await browser.remove(spent)
+                for note in page:
+                    entry = note.headers.get(wire.ENTRY, "")
+                    ours = note.headers.get(_WORKER) == self._worker
+                    if note in spent:
+                        self._spent.pop(entry, None)
+                    elif not ours:
+                        found.setdefault(note.headers.get(_SUSPECT, ""), set()).add(entry)
+        # Another worker's pass may be hiding a note, or it was never stored.
+        for entry in self._spent.keys() & due:
+            self._spent[entry] += 1
+            if self._spent[entry] == _SEARCHES:
+                del self._spent[entry]
+        return found
 
 
 def _fingerprint(job: Job) -> str:

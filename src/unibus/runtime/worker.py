@@ -88,7 +88,7 @@ class Worker:
 
     async def start(self) -> None:
         """Join the group. What is wrong at the start is raised; later faults are ridden out."""
-        self._keepers.append(spawn(self._expire()))
+        self._keepers += [spawn(self._expire()), spawn(self.consumer.trials.keep())]
         if self._dedup is not None:
             self._keepers.append(spawn(self._dedup.keep()))
             await self._dedup.start()
@@ -118,6 +118,7 @@ class Worker:
                 await self._batcher.close()
             if self._session is not None:
                 await self._session.close()
+            await self.consumer.trials.finish()
             await end(self._keepers)
             self._threads.shutdown(wait=not self._threads.busy)
 
