@@ -21,6 +21,7 @@ def test_the_page_leads_from_a_backlog_to_a_redrive(unibus, spawn, folder, until
     unibus("declare", "app:bus")
     unibus("publish", "video.uploaded", "--file", "uploads.jsonl")
     worker = spawn("run", "app:bus")
+    worker.says("Running on")
     until(lambda: dead() == [1, 1, 0, 0])
 
     printed = {}

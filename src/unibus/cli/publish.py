@@ -88,7 +88,7 @@ def publish(
         "priority": priority,
     }
     # A fault in the options is reported as such, and not as one in the first line.
-    seal(Topic(topic), "", Outgoing(b"", **(options | {"key": key})), Clock())
+    seal(Topic(topic), "", Outgoing(b"", key=key, **options), Clock())
     form = _Form(topic, key, key_field, options)
     bus = operator_bus(app, url, namespace)
     if payload is not None:
