@@ -37,6 +37,10 @@ class Backend:
     @classmethod
     def choose(cls, settings: Settings, clock: Clock) -> Backend:
         """Check the URL and the options. Imports no client library."""
+        if len(settings.urls) > 1:
+            from unibus.multi.backend import MultiBackend
+
+            return MultiBackend.compose(settings, clock)
         url = Url.parse(DEFAULT_URL if settings.url is None else settings.url)
         schemes = _schemes()
         if url.scheme not in schemes:

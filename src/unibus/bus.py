@@ -57,10 +57,13 @@ class Bus:
 
     def __init__(
         self,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         *,
         namespace: str | None = None,
         middleware: Iterable[Middleware | HandleFunction] = (),
+        publish_policy: Literal["first", "failover", "spread", "mirror"] | None = None,
+        cutover: Literal["pending"] | datetime | None = None,
+        count_lag: Duration | None = None,
         require_url: bool | None = None,
         provision: bool | None = None,
         grace: Duration | None = None,
@@ -82,6 +85,9 @@ class Bus:
         self._reconfigure(
             url=url,
             namespace=namespace,
+            publish_policy=publish_policy,
+            cutover=cutover,
+            count_lag=count_lag,
             require_url=require_url,
             provision=provision,
             grace=grace,
@@ -123,7 +129,7 @@ class Bus:
 
     @property
     def url(self) -> str:
-        """The broker's URL, without credentials or options."""
+        """The broker's URL, without credentials or options. Several have spaces between them."""
         return str(self._backend.config.url)
 
     @property

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
+import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import (
@@ -23,6 +27,9 @@ from unibus.values import checked_name, seconds, suggest, unquoted
 
 DEFAULT_URL = "sqlite:///.unibus/unibus.db"
 
+# A comma alone will not do, because it also separates the hosts of one URL.
+_BETWEEN_URLS = re.compile(r"[\s,]+(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
+
 
 class Settings(BaseSettings):
     """A bus's settings. docs/configuration.md describes each."""
@@ -36,6 +43,10 @@ class Settings(BaseSettings):
     )
 
     url: str | None = Field(default=None, repr=False)
+    """One URL, or several with spaces between them."""
+    publish_policy: Literal["first", "failover", "spread", "mirror"] = "first"
+    cutover: Literal["pending"] | datetime | None = None
+    count_lag: float | None = None
     namespace: str = "default"
     require_url: bool = False
     provision: bool = True
@@ -52,11 +63,21 @@ class Settings(BaseSettings):
     options: dict[str, Any] = Field(default_factory=dict, repr=False)
     resources: dict[str, str] = Field(default_factory=dict)
 
+    @property
+    def urls(self) -> list[str]:
+        return _BETWEEN_URLS.split(DEFAULT_URL if self.url is None else self.url)
+
     @field_validator("*", mode="before")
     @classmethod
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
         value = _unquoted(value)
         name = info.field_name or ""
+        if name == "url":
+            return _joined(value)
+        if name == "cutover":
+            return _cutover(value)
+        if name == "count_lag" and value is not None:
+            return seconds(value, "It", zero=True)
         if cls.model_fields[name].annotation is float:
             return seconds(value, "It", zero=name == "grace")
         return checked_name(value, "namespace") if name == "namespace" else value
@@ -110,6 +131,33 @@ def invalid(error: ValidationError, model: type[BaseModel], kind: str, where: st
         return ConfigError(f"Unknown {kind} {name!r}{where}.{suggest(name, model.model_fields)}")
     reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
     return ConfigError(f"Invalid {kind}{f' {name!r}' if name else 's'}{where}: {reason}.")
+
+
+def _joined(urls: Any) -> Any:
+    """A list of URLs, also one in JSON, as one text. No error quotes it: it holds secrets."""
+    if isinstance(urls, str) and urls.startswith("["):
+        try:
+            urls = json.loads(urls)
+        except ValueError:
+            raise ValueError("A list of URLs must be JSON, or have spaces between them") from None
+    if not isinstance(urls, list | tuple):
+        return urls
+    if not urls or not all(isinstance(url, str) for url in urls):
+        raise ValueError("A list must have at least one URL, and each must be text")
+    for number, url in enumerate(urls, 1):
+        if not _BETWEEN_URLS.match(f" {unquoted(url)}"):
+            raise ValueError(f'URL {number} must start with a scheme, as in "amqp://localhost"')
+    return " ".join(map(unquoted, urls))
+
+
+def _cutover(value: Any) -> Any:
+    if value is None or value == "pending":
+        return value
+    with contextlib.suppress(ValueError):
+        value = datetime.fromisoformat(value) if isinstance(value, str) else value
+    if not (isinstance(value, datetime) and value.tzinfo):
+        raise ValueError('It must be "pending" or a time with a zone, such as 2030-01-31T09:00Z')
+    return value
 
 
 def _unquoted(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ COMMANDS = (
     "top",
     "dlq",
     "replay",
+    "outbox",
+    "migrate",
     "delete",
     "doctor",
     "asyncapi",
@@ -33,8 +36,8 @@ COMMANDS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments in ([], ["dlq"], ["schema"]):
+    arguments = _with_one_url(sys.argv[1:] if arguments is None else arguments)
+    if arguments in ([], ["dlq"], ["outbox"], ["migrate"], ["schema"]):
         arguments.append("--help")
     # Only the command that is asked for is imported, to keep start-up short.
     program = _program(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
@@ -60,6 +63,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(f"Error: {error.format_message()}\nSee: {command} --help")
         return 2
     return int(status or 0)
+
+
+def _with_one_url(arguments: Sequence[str]) -> list[str]:
+    """Join the values of a repeated --url into one JSON list, as the setting takes it."""
+    others: list[str] = []
+    urls: list[str] = []
+    rest, place = iter(arguments), 0
+    for argument in rest:
+        if argument == "--":
+            others += [argument, *rest]
+        elif argument == "--url" or argument.startswith("--url="):
+            urls.append(argument.partition("=")[2] or next(rest, ""))
+            place = len(others)
+        else:
+            others.append(argument)
+    if len(urls) < 2:
+        return list(arguments)
+    return [*others[:place], f"--url={json.dumps(urls)}", *others[place:]]
 
 
 def _program(names: Sequence[str]) -> typer.Typer:

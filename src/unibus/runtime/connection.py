@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from unibus import wire
 from unibus.backends import Backend
@@ -38,6 +38,13 @@ def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings)
         temporary=subscription.group is None,
         start=subscription.start,
     )
+
+
+@runtime_checkable
+class _Composed(Protocol):
+    """The transport of a bus with several URLs, which has a reason for each broker."""
+
+    async def problems(self) -> dict[str, str]: ...
 
 
 class Connection:
@@ -172,4 +179,7 @@ class Connection:
         if self.blobs is not None:
             labels.append("blob store")
             reasons.append(self.blobs.trouble.reason)
-        return {label: reason for label, reason in zip(labels, reasons, strict=True) if reason}
+        found = {label: reason for label, reason in zip(labels, reasons, strict=True) if reason}
+        if isinstance(self.link.transport, _Composed):
+            found |= await self.link.transport.problems()
+        return found

@@ -1,0 +1,146 @@
+"""`unibus migrate`: the last steps of leaving a broker. docs/migrating.md has all of them."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from unibus import Bus, UnibusError
+from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url
+from unibus.cli.output import CommandError, complain, counted, emit, say, table
+from unibus.cli.signals import complete
+from unibus.cli.stats import choose
+from unibus.multi.leaving import Finding, examine, move_dead_letters
+from unibus.multi.member import count_lag
+from unibus.multi.sender import cutover_time
+from unibus.values import seconds
+
+migrate = typer.Typer(help="Leave a broker: the last one in the list of URLs.")
+
+CANNOT_TELL = 3
+_LEAST_WATCH = 2.0
+_SHOWN = 10
+
+
+@migrate.command("check")
+def check(
+    topic: AnyTopic = None,
+    group: AnyGroup = None,
+    watch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="For how long it must stay empty. Above the counts' lag."
+        ),
+    ] = None,
+    detached: Annotated[
+        bool, typer.Option("--detached", help="No worker has this broker in its list any more.")
+    ] = False,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether the last broker is safe to remove. Exits 0 if so, 1 if not, 3 if unknown."""
+    bus, groups = choose(topic, group, app, url, namespace)
+    old = _member(bus, -1)
+    lag = count_lag(old.backend, bus._settings)
+    period = max(_LEAST_WATCH, 2 * lag) if watch is None else seconds(watch, "--watch")
+    if period <= lag:
+        raise CommandError(f"--watch must be above {lag:g} s, the lag of {old.backend}'s counts.")
+    _refuse_if_published_to(bus, old)
+
+    async def look() -> list[Finding]:
+        try:
+            async with old:
+                complain(f"Watching {old.url}, namespace {old.namespace}, for {period:g} s.")
+                connection = old._opener.current()
+                return await asyncio.gather(
+                    *(examine(connection, *each, period, detached=detached) for each in groups)
+                )
+        except UnibusError as error:
+            return [Finding("unknown", reason=str(error))] * len(groups)
+
+    findings = complete(look())
+    rows = [
+        {"topic": t, "group": g, **dataclasses.asdict(found.stats), "state": found.state}
+        for (t, g), found in zip(groups, findings, strict=True)
+    ]
+    if as_json:
+        for row, found in zip(rows, findings, strict=True):
+            emit({"broker": old.url, **row, "reason": found.reason})
+    else:
+        head = "TOPIC", "GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD", "STATE"
+        table(head, (list(row.values()) for row in rows))
+        for name, found in zip(groups, findings, strict=True):
+            if found.reason:
+                say(f"{'/'.join(name)}: {found.reason}")
+    states = {found.state for found in findings}
+    if "not drained" in states:
+        raise CommandError(f"{old.url} is not safe to remove.")
+    if "unknown" in states:
+        complain(f"Cannot tell whether {old.url} is safe to remove.")
+        raise typer.Exit(CANNOT_TELL)
+    complain(f"{old.url} is safe to remove for {counted(len(groups), 'group')}.")
+
+
+@migrate.command("dead-letters")
+def dead_letters(
+    topic: AnyTopic = None,
+    group: AnyGroup = None,
+    app: FromApp = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Move dead letters from the last broker to the first, with their ids and errors."""
+    bus, groups = choose(topic, group, app, url, namespace)
+    if len(bus._settings.urls) < 2:
+        raise CommandError("Name both brokers, the new one first: --url NEW --url OLD.")
+    old, new = _member(bus, -1), _member(bus, 0)
+
+    async def move() -> list[str]:
+        faults: list[str] = []
+        async with old, new:
+            for name in groups:
+                label = "/".join(name)
+                try:
+                    moved, stayed = await move_dead_letters(
+                        old._opener.current(), new._opener.current(), *name
+                    )
+                except UnibusError as error:
+                    faults.append(f"{label}: {error}")
+                    continue
+                faults += [f"{label}: {reason}" for reason in stayed]
+                if as_json:
+                    emit({"topic": name[0], "group": name[1], "moved": moved, "left": len(stayed)})
+                else:
+                    say(f"{label}: moved {counted(moved, 'dead letter')} to {new.url}.")
+        return faults
+
+    if faults := complete(move()):
+        more = f"\n... and {len(faults) - _SHOWN:,} more" * (len(faults) > _SHOWN)
+        details = "\n".join(faults[:_SHOWN]) + more
+        raise CommandError(f"Not everything was moved. The rest is still on {old.url}.\n{details}")
+
+
+def _member(bus: Bus, index: int) -> Bus:
+    """A bus on one of the brokers alone."""
+    arguments = dict(bus._arguments)
+    arguments["url"] = bus._settings.urls[index]
+    return Bus(**arguments)
+
+
+def _refuse_if_published_to(bus: Bus, old: Bus) -> None:
+    settings = bus._settings
+    if len(settings.urls) == 1:
+        return
+    if settings.publish_policy in ("spread", "mirror"):
+        why = f'publish_policy is "{settings.publish_policy}"'
+    elif len(settings.urls) == 2 and cutover_time(settings) > bus._backend.config.clock.now():
+        why = "the cutover has not come"
+    else:
+        return
+    raise CommandError(f"{old.url} is not safe to remove: it is published to, because {why}.")

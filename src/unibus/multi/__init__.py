@@ -1,0 +1,1 @@
+"""Several brokers behind one bus: a transport composed of transports. See docs/migrating.md."""
