@@ -1,0 +1,182 @@
+"""`unibus outbox`: run the relay, and deal with the rows that it cannot send."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from unibus import Bus
+from unibus.cli import output
+from unibus.cli.application import _import, _module_name
+from unibus.cli.options import Json, Namespace, Url, Yes
+from unibus.cli.output import CommandError, counted, emit, say
+from unibus.cli.signals import complete
+from unibus.runtime.process import run_until_signalled
+from unibus.runtime.trouble import log
+
+if TYPE_CHECKING:
+    from unibus.outbox import Outbox
+
+T = TypeVar("T")
+
+outbox = typer.Typer(rich_markup_mode=None, help="Relay an outbox, and mend its failed rows.")
+
+App = Annotated[
+    str | None,
+    typer.Argument(metavar="[APP]", help="The application's outbox, as MODULE:NAME."),
+]
+DatabaseUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--database",
+        metavar="URL",
+        envvar="OUTBOX_DATABASE_URL",
+        help="Without APP: the database's SQLAlchemy URL.",
+    ),
+]
+Ids = Annotated[
+    list[str] | None, typer.Option("--id", metavar="ID", help="A message's id. Can be repeated.")
+]
+
+
+@outbox.command()
+def relay(
+    app: App = None, database: DatabaseUrl = None, url: Url = None, namespace: Namespace = None
+) -> None:
+    """Send committed rows to the broker, until SIGTERM or SIGINT."""
+    box = _find(app, database, url, namespace)
+    output.log_like_a_service("INFO", ["unibus"])
+
+    @contextlib.asynccontextmanager
+    async def running() -> AsyncIterator[None]:
+        async with _disposing(box), box.relaying():
+            where = box._database.name, box.bus.url, box.bus.namespace
+            log.info('Relaying from %s to %s, in the namespace "%s".', *where)
+            yield
+
+    run_until_signalled(running)
+
+
+@outbox.command("list")
+def list_rows(
+    app: App = None,
+    limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 100,
+    database: DatabaseUrl = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Show the rows that are failing or set aside."""
+    box = _find(app, database, url, namespace)
+    rows = _call(box, lambda: box.failed(limit))
+    if as_json:
+        for row in rows:
+            emit(dataclasses.asdict(row) | output.body_fields(row.body))
+        return
+    if rows:
+        ages = [output.span(time.time() - row.added_at.timestamp()) for row in rows]
+        output.table(
+            ("ID", "TOPIC", "KEY", "STATE", "ATTEMPTS", "AGE", "ERROR"),
+            [
+                (row.id, row.topic, row.key, row.state, row.attempts, age, row.error)
+                for row, age in zip(rows, ages, strict=True)
+            ],
+        )
+    stats = _call(box, box.stats)
+    say(
+        f'Namespace "{box.bus.namespace}": {stats.ready:,} ready, {stats.failing:,} failing, '
+        f"{stats.set_aside:,} set aside, {stats.held:,} held behind those. "
+        f"Lag: {output.span(stats.lag)}."
+    )
+
+
+@outbox.command()
+def retry(
+    app: App = None,
+    ids: Ids = None,
+    database: DatabaseUrl = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Have the relay try failed rows again: those named by --id, or all."""
+    box = _find(app, database, url, namespace)
+    number = _call(box, lambda: box.retry(ids or None))
+    if ids and not number:
+        raise CommandError('No failed row has such an id. See "unibus outbox list".')
+    if as_json:
+        emit({"retried": number})
+    else:
+        say(f"The relay will try {counted(number, 'row')} again.")
+
+
+@outbox.command()
+def discard(
+    app: App = None,
+    ids: Ids = None,
+    yes: Yes = False,
+    database: DatabaseUrl = None,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Delete rows that are set aside, so that their keys go on."""
+    if not ids:
+        raise CommandError("Name each row to discard with --id.")
+    box = _find(app, database, url, namespace)
+    if not yes:
+        output.require_terminal("Discarding")
+        output.confirm(f"Never publish {counted(len(ids), 'message')}?")
+    number = _call(box, lambda: box.discard(ids))
+    if not number:
+        raise CommandError('No row that is set aside has such an id. See "unibus outbox list".')
+    if as_json:
+        emit({"discarded": number})
+    else:
+        say(f"Discarded {counted(number, 'row')}.")
+
+
+def _find(app: str | None, database: str | None, url: str | None, namespace: str | None) -> Outbox:
+    # Here, so that `unibus --help` works without SQLAlchemy.
+    from unibus.outbox import Outbox
+    from unibus.outbox.database import engine_for
+
+    if app is not None:
+        # Before the import, for a bus that requires a URL.
+        settings = {"UNIBUS_URL": url, "UNIBUS_NAMESPACE": namespace}
+        os.environ.update({name: value for name, value in settings.items() if value is not None})
+        module, name = app.rsplit(":", 1) if ":" in app else (app, "outbox")
+        with contextlib.redirect_stdout(sys.stderr):
+            found = getattr(_import(_module_name(module)), name, None)
+        if not isinstance(found, Outbox):
+            raise CommandError(f'The module "{module}" has no Outbox named "{name}".')
+        found.bus._reconfigure(url=url, namespace=namespace)
+        return found
+    if database is None:
+        raise CommandError("Name the application's outbox, such as app:outbox, or pass --database.")
+    return Outbox(Bus(url, namespace=namespace), engine_for(database))
+
+
+def _call(box: Outbox, call: Callable[[], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with _disposing(box):
+            return await call()
+
+    return complete(main())
+
+
+@contextlib.asynccontextmanager
+async def _disposing(box: Outbox) -> AsyncIterator[None]:
+    try:
+        yield
+    finally:
+        # An async engine's connections belong to this event loop, and can keep the process alive.
+        if (closing := box._database.engine.dispose()) is not None:
+            await closing

@@ -1,0 +1,240 @@
+"""The inbox."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy import event, orm
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
+
+from unibus.batch import Batch
+from unibus.bus import Bus
+from unibus.driver import digest
+from unibus.errors import ConfigError
+from unibus.message import Message
+from unibus.outbox.database import AnyEngine, Database, begin_writing
+from unibus.outbox.tables import FORMAT
+from unibus.runtime.trouble import Trouble, log
+from unibus.subscription import Handler
+from unibus.telemetry import Telemetry
+from unibus.values import Duration, seconds
+
+R = TypeVar("R")
+
+# A sweep removes more records than can have been written since the last, so it keeps up.
+_SWEEP_SIZE = 1000
+_SWEEP_AFTER_MESSAGES = 500
+_SWEEP_AFTER_SECONDS = 60.0
+
+# The session works inside a savepoint, so its commit and rollback leave the transaction open.
+_SESSION: dict[str, Any] = {"join_transaction_mode": "create_savepoint", "expire_on_commit": False}
+_ENDS_TRANSACTION = re.compile(r"\s*(COMMIT|END|ABORT|ROLLBACK(?!(\s+\w+)?\s+TO\b))\b", re.I)
+
+
+class Inbox:
+    """Runs handlers in a transaction that also records the message as handled.
+
+    A message whose record is there is not handled again. Records are kept for `window`.
+    """
+
+    def __init__(
+        self,
+        bus: Bus,
+        engine: AnyEngine,
+        *,
+        schema: str | None = None,
+        window: Duration = timedelta(days=14),
+    ) -> None:
+        if not isinstance(bus, Bus):
+            raise ConfigError(f"Inbox takes a Bus first, not a {type(bus).__name__}.")
+        self.bus = bus
+        self._database = database = Database(engine, schema)
+        database.require_own_connections("The inbox")
+        table = database.tables.inbox
+        self._record = (
+            database.insert(table)
+            .values(format=FORMAT, expires_at=database.now + seconds(window, "window"))
+            .on_conflict_do_nothing()
+            .returning(table.c.entry)
+        )
+        # As a subquery, the time is one value that the index can be searched for.
+        expired = table.c.expires_at < sa.select(database.now).scalar_subquery()
+        oldest = sa.select(table.c.entry).where(expired).order_by(table.c.expires_at)
+        oldest = oldest.limit(_SWEEP_SIZE).with_for_update(skip_locked=True)
+        self._sweep = table.delete().where(table.c.entry.in_(oldest))
+        self._sweep_at, self._unswept = 0.0, 0
+        self._sweep_trouble = Trouble("Removing the inbox's old records")
+        # SQLite has one writer, and its own way of waiting is to poll and then give up.
+        self._thread_turn = contextlib.nullcontext() if database.is_postgres else threading.Lock()
+        self._task_turns: weakref.WeakKeyDictionary[object, asyncio.Lock]
+        self._task_turns = weakref.WeakKeyDictionary()
+
+    async def create_tables(self) -> None:
+        """Create the outbox's and the inbox's tables, unless they exist."""
+        await self._database.create_tables()
+
+    def handler(self, function: Callable[[Any, Any], R]) -> Callable[[Message[Any]], R]:
+        """Give a handler a session as its second argument. Goes below `@bus.subscribe`."""
+        handler, engine = _inspect(function, sys._getframe(1).f_locals), self._database.engine
+        if handler.is_async != isinstance(engine, AsyncEngine):
+            kind, needs = (
+                ("async", "an AsyncEngine") if handler.is_async else ("plain", "an Engine")
+            )
+            raise ConfigError(
+                f"The handler {_name(function)} is {kind}, so its Inbox needs {needs}."
+            )
+
+        def call(message: Message[Any], session: object) -> Any:
+            return function(message if handler.wants else message.payload, session)
+
+        async def in_task(message: Message[Any]) -> Any:
+            assert isinstance(engine, AsyncEngine)
+            result = None
+            async with self._task_turn(), engine.connect() as connection:
+                if await connection.run_sync(self._claim, message):
+                    assert connection.sync_connection is not None
+                    async with AsyncSession(connection, **_SESSION) as session:
+                        with _kept_open(connection.sync_connection):
+                            result = await call(message, session)
+                            await session.commit()
+                    await connection.commit()
+                    await connection.run_sync(self._sweep_if_due)
+            return result
+
+        def in_thread(message: Message[Any]) -> Any:
+            assert isinstance(engine, sa.Engine)
+            result = None
+            with self._thread_turn, engine.connect() as connection:
+                if self._claim(connection, message):
+                    with orm.Session(connection, **_SESSION) as session, _kept_open(connection):
+                        result = call(message, session)
+                        if inspect.iscoroutine(result):
+                            result.close()
+                            raise ConfigError(f"A decorator hides that {_name(function)} is async.")
+                        session.commit()
+                    connection.commit()
+                    self._sweep_if_due(connection)
+            return result
+
+        wrapper: Any = functools.wraps(function)(in_task if handler.is_async else in_thread)
+        # The bus validates by this signature: the function's own type, inside a Message.
+        generic: Any = Message
+        annotation = Message if handler.model is None else generic[handler.model]
+        only = inspect.Parameter("message", inspect.Parameter.POSITIONAL_ONLY)
+        wrapper.__signature__ = inspect.Signature([only.replace(annotation=annotation)])
+        decorated: Callable[[Message[Any]], R] = wrapper
+        return decorated
+
+    def _task_turn(self) -> contextlib.AbstractAsyncContextManager[object]:
+        if self._database.is_postgres:
+            return contextlib.nullcontext()
+        return self._task_turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+
+    def _claim(self, connection: sa.Connection, message: Message[Any]) -> bool:
+        """Begin, and write the record. A twin waits here until this transaction has ended."""
+        if message.group is None:
+            raise ConfigError("The inbox needs a group: a temporary subscription has no name.")
+        if getattr(connection.connection.dbapi_connection, "autocommit", None) is True:
+            raise ConfigError("The inbox needs transactions, and its engine is set to AUTOCOMMIT.")
+        bus, source = self.bus, message.source
+        # The length keeps ("a\0", "b") apart from ("a", "\0b").
+        scope = bus.namespace, message.topic, message.group
+        entry = digest(*scope, str(len(source)), source, message.id, length=64)
+        try:
+            connection.begin()
+            if not self._database.is_postgres:
+                begin_writing(connection)
+            if connection.execute(self._record, {"entry": entry}).all():
+                return True
+        except SQLAlchemyError as error:
+            raise self._database.translate(error) from None
+        log.debug("The inbox dropped a duplicate of %r.", message.id)
+        telemetry = Telemetry(bus.backend, bus.namespace, *bus._providers)
+        telemetry.instruments.duplicates.add(1, telemetry.attributes(message.topic, message.group))
+        return False
+
+    def _sweep_if_due(self, connection: sa.Connection) -> None:
+        self._unswept += 1
+        if self._unswept < _SWEEP_AFTER_MESSAGES and time.monotonic() < self._sweep_at:
+            return
+        self._sweep_at, self._unswept = time.monotonic() + _SWEEP_AFTER_SECONDS, 0
+        try:
+            if connection.execute(self._sweep).rowcount == _SWEEP_SIZE:
+                self._sweep_at = 0.0
+            connection.commit()
+        except SQLAlchemyError as error:  # The message is handled all the same.
+            self._sweep_trouble.report(self._database.translate(error))
+        else:
+            self._sweep_trouble.clear()
+
+
+def _inspect(function: Callable[..., Any], scope: dict[str, Any]) -> Handler:
+    try:
+        _, session = inspect.signature(function).bind(None, None).arguments
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"The inbox handler {_name(function)} must take the message and a session."
+        ) from None
+    handler = Handler.inspect(functools.partial(function, **{session: None}), scope)
+    if handler.wants is Batch:
+        raise ConfigError(
+            f"The inbox handler {_name(function)} must take one message, not a Batch."
+        )
+    return handler
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", repr(function))
+
+
+@contextlib.contextmanager
+def _kept_open(connection: sa.Connection) -> Iterator[None]:
+    """Fail a handler that goes round its session to end the transaction, and undo its work."""
+    breaches: list[ConfigError] = []
+
+    def note(*arguments: object) -> None:
+        breaches.append(
+            ConfigError(
+                "An inbox handler must not commit or roll back its connection. Nothing was "
+                "committed. The inbox commits when the handler returns."
+            )
+        )
+
+    def stop_commit(*arguments: object) -> None:
+        note()
+        # SQLAlchemy now takes the transaction for ended, and would not roll it back.
+        connection.invalidate()
+        raise breaches[-1]
+
+    def screen(connection: object, cursor: object, statement: str, *rest: object) -> None:
+        if _ENDS_TRANSACTION.match(statement):
+            note()
+            raise breaches[-1]
+
+    guards: dict[str, Callable[..., None]]
+    guards = {"commit": stop_commit, "rollback": note, "before_cursor_execute": screen}
+    for name, guard in guards.items():
+        event.listen(connection, name, guard)
+    try:
+        yield
+    except SQLAlchemyError:
+        if not breaches:  # Otherwise this is only a consequence.
+            raise
+    finally:
+        for name, guard in guards.items():
+            event.remove(connection, name, guard)
+    if breaches:
+        raise breaches[0]

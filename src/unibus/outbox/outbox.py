@@ -1,0 +1,191 @@
+"""The outbox."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterable
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from opentelemetry import propagate
+
+from unibus import wire
+from unibus.bus import Bus
+from unibus.driver import Envelope
+from unibus.errors import ConfigError, InvalidMessage
+from unibus.message import Outgoing, PublishOptions, identified
+from unibus.middleware.base import Middleware, checked_middleware, overriding, publish_through
+from unibus.outbox.database import AnyEngine, Database
+from unibus.outbox.relay import Relay, RelaySettings
+from unibus.outbox.rows import to_row
+from unibus.outbox.store import FailedRow, OutboxStats, Store
+from unibus.outbox.writing import write
+from unibus.retry import Retry
+from unibus.runtime.sealing import seal
+from unibus.topic import Topic
+from unibus.values import Duration, count, seconds
+
+T = TypeVar("T")
+
+_MAX_BATCH = 10_000
+
+
+class MessageId(str):
+    """What `Outbox.add` returns. Awaiting it is allowed, and changes nothing."""
+
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, str]:
+        yield from ()
+        return str(self)
+
+
+class Outbox:
+    """Publishes a message if, and only if, the caller's database transaction commits.
+
+    Opens nothing. `engine` is for the relay and the other methods here; `add` uses only the session
+    that it is given. docs/outbox.md describes the options.
+    """
+
+    def __init__(
+        self,
+        bus: Bus,
+        engine: AnyEngine,
+        *,
+        schema: str | None = None,
+        batch_size: int = 500,
+        poll_interval: Duration | None = None,
+        notify: bool = True,
+        lease: Duration = 5,
+        retry: Retry | None = None,
+        middleware: Iterable[Middleware] | None = None,
+    ) -> None:
+        if not isinstance(bus, Bus):
+            raise ConfigError(f"Outbox takes a Bus first, not a {type(bus).__name__}.")
+        if not (retry is None or isinstance(retry, Retry)):
+            raise ConfigError(f"retry must be a Retry, not {type(retry).__name__}.")
+        if count(batch_size, "batch_size") > _MAX_BATCH:
+            raise ConfigError(f"batch_size can be at most {_MAX_BATCH}.")
+        self.bus = bus
+        self._database = Database(engine, schema)
+        notify = notify and self._database.is_postgres
+        if poll_interval is None:
+            poll_interval = 1.0 if notify else 0.1
+        self._settings = RelaySettings(
+            batch_size=batch_size,
+            poll_interval=seconds(poll_interval, "poll_interval"),
+            lease=seconds(lease, "lease"),
+            retry=retry or Retry(),
+            notify=notify,
+        )
+        chain = bus._middleware if middleware is None else checked_middleware(middleware)
+        self._middleware = overriding(chain, "publish")
+
+    async def create_tables(self) -> None:
+        """Create the outbox's and the inbox's tables, unless they exist."""
+        await self._database.create_tables()
+
+    @overload
+    def add(
+        self,
+        session: object,
+        topic: Topic[T],
+        payload: T | bytes,
+        **options: Unpack[PublishOptions],
+    ) -> MessageId: ...
+
+    @overload
+    def add(
+        self, session: object, topic: str, payload: object, **options: Unpack[PublishOptions]
+    ) -> MessageId: ...
+
+    def add(self, session: object, topic: Any, payload: Any, **options: Any) -> MessageId:
+        """Validate a message, make it part of the session's transaction, and return its id.
+
+        `session` is a `Session`, an `AsyncSession`, a `Connection` or `django.db.connection`. The
+        options are those of `Bus.publish`. The bus need not be open.
+        """
+        bus = self.bus
+        definition, reference = bus._registry.resolve(topic)
+        item = identified(Outgoing(payload, **options))
+
+        async def sealed() -> Envelope:
+            return seal(definition, bus._settings.source, item, bus._backend.config.clock)
+
+        envelope = _at_once(publish_through(self._middleware, definition, [item], sealed))
+        self._check(reference, envelope)
+        if "traceparent" not in envelope.headers:
+            propagate.inject(envelope.headers)
+        row = to_row(bus.namespace, reference, envelope)
+        write(session, self._database.tables.outbox, row, notify=self._settings.notify)
+        return MessageId(envelope.headers[wire.ID])
+
+    def _check(self, topic: Topic[Any] | str, envelope: Envelope) -> None:
+        """Refuse now what the relay could never send, as far as that is known without a broker."""
+        backend, headers = self.bus._backend, envelope.headers
+        if isinstance(topic, Topic):
+            backend.require_topic(topic._spec)
+            due = wire.parse_time(headers.get(wire.NOT_BEFORE))
+            reason = None
+            if not topic.durable:
+                reason = "it is not durable, so it may lose what the outbox has to deliver"
+            elif topic.ordered and envelope.key is None:
+                reason = "it is ordered, so each message needs a key"
+            elif topic.ordered and (due or wire.PRIORITY in headers):
+                reason = "it is ordered, and a delay or a priority would break the order"
+            elif due and due.timestamp() - backend.config.clock.now() > topic.retention:
+                reason = f"the delay is longer than its retention of {topic.retention:g} s"
+            if reason is not None:
+                raise InvalidMessage(f'Cannot add a message for "{topic.name}": {reason}.')
+        if wire.PRIORITY in headers:
+            request = f'A message for "{headers[wire.TYPE]}" asks for a priority'
+            backend.require(request, lambda has: has.priorities)
+
+    @contextlib.asynccontextmanager
+    async def relaying(self) -> AsyncIterator[Self]:
+        """Open the bus, and send the committed rows of its namespace until the block ends."""
+        self._database.require_own_connections("The relay")
+        async with Relay(self.bus, self._store(), self._settings).running():
+            yield self
+
+    async def stats(self) -> OutboxStats:
+        """Count the rows that have not been sent."""
+        return await self._store().stats()
+
+    async def failed(self, limit: int = 100) -> list[FailedRow]:
+        """The oldest rows that are failing or set aside."""
+        return await self._store().failed(count(limit, "limit"))
+
+    async def retry(self, ids: Iterable[str] | None = None) -> int:
+        """Have the relay try some failed rows, or all, now and with fresh attempts. Counts them."""
+        return await self._store().retry(None if ids is None else _ids(ids))
+
+    async def discard(self, ids: Iterable[str]) -> int:
+        """Delete rows that are set aside, which lets their keys go on. Counts them."""
+        return await self._store().discard(_ids(ids))
+
+    def _store(self) -> Store:
+        return Store(self._database, self.bus.namespace)
+
+
+def _ids(ids: Iterable[str]) -> list[str]:
+    listed = [ids] if isinstance(ids, str) else list(ids)
+    if not all(isinstance(id, str) for id in listed):
+        raise ConfigError("ids must be the messages' ids, as text.")
+    return listed
+
+
+def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that never waits."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    except RuntimeError as error:
+        if "no running event loop" not in str(error):
+            raise
+    coroutine.close()
+    raise ConfigError(
+        "A publish middleware waited for something, which it cannot do in outbox.add. Give the "
+        "outbox a list without it: Outbox(bus, engine, middleware=[...])."
+    )

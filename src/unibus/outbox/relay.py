@@ -1,0 +1,252 @@
+"""The relay: moves committed rows to the broker.
+
+A lease lets one relay of a namespace send while the others stand by. It only saves duplicates.
+Order and completeness rest on something that also holds for a relay that wakes from a freeze:
+a row is sent only after, or behind, every earlier row of its key, and deleted only once confirmed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from unibus import wire
+from unibus.errors import Disconnected, UnibusError
+from unibus.outbox import listening
+from unibus.outbox.metrics import gauges_for
+from unibus.outbox.rows import Row
+from unibus.outbox.sending import Shipment, is_refusal
+from unibus.outbox.store import Setback, Store
+from unibus.outbox.tables import FAILING, READY, SET_ASIDE
+from unibus.retry import Retry
+from unibus.runtime.connection import Connection
+from unibus.runtime.tasks import end, spawn, wait_for
+from unibus.runtime.trouble import Backoff, Trouble, log
+from unibus.telemetry import Telemetry
+from unibus.values import describe_error, printable
+
+if TYPE_CHECKING:
+    from unibus.bus import Bus
+
+_RENEWALS_PER_LEASE = 5
+_RETRY_INTERVAL = 0.25
+_UNANSWERED = Retry(delay=0.5, max_delay=30.0)
+# Work that reads every row rests this many times as long as it took.
+_REST_FACTOR = 50
+
+
+@dataclass(frozen=True)
+class RelaySettings:
+    batch_size: int
+    poll_interval: float
+    lease: float
+    retry: Retry
+    notify: bool
+
+
+class Relay:
+    def __init__(self, bus: Bus, store: Store, settings: RelaySettings) -> None:
+        self._bus = bus
+        self._store = store
+        self._settings = settings
+        self._owner = wire.new_id()
+        self._connection: Connection | None = None
+        self._leading_until = 0.0
+        self._stopping = False
+        self._wake = {READY: asyncio.Event(), FAILING: asyncio.Event()}
+        self._holding = asyncio.Lock()
+        """Keeps a row from being held behind one that is just being deleted."""
+        self._unanswered_rounds = 0
+        self._telemetry = Telemetry(bus.backend, bus.namespace, *bus._providers)
+        self._gauges = gauges_for(bus._providers[1])
+        self._database_trouble = Trouble("The outbox's database")
+        self._send_trouble = Trouble("Sending from the outbox")
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        store, settings = self._store, self._settings
+        for other in set(await store.namespaces()) - {store.namespace}:
+            log.warning(
+                'This relay serves the namespace "%s". The rows of "%s" need a relay of their own.',
+                *(store.namespace, printable(other)),
+            )
+        # The point of an outbox is that the application works while the broker does not.
+        try:
+            await self._connect()
+        except Disconnected as error:
+            self._send_trouble.report(error)
+        chores = [self._keep_lease, self._free_abandoned, self._measure]
+        helpers = [spawn(self._repeat(chore)) for chore in chores]
+        helpers.append(spawn(self._telemetry.watch()))
+        if settings.notify and store.database.engine.driver in listening.DRIVERS:
+            helpers.append(spawn(self._listen()))
+        pumps = [spawn(self._repeat(functools.partial(self._pump, s))) for s in self._wake]
+        try:
+            yield
+        finally:
+            await self._stop(pumps, helpers)
+
+    async def _stop(
+        self, pumps: list[asyncio.Task[None]], helpers: list[asyncio.Task[None]]
+    ) -> None:
+        self._stopping = True
+        self._wake_all()
+        try:
+            # A batch that is cut short would be sent twice.
+            if self._connection is not None and self._connection.link.up.is_set():
+                await asyncio.wait(pumps, timeout=self._bus._settings.grace)
+        finally:
+            await end([*pumps, *helpers])
+            self._gauges.latest.pop(self, None)
+            try:
+                with contextlib.suppress(UnibusError, TimeoutError):  # Then it runs out.
+                    async with asyncio.timeout(self._settings.lease):
+                        await self._store.give_up_lease(self._owner)
+            finally:
+                if self._connection is not None:
+                    await self._bus.__aexit__()
+
+    async def _connect(self) -> Connection:
+        if self._connection is None:
+            await self._bus.__aenter__()
+            self._connection = self._bus._open()
+        return self._connection
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        backoff = None
+        while not self._stopping:
+            try:
+                await step()
+            except Exception as error:
+                self._database_trouble.report(error)
+                backoff = backoff or Backoff()
+                await backoff.wait()
+            else:
+                backoff = None
+
+    def _wake_all(self) -> None:
+        for event in self._wake.values():
+            event.set()
+
+    @property
+    def _leading(self) -> bool:
+        return time.monotonic() < self._leading_until
+
+    async def _keep_lease(self) -> None:
+        lease = self._settings.lease
+        try:
+            # A relay that cannot reach the broker lets its lease run out, for one that can.
+            await (await self._connect()).link.up.wait()
+        except UnibusError as error:
+            self._send_trouble.report(error)
+        else:
+            asked_at = time.monotonic()
+            taken = await self._store.take_lease(self._owner, lease)
+            self._database_trouble.clear()
+            if taken and not self._leading:
+                log.info("This relay now sends the outbox's rows.")
+                self._wake_all()
+            self._leading_until = asked_at + lease if taken else 0.0
+        await asyncio.sleep(lease / _RENEWALS_PER_LEASE)
+
+    async def _pump(self, state: int) -> None:
+        """Send one batch, or wait. Failing rows have a pump of their own, so they slow no other."""
+        wake, connection = self._wake[state], self._connection
+        wake.clear()
+        if self._leading and connection is not None and connection.link.up.is_set():
+            async with self._holding:
+                rows, busy = await self._store.next_batch(state, self._settings.batch_size)
+            if rows and self._leading:
+                await self._send(connection, rows, state)
+            if busy:
+                return
+        await wait_for(wake, self._settings.poll_interval if state == READY else _RETRY_INTERVAL)
+
+    async def _send(self, connection: Connection, rows: list[Row], state: int) -> None:
+        shipment = Shipment(connection.publisher)
+        await shipment.send(rows)
+        sent = [row.seq for row in shipment.confirmed]
+        if state == READY:
+            await self._store.delete(sent)
+        elif sent:
+            async with self._holding:
+                await self._store.release({row.lane for row in shipment.confirmed if row.lane})
+                await self._store.delete(sent)
+            self._wake[READY].set()
+        failures = shipment.failures
+        if not failures:
+            self._unanswered_rounds = 0
+            self._send_trouble.clear()
+        elif await connection.link.probe() is not None:
+            # An outage, which the link logs. It is no row's fault.
+            await wait_for(self._wake[FAILING], _RETRY_INTERVAL)
+        else:
+            self._send_trouble.report(failures[0][1])
+            self._unanswered_rounds += not all(is_refusal(error) for _, error in failures)
+            setbacks = [self._setback(row, error) for row, error in failures]
+            await self._store.record(setbacks)
+            _log_set_aside(rows, setbacks)
+
+    def _setback(self, row: Row, error: UnibusError) -> Setback:
+        text, policy = wire.clipped(printable(describe_error(error)), 2000), self._settings.retry
+        if not is_refusal(error):
+            due_at = time.time() + _UNANSWERED.backoff(self._unanswered_rounds)
+            return Setback(row.seq, FAILING, row.attempts, due_at, text)
+        attempts = row.attempts + 1
+        if attempts >= policy.attempts:
+            return Setback(row.seq, SET_ASIDE, attempts, 0.0, text)
+        return Setback(row.seq, FAILING, attempts, time.time() + policy.backoff(attempts), text)
+
+    async def _free_abandoned(self) -> None:
+        began = time.monotonic()
+        if self._leading and (lanes := await self._store.abandoned_lanes()):
+            await self._store.release(lanes)
+            self._wake[READY].set()
+        await _rest(began, self._settings.lease)
+
+    async def _measure(self) -> None:
+        began = time.monotonic()
+        if self._telemetry.metering:
+            try:
+                self._gauges.latest[self] = self._store.namespace, await self._store.stats()
+            except UnibusError:
+                self._gauges.latest.pop(self, None)  # A gap is truer than an old value.
+                raise
+        await _rest(began, 1.0)
+
+    async def _listen(self) -> None:
+        database = self._store.database
+        trouble = Trouble("Listening for new rows, without which the relay polls,")
+
+        def wake() -> None:
+            trouble.clear()
+            self._wake[READY].set()
+
+        while not self._stopping:
+            try:
+                await listening.listen(database.engine, self._store.namespace, wake)
+            except Exception as error:
+                trouble.report(database.translate(error), quietly=self._stopping)
+            if not self._stopping:
+                await asyncio.sleep(1.0)
+
+
+async def _rest(began: float, least: float) -> None:
+    await asyncio.sleep(max(least, min(30.0, _REST_FACTOR * (time.monotonic() - began))))
+
+
+def _log_set_aside(rows: list[Row], setbacks: list[Setback]) -> None:
+    if final := [setback for setback in setbacks if setback.state == SET_ASIDE]:
+        row = next(row for row in rows if row.seq == final[0].seq)
+        log.error(
+            'The outbox has set aside message %r for "%s"%s. See "unibus outbox list". %s',
+            *(row.id, printable(row.topic)),
+            f", and {len(final) - 1} more" if len(final) > 1 else "",
+            final[0].error,
+            extra={"topic": row.topic},
+        )

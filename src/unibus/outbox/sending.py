@@ -1,0 +1,93 @@
+"""Sending one batch of rows, so that none passes an earlier one of its key."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from unibus import wire
+from unibus.errors import (
+    AccessDenied,
+    ConfigError,
+    InvalidMessage,
+    NotFound,
+    PublishManyError,
+    PublishRefused,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
+from unibus.outbox.rows import Row
+from unibus.runtime.publisher import Publisher
+from unibus.runtime.sealing import reseal
+from unibus.runtime.tasks import together
+
+_NEVER = (InvalidMessage, TopicMismatch, ConfigError, Unsupported)
+_REFUSALS = (*_NEVER, PublishRefused, AccessDenied, NotFound)
+
+
+def is_refusal(error: UnibusError) -> bool:
+    """Whether this message was turned down, as opposed to the broker being absent or busy."""
+    return isinstance(error, _NEVER) or isinstance(error.__cause__, _REFUSALS)
+
+
+class Shipment:
+    """Afterwards a row is in `confirmed`, in `failures`, or behind a failure of its key."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._failures: dict[str | int, tuple[Row, UnibusError]] = {}
+        self.confirmed: list[Row] = []
+
+    @property
+    def failures(self) -> list[tuple[Row, UnibusError]]:
+        """Only the first of each key, since a failing row is tried again with no look ahead."""
+        return list(self._failures.values())
+
+    async def send(self, rows: Sequence[Row]) -> None:
+        topics = defaultdict(list)
+        for row in rows:
+            topics[row.topic].append(row)
+        await together(map(self._send_topic, topics.values()))
+
+    async def _send_topic(self, rows: list[Row]) -> None:
+        # Rows travel together only if what refuses them all is true of each.
+        for _, run in itertools.groupby(rows, lambda r: (r.definition, wire.PRIORITY in r.headers)):
+            remaining = list(run)
+            while remaining := [row for row in remaining if self._may_go(row)]:
+                if await self._try(remaining):
+                    break
+
+    async def _try(self, rows: list[Row]) -> bool:
+        """Send rows. False if an invalid one kept all of them from going."""
+        envelopes = []
+        for row in rows:
+            try:
+                envelopes.append(reseal(row.body, row.wire_headers()))
+            except InvalidMessage as error:
+                self._fail(row, error)
+        if len(envelopes) < len(rows):
+            return False
+        errors: Sequence[UnibusError | None] = [None] * len(rows)
+        try:
+            await self._publisher.publish_many_sealed(rows[0].topic, rows[0].reference(), envelopes)
+        except PublishManyError as many:
+            errors = many.errors
+        except UnibusError as error:
+            errors = [error] * len(rows)
+        any_invalid = any(isinstance(error, InvalidMessage) for error in errors)
+        for row, outcome in zip(rows, errors, strict=True):
+            if outcome is None:
+                self.confirmed.append(row)
+            elif isinstance(outcome, InvalidMessage) or not any_invalid:
+                self._fail(row, outcome)
+        return not any_invalid
+
+    def _may_go(self, row: Row) -> bool:
+        failure = self._failures.get(row.lane or row.seq)
+        return failure is None or row.seq < failure[0].seq
+
+    def _fail(self, row: Row, error: UnibusError) -> None:
+        if self._may_go(row):
+            self._failures[row.lane or row.seq] = row, error
