@@ -1,5 +1,14 @@
 """A scenario is a module with `BACKENDS` and `run(site, folder, options)`, giving a `Result`."""
 
+from chaos import bank, bank_backlog, migration, migration_mirror
 from chaos.scenarios import faults, long_outage, memory
 
-SCENARIOS = {"faults": faults, "long-outage": long_outage, "memory": memory}
+SCENARIOS = {
+    "faults": faults,
+    "long-outage": long_outage,
+    "memory": memory,
+    "bank": bank,
+    "outbox-backlog": bank_backlog,
+    "migration": migration,
+    "mirror": migration_mirror,
+}

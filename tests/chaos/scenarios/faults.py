@@ -93,6 +93,7 @@ def _row(site, verdict, seconds):
         "Duplicates": verdict.duplicates,
         "Retries": verdict.retries,
         "Dead letters": verdict.dead_letters,
+        "Blamed": verdict.blamed,
         "Run, s": round(seconds),
     }
     for column, times in (
