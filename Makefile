@@ -2,7 +2,7 @@ PYTHON ?= python3
 BACKEND ?= sqlite
 BIN := .venv/bin
 
-.PHONY: setup lint test demo chaos
+.PHONY: setup lint test demo chaos test-containers
 
 setup: .venv/ready
 
@@ -23,6 +23,9 @@ lint: setup
 test: lint
 	-scripts/brokers install rabbitmq kafka nats postgres redis
 	$(BIN)/pytest -n 6 --dist loadgroup -ra $(ARGS)
+
+test-containers: setup
+	$(BIN)/python scripts/test-containers $(ARGS)
 
 demo: setup
 	@$(BIN)/python scripts/demo.py $(BACKEND)

@@ -4,8 +4,9 @@ See docs/test-brokers.md.
 """
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from .broker import Advertise, Broker, Config, Node
 from .install import Unavailable
@@ -45,9 +46,35 @@ def start(
 
 @contextmanager
 def provide(name: str) -> Iterator[str]:
-    """Yield the URL in UNIBUS_TEST_<NAME>_URL, or else that of a temporary local broker."""
-    if url := os.environ.get(f"UNIBUS_TEST_{name.upper()}_URL"):
-        yield url
-        return
-    with start(name) as broker:
-        yield broker.url
+    """Yield the URL in UNIBUS_TEST_<NAME>_URL, or else that of a temporary broker.
+
+    That is a container if an engine answers, and a local process otherwise.
+    UNIBUS_TEST_SOURCE=container or =local insists on one of the two.
+    """
+    with ExitStack() as stack:
+        yield (
+            os.environ.get(f"UNIBUS_TEST_{name.upper()}_URL")
+            or _container(name, stack)
+            or stack.enter_context(start(name)).url
+        )
+
+
+def _container(name: str, stack: ExitStack) -> str | None:
+    source = os.environ.get("UNIBUS_TEST_SOURCE", "")
+    if source not in ("", "container", "local"):
+        raise ValueError(f"UNIBUS_TEST_SOURCE must be container or local, not {source!r}")
+    if source == "local":
+        return None
+    # Imported late, because scripts/brokers runs on a Python without unibus.
+    from unibus.testing import containers
+
+    if name not in containers.IMAGES:
+        return None
+    try:
+        return stack.enter_context(containers.start(name)).url
+    except containers.ContainerError as error:
+        if source == "container":
+            raise Unavailable(f"{name}: {error}") from error
+        if not isinstance(error, containers.NoEngine):
+            print(f"{name}: using a local process. {error}", file=sys.stderr)
+        return None

@@ -34,7 +34,7 @@ _POM = f"""\
 </project>
 """
 
-_JVM_OPTIONS = (
+JVM_OPTIONS = (
     "-Xms128m",
     "-Xmx512m",
     "-XX:+UseSerialGC",
@@ -54,13 +54,13 @@ _GROUP_AUTHORIZATION_FAILED = 30
 
 
 @cache
-def _java() -> Path:
+def java() -> Path:
     """The machine's Java if it is 17 or later, as Kafka 4 needs, or else a pinned one."""
-    if java := on_path("java"):
+    if found := on_path("java"):
         with suppress(Unavailable):
-            version = re.search(r'version "(\d+)', run([java, "-version"]))
+            version = re.search(r'version "(\d+)', run([found, "-version"]))
             if version and int(version[1]) >= 17:
-                return java
+                return found
     return conda("openjdk", JAVA_VERSION) / "bin/java"
 
 
@@ -69,7 +69,7 @@ def _fetch_jars(target: Path) -> None:
     target.mkdir()
     (target / "pom.xml").write_text(_POM)
     options = ["-DincludeScope=runtime", f"-DoutputDirectory={target / 'libs'}"]
-    home = _java().resolve().parents[1]
+    home = java().resolve().parents[1]
     # A launcher shim, as on macOS, is not inside a Java home.
     env = {"JAVA_HOME": str(home)} if (home / "release").exists() else {}
     run([maven, "-B", "-q", "-f", target / "pom.xml", _COPY_JARS, *options], env)
@@ -87,7 +87,7 @@ class Kafka(Broker):
     @classmethod
     def install(cls) -> Path:
         try:
-            _java()
+            java()
             return cached(f"kafka-{VERSION}", _fetch_jars)
         except Unavailable as error:
             advice = "kafka: install micromamba, or Java 17+ and Maven"
@@ -161,7 +161,7 @@ class Kafka(Broker):
     def _java_command(self, *args: str | Path) -> Command:
         # Compression codecs unpack native libraries, which a killed JVM leaves behind.
         temporary = f"-Djava.io.tmpdir={self.dir}"
-        return [_java(), *_JVM_OPTIONS, temporary, "-cp", self._program / "libs/*", *args]
+        return [java(), *JVM_OPTIONS, temporary, "-cp", self._program / "libs/*", *args]
 
     def _prepare(self) -> None:
         cluster = base64.urlsafe_b64encode(os.urandom(16)).decode().rstrip("=")

@@ -20,7 +20,7 @@ AWS_ENV = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
-_SERVER = Path(__file__).with_name("moto_server.py")
+_SERVER = PROJECT / "src/unibus/testing/containers/moto_server.py"
 
 
 def _python_with_moto() -> Path | None:
@@ -60,7 +60,7 @@ class Moto(Broker):
         return inherited | AWS_ENV | {"MOTO_PORT": str(node.port)}
 
     def _command(self, node: Node) -> Command:
-        # Without -P, redis.py and nats.py in this folder would shadow the real packages.
+        # -P keeps the script's neighbours from shadowing any package.
         return [self._program, "-P", _SERVER, "-H", HOST, "-p", str(node.port)]
 
     def _probe(self, node: Node) -> bool:

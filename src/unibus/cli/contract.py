@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated
 
 import typer
@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from unibus import Bus
+from unibus.cli.containers import check_containers
 from unibus.cli.options import Json, Url
 from unibus.cli.output import CommandError, complain, counted, emit, say, table
 from unibus.cli.signals import complete
@@ -27,6 +28,17 @@ def contract(
         str | None, typer.Argument(metavar="[URL]", help="The broker, if not the configured one.")
     ] = None,
     url: Url = None,
+    container: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="BROKER",
+            help="Start rabbitmq, kafka, nats, sqs or all in a container, and check that.",
+        ),
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this image for the one container.")
+    ] = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the containers running.")] = False,
     namespace: Annotated[
         str, typer.Option(metavar="NAME", help="What the throwaway namespaces' names begin with.")
     ] = NAMESPACE,
@@ -41,6 +53,16 @@ def contract(
     as_json: Json = False,
 ) -> None:
     """Check each promise on a broker, in namespaces that are deleted afterwards."""
+    if container:
+        if target or url:
+            raise CommandError("Give a URL or --container, not both.")
+
+        def suite(address: str, about: Mapping[str, object]) -> bool:
+            return check(address, namespace, promise or None, jobs, patience, as_json, about)
+
+        raise typer.Exit(0 if check_containers(container, image, keep, as_json, suite) else 1)
+    if image or keep:
+        raise CommandError("--image and --keep need --container.")
     if target and url:
         raise CommandError("Give the URL once: as an argument or with --url.")
     chosen = load_settings({"url": target or url, "require_url": False}).url
@@ -51,7 +73,13 @@ def contract(
 
 
 def check(
-    url: str, namespace: str, promises: list[int] | None, jobs: int, patience: float, as_json: bool
+    url: str,
+    namespace: str,
+    promises: list[int] | None,
+    jobs: int,
+    patience: float,
+    as_json: bool,
+    about: Mapping[str, object] | None = None,
 ) -> bool:
     """Run the suite on one URL, print the verdicts, and return whether none failed."""
     bus, console = Bus(url), Console(stderr=True)
@@ -90,7 +118,7 @@ def check(
         verdicts = complete(run())
     if as_json:
         for verdict in verdicts:
-            emit({"backend": bus.backend} | _fields(verdict))
+            emit({"backend": bus.backend, **(about or {})} | _fields(verdict))
     else:
         table(("", "PROMISE", "STATUS", "PASSED"), map(_row, verdicts))
         for result in sorted(failures, key=lambda result: result.case.id):

@@ -5,11 +5,14 @@
 2. A queue changes under a lock. In moto, deletes that overlap revive and drop messages.
 3. Only the latest receipt handle of a message in flight can change its visibility.
 4. What SNS cannot deliver goes to the subscription's dead-letter queue. moto fails the publish.
+
+This is a script for moto's own Python, inside its container. It must import nothing of unibus.
 """
 
 import copy
 import json
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +24,7 @@ from moto.sns.models import Subscription
 from moto.sqs import models
 from moto.sqs.exceptions import QueueDoesNotExist, ReceiptHandleIsInvalid
 
+VERSION = "5.2.7"
 TICK = 0.1  # How soon a waiting poll sees that a delay or a visibility timeout has run out.
 
 changed = threading.Condition()
@@ -98,6 +102,9 @@ def publish(self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def main() -> None:
+    # The corrections replace moto's internals. On another version they could miss in silence.
+    if moto.__version__.split(".")[:3] != VERSION.split("."):
+        sys.exit(f"unibus corrects moto {VERSION} only, and this is moto {moto.__version__}.")
     backend: Any = models.SQSBackend
     subscription: Any = Subscription
     backend.receive_message = receive_message

@@ -1,0 +1,1 @@
+"""`make test-containers`: `prepare` runs with the network, and `sealed` without."""
