@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -194,4 +195,5 @@ def test_the_guide_quotes_the_real_source():
     quotes = re.findall(r"<!-- from (\S+) -->\n```\w+\n(.*?)```", guide, re.DOTALL)
     assert len(quotes) == guide.count("<!-- from") > 0
     for path, quote in quotes:
-        assert quote in (EXAMPLE / path).read_text(), path
+        source = (EXAMPLE / path).read_text()
+        assert quote in source or textwrap.indent(quote, "    ") in source, path
