@@ -59,8 +59,11 @@ async def test_the_settings_of_an_application_do_not_steer_a_case(tmp_path, monk
         await bus.publish("orders", b"")
     monkeypatch.setenv("UNIBUS_PROVISION", "false")
     monkeypatch.setenv("UNIBUS_MAX_BODY_BYTES", "1")
+    monkeypatch.setenv("UNIBUS_BLOB_STORE", (tmp_path / "blobs").as_uri())
+    monkeypatch.setenv("UNIBUS_BLOB_THRESHOLD", "0")
     await contract.cases()[0].run(url, patience=20)
     assert topics(tmp_path) == 1
+    assert not (tmp_path / "blobs").exists()
 
 
 @pytest.mark.parametrize("wrong", [{"promises": [13]}, {"jobs": 0}, {"patience": 0}])

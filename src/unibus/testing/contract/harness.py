@@ -96,6 +96,7 @@ class Harness:
             "namespace": self.namespace,
             "options": self.options,
             "provision": True,
+            "blob_store": "",
             "max_body_bytes": 2**28,
             "publish_timeout": deadline,
             "connect_timeout": deadline,

@@ -70,7 +70,9 @@ async def verify(
     if jobs < 1 or not 0 < patience <= 3600:
         raise ConfigError("jobs must be at least 1, and patience more than 0 and at most 3600 s.")
     # A wrong URL or password is one prompt error, not a failure of every case.
-    async with Bus(url, namespace=throwaway(namespace), provision=True, options=options) as bus:
+    async with Bus(
+        url, namespace=throwaway(namespace), provision=True, blob_store="", options=options
+    ) as bus:
         chosen = [case for case in cases(bus.capabilities) if case.promise in numbers]
     results: dict[Case, Result] = {}
 
