@@ -296,9 +296,11 @@ class Bus:
         if not (options or self._publish_middleware):
             envelope = seal_payload(definition, self._settings.source, payload)
             return await publisher.publish_sealed(definition.name, reference, envelope)
-        item = identified(Outgoing(payload, **options))
+        item = Outgoing(payload, **options)
+        if not self._publish_middleware:
+            return await publisher.publish(definition, reference, item)
         send = functools.partial(publisher.publish, definition, reference, item)
-        return await publish_through(self._publish_middleware, definition, [item], send)
+        return await publish_through(self._publish_middleware, definition, [identified(item)], send)
 
     @overload
     async def publish_many(

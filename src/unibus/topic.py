@@ -19,6 +19,7 @@ from unibus.values import Duration, checked_name, count, describe_error, seconds
 T = TypeVar("T")
 
 MAX_PARTITIONS = 1024
+_RAW = (bytes, bytearray, memoryview)
 
 
 class Topic(Generic[T]):
@@ -91,6 +92,8 @@ class Topic(Generic[T]):
                 )
         self._validator = None if model is None or model is Any else validator_for(model, codec)
         self._spec = TopicSpec(name, self.ordered, self.partitions, self.retention, self.durable)
+        self._identity = repr(self._spec)
+        """The spec as a key that is quick to hash, and is no topic's name."""
 
     def __repr__(self) -> str:
         return f"Topic({self.name!r}{', ordered=True' if self.ordered else ''})"
@@ -98,7 +101,7 @@ class Topic(Generic[T]):
     def _encode(self, payload: Any, key: str | None) -> tuple[bytes, str, str | None]:
         """Validate a payload, and return its body, content type and key."""
         codec, validator = self.codec, self._validator
-        if isinstance(payload, bytes | bytearray | memoryview):
+        if isinstance(payload, _RAW):
             if isinstance(payload, JsonBytes):
                 return bytes(payload), JSON, key
             return bytes(payload), codec.content_type if codec else BINARY, key

@@ -61,11 +61,13 @@ _second = (0, "")
 def timestamp() -> str:
     """Now, in RFC 3339. The text of the current second is kept, as formatting it is slow."""
     global _second
-    whole, micros = divmod(time.time_ns() // 1000, 1_000_000)
-    cached = _second
-    if whole != cached[0]:
-        cached = _second = (whole, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole)))
-    return f"{cached[1]}.{micros:06d}Z"
+    now = time.time_ns()
+    whole, text = _second
+    if whole != now // 1_000_000_000:
+        whole = now // 1_000_000_000
+        text = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole))
+        _second = whole, text
+    return f"{text}.{str(now)[-9:-3]}Z"
 
 
 def format_time(when: float) -> str:

@@ -21,20 +21,20 @@ class Catalog:
         self._transport = link.transport
         self._config = link.backend.config
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._found: dict[TopicSpec | str, TopicSpec] = {}
+        self._found: dict[str, TopicSpec] = {}
 
     def known(self, topic: Topic[Any] | str) -> TopicSpec | None:
         """The topic on the broker, if it has been looked up and agrees."""
-        return self._found.get(topic if isinstance(topic, str) else topic._spec)
+        return self._found.get(topic if isinstance(topic, str) else topic._identity)
 
     async def topic(self, topic: Topic[Any] | str) -> TopicSpec:
         """The topic on the broker, created if need be. A bare name takes it as it finds it."""
         wanted = topic if isinstance(topic, str) else topic._spec
-        name = topic if isinstance(topic, str) else topic.name
+        name, key = (topic, topic) if isinstance(topic, str) else (topic.name, topic._identity)
         async with self._locks[name]:
-            if wanted not in self._found:
-                self._found[wanted] = await self._link.call(lambda: self._establish(wanted))
-            return self._found[wanted]
+            if key not in self._found:
+                self._found[key] = await self._link.call(lambda: self._establish(wanted))
+            return self._found[key]
 
     async def existing(self, name: str) -> TopicSpec:
         """The topic on the broker, which this never creates."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from unibus import wire
 from unibus.driver import Delivery, GroupSpec
 from unibus.middleware.outcome import Dead, Outcome, Park, Step
 from unibus.runtime.forwarder import Forwarder
-from unibus.runtime.job import Job, Phase
+from unibus.runtime.job import FORWARDING, QUEUED, RUNNING, SETTLING, WAITING, Job, Phase
 from unibus.runtime.lanes import Lanes
 from unibus.runtime.session import Session
 from unibus.runtime.tasks import end, wait_for
@@ -61,6 +62,7 @@ class Consumer:
         # Each handler gets a copy of this, so nothing that one sets can reach another.
         self._context = contextvars.copy_context()
         self._ready: deque[Job] = deque()
+        self._sprinter: asyncio.Task[None] | None = None
         self._counted = 0
         capabilities = connection.link.capabilities
         billed = capabilities.billed_requests
@@ -100,19 +102,23 @@ class Consumer:
 
     def _schedule(self, job: Job) -> None:
         """Decide how a job begins, once nothing of its key is ahead of it."""
-        self._count(job, True)
-        headers = job.delivery.headers
-        due = wire.parse_time(headers[wire.NOT_BEFORE]) if wire.NOT_BEFORE in headers else None
-        if due is not None and due.timestamp() > self._clock.now():
-            self._start(job, Phase.WAITING, lambda _: self._wait_until(job, due.timestamp()))
+        job.counted = True
+        self._counted += 1
+        if wire.NOT_BEFORE in job.delivery.headers and (due := self._due(job)) is not None:
+            self._start(job, WAITING, functools.partial(self._wait_until, due=due))
         else:
             self._queue(job)
 
+    def _due(self, job: Job) -> float | None:
+        """When a parked job may run, if that is still ahead."""
+        due = wire.parse_time(job.delivery.headers.get(wire.NOT_BEFORE))
+        return due.timestamp() if due and due.timestamp() > self._clock.now() else None
+
     def _queue(self, job: Job) -> None:
         if job.delivery.count >= self._suspect_count and self.subscription.keeps_failures:
-            self._start(job, Phase.WAITING, self._try_alone)
+            self._start(job, WAITING, self._try_alone)
         else:
-            job.phase, job.task = Phase.QUEUED, None
+            job.phase, job.task = QUEUED, None
             self._ready.append(job)
 
     def _count(self, job: Job, counted: bool) -> None:
@@ -123,16 +129,45 @@ class Consumer:
             self._has_room.set()
 
     def _start_ready(self) -> None:
-        ready, gate, slots = self._ready, self._gate, self._slots
-        while ready and self.running < slots and not gate.shut:
-            job = ready.popleft()
-            if job.phase is Phase.QUEUED:
-                self._take_slot()
-                self._start(job, Phase.RUNNING, None)
+        if self._sprinter is not None or self._gate.shut:
+            return
+        if len(self._ready) > 1 and self._slots - self.running > 1:
+            self._sprinter = self._loop.create_task(self._sprint(), context=self._context.copy())
+        else:
+            self._start_each()
 
-    def _take_slot(self) -> None:
-        self.running += 1
-        self._gate.running += 1
+    def _start_each(self) -> None:
+        self._sprinter = None
+        while (job := self._take_ready()) is not None:
+            self._start(job, RUNNING, None)
+
+    async def _sprint(self) -> None:
+        """Run ready jobs in this one task, for as long as they finish without waiting.
+
+        A task costs as much as the rest of a quick job. The first job that waits, or that changes
+        its context, has this task to itself from then on, and each of the others gets its own.
+        """
+        task = self._sprinter
+        assert task is not None
+        self._loop.call_soon(self._start_each, context=self._context)
+        for _ in range(self._slots):
+            if (job := self._take_ready()) is None:
+                return
+            job.phase, job.task = RUNNING, task
+            await self._work(job, None)
+            untouched = contextvars.copy_context() == self._context and not task.cancelling()
+            if self._sprinter is not task or not untouched:
+                return
+
+    def _take_ready(self) -> Job | None:
+        """The next job that may run, with a slot taken for it."""
+        ready, gate = self._ready, self._gate
+        while ready and self.running < self._slots and not gate.shut:
+            if (job := ready.popleft()).phase is QUEUED:
+                self.running += 1
+                gate.running += 1
+                return job
+        return None
 
     def _start(self, job: Job, phase: Phase, work: Callable[[Job], Awaitable[None]] | None) -> None:
         job.phase, job.started_at = phase, None
@@ -165,7 +200,7 @@ class Consumer:
 
     async def _run(self, job: Job) -> Outcome:
         try:
-            if self._loop.time() > job.session.valid_until:
+            if (job.started_at or 0) > job.session.valid_until:
                 job.session.lapse()
             if job.abandoned:
                 raise asyncio.CancelledError
@@ -179,7 +214,7 @@ class Consumer:
             gate.running -= 1
             if gate.shut:
                 gate.quiet.set()
-            elif self._ready:
+            elif self._ready and self._sprinter is None:
                 self._start_ready()
 
     async def _try_alone(self, job: Job) -> None:
@@ -197,10 +232,11 @@ class Consumer:
             note, gone = wire.new_id(), False
             try:
                 await trials.write(note, job)
-                job.phase, job.started_at = Phase.RUNNING, self._loop.time()
-                self._take_slot()
+                job.phase, job.started_at = RUNNING, self._loop.time()
+                self.running += 1
+                self._gate.running += 1
                 outcome = await self._run(job)
-                job.phase = Phase.FORWARDING
+                job.phase = FORWARDING
                 stays = isinstance(outcome, Park) and self._waits_in_place
                 if not stays:
                     await self._forward(job, outcome)
@@ -213,8 +249,8 @@ class Consumer:
         if stays:
             await self._carry_out(job, outcome)
         else:
-            job.phase = Phase.SETTLING
-            self.retire(job)
+            job.phase = SETTLING
+            self.retire([job])
 
     async def _carry_out(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Park) and self._waits_in_place:
@@ -231,11 +267,11 @@ class Consumer:
             await self._bury(job, outcome)
         elif isinstance(outcome, Park):
             self.forwarder.log_retry(job, outcome)
-            job.phase = Phase.FORWARDING
+            job.phase = FORWARDING
             await self.forwarder.park(job, outcome.until, outcome.attempt)
 
     async def _bury(self, job: Job, dead: Dead) -> None:
-        job.phase = Phase.FORWARDING
+        job.phase = FORWARDING
         if self.subscription.keeps_failures:
             await self.forwarder.bury(job, dead)
         self.forwarder.log_death(job, dead)
@@ -245,7 +281,7 @@ class Consumer:
         if not self._waits_in_place and due - self._clock.now() > _WAIT_IN_PROCESS:
             await self._carry_out(job, Park(due, job.attempt))
             return
-        job.phase = Phase.WAITING
+        job.phase = WAITING
         if self._stopping or job.delivery.recalled:
             raise asyncio.CancelledError
         self._count(job, self._lanes is None)
@@ -264,15 +300,15 @@ class Consumer:
         if job.lane is not None and self._lanes is not None:
             for follower in self._lanes.cut_after(job):
                 self.abandon(follower)
-        if job.phase is Phase.QUEUED:
+        if job.phase is QUEUED:
             self._settle(job, ack=False)
-        elif job.phase is not Phase.SETTLING:
+        elif job.phase is not SETTLING:
             job.interrupt()
 
     def _settle(self, job: Job, *, ack: bool) -> None:
-        if job.phase is Phase.SETTLING:
+        if job.phase is SETTLING:
             return
-        job.phase = Phase.SETTLING
+        job.phase = SETTLING
         if not ack and self._stopping and self._release_would_accuse(job):
             job.task = self._loop.create_task(self._hand_back_a_copy(job))
         else:
@@ -285,30 +321,34 @@ class Consumer:
         return held and nearly_suspect and not self._waits_in_place
 
     async def _hand_back_a_copy(self, job: Job) -> None:
-        due = wire.parse_time(job.delivery.headers.get(wire.NOT_BEFORE))
         stored = False
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_UNWIND_TIMEOUT / 2):
-                    await self.forwarder.park(job, due.timestamp() if due else None, job.attempt)
+                    await self.forwarder.park(job, self._due(job), job.attempt)
                     stored = True
         finally:
             job.session.settle(job, ack=stored)
 
-    def retire(self, job: Job) -> None:
-        """Forget a job whose delivery is settled or lost."""
-        if job not in self.jobs:
-            return
-        del self.jobs[job]
-        job.session.jobs.pop(job, None)
-        job.delivery.watcher = job.task = None
-        self._count(job, False)
-        if job.lane is not None and self._lanes is not None:
-            following = self._lanes.leave(job)
-            if following is not None and not following.abandoned:
-                self._schedule(following)
-                self._start_ready()
-        if not self.jobs:
+    def retire(self, jobs: Sequence[Job]) -> None:
+        """Forget jobs whose deliveries are settled or lost."""
+        held = self.jobs
+        for job in jobs:
+            if job not in held:
+                continue
+            del held[job]
+            job.session.jobs.pop(job, None)
+            job.delivery.watcher = job.task = None
+            self._counted -= job.counted
+            job.counted = False
+            if job.lane is not None and self._lanes is not None:
+                following = self._lanes.leave(job)
+                if following is not None and not following.abandoned:
+                    self._schedule(following)
+        self._has_room.set()
+        if self._lanes is not None:
+            self._start_ready()
+        if not held:
             self._empty.set()
 
     def expire(self) -> None:
@@ -316,7 +356,7 @@ class Consumer:
         limit = self._loop.time() - self.subscription.max_lease
         for job in self.jobs:
             overdue = job.started_at is not None and job.started_at < limit
-            if overdue and job.phase is Phase.RUNNING and not job.detached:
+            if overdue and job.phase is RUNNING and not job.detached:
                 job.detached = True
                 job.interrupt()
 
@@ -325,7 +365,7 @@ class Consumer:
         self._stopping = True
         for job in list(self.jobs):
             # An at-most-once message is acknowledged already, so this is its only chance.
-            if job.phase <= Phase.WAITING and job in job.session.jobs:
+            if job.phase <= WAITING and job in job.session.jobs:
                 self.abandon(job)
 
     async def drained(self) -> None:
@@ -336,7 +376,7 @@ class Consumer:
     async def abort(self) -> None:
         """Cancel what still runs, and hand it back."""
         for job in list(self.jobs):
-            if job.phase is not Phase.SETTLING:
+            if job.phase is not SETTLING:
                 job.detached = True
                 if job.abandoned:
                     job.interrupt()

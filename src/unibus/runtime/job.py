@@ -28,6 +28,10 @@ class Phase(enum.IntEnum):
     """Being acknowledged or released, or gone."""
 
 
+# Looking a member up on its enum is slow, and the consumer does so for every message.
+QUEUED, WAITING, RUNNING, FORWARDING, SETTLING = Phase
+
+
 class Job:
     """A delivery, with what the steps and the runtime know about it."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -82,6 +83,7 @@ class Outlet:
         self._progress_at = 0.0
         self._last_error: UnibusError | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
         self._senders: set[asyncio.Task[None]] = set()
         self._sender_starting = False
 
@@ -93,11 +95,15 @@ class Outlet:
         call = _Call()
         call.future = future = self._loop.create_future()
         call.deadline = deadline or now + self._timeout
-        call.open = len(envelopes)
-        call.errors = [None] * call.open
+        call.open = count = len(envelopes)
+        call.errors = [None] * count
         call.failed_keys = None
-        call.items = items = [_Item(call, i, envelope) for i, envelope in enumerate(envelopes)]
-        call.size = sum([len(envelope.body) for envelope in envelopes])
+        if count == 1:
+            call.items = items = [_Item(call, 0, envelopes[0])]
+            call.size = len(envelopes[0].body)
+        else:
+            call.items = items = [_Item(call, i, envelope) for i, envelope in enumerate(envelopes)]
+            call.size = sum([len(envelope.body) for envelope in envelopes])
         if not self._calls:
             self._progress_at = now
         full = self._waiting >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES
@@ -116,9 +122,10 @@ class Outlet:
                     self._queue.append(item)
         else:
             self._queue.extend(items)
-        if self._timer is None or call.deadline < self._timer.when():
+        if call.deadline < self._timer_at:
             self._set_timer(call.deadline)
-        self._start_sender()
+        if not self._sender_starting:
+            self._start_sender()
         return future
 
     async def close(self, timeout: float) -> None:
@@ -200,10 +207,10 @@ class Outlet:
         except UnibusError as error:
             results = [error] * len(batch)
         now, again, missing = self._loop.time(), [], False
+        if None in results:
+            self._progress_at, self._last_error = now, None
         for item, result in zip(batch, results, strict=True):
             if result is None:
-                self._progress_at = now
-                self._last_error = None
                 item.call.deadline = now + self._timeout
                 self._finish(item, None)
                 continue
@@ -283,6 +290,7 @@ class Outlet:
     def _set_timer(self, when: float | None) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        self._timer_at = math.inf if when is None else when
         self._timer = None if when is None else self._loop.call_at(when, self._expire)
 
     def _expire(self) -> None:

@@ -59,6 +59,7 @@ class Publisher:
         self._source = settings.source
         self._timeout = settings.publish_timeout
         self._outlets: dict[Destination, Outlet] = {}
+        self._latest: tuple[Destination, Outlet] | None = None
         self._closed = False
 
     async def publish(
@@ -74,8 +75,12 @@ class Publisher:
         if self._telemetry.on:
             with self._telemetry.publishing(name, (envelope,)):
                 await self._publish_one(reference, envelope)
-        else:
+        elif (spec := self._catalog.known(reference)) is None or self._address(spec, envelope):
             await self._publish_one(reference, envelope)
+        else:
+            (error,) = await self.send(spec, (envelope,))
+            if error is not None:
+                raise error
         return envelope.headers[wire.ID]
 
     async def _publish_one(self, reference: Topic[Any] | str, envelope: Envelope) -> None:
@@ -123,11 +128,13 @@ class Publisher:
         """Send envelopes as they are. The future gives an error, or None, for each."""
         if self._closed:
             raise NotOpen("The bus has closed.")
-        outlet = self._outlets.get(destination)
-        if outlet is None:
-            outlet = Outlet(self._link, self._catalog, destination, self._timeout)
-            self._outlets[destination] = outlet
-        return outlet.submit(envelopes, deadline)
+        # Hashing a destination is slow, and the next one is usually the same object.
+        if self._latest is None or self._latest[0] is not destination:
+            if destination not in self._outlets:
+                outlet = Outlet(self._link, self._catalog, destination, self._timeout)
+                self._outlets[destination] = outlet
+            self._latest = destination, self._outlets[destination]
+        return self._latest[1].submit(envelopes, deadline)
 
     async def close(self) -> None:
         self._closed = True

@@ -38,6 +38,9 @@ class Requests:
         self, topic: str, send: Callable[[str], Awaitable[object]], model: Any, timeout: float
     ) -> Any:
         """Publish through `send(token)`, and return the validated reply."""
+        self._connection.link.backend.require(
+            f'A request on "{topic}" needs a temporary group', lambda has: has.temporary_groups
+        )
         decode, token = self._decoder(model), wire.new_id()
         self._pending[token] = future = self._connection.loop.create_future()
         try:

@@ -31,6 +31,7 @@ class Session:
         self._consumer = consumer
         self._link = link
         self._receiver = receiver
+        self._max_batch = link.capabilities.max_batch
         self._loop = asyncio.get_running_loop()
         self.jobs: dict[Job, None] = {}
         """Every job whose delivery the broker still counts as ours."""
@@ -52,13 +53,14 @@ class Session:
     def settle(self, job: Job, *, ack: bool) -> None:
         """Acknowledge or release a job's delivery, and then retire the job."""
         if self.error is not None or job.delivery.lost or job not in self.jobs:
-            self._consumer.retire(job)
+            self._consumer.retire([job])
             return
-        (self._acks if ack else self._releases).append(job)
-        if not self._unsettled.is_set():
+        pending = self._acks if ack else self._releases
+        pending.append(job)
+        if len(pending) == 1:
             self._unsettled.set()
             self._flushed.clear()
-        if len(self._acks) == self._link.capabilities.max_batch:
+        elif len(pending) == self._max_batch:
             self._batch_full.set()
 
     async def ack_for_good(self, job: Job) -> bool:
@@ -114,7 +116,7 @@ class Session:
         finally:
             self.error = self.error or BrokerError("The receiver has closed.")
             await end(self._tasks)
-            self._retire(self._acks + self._releases)
+            self._consumer.retire(self._acks + self._releases)
             with contextlib.suppress(UnibusError):
                 await self._link.once(self._receiver.close, _CLOSE_TIMEOUT)
 
@@ -141,7 +143,7 @@ class Session:
             consumer.admit(self, deliveries)
 
     async def _ack_first(self, deliveries: Sequence[Delivery]) -> None:
-        size = self._link.capabilities.max_batch
+        size = self._max_batch
         for start in range(0, len(deliveries), size):
             await self._receiver.ack(deliveries[start : start + size])
         await self._receiver.flush()
@@ -158,7 +160,7 @@ class Session:
                     return
                 pending = self._acks or self._releases
                 settle = self._receiver.ack if pending is self._acks else self._receiver.release
-                batch = pending[: capabilities.max_batch]
+                batch = pending[: self._max_batch]
                 if deliveries := [job.delivery for job in batch if not job.delivery.lost]:
                     async with self._settling:
                         await self._link.once(functools.partial(settle, deliveries))
@@ -166,20 +168,16 @@ class Session:
                 if not (self._acks or self._releases):
                     self._unsettled.clear()
                     self._flushed.set()
-                self._retire(batch)
+                self._consumer.retire(batch)
         finally:
             self._flushed.set()
 
     def _expects_more(self) -> bool:
         waiting = len(self._acks)
-        return 0 < waiting < min(self._link.capabilities.max_batch, len(self.jobs))
-
-    def _retire(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            self._consumer.retire(job)
+        return 0 < waiting < min(self._max_batch, len(self.jobs))
 
     async def _renew(self) -> None:
-        lease, size = self._receiver.lease, self._link.capabilities.max_batch
+        lease, size = self._receiver.lease, self._max_batch
         if lease is None:
             return
         while self.error is None:
