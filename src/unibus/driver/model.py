@@ -38,6 +38,7 @@ class GroupSpec:
     lease: float = 30.0
     """Seconds that a dead worker's deliveries stay out of reach. It may change between runs."""
     dead_retention: float = 14 * DAY
+    """Only `declare_group` may act on it: elsewhere it can be an operator's default."""
     temporary: bool = False
     """The group begins with its one receiver and ends with it, leaving nothing behind.
 

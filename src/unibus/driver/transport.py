@@ -3,8 +3,8 @@
 Rules for all of them:
 
 - They are called on one event loop and must not block it.
-- The core owns every deadline and cancels a call that outlasts it. Cancellation must be prompt
-  and must leave the object usable, or at least closable.
+- The core gives every call but `receive` a deadline, and cancels one that outlasts it.
+  Cancellation must be prompt and must leave the object usable, or at least closable.
 - They raise only `UnibusError`: `Disconnected` if the broker is unreachable, `Busy` if it
   declined for now, `NotFound` if a resource is missing, `AccessDenied` for credentials,
   permissions and certificates, and otherwise `BrokerError`. No message contains a secret.
@@ -82,8 +82,9 @@ class Receiver(ABC):
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         """Hand deliveries back unfinished, for any worker to get.
 
-        The core releases only after a `recall`, after another delivery of the same key was lost, or
-        before `close`. In the last case it is enough that they are back when `close` returns.
+        The core releases after a `recall`, after another delivery of the same key was lost, after
+        an error of its own, and before `close`. In the last case it is enough that they are back
+        when `close` returns.
         """
 
     @abstractmethod
@@ -207,7 +208,8 @@ class Transport(ABC):
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         """Join a group. `window` is how many deliveries the worker is willing to hold.
 
-        A temporary group gets everything published after this returns.
+        A temporary group gets everything published after this returns. If any other does not
+        exist, this or the first `receive` raises `NotFound`.
         """
 
     @abstractmethod

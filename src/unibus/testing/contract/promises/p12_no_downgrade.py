@@ -69,6 +69,8 @@ async def an_ordered_topic_is_unsupported_unless_declared(h: Harness) -> None:
 async def a_temporary_group_is_unsupported_unless_declared(h: Harness) -> None:
     with raises(Unsupported, "Subscribing without a group"):
         await h.work(h.topic(), group=None)
+    with raises(Unsupported, "A request, whose reply comes to a temporary group"):
+        await h.client.request(h.topic(), b"", timeout=1)
 
 
 @case(12, lacks="existing_resources")
