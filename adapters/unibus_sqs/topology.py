@@ -312,15 +312,21 @@ class Topology:
 
     async def delete_topic(self, topic: str) -> None:
         prefix = names.topic_stem(self._namespace, topic) + "-"
-        await self._delete(topic, prefix, set(await self._queues_of(topic)))
+        queues = await self._unsubscribe(topic, prefix, set(await self._queues_of(topic)))
+        # The topic goes before the queues. A live worker declares its group again as soon as its
+        # queue is gone, and would otherwise subscribe to a topic that is about to vanish.
         if not self._config.resource(topic):
             claim = self._aws.arn("sns", names.claim_name(self._namespace, topic))
             for arn in (self.topic_arn(topic, False), self.topic_arn(topic, True), claim):
                 with suppress(NotFound):
                     await self._aws.sns("delete_topic", TopicArn=arn)
+        await self._delete_queues(queues)
 
     async def _delete(self, topic: str, prefix: str, queues: set[str]) -> None:
-        """Unsubscribe the queues whose names start so, and delete them and `queues`."""
+        await self._delete_queues(await self._unsubscribe(topic, prefix, queues))
+
+    async def _unsubscribe(self, topic: str, prefix: str, queues: set[str]) -> set[str]:
+        """Unsubscribe the queues whose names start so, and return them with `queues`."""
         subscriptions: dict[str, str] = {}
         for arn in {self.topic_arn(topic, False), self.topic_arn(topic, True)}:
             with suppress(NotFound):
@@ -331,6 +337,9 @@ class Topology:
                 queues.update(group.all() if (group := names.group_of(name)) else [name])
                 with suppress(NotFound):
                     await self._aws.sns("unsubscribe", SubscriptionArn=subscription)
+        return queues
+
+    async def _delete_queues(self, queues: set[str]) -> None:
         for name in sorted(queues):
             with suppress(NotFound):
                 await (await self.queue(name)).call("delete_queue")

@@ -2,7 +2,8 @@
 
 1. A FIFO group stays locked while any of its messages is in flight, and resumes from its first.
    moto decides which groups are locked once per long poll, and resumes from the last message.
-2. A queue changes under a lock. In moto, deletes that overlap revive and drop messages.
+2. Queues and subscriptions change under a lock. In moto, deletes that overlap revive and drop
+   messages, and subscribes that overlap can fail.
 3. Only the latest receipt handle of a message in flight can change its visibility.
 4. What SNS cannot deliver goes to the subscription's dead-letter queue. moto fails the publish.
 
@@ -20,7 +21,7 @@ from contextlib import suppress
 from typing import Any
 
 import moto.server
-from moto.sns.models import Subscription
+from moto.sns.models import SNSBackend, Subscription
 from moto.sqs import models
 from moto.sqs.exceptions import QueueDoesNotExist, ReceiptHandleIsInvalid
 
@@ -111,6 +112,10 @@ def main() -> None:
     backend.change_message_visibility = locked(change_message_visibility)
     for name in ("send_message", "delete_message", "change_message_visibility_batch"):
         setattr(backend, name, locked(getattr(backend, name)))
+    # Each walks the table of subscriptions while another request may be changing it.
+    listing = ("list_subscriptions", "list_subscriptions_by_topic")
+    for name in ("subscribe", "unsubscribe", "delete_topic", *listing):
+        setattr(SNSBackend, name, locked(getattr(SNSBackend, name)))
     subscription.publish = publish
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     moto.server.main()
