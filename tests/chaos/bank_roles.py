@@ -1,0 +1,167 @@
+"""A bank in three kinds of process. No write here is idempotent: only the inbox makes it once."""
+
+import asyncio
+import logging
+import random
+import signal
+import time
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+from sqlalchemy import orm
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from unibus import Bus, Message, Retry, Topic
+from unibus.outbox import Inbox, Outbox
+from unibus.runtime.process import run_until_signalled
+
+ACCOUNTS, OPENING_BALANCE, PUBLISHERS = 50, 1_000_000, 2
+SCHEMA = (
+    "CREATE TABLE transfers (number int PRIMARY KEY)",
+    "CREATE TABLE accounts AS SELECT id, "
+    f"{OPENING_BALANCE}::bigint AS balance, 0 AS debits, 0 AS credits, 0 AS out_of_turn "
+    f"FROM generate_series(0, {ACCOUNTS - 1}) AS id",
+)
+_DUPLICATED, _ROLLED_BACK, _FAILING = 0.1, 0.05, 0.02
+_DEBIT = sa.text(
+    "UPDATE accounts SET balance = balance - :amount, debits = debits + 1, "
+    "out_of_turn = out_of_turn + (debits <> :turn)::int WHERE id = :payer"
+)
+_CREDIT = sa.text(
+    "UPDATE accounts SET balance = balance + :amount, credits = credits + 1 WHERE id = :payee"
+)
+
+
+class Transfer(BaseModel):
+    number: int
+    payer: int
+    payee: int
+    amount: int
+    turn: int
+    """How many transfers the payer made before this one."""
+
+
+requested = Topic("transfer.requested", Transfer, key="payer", ordered=True)
+debited = Topic("transfer.debited", Transfer)
+GROUPS = ((requested, "debit"), (debited, "credit"))
+
+
+def plan(seed, count):
+    """The transfers of a run. An account's all come from one publisher, so they have an order."""
+    chance, turns, transfers = random.Random(seed), [0] * ACCOUNTS, []
+    for number in range(count):
+        payer = chance.randrange(number % PUBLISHERS, ACCOUNTS, PUBLISHERS)
+        payee, amount = chance.randrange(ACCOUNTS), chance.randint(1, 9_999)
+        transfers.append(
+            Transfer(number=number, payer=payer, payee=payee, amount=amount, turn=turns[payer])
+        )
+        turns[payer] += 1
+    return transfers
+
+
+def publisher(seat):
+    """Records its share of the transfers, each with its message, from where the last one died."""
+    settings, chance = seat.settings, random.Random()
+    stopping = []
+    signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+    engine = sa.create_engine(settings["database"])
+    outbox, begin = Outbox(Bus(settings["url"]), engine), orm.sessionmaker(engine).begin
+    mine = plan(settings["seed"], settings["transfers"])[settings["share"] :: PUBLISHERS]
+    record = sa.text("INSERT INTO transfers VALUES (:number) ON CONFLICT DO NOTHING RETURNING 1")
+    with begin() as session:
+        done = set(session.scalars(sa.text("SELECT number FROM transfers")))
+    seat.history.write("ready")
+    allowed = 0
+    for index, transfer in enumerate(mine):
+        if transfer.number in done:
+            continue
+        # Only a little ahead of the workers, so that it is still at work when the faults come.
+        while transfer.number >= allowed:
+            time.sleep(0.05)
+            with begin() as session:
+                allowed = session.scalar(sa.text("SELECT sum(debits) FROM accounts"))
+            allowed += settings["lead"]
+        if chance.random() < _ROLLED_BACK:
+            with orm.Session(engine) as session:
+                outbox.add(session, requested, transfer)
+                session.flush()
+                session.rollback()
+        with begin() as session:
+            if session.scalar(record, {"number": transfer.number}):
+                outbox.add(session, requested, transfer, id=f"transfer-{transfer.number}")
+            if chance.random() < _DUPLICATED:
+                again = mine[max(0, index - chance.choice((0, 1, 100)))]
+                outbox.add(session, requested, again, id=f"transfer-{again.number}")
+    while not stopping:
+        time.sleep(0.05)
+
+
+def relay(seat):
+    settings = seat.settings
+
+    def note(record):
+        if "now sends" in record.getMessage():
+            seat.history.write("leading")
+        return True
+
+    logging.getLogger("unibus").addFilter(note)
+    engine = create_async_engine(settings["database"])
+    outbox = Outbox(Bus(settings["url"]), engine, lease=settings["lease"])
+
+    async def ready():
+        seat.history.write("ready")
+        await asyncio.Future()
+
+    run_until_signalled(outbox.relaying, ready)
+
+
+def worker(seat):
+    """Debits with an async handler, and credits with a plain one."""
+    settings, chance = seat.settings, random.Random()
+    async_engine = create_async_engine(settings["database"], pool_size=4)
+    plain_engine = sa.create_engine(settings["database"], pool_size=4)
+
+    async def count_duplicates(messages, call_next):
+        await call_next()
+        if not hasattr(messages[0], "ran"):
+            seat.history.write("duplicate")
+
+    def finish(message):
+        message.ran = True
+        if message.attempt == 1 and chance.random() < _FAILING:
+            raise RuntimeError("failing after the writes, on purpose")
+
+    bus = Bus(settings["url"], middleware=[count_duplicates])
+    outbox = Outbox(bus, async_engine)
+    options = {
+        "concurrency": 4,
+        "lease": settings["lease"],
+        "retry": Retry(attempts=100, delay=0.05, max_delay=1),
+        "max_crashes": 100,
+    }
+
+    @bus.subscribe(requested, group="debit", **options)
+    @Inbox(bus, async_engine).handler
+    async def debit(message: Message[Transfer], session):
+        await session.execute(_DEBIT, message.payload.model_dump())
+        # A random id, so a debit that committed twice would be credited twice.
+        id = outbox.add(session, debited, message.payload)
+        if chance.random() < _DUPLICATED:
+            outbox.add(session, debited, message.payload, id=id)
+        await session.flush()
+        finish(message)
+
+    @bus.subscribe(debited, group="credit", **options)
+    @Inbox(bus, plain_engine).handler
+    def credit(message: Message[Transfer], session):
+        session.execute(_CREDIT, message.payload.model_dump())
+        finish(message)
+
+    async def ready():
+        seat.history.write("ready")
+        await asyncio.Future()
+
+    run_until_signalled(bus.running, ready)
+
+
+ROLES = {"publisher": publisher, "relay": relay, "worker": worker}
