@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
+import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 
+from unibus.driver.executor import DaemonExecutor
+from unibus.runtime.tasks import end
 from unibus.runtime.trouble import log
 
 
@@ -46,11 +49,20 @@ def run_until_signalled(
                 done.pop().result()
 
     try:
-        factory = importlib.import_module("uvloop").new_event_loop
+        loop = importlib.import_module("uvloop").new_event_loop()
     except ImportError:
-        factory = None
-    with asyncio.Runner(loop_factory=factory) as runner:
-        runner.run(main())
+        loop = asyncio.new_event_loop()
+    # `asyncio.run` would wait without limit for a handler that ignores cancellation, and for a
+    # call that a cancelled handler left in `asyncio.to_thread`.
+    executor = DaemonExecutor("asyncio", limit=min(32, (os.cpu_count() or 1) + 4))
+    loop.set_default_executor(executor)
+    try:
+        loop.run_until_complete(main())
+    finally:
+        loop.run_until_complete(end(asyncio.all_tasks(loop), timeout=1.0))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        executor.shutdown(wait=False)
+        loop.close()
 
 
 @contextlib.contextmanager
