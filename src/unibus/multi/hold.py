@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +13,7 @@ from unibus import wire
 from unibus.driver import Delivery, GroupSpec, Receiver
 from unibus.errors import BrokerError, UnibusError
 from unibus.multi.member import Member
-from unibus.multi.order import Barrier, is_fence
+from unibus.multi.order import Barrier, is_fence, published_by
 from unibus.multi.sender import ORIGIN
 from unibus.runtime.tasks import end, spawn, wait_for
 
@@ -60,9 +59,10 @@ class Hold:
         self._barrier = barrier
         self._loop = asyncio.get_running_loop()
         self._valid_until = self._loop.time() + (self.lease or math.inf)
-        self._buffer: deque[Delivery] = deque()
-        self._fetched_at = 0.0
-        self._emptied = asyncio.Event()
+        self._buffer: dict[Delivery, float] = {}
+        """What the core has not seen, and by when each had been published."""
+        self._hungry = asyncio.Event()
+        self._hungry.set()
         self._acks: list[Delivery] = []
         self._releases: list[Delivery] = []
         self._unsettled = asyncio.Event()
@@ -86,15 +86,20 @@ class Hold:
         # an adapter takes a release that it has given no cause for as the beginning of a stop.
         others = [hold for hold in holds if hold is not self and self._ordered]
         busy = {_lane(d) for h in others for d in h.held.keys() - h._buffer if not d.lost}
-        while self._buffer and len(taken) < limit:
-            if busy and _lane(self._buffer[0]) in busy:
+        for delivery, published in self._buffer.items():
+            if len(taken) == limit:
                 break
-            if self._barrier and not self._barrier.admits(self._buffer[0], self._fetched_at):
-                break
-            taken.append(self._buffer.popleft())
-            taken[-1].watcher = None
-        if not self._buffer:
-            self._emptied.set()
+            held_back = self._barrier is not None and not self._barrier.admits(published)
+            if held_back or (busy and _lane(delivery) in busy):
+                busy.add(_lane(delivery))
+            else:
+                taken.append(delivery)
+        else:
+            # What is left must wait, and other partitions need not. The adapter bounds each.
+            self._hungry.set()
+        for delivery in taken:
+            del self._buffer[delivery]
+            delivery.watcher = None
         return taken
 
     def settle(self, deliveries: Sequence[Delivery], *, ack: bool) -> None:
@@ -159,9 +164,7 @@ class Hold:
     async def _fetch(self) -> None:
         demand = self._demand
         while True:
-            while self._buffer:
-                self._emptied.clear()
-                await self._emptied.wait()
+            await self._hungry.wait()
             if self._releases or len(self._acks) >= demand.window:
                 await self.settled.wait()
             await demand.wanted.wait()
@@ -170,7 +173,8 @@ class Hold:
                 await asyncio.sleep(0)
                 continue
             self._sweep()
-            self._fetched_at = self._member.backend.config.clock.now()
+            now = self._member.backend.config.clock.now()
+            self._hungry.clear()
             self.held.update(dict.fromkeys(deliveries))
             for delivery in deliveries:
                 if self._ordered and is_fence(delivery):
@@ -178,7 +182,7 @@ class Hold:
                     continue
                 delivery.headers = {**delivery.headers, ORIGIN: self._member.label}
                 delivery.watcher = self._sweep
-                self._buffer.append(delivery)
+                self._buffer[delivery] = published_by(delivery, now) if self._barrier else now
             self._sweep()
             demand.news.set()
 
@@ -199,11 +203,11 @@ class Hold:
 
     def _release_buffered(self, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:
-            self._buffer.remove(delivery)
+            del self._buffer[delivery]
             delivery.watcher = None
         self.settle(deliveries, ack=False)
         if not self._buffer:
-            self._emptied.set()
+            self._hungry.set()
 
     async def _settle(self) -> None:
         size = self._member.capabilities.max_batch

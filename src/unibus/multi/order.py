@@ -29,6 +29,15 @@ def is_fence(delivery: Delivery) -> bool:
     return delivery.headers.get(wire.REQUIRES) == _FENCE
 
 
+def published_by(delivery: Delivery, fetched_at: float) -> float:
+    """A time, on this host's clock, by which a message's publish had begun."""
+    # Its own time lets a backlog through without a look at the older brokers for each fetch.
+    stamp = wire.parse_time(delivery.headers.get(wire.TIME))
+    if stamp is None or wire.REDRIVE in delivery.headers:
+        return fetched_at
+    return min(fetched_at, stamp.timestamp() + CLOCK_SKEW)
+
+
 class Barrier:
     """Stands before one member's deliveries of one ordered group."""
 
@@ -41,13 +50,8 @@ class Barrier:
         """Whatever the older brokers had stored by this time has been handled."""
         self._asked = asyncio.Event()
 
-    def admits(self, delivery: Delivery, fetched_at: float) -> bool:
+    def admits(self, published: float) -> bool:
         """Whether a delivery may be handled now. If not, `wake` says when to ask again."""
-        published = fetched_at
-        # Its own time lets a backlog through without a look at the older brokers for each fetch.
-        stamp = wire.parse_time(delivery.headers.get(wire.TIME))
-        if stamp is not None and wire.REDRIVE not in delivery.headers:
-            published = min(published, stamp.timestamp() + CLOCK_SKEW)
         if published <= self._clear_until:
             return True
         self._asked.set()
