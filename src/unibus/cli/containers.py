@@ -80,11 +80,16 @@ def _aws_identity(variables: Mapping[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
     """Make the signals that would end the process at once unwind it, as Ctrl-C does."""
+    handlers: dict[str, Callable[..., object]] = {
+        "SIGTERM": signal.default_int_handler,
+        # The suite has its own handler of SIGTERM, which lets its cases end in order.
+        "SIGHUP": lambda *_: signal.raise_signal(signal.SIGTERM),
+    }
     with contextlib.ExitStack() as stack:
         for number in signal.Signals:
             # A signal that is ignored, as under nohup, stays so.
-            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, signal.default_int_handler)
+            if number.name in handlers and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, handlers[number.name])
                 stack.callback(signal.signal, number, signal.SIG_DFL)
         try:
             yield
