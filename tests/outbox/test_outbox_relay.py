@@ -93,7 +93,8 @@ async def test_transactions_that_share_a_lock_are_published_in_commit_order(db, 
                 n = session.scalar(sa.text("UPDATE counter SET n = n + 1 RETURNING n"))
                 outbox.add(session, events, n, key="k")
 
-    async with bus.running(), outbox.relaying(), Outbox(twin(bus), db.engine).relaying():
+    one, two = (Outbox(twin(bus), db.engine, lease=600) for _ in range(2))
+    async with bus.running(), one.relaying(), two.relaying():
         await asyncio.gather(*(asyncio.to_thread(write) for _ in range(4)))
         await until(lambda: len(seen) >= 100)
     assert of(seen, "k") == list(range(1, 101))
@@ -107,7 +108,8 @@ async def test_several_relays_send_each_row_once_and_in_order(db, bus, outbox, w
             outbox.add(session, events, number, key=key)
     async with bus.running(), contextlib.AsyncExitStack() as stack:
         for _ in range(3):
-            await stack.enter_async_context(Outbox(twin(bus), db.engine, batch_size=20).relaying())
+            relay = Outbox(twin(bus), db.engine, batch_size=20, lease=600)
+            await stack.enter_async_context(relay.relaying())
         await until(lambda: len(seen) >= 300 and not db.count())
     for key in "abcde":
         assert of(seen, key) == [number for k, number in rows if k == key]

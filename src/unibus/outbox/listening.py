@@ -7,6 +7,7 @@ import contextlib
 import selectors
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import sqlalchemy as sa
@@ -43,7 +44,10 @@ async def listen(engine: AnyEngine, namespace: str, wake: Callable[[], None]) ->
                         for payload in _pending(driver):
                             loop.call_soon_threadsafe(heard, payload)
 
-    thread = loop.run_in_executor(None, serve)
+    # Not the default executor, whose few threads the relay's statements need.
+    executor = ThreadPoolExecutor(1, "unibus outbox")
+    thread = loop.run_in_executor(executor, serve)
+    executor.shutdown(wait=False)
     try:
         await asyncio.shield(thread)
     finally:
