@@ -2,7 +2,7 @@ PYTHON ?= python3
 BACKEND ?= sqlite
 BIN := .venv/bin
 
-.PHONY: setup lint test demo chaos test-containers
+.PHONY: setup lint test demo chaos test-containers bench
 
 setup: .venv/ready
 
@@ -32,3 +32,14 @@ demo: setup
 
 chaos: setup
 	PYTHONPATH=scripts:tests $(BIN)/python -m chaos $(ARGS)
+
+# An environment of its own keeps the libraries that unibus is compared with out of .venv.
+.venv-bench/ready: pyproject.toml
+	@echo "Installing unibus and the benchmark's libraries into .venv-bench" >&2
+	@$(PYTHON) -m venv .venv-bench
+	@.venv-bench/bin/python -m pip install --quiet pip==25.3 >&2
+	@.venv-bench/bin/python -m pip install --quiet --editable '.[rabbitmq,kafka,nats,sqs]' --group bench >&2
+	@touch $@
+
+bench: .venv-bench/ready
+	@PYTHONPATH=scripts:tests .venv-bench/bin/python -m benchmarks $(ARGS)

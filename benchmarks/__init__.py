@@ -1,0 +1,1 @@
+"""The benchmark. docs/performance.md describes the method and gives the figures."""

@@ -1,0 +1,246 @@
+"""Run the benchmark: `make bench ARGS="--help"`."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import localbrokers
+from benchmarks import report
+from benchmarks.contenders import LABELS
+from benchmarks.targets import Results, judge
+from benchmarks.work import BROKERS, SCALED
+
+ROOT = Path(__file__).parent.parent
+BACKENDS = (*BROKERS, "memory", "sqlite", "sqs")
+CASES = {
+    "publish": tuple(LABELS),
+    "consume": tuple(LABELS),
+    "large": ("unibus", "plain", "tuned"),
+    "latency": ("unibus", "plain", "tuned"),
+    "serial": ("unibus", "plain", "tuned"),
+    "ordered": ("unibus",),
+    "traced": ("unibus", "tuned"),
+}
+"""What is compared on each broker, and who takes part."""
+ALONE = ("core", "requests", "scale", "import")
+LIBRARIES = ("faststream", "kombu", "aio-pika", "aiormq", "nats-py", "aiokafka", "pydantic")
+HEAVY = ("aio_pika", "aiormq", "aiokafka", "nats", "boto3", "botocore", "typer", "click", "rich")
+TRIAL_TIMEOUT = 120
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Benchmark unibus.")
+    add = parser.add_argument
+    add("backends", nargs="*", metavar="BACKEND", help=f"of {', '.join(BACKENDS)} (default: all)")
+    add("--only", nargs="+", choices=[*CASES, *ALONE], default=[*CASES, *ALONE], help="cases")
+    add("--contenders", nargs="+", choices=list(LABELS), default=list(LABELS))
+    add("--rounds", type=int, default=5)
+    add("--size", type=float, default=1.0, help="a factor on the number of messages")
+    add("--loop", choices=["uvloop", "asyncio"], default="uvloop", help="for every contender")
+    add("--budget", type=float, default=570, help="seconds; what would not fit is left out")
+    add("--profile", action="store_true", help="profile unibus once, and time nothing")
+    add("--json", type=Path, default=ROOT / "build" / "bench.json", help="where results go")
+    add("--docs", action="store_true", help="also rewrite docs/performance.md and its chart")
+    add("--load", type=Path, metavar="JSON", help="report an earlier run, and run nothing")
+    options = parser.parse_args()
+    for name in set(options.backends) - set(BACKENDS):
+        parser.error(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+    if options.rounds < 1 or options.size <= 0:
+        parser.error("--rounds and --size must be positive")
+    options.backends = options.backends or list(BACKENDS)
+    return options
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace, stack: ExitStack) -> None:
+        self.options = options
+        self.began = time.monotonic()
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="unibus-bench")))
+        self.data: dict[str, Any] = {
+            "setting": _setting(options),
+            "rows": [],
+            "profiles": [],
+            "problems": [],
+        }
+        self.urls = {"memory": "memory://"}
+        self._stack = stack
+        self._trials = 0
+
+    @property
+    def left(self) -> float:
+        return self.options.budget - (time.monotonic() - self.began)
+
+    def start_brokers(self) -> None:
+        only = set(self.options.only)
+        names = [*BROKERS] if only & {*CASES, "scale"} else []
+        names += ["sqs"] if "requests" in only else []
+        names = [name for name in names if name in self.options.backends]
+
+        def start(name: str) -> str:
+            given = os.environ.get(f"UNIBUS_TEST_{name.upper()}_URL")
+            return given or self._stack.enter_context(localbrokers.start(name)).url
+
+        with ThreadPoolExecutor() as pool:
+            self.urls |= zip(names, pool.map(start, names), strict=True)
+
+    def trial(
+        self, broker: str, contender: str, cases: list[str], *, profile: bool = False
+    ) -> list[dict[str, Any]]:
+        self._trials += 1
+        output, began = self.folder / f"{self._trials}.json", time.monotonic()
+        url = self.urls.get(broker) or f"sqlite:///{self.folder}/{self._trials}.db"
+        order = {"contender": contender, "broker": broker, "url": url, "cases": cases}
+        order |= {"size": self.options.size, "loop": self.options.loop, "profile": profile}
+        label = f"{broker}, {contender}: {' '.join(cases)}"
+        inherited = {n: v for n, v in os.environ.items() if not n.startswith(("UNIBUS_", "OTEL_"))}
+        try:
+            subprocess.run(
+                [
+                    sys.executable,
+                    "-m",
+                    "benchmarks.trial",
+                    json.dumps(order | {"output": str(output)}),
+                ],
+                cwd=ROOT,
+                env=inherited | localbrokers.AWS_ENV,
+                # FastStream logs two lines for each message.
+                stdout=subprocess.DEVNULL,
+                timeout=TRIAL_TIMEOUT,
+                check=True,
+            )
+        except subprocess.SubprocessError:
+            self.problem(f"A trial failed ({label}).")
+            return []
+        print(f"{time.monotonic() - began:5.1f} s  {label}", file=sys.stderr)
+        return json.loads(output.read_text())
+
+    def problem(self, text: str) -> None:
+        self.data["problems"].append(text)
+        print(text, file=sys.stderr)
+
+    def round(self, number: int) -> list[tuple[str, str, list[str]]]:
+        """A round's trials. Each round begins with another contender."""
+        options, trials = self.options, []
+        for broker in (name for name in BROKERS if name in options.backends):
+            names = [name for name in options.contenders if name != "kombu" or broker == "rabbitmq"]
+            for index in range(len(names)):
+                name = names[(index + number) % len(names)]
+                if cases := [c for c in CASES if c in options.only and name in CASES[c]]:
+                    trials.append((broker, name, cases))
+        if "memory" in options.backends and "core" in options.only:
+            trials.append(("memory", "unibus", ["core"]))
+        return trials
+
+    def once(self) -> list[tuple[str, str, list[str]]]:
+        options, trials = self.options, []
+        if "sqs" in options.backends and "requests" in options.only:
+            trials.append(("sqs", "unibus", ["requests"]))
+        for broker in SCALED if "scale" in options.only else ():
+            for what in ("base", "backlog", "groups", "parked") * (broker in options.backends):
+                trials.append((broker, "unibus", [f"scale {what}"]))
+        return trials
+
+    def measure(self) -> None:
+        rows = self.data["rows"]
+        if "import" in self.options.only:
+            rows.append(_imports())
+        if self.options.rounds > 1:
+            # Discarded: a broker that has just started is slow, the JVM above all.
+            for broker in {broker for broker, _, _ in self.round(0)} & set(BROKERS):
+                self.trial(broker, "plain", ["publish", "serial"])
+        for trial in self.once():
+            rows += self.trial(*trial)
+        duration = 0.0
+        for number in range(self.options.rounds):
+            if number and duration > self.left:
+                self.problem(f"Only {number} rounds fitted into {self.options.budget:g} s.")
+                break
+            began = time.monotonic()
+            for trial in self.round(number):
+                rows += self.trial(*trial)
+            duration = time.monotonic() - began
+            self.data["setting"]["rounds"] = number + 1
+            self.save()
+
+    def explain_misses(self) -> None:
+        """One profiled trial for each backend covers all of its missed targets but growth."""
+        missed = {c for t in judge(Results(self.data["rows"])) if not t.met for c in t.cases}
+        trials: dict[tuple[str, str], set[str]] = {}
+        for broker, case in sorted(missed):
+            alone = case.startswith("scale")
+            trials.setdefault((broker, case * alone), set()).add(case if alone else case.split()[0])
+        for (broker, _), cases in sorted(trials.items(), key=lambda item: item[0][1]):
+            if self.left < -20:
+                self.problem("There was no time left to profile every missed target.")
+                break
+            rows = self.trial(broker, "unibus", sorted(cases), profile=True)
+            self.data["profiles"] += [r for r in rows if (broker, r["case"]) in missed]
+
+    def profile(self) -> None:
+        for broker, contender, cases in (*self.round(0), *self.once()):
+            if contender == "unibus" or "unibus" not in self.options.contenders:
+                rows = self.trial(broker, contender, cases, profile=True)
+                self.data["profiles"] += [row for row in rows if "profile" in row]
+
+    def save(self) -> None:
+        self.data["setting"]["seconds"] = round(time.monotonic() - self.began)
+        report.save(self.data, self.options.json)
+
+
+def _imports() -> dict[str, Any]:
+    code = "import sys, unibus; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
+    loaded = sorted(set(HEAVY) & set(modules))
+    return {"broker": "none", "contender": "unibus", "case": "import", "loaded": loaded}
+
+
+def _setting(options: argparse.Namespace) -> dict[str, Any]:
+    processor, info = platform.machine(), Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            processor = line.partition(":")[2].strip()
+    return {
+        "arguments": sys.argv[1:],
+        "machine": f"{os.cpu_count()} cores of {processor}, {platform.system()}",
+        "python": platform.python_version(),
+        "loop": options.loop,
+        "load": round(os.getloadavg()[0], 1),
+        "libraries": {name: version(name) for name in (*LIBRARIES, "uvloop")},
+        "rounds": 0,
+    }
+
+
+def main() -> int:
+    options = arguments()
+    if options.load:
+        data = json.loads(options.load.read_text())
+    else:
+        with ExitStack() as stack:
+            run = Run(options, stack)
+            run.start_brokers()
+            if options.profile:
+                run.profile()
+            else:
+                run.measure()
+                if options.docs:
+                    run.explain_misses()
+            run.save()
+        data = run.data
+    print(report.text(data, functions=36 if options.profile else 8))
+    if options.docs:
+        report.write_docs(data, ROOT)
+    return 1 if data["problems"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,127 @@
+"""The targets, judged from a run's rows."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.contenders import LABELS
+from benchmarks.work import BROKERS, SCALED
+
+NAMES = {"rabbitmq": "RabbitMQ", "nats": "NATS", "kafka": "Kafka", "sqlite": "SQLite"}
+
+CPU_RATIOS = {
+    "rabbitmq": {"consume": (2, 1.5), "publish": (1.6, 1.15)},
+    "nats": {"consume": (2, 1.3), "publish": (1.6, 1.3)},
+    "kafka": {"consume": (2, 0.7), "publish": (1.3, 0.8)},
+}
+"""The other's CPU per message over that of unibus: tuned FastStream's, then the plain client's."""
+
+SAME = 1.25
+"""The largest ratio that counts as no growth, since repeated runs differ by about this much."""
+
+
+class Results:
+    def __init__(self, rows: list[dict[str, Any]]) -> None:
+        self.rows = rows
+
+    def select(self, broker: str, contender: str, case: str) -> list[dict[str, Any]]:
+        wanted = broker, contender, case
+        return [r for r in self.rows if (r["broker"], r["contender"], r["case"]) == wanted]
+
+    def values(self, broker: str, contender: str, case: str, field: str) -> list[float]:
+        return [row[field] for row in self.select(broker, contender, case)]
+
+    def median(self, broker: str, contender: str, case: str, field: str = "cpu_us") -> float:
+        """NaN for what was not run, so that whatever is computed from it is NaN too."""
+        return statistics.median(self.values(broker, contender, case, field) or [float("nan")])
+
+
+@dataclass
+class Target:
+    what: str
+    measured: float
+    limit: float
+    at_least: bool = False
+    cases: tuple[tuple[str, str], ...] = ()
+    """The backends and cases whose profiles would explain a miss."""
+
+    @property
+    def met(self) -> bool:
+        return self.measured >= self.limit if self.at_least else self.measured <= self.limit
+
+    @property
+    def goal(self) -> str:
+        return f"{'≥' if self.at_least else '≤'} {self.limit:g}"
+
+
+def judge(results: Results) -> list[Target]:
+    """The targets that the run has figures for."""
+    found = [*_cpu(results), *_waiting(results), *_tracing(results), *_growth(results)]
+    return [t for t in (*found, *_counts(results)) if t.measured == t.measured]
+
+
+def _cpu(results: Results) -> Iterator[Target]:
+    cpu = results.median
+    for broker, cases in CPU_RATIOS.items():
+        for case, limits in cases.items():
+            for other, limit in zip(("tuned", "plain"), limits, strict=True):
+                ratio = cpu(broker, other, case) / cpu(broker, "unibus", case)
+                what = f"{NAMES[broker]} {case}, CPU: {LABELS[other]} / unibus"
+                yield Target(what, ratio, limit, True, ((broker, case),))
+    yield Target(
+        "Core on memory://, CPU: unibus / tuned FastStream consuming from NATS",
+        cpu("memory", "unibus", "core") / cpu("nats", "tuned", "consume"),
+        0.25,
+        cases=(("memory", "core"),),
+    )
+
+
+def _waiting(results: Results) -> Iterator[Target]:
+    for broker in BROKERS:
+        for case, what in (("serial", "one awaited publish"), ("latency low", "low-rate latency")):
+            ours, plain = (results.median(broker, c, case, "p50_ms") for c in ("unibus", "plain"))
+            what = f"{NAMES[broker]} {what}, p50: unibus / plain client"
+            yield Target(what, ours / plain, 1.1, cases=((broker, case),))
+
+
+def added_by_tracing(results: Results, broker: str, contender: str) -> float:
+    """CPU for a publish and its handling together."""
+    return sum(
+        results.median(broker, contender, f"traced {case}")
+        - results.median(broker, contender, case)
+        for case in ("publish", "consume")
+    )
+
+
+def _tracing(results: Results) -> Iterator[Target]:
+    for broker in BROKERS:
+        ours, theirs = (added_by_tracing(results, broker, c) for c in ("unibus", "tuned"))
+        cases = (broker, "traced publish"), (broker, "traced consume")
+        what = f"{NAMES[broker]} tracing, added CPU: unibus / FastStream"
+        yield Target(what, ours / max(theirs, 0.01), 1, cases=cases)
+
+
+def _growth(results: Results) -> Iterator[Target]:
+    for broker in SCALED:
+        for what, field, label in (
+            ("backlog", "cpu_us", "the backlog, CPU per message"),
+            ("backlog", "peak_mb", "the backlog, peak memory"),
+            ("groups", "cpu_us", "the groups, CPU per message"),
+            ("parked", "cpu_us", "the parked messages, CPU per message"),
+        ):
+            grown, base = (
+                results.median(broker, "unibus", f"scale {case}", field) for case in (what, "base")
+            )
+            label = f"{NAMES[broker]} with ten times {label}: after / before"
+            yield Target(label, grown / base, SAME, cases=((broker, f"scale {what}"),))
+
+
+def _counts(results: Results) -> Iterator[Target]:
+    for row in results.select("sqs", "unibus", "requests"):
+        per_message = sum(row["loaded"].values()) / row["messages"]
+        yield Target("SQS/SNS (emulator), requests per message under load", per_message, 0.35)
+        others = sum(count for name, count in row["idle"].items() if name != "ReceiveMessage")
+        yield Target("SQS/SNS (emulator), idle requests other than long polls", others, 0)
+    for row in results.select("none", "unibus", "import"):
+        yield Target("Broker clients and CLI libraries in `import unibus`", len(row["loaded"]), 0)

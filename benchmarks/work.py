@@ -1,0 +1,59 @@
+"""The work that every contender does, and how much of it."""
+
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from pydantic import BaseModel
+
+IN_FLIGHT = 256
+PARTITIONS = 8
+KEYS = 64
+SMALL, LARGE = 256, 16 * 1024
+
+BROKERS = ("rabbitmq", "nats", "kafka")
+SCALED = ("sqlite", *BROKERS)
+
+MESSAGES = {"rabbitmq": 4000, "nats": 8000, "kafka": 16_000, "memory": 20_000, "sqs": 400}
+"""Messages in a timed run. Slower cases send a fraction, so that each takes about a second."""
+
+RATES = {"low": 200, "high": 1000}
+"""Publishes a second in the latency cases."""
+
+SCALE_MESSAGES = {"sqlite": 2000, "rabbitmq": 1500, "nats": 3000, "kafka": 8000}
+SCALE_PARKED = 300
+
+
+class Order(BaseModel):
+    number: int
+    customer: str
+    amount: float
+    express: bool
+    items: list[str]
+    note: str
+
+
+def orders(count: int, size: int = SMALL) -> Iterator[Order]:
+    """Orders numbered from 0, each exactly `size` bytes as JSON."""
+    for number in range(count):
+        order = Order(
+            number=number,
+            customer=f"customer-{number % KEYS}",
+            amount=19.99,
+            express=True,
+            items=["tea", "milk", "bread"],
+            note="",
+        )
+        order.note = "x" * (size - len(order.model_dump_json()))
+        yield order
+
+
+def headers() -> dict[str, str]:
+    """The CloudEvents attributes that unibus gives every message."""
+    return {
+        "ce-specversion": "1.0",
+        "ce-id": os.urandom(16).hex(),
+        "ce-source": "unibus",
+        "ce-type": "orders",
+        "ce-time": datetime.now(UTC).isoformat(),
+    }
