@@ -22,7 +22,7 @@ from unibus.outbox import Outbox
 BACKENDS = (*sites.REAL_BROKERS, "sqs")
 
 _FAULTS = ("kill publisher", "kill relay", "kill worker", "freeze relay")
-_PRELOAD = ["chaos.bank_roles", "psycopg"]
+_PRELOAD = ["chaos.bank_roles", "psycopg", "asyncpg"]
 
 
 @contextlib.contextmanager
@@ -114,7 +114,7 @@ class Bank:
                 mark, since = now, time.monotonic()
             if time.monotonic() - since > self.options.patience:
                 raise Stuck(f"waited {self.options.patience:g} s for {what}")
-            time.sleep(0.1)
+            time.sleep(0.25)
 
     def start(self, role, share=None):
         self.shares[self.fleet.start(role, share=share)] = share

@@ -22,7 +22,7 @@ SCHEMA = (
     f"{OPENING_BALANCE}::bigint AS balance, 0 AS debits, 0 AS credits, 0 AS out_of_turn "
     f"FROM generate_series(0, {ACCOUNTS - 1}) AS id",
 )
-_DUPLICATED, _ROLLED_BACK, _FAILING = 0.1, 0.05, 0.02
+_DUPLICATED, _ROLLED_BACK, _FAILING = 0.1, 0.2, 0.02
 _DEBIT = sa.text(
     "UPDATE accounts SET balance = balance - :amount, debits = debits + 1, "
     "out_of_turn = out_of_turn + (debits <> :turn)::int WHERE id = :payer"
@@ -67,33 +67,38 @@ def publisher(seat):
     engine = sa.create_engine(settings["database"])
     outbox, begin = Outbox(Bus(settings["url"]), engine), orm.sessionmaker(engine).begin
     mine = plan(settings["seed"], settings["transfers"])[settings["share"] :: PUBLISHERS]
-    record = sa.text("INSERT INTO transfers VALUES (:number) ON CONFLICT DO NOTHING RETURNING 1")
+    record = sa.text(
+        "INSERT INTO transfers SELECT unnest(CAST(:numbers AS int[])) ON CONFLICT DO NOTHING "
+        "RETURNING number"
+    )
     with begin() as session:
         done = set(session.scalars(sa.text("SELECT number FROM transfers")))
     seat.history.write("ready")
-    allowed = 0
-    for index, transfer in enumerate(mine):
-        if transfer.number in done:
-            continue
+    allowed, left = 0, [index for index, t in enumerate(mine) if t.number not in done]
+    while left:
+        size = chance.randint(1, 20)
+        chosen, left = left[:size], left[size:]
         # Only a little ahead of the workers, so that it is still at work when the faults come.
-        while transfer.number >= allowed:
-            time.sleep(0.05)
+        while mine[chosen[0]].number >= allowed:
+            time.sleep(0.2)
             with begin() as session:
                 allowed = session.scalar(sa.text("SELECT sum(debits) FROM accounts"))
             allowed += settings["lead"]
         if chance.random() < _ROLLED_BACK:
             with orm.Session(engine) as session:
-                outbox.add(session, requested, transfer)
+                outbox.add(session, requested, mine[chosen[0]])
                 session.flush()
                 session.rollback()
         with begin() as session:
-            if session.scalar(record, {"number": transfer.number}):
-                outbox.add(session, requested, transfer, id=f"transfer-{transfer.number}")
-            if chance.random() < _DUPLICATED:
-                again = mine[max(0, index - chance.choice((0, 1, 100)))]
-                outbox.add(session, requested, again, id=f"transfer-{again.number}")
+            new = set(session.scalars(record, {"numbers": [mine[i].number for i in chosen]}))
+            for index in chosen:
+                sending = [mine[index]] if mine[index].number in new else []
+                if chance.random() < _DUPLICATED:
+                    sending.append(mine[max(0, index - chance.choice((0, 1, 100)))])
+                for transfer in sending:
+                    outbox.add(session, requested, transfer, id=f"transfer-{transfer.number}")
     while not stopping:
-        time.sleep(0.05)
+        time.sleep(0.2)
 
 
 def relay(seat):
@@ -105,7 +110,7 @@ def relay(seat):
         return True
 
     logging.getLogger("unibus").addFilter(note)
-    engine = create_async_engine(settings["database"])
+    engine = create_async_engine(_with_asyncpg(settings["database"]))
     outbox = Outbox(Bus(settings["url"]), engine, lease=settings["lease"])
 
     async def ready():
@@ -118,7 +123,7 @@ def relay(seat):
 def worker(seat):
     """Debits with an async handler, and credits with a plain one."""
     settings, chance = seat.settings, random.Random()
-    async_engine = create_async_engine(settings["database"], pool_size=4)
+    async_engine = create_async_engine(_with_asyncpg(settings["database"]), pool_size=4)
     plain_engine = sa.create_engine(settings["database"], pool_size=4)
 
     async def count_duplicates(messages, call_next):
@@ -162,6 +167,10 @@ def worker(seat):
         await asyncio.Future()
 
     run_until_signalled(bus.running, ready)
+
+
+def _with_asyncpg(url):
+    return sa.make_url(url).set("postgresql+asyncpg")
 
 
 ROLES = {"publisher": publisher, "relay": relay, "worker": worker}

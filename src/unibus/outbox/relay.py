@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from unibus.bus import Bus
 
 _RENEWALS_PER_LEASE = 5
-_RETRY_INTERVAL = 0.25
+_PAUSE = 0.25
 _UNANSWERED = Retry(delay=0.5, max_delay=30.0)
 # Work that reads every row rests this many times as long as it took.
 _REST_FACTOR = 50
@@ -165,7 +165,8 @@ class Relay:
                 await self._send(connection, rows, state)
             if busy:
                 return
-        await wait_for(wake, self._settings.poll_interval if state == READY else _RETRY_INTERVAL)
+        interval = self._settings.poll_interval
+        await wait_for(wake, interval if state == READY else min(max(interval, _PAUSE), 1.0))
 
     async def _send(self, connection: Connection, rows: list[Row], state: int) -> None:
         shipment = Shipment(connection.publisher)
@@ -184,7 +185,7 @@ class Relay:
             self._send_trouble.clear()
         elif await connection.link.probe() is not None:
             # An outage, which the link logs. It is no row's fault.
-            await wait_for(self._wake[FAILING], _RETRY_INTERVAL)
+            await asyncio.sleep(_PAUSE)
         else:
             self._send_trouble.report(failures[0][1])
             self._unanswered_rounds += not all(is_refusal(error) for _, error in failures)

@@ -7,6 +7,7 @@ waits behind a failing one of its key leaves the ready range, so that no batch h
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -100,28 +101,10 @@ class Store:
     async def next_batch(self, state: int, limit: int) -> tuple[list[Row], bool]:
         """The first rows of a state that are due, and whether there was anything to do."""
         table, c = self._table, self._table.c
-        # A range, because with equalities and no statistics PostgreSQL expects few rows, and
-        # sorts the whole backlog for every batch.
-        first = (
-            sa.select(c.seq, c.namespace, c.state, c.due_at, c.lane)
-            .add_columns(sa.func.length(c.body).label("size"))
-            .where(sa.tuple_(c.namespace, c.state) >= (self.namespace, state))
-            .order_by(c.namespace, c.state, c.due_at, c.seq)
-            .limit(limit)
-            .subquery()
-        )
-        # In the same statement, so that the rows and what blocks them come from one snapshot.
-        blocked = sa.exists().where(c.lane == first.c.lane, _stuck(table), c.seq < first.c.seq)
-        heads = (
-            sa.select(first.c.seq, first.c.size, blocked if state == READY else sa.false())
-            .where(first.c.namespace == self.namespace, first.c.state == state)
-            .where(first.c.due_at <= time.time())
-            .order_by(first.c.seq)
-        )
-        columns = [c[field.name] for field in dataclasses.fields(Row)]
+        heads, whole = _queries(table, self.namespace, state, limit)
 
         def read(connection: sa.Connection) -> tuple[list[Row], bool]:
-            found = connection.execute(heads).all()
+            found = connection.execute(heads, {"now": time.time()}).all()
             if behind := [seq for seq, _, is_blocked in found if is_blocked]:
                 connection.execute(table.update().where(c.seq.in_(behind)).values(state=HELD))
             wanted, total = [], 0
@@ -131,8 +114,7 @@ class Store:
                     total += size
             if not wanted:
                 return [], bool(found)
-            rows = connection.execute(sa.select(*columns).where(c.seq.in_(wanted)).order_by(c.seq))
-            return [Row(*row) for row in rows], True
+            return [Row(*row) for row in connection.execute(whole, {"seqs": wanted})], True
 
         return await self.database.run(read)
 
@@ -212,6 +194,34 @@ class Store:
             chosen = c.id.in_(stored[start : start + _IDS_AT_ONCE])
             number += await self.database.execute(statement.where(chosen))
         return number
+
+
+@functools.lru_cache(maxsize=64)
+def _queries(
+    table: sa.Table, namespace: str, state: int, limit: int
+) -> tuple[sa.Executable, sa.Executable]:
+    """One finds the next rows and one reads them. Building them costs more than running them."""
+    c = table.c
+    # A range, because with equalities and no statistics PostgreSQL expects few rows, and may
+    # sort the whole backlog for every batch.
+    first = (
+        sa.select(c.seq, c.namespace, c.state, c.due_at, c.lane)
+        .add_columns(sa.func.length(c.body).label("size"))
+        .where(sa.tuple_(c.namespace, c.state) >= (namespace, state))
+        .order_by(c.namespace, c.state, c.due_at, c.seq)
+        .limit(limit)
+        .subquery()
+    )
+    # In the same statement, so that the rows and what blocks them come from one snapshot.
+    blocked = sa.exists().where(c.lane == first.c.lane, _stuck(table), c.seq < first.c.seq)
+    heads = (
+        sa.select(first.c.seq, first.c.size, blocked if state == READY else sa.false())
+        .where(first.c.namespace == namespace, first.c.state == state)
+        .where(first.c.due_at <= sa.bindparam("now"))
+        .order_by(first.c.seq)
+    )
+    whole = sa.select(*(c[field.name] for field in dataclasses.fields(Row)))
+    return heads, whole.where(c.seq.in_(sa.bindparam("seqs", expanding=True))).order_by(c.seq)
 
 
 def _stuck(table: sa.Table) -> sa.ColumnElement[bool]:
