@@ -9,9 +9,9 @@ import contextlib
 import re
 import time
 
-import localbrokers
 import pytest
 
+import localbrokers
 from chaos.observer import ORDERED, PLAIN, TOPICS, Observer, captured_log, until
 from chaos.sites import REAL_BROKERS, Site
 from unibus import PublishError, PublishRefused, PublishUnknown

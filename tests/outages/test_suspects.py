@@ -7,7 +7,7 @@ import pytest
 
 from chaos.observer import until
 from chaos.sabotage import transport_class
-from unibus import Bus
+from unibus import Bus, Outgoing, Topic
 
 pytestmark = pytest.mark.backends("sqlite")
 
@@ -85,3 +85,21 @@ async def test_suspects_run_one_after_another_without_a_pass_between_them(url, s
         async with bus.running():
             await until(lambda: len(handled) == 20, "every suspect to be handled")
             shelf.open.set()
+
+
+@pytest.mark.backends("kafka")  # It hands out several messages of one key at once.
+async def test_suspects_behind_their_key_need_no_pass_of_their_own(shelf, url, namespace):
+    bus, handled, topic = Bus(url, namespace=namespace), [], Topic("held", ordered=True)
+
+    @bus.subscribe(topic, group="g")
+    async def handle(body: bytes):
+        shelf.open.clear()
+        handled.append(body)
+
+    bodies = [bytes([number]) for number in range(5)]
+    async with bus:
+        await bus.publish_many(topic, [Outgoing(body, key="one") for body in bodies])
+        async with bus.running():
+            await until(lambda: len(handled) == len(bodies), "every suspect to be handled")
+            shelf.open.set()
+    assert handled == bodies

@@ -86,6 +86,8 @@ class Consumer:
         accepts, leased = self.subscription.accepts, not self.subscription.at_most_once
         for job in jobs:
             self.jobs[job] = None
+            if job.delivery.count > 1:
+                job.passes_before = self.trials.passes
             if leased:
                 session.jobs[job] = None
                 job.delivery.watcher = job.changed

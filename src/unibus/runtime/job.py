@@ -49,6 +49,8 @@ class Job:
     """Its handler is not waited for any longer, even if it is a thread."""
     dropped: str | None = None
     """Why it is done without its handler: "duplicate" or "expired"."""
+    passes_before = 0
+    """For a suspect, how many passes over the trial notes had begun when it arrived."""
     payload: Any = None
     result: Any = None
     trace: dict[str, str] | None = None

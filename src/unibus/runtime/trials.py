@@ -18,11 +18,13 @@ from unibus.errors import NotFound, UnibusError
 from unibus.runtime.forwarder import Forwarder
 from unibus.runtime.job import Job
 from unibus.runtime.shelves import Shelves
+from unibus.runtime.tasks import wait_for
 from unibus.runtime.trouble import Backoff
 
 _SUSPECT = "unibus-suspect"
 _WORKER = "unibus-worker"
 _SECOND_LOOK = 3.0
+_SWEEP_DELAY = 2.0
 _FINISH_TIMEOUT = 2.0
 _SEARCHES = 10
 
@@ -74,12 +76,19 @@ class Trials:
         """Notes to remove, and how many passes each has been missing from."""
         self._waiters: list[asyncio.Future[_Notes | None]] = []
         self._wanted = asyncio.Event()
+        self._urgent = asyncio.Event()
+        self.passes = 0
+        """How many have begun."""
+        self._latest: tuple[int, _Notes] = 0, {}
 
     async def evidence(self, job: Job) -> set[str]:
         """The notes of other workers that died while they ran this message alone."""
         suspect = _fingerprint(job)
-        if not (notes := await self._notes_on(suspect)):
-            return notes
+        # A job that waited behind its key can use any pass that began after it arrived.
+        number, found = self._latest
+        notes = found.get(suspect) if number > job.passes_before else await self._notes_on(suspect)
+        if not notes:
+            return set()
         # A worker that only lost the message is about to take its note back.
         await asyncio.sleep(self._second_look)
         return notes & await self._notes_on(suspect)
@@ -98,6 +107,7 @@ class Trials:
         waiter: asyncio.Future[_Notes | None] = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         self._wanted.set()
+        self._urgent.set()
         return await waiter
 
     async def keep(self) -> None:
@@ -105,11 +115,15 @@ class Trials:
         backoff = Backoff()
         while True:
             await self._wanted.wait()
+            await wait_for(self._urgent, _SWEEP_DELAY)
             self._wanted.clear()
+            self._urgent.clear()
+            self.passes += 1
             waiters, self._waiters = self._waiters, []
             found: _Notes | None = None
             try:
                 found = await self._pass()
+                self._latest = self.passes, found
             except NotFound:
                 found = {}
                 self._spent.clear()
