@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import localbrokers
 import pytest
 
+import localbrokers
 from chaos import checker, faults
 from chaos.history import Reader, Writer
 from chaos.sites import BACKENDS

@@ -17,6 +17,7 @@ class Seat:
     """What a role's function is given, in its own process."""
 
     name: str
+    folder: Path
     history: Writer
     settings: dict
 
@@ -95,7 +96,7 @@ def _main(function, folder, name, settings):
             os.dup2(log.fileno(), stream)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    function(Seat(name, Writer(folder, name), settings))
+    function(Seat(name, folder, Writer(folder, name), settings))
 
 
 def _die_with_parent():

@@ -8,6 +8,11 @@ from collections import defaultdict
 from chaos import faults
 from chaos.history import Reader, Writer
 
+BRAKE = "brake"
+"""While this file exists publishers slow down, so that a busy machine grows no endless backlog."""
+
+_BACKLOG_SECONDS = 10
+
 
 class Stuck(Exception):
     """The run cannot go on. Its history is judged all the same."""
@@ -73,6 +78,7 @@ class Stage:
         self.progress = Progress()
         self.events = []
         self._reader = Reader(folder)
+        self._brake = folder / BRAKE
 
     def read(self):
         """Take in what has been written since the last call, and return it."""
@@ -80,6 +86,11 @@ class Stage:
         self.events += news
         for event in news:
             self.progress.add(event)
+        backlog = len(self.progress.unhandled) - len(self.progress.given_up)
+        if backlog > _BACKLOG_SECONDS * self.options.rate:
+            self._brake.touch()
+        else:
+            self._brake.unlink(missing_ok=True)
         return news
 
     def wait(self, condition, what, *, every=0.1, advance=lambda: None):

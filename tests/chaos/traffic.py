@@ -8,6 +8,7 @@ import signal
 import time
 
 from chaos import sabotage
+from chaos.stage import BRAKE
 from unibus import Bus, Message, Outgoing, PublishManyError, Reject, Retry, Topic
 
 PLAIN = Topic("plain")
@@ -59,8 +60,9 @@ async def _publish(seat, bus, topic, stopped):
     while not stopped.done():
         await asyncio.sleep(_TICK)
         now = time.monotonic()
+        pace = rate / 10 if (seat.folder / BRAKE).exists() else rate
         # What an outage held up is not made up for, beyond one second's worth.
-        owed, last = min(owed + (now - last) * rate, rate + 1), now
+        owed, last = min(owed + (now - last) * pace, pace + 1), now
         items = []
         while owed >= 1:
             owed -= 1
