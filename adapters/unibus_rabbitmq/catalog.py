@@ -49,6 +49,20 @@ class Catalog:
             pass
         return None
 
+    async def lacks(self, group: GroupSpec) -> bool:
+        """Whether the group is known not to be enrolled. Writes nothing."""
+        try:
+            async with Cursor.open(self.control, self.queue) as cursor:
+                while message := await cursor.next():
+                    record = self._parse(message.body)
+                    if (record.get("kind"), record.get("name")) == ("group", group.name):
+                        return False
+        except NotFound:
+            pass
+        except Busy:
+            return False  # A stream with no leader must not keep a group from running.
+        return True
+
     async def propose(self, topic: TopicSpec) -> Contents:
         """Record the topic. It has no effect if another record came first."""
         token = await self._append(

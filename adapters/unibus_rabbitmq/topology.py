@@ -130,8 +130,9 @@ class Topology:
         if starting:
             await self.history(topic).require()
         # Enrolled before anything is made, so that `delete_topic` finds even half a group.
-        if not await link.has_queue(names.shelf("dead")):
-            catalog = self._catalog(topic.name)
+        # Queues prove no enrolment: a worker can restore them while their topic is being deleted.
+        catalog = self._catalog(topic.name)
+        if not await link.has_queue(names.shelf("dead")) or await catalog.lacks(group):
             if not await link.has_queue(catalog.queue):
                 await self.declare_topic(topic)
             await catalog.enrol(group)

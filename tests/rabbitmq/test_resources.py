@@ -1,6 +1,7 @@
 """Resources that someone else made, changed or deleted."""
 
 import pytest
+from aio_pika.exceptions import ChannelNotFoundEntity
 
 from unibus import ConfigError, Message, NotFound, Reject, Retry, Topic, Unsupported
 
@@ -137,3 +138,18 @@ async def test_an_ordered_topic_cannot_be_bound(bus):
     async with bus(resources={"orders": "amq.topic"}) as publisher:
         with pytest.raises(Unsupported, match="routing keys must be partitions"):
             await publisher.publish(Topic("orders", ordered=True), b"", key="k")
+
+
+async def test_a_group_that_outlived_its_topic_is_deleted_with_the_next_one(bus, plain, namespace):
+    worker, stem = bus(), f"unibus:{namespace}:orders"
+    record(worker)
+    async with worker:
+        # What is left when a worker restores its queues in the middle of `delete_topic`.
+        await plain.exchange_delete(stem)
+        await plain.queue_delete(f"{stem}/catalog")
+    successor = bus()
+    record(successor)
+    async with successor:
+        await successor.delete_topic("orders")
+    with pytest.raises(ChannelNotFoundEntity):
+        await plain.get_queue(f"{stem}:g")
