@@ -69,8 +69,8 @@ async def test_the_error_lists_each_item_as_accepted_refused_or_unknown(memory_u
         # Expire between two sends, when nothing is under way.
         await until(lambda: len(answers.batches) > 1)
         (pending,) = bus._open().publisher._outlets.values()
-        for call in pending._calls:
-            call.deadline = 0
+        for item in pending._open:
+            item.call.deadline = 0
         pending._expire()
 
     async with Bus(memory_url) as bus:

@@ -6,6 +6,8 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from unibus.driver import Destination, Envelope, GroupSpec, Shelf, TopicSpec
 from unibus.errors import (
@@ -35,30 +37,32 @@ MAX_WAITING_BYTES = 64 * 2**20
 _STALLED_AFTER = 1.0
 
 
+Errors: TypeAlias = list[PublishError | None]
+
+
+@dataclass(slots=True, eq=False)
 class _Call:
-    """One caller's envelopes. The future gives an error, or None, for each."""
+    """What the items of one caller share, if there are several."""
 
-    __slots__ = ("deadline", "errors", "failed_keys", "future", "items", "open", "size")
-
-    future: asyncio.Future[list[PublishError | None]]
-    items: list[_Item]
-    errors: list[PublishError | None]
-    failed_keys: set[str | None] | None
     deadline: float
+    errors: Errors
     open: int
-    size: int
+    failed_keys: set[str | None] = field(default_factory=set)
 
 
+@dataclass(slots=True, eq=False)
 class _Item:
-    __slots__ = ("call", "doubts", "envelope", "finished", "index")
+    envelope: Envelope
+    future: asyncio.Future[Errors]
+    deadline: float
+    call: _Call | None = None
+    index: int = 0
+    doubts: int = 0
+    """How many sends may have stored it, one that is under way included."""
 
-    def __init__(self, call: _Call, index: int, envelope: Envelope) -> None:
-        self.call = call
-        self.index = index
-        self.envelope = envelope
-        self.finished = False
-        self.doubts = 0
-        """How many sends may have stored it, one that is under way included."""
+    @property
+    def due(self) -> float:
+        return self.deadline if self.call is None else self.call.deadline
 
 
 class Outlet:
@@ -78,8 +82,8 @@ class Outlet:
         self._ordered = isinstance(topic, TopicSpec) and topic.ordered
         self._behind: dict[str | None, deque[_Item]] = {}
         """For each key that has an item queued or under way, the items that must follow it."""
-        self._calls: dict[_Call, None] = {}
-        self._waiting = self._waiting_bytes = 0
+        self._open: dict[_Item, None] = {}
+        self._open_bytes = 0
         self._progress_at = 0.0
         self._last_error: UnibusError | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -89,41 +93,35 @@ class Outlet:
 
     def submit(
         self, envelopes: Sequence[Envelope], deadline: float | None = None
-    ) -> asyncio.Future[list[PublishError | None]]:
+    ) -> asyncio.Future[Errors]:
         """Queue at least one envelope. The deadline moves on whenever one of them is confirmed."""
-        now = self._loop.time()
-        call = _Call()
-        call.future = future = self._loop.create_future()
-        call.deadline = deadline or now + self._timeout
-        call.open = count = len(envelopes)
-        call.errors = [None] * count
-        call.failed_keys = None
-        if count == 1:
-            call.items = items = [_Item(call, 0, envelopes[0])]
-            call.size = len(envelopes[0].body)
+        now, open_items = self._loop.time(), self._open
+        future: asyncio.Future[Errors] = self._loop.create_future()
+        deadline = deadline or now + self._timeout
+        if len(envelopes) == 1:
+            items = [_Item(envelopes[0], future, deadline)]
         else:
-            call.items = items = [_Item(call, i, envelope) for i, envelope in enumerate(envelopes)]
-            call.size = sum([len(envelope.body) for envelope in envelopes])
-        if not self._calls:
+            call = _Call(deadline, [None] * len(envelopes), len(envelopes))
+            items = [_Item(e, future, deadline, call, i) for i, e in enumerate(envelopes)]
+        if not open_items:
             self._progress_at = now
-        full = self._waiting >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES
-        self._calls[call] = None
-        self._waiting += call.open
-        self._waiting_bytes += call.size
-        if full and now - self._progress_at > _STALLED_AFTER:
-            self._fail(call, f"too many publishes are waiting. {self._why()}")
-            return future
-        if self._ordered:
-            for item in items:
-                if (behind := self._behind.get(item.envelope.key)) is not None:
-                    behind.append(item)
-                else:
-                    self._behind[item.envelope.key] = deque()
-                    self._queue.append(item)
-        else:
-            self._queue.extend(items)
-        if call.deadline < self._timer_at:
-            self._set_timer(call.deadline)
+        refused = now - self._progress_at > _STALLED_AFTER and (
+            len(open_items) >= MAX_WAITING or self._open_bytes >= MAX_WAITING_BYTES
+        )
+        for item in items:
+            open_items[item] = None
+            self._open_bytes += len(item.envelope.body)
+            if refused:
+                self._fail([item], f"too many publishes are waiting. {self._why()}")
+            elif not self._ordered:
+                self._queue.append(item)
+            elif (behind := self._behind.get(item.envelope.key)) is not None:
+                behind.append(item)
+            else:
+                self._behind[item.envelope.key] = deque()
+                self._queue.append(item)
+        if deadline < self._timer_at:
+            self._set_timer(deadline)
         if not self._sender_starting:
             self._start_sender()
         return future
@@ -134,8 +132,7 @@ class Outlet:
             if self._senders and self._link.up.is_set():
                 await asyncio.wait(self._senders, timeout=timeout)
         finally:
-            for call in list(self._calls):
-                self._fail(call, "the bus closed first.")
+            self._fail(list(self._open), "the bus closed first.")
             self._set_timer(None)
             await end(self._senders)
 
@@ -185,14 +182,12 @@ class Outlet:
         return batch
 
     def _wanted(self, item: _Item) -> bool:
-        call = item.call
-        if call.future.done():
-            self._drop(call)  # Its caller may have been cancelled.
+        if item.future.done():
+            self._finish(item, "its caller was cancelled.")
             return False
-        if call.failed_keys and item.envelope.key in call.failed_keys:
+        if item.call is not None and item.envelope.key in item.call.failed_keys:
             self._finish(item, "an earlier message with its key failed.")
-            return False
-        return True
+        return item in self._open
 
     async def _send(self, batch: list[_Item]) -> list[_Item]:
         """Send once, and return the items to send again."""
@@ -211,7 +206,8 @@ class Outlet:
             self._progress_at, self._last_error = now, None
         for item, result in zip(batch, results, strict=True):
             if result is None:
-                item.call.deadline = now + self._timeout
+                if item.call is not None:
+                    item.call.deadline = now + self._timeout
                 self._finish(item, None)
                 continue
             self._last_error = link.translate(result)
@@ -251,38 +247,35 @@ class Outlet:
                 del self._behind[key]
 
     def _finish(self, item: _Item, reason: str | None, cause: Exception | None = None) -> None:
-        call = item.call
-        if item.finished:
+        if self._open.pop(item, True):
             return
-        item.finished = True
-        if reason is not None:
-            target = _describe(self._destination)
-            error: PublishError = (
-                PublishUnknown(f"Outcome unknown: a message for {target} may be stored: {reason}")
-                if item.doubts
-                else PublishRefused(f"Refused: a message for {target} was not stored: {reason}")
-            )
-            error.__cause__ = cause
+        self._open_bytes -= len(item.envelope.body)
+        error = None if reason is None else self._error(item, reason, cause)
+        errors = [error]
+        if (call := item.call) is not None:
             call.errors[item.index] = error
-            if self._ordered:
-                call.failed_keys = call.failed_keys or set()
+            if error is not None and self._ordered:
                 call.failed_keys.add(item.envelope.key)
-        call.open -= 1
-        if not call.open:
-            if not call.future.done():
-                call.future.set_result(call.errors)
-            self._drop(call)
+            call.open -= 1
+            if call.open:
+                return
+            errors = call.errors
+        if not item.future.done():
+            item.future.set_result(errors)
 
-    def _fail(self, call: _Call, reason: str) -> None:
-        for item in call.items:
+    def _error(self, item: _Item, reason: str, cause: Exception | None) -> PublishError:
+        target = _describe(self._destination)
+        error = (
+            PublishUnknown(f"Outcome unknown: a message for {target} may be stored: {reason}")
+            if item.doubts
+            else PublishRefused(f"Refused: a message for {target} was not stored: {reason}")
+        )
+        error.__cause__ = cause
+        return error
+
+    def _fail(self, items: Sequence[_Item], reason: str) -> None:
+        for item in items:
             self._finish(item, reason, self._last_error or self._link.trouble.error)
-
-    def _drop(self, call: _Call) -> None:
-        if call in self._calls:
-            del self._calls[call]
-            self._waiting -= len(call.items)
-            self._waiting_bytes -= call.size
-            call.items = []  # They point back here, and a cycle would wait for the collector.
 
     def _why(self) -> str:
         return self._link.trouble.reason or str(self._last_error or "The broker did not answer.")
@@ -296,18 +289,16 @@ class Outlet:
     def _expire(self) -> None:
         # One timer serves every call, and takes those that are nearly due with it.
         horizon = self._loop.time() + 0.02
-        overdue = [call for call in self._calls if call.deadline <= horizon]
-        for call in overdue:
-            self._fail(call, f"no confirmation within {self._timeout:g} s. {self._why()}")
-        if overdue:
+        if overdue := [item for item in self._open if item.due <= horizon]:
+            self._fail(overdue, f"no confirmation within {self._timeout:g} s. {self._why()}")
             for key, behind in self._behind.items():
-                self._behind[key] = deque(item for item in behind if not item.finished)
+                self._behind[key] = deque(item for item in behind if item in self._open)
             for _ in range(len(self._queue)):
-                if (item := self._queue.popleft()).finished:
-                    self._advance(item.envelope.key)
-                else:
+                if (item := self._queue.popleft()) in self._open:
                     self._queue.append(item)
-        self._set_timer(min((call.deadline for call in self._calls), default=None))
+                else:
+                    self._advance(item.envelope.key)
+        self._set_timer(min((item.due for item in self._open), default=None))
 
 
 def _describe(destination: Destination) -> str:

@@ -23,7 +23,7 @@ from unibus.message import Outgoing
 from unibus.runtime.blobs import Blobs
 from unibus.runtime.catalog import Catalog
 from unibus.runtime.link import Link
-from unibus.runtime.outlet import Outlet
+from unibus.runtime.outlet import Errors, Outlet
 from unibus.runtime.sealing import seal
 from unibus.settings import Settings
 from unibus.telemetry import Telemetry
@@ -124,7 +124,7 @@ class Publisher:
 
     def send(
         self, destination: Destination, envelopes: Sequence[Envelope], deadline: float | None = None
-    ) -> asyncio.Future[list[PublishError | None]]:
+    ) -> asyncio.Future[Errors]:
         """Send envelopes as they are. The future gives an error, or None, for each."""
         if self._closed:
             raise NotOpen("The bus has closed.")
