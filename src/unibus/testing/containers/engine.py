@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 LABEL = "unibus.broker"
 PING_SECONDS = 3
+PING_VERSION = "1.44"
 START_SECONDS = 240.0
 GREETING_SECONDS = 10
 GREETING_BYTES = 12
@@ -111,9 +112,13 @@ def require_engine() -> None:
             "published on loopback only. Use a local engine, or give a broker's URL."
         )
     settings = docker.utils.kwargs_from_env() | ({"base_url": address} if address else {})
+    # Left to itself the client first asks for the version, which takes a busy Podman seconds.
+    settings |= {"version": PING_VERSION, "timeout": PING_SECONDS}
     try:
-        with contextlib.closing(docker.DockerClient(**settings, timeout=PING_SECONDS)) as client:
+        with contextlib.closing(docker.DockerClient(**settings)) as client:
             client.ping()
+    except docker.errors.APIError:
+        return  # An engine that dislikes that version has answered all the same.
     except (docker.errors.DockerException, OSError) as error:
         where = address or "the default socket"
         if "Permission denied" in str(error):
