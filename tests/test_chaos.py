@@ -252,7 +252,7 @@ def chaos(tmp_path):
 def test_an_adapter_that_acknowledges_early_is_caught(chaos, tmp_path):
     status, result, output = chaos(
         "sqlite --defect acknowledge-early --messages 100 --rate 200 --faults 3 "
-        f"--only kill-before-copy --lease 1 --patience 10 --folder {tmp_path}"
+        f"--only kill-before-copy --patience 20 --folder {tmp_path}"
     )
     assert (status, "FAILED" in output) == (1, True)
     assert result["Lost"] > 0, output
@@ -260,7 +260,7 @@ def test_an_adapter_that_acknowledges_early_is_caught(chaos, tmp_path):
 
 def test_an_adapter_that_reorders_is_caught(chaos, tmp_path):
     status, result, output = chaos(
-        f"sqlite --defect reorder --messages 500 --faults 0 --lease 1 --folder {tmp_path}"
+        f"sqlite --defect reorder --messages 500 --rate 300 --faults 0 --folder {tmp_path}"
     )
     assert (status, result["Lost"]) == (1, 0), output
     assert result["Out of order"] > 0, output

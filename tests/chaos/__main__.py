@@ -57,6 +57,7 @@ def run(backend, options):
         result = SCENARIOS[options.scenario].run(site, folder, options)
         for node in site.broker.nodes if site.broker else ():
             shutil.copy(node.log, folder / f"broker{node.index}.log")
+    print(f"{site.label}: {result.row}", file=sys.stderr)
     for problem in result.problems[:_SHOWN]:
         print(f"{site.label}: {problem}", file=sys.stderr)
     if len(result.problems) > _SHOWN:
