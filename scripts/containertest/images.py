@@ -81,6 +81,9 @@ class Root:
         listing = subprocess.run(["ldd", *self._binaries], capture_output=True, text=True).stdout
         for found in sorted(set(re.findall(r"(/\S+) \(0x", listing))):
             self.copy(Path(found).resolve() if "/../" in found else Path(found))
+            if found.endswith("/libc.so.6"):
+                # Kafka's zstd needs this, and is in a jar, where ldd does not look.
+                self.copy(Path(found).with_name("libpthread.so.0"))
 
 
 def _rabbitmq(root: Root) -> list[str]:
