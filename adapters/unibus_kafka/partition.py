@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from heapq import merge
 from itertools import pairwise
 from math import inf
@@ -23,6 +24,22 @@ MAX_GAP = 50_000
 
 _MIN_HEADROOM, _MAX_HEADROOM = 8, 2048
 _offset = attrgetter("offset")
+_size = attrgetter("serialized_value_size")
+
+
+@dataclass(slots=True)
+class Fetched:
+    """What is kept of a record.
+
+    The client's own has a tuple for each header, and a buffer of those keeps the garbage
+    collector busy.
+    """
+
+    offset: int
+    body: bytes
+    headers: dict[str, str]
+    due: float
+    broker_id: str | None = None
 
 
 class Partition:
@@ -31,7 +48,7 @@ class Partition:
     def __init__(self, tp: TopicPartition, start: Progress, *, ordered: bool, inbox: bool) -> None:
         self.tp = tp
         self.inbox = inbox
-        self.buffer: deque[Any] = deque()
+        self.buffer: deque[Fetched] = deque()
         self.out: set[Delivery] = set()
         self.next = start.offset
         """The first offset that has not been handed out or skipped."""
@@ -59,15 +76,24 @@ class Partition:
     @property
     def due(self) -> float:
         """When the next parked record comes out."""
-        return decode_due(self.buffer[0].headers) if self._parked and self.buffer else inf
+        return self.buffer[0].due if self._parked and self.buffer else inf
 
     def add(self, records: Sequence[Any]) -> None:
         # Refill at about half a fetch, counting headers and objects roughly.
-        size = sum(record.serialized_value_size for record in records) // len(records) + 256
+        size = sum(map(_size, records)) // len(records) + 256
         self._low_water = FETCH_BYTES // 2 // size
         if self._skip or records[0].offset < self.next:
             records = [record for record in records if not self._finished(record.offset)]
-        self.buffer.extend(records)
+        buffer, parked = self.buffer, self._parked
+        for record in records:
+            headers = decode_headers(record.headers, record.key)
+            due = decode_due(record.headers) if parked else -inf
+            fetched = Fetched(record.offset, record.value or b"", headers, due)
+            if not headers.get("ce-id"):
+                # The time tells this record from one at its offset in a deleted topic.
+                place = f"{record.topic}/{record.partition}/{record.offset}"
+                fetched.broker_id = f"{place}/{record.timestamp}"
+            buffer.append(fetched)
 
     def take(self, limit: int, now: float, into: list[Delivery]) -> None:
         buffer, unfinished, crashes = self.buffer, self._unfinished, self._crashes
@@ -76,17 +102,14 @@ class Partition:
         for _ in range(min(limit, len(buffer))):
             record = buffer[0]
             offset = record.offset
-            if offset >= stop or (self._parked and decode_due(record.headers) > now):
+            if offset >= stop or record.due > now:
                 break
             buffer.popleft()
-            headers = decode_headers(record.headers, record.key)
-            delivery = Delivery(record.value or b"", headers, 1, self._number, None, (self, record))
+            delivery = Delivery(
+                record.body, record.headers, 1, self._number, record.broker_id, (self, record)
+            )
             if crashes:
                 delivery.count += sum(count for end, count in crashes.items() if offset < end)
-            if not headers.get("ce-id"):
-                # The time tells this record from one at its offset in a deleted topic.
-                place = f"{record.topic}/{record.partition}/{offset}"
-                delivery.broker_id = f"{place}/{record.timestamp}"
             unfinished.add(offset)
             into.append(delivery)
         if len(into) > before:

@@ -34,6 +34,9 @@ from unibus_kafka.tenure import Tenure, wait
 _JOIN_WAIT = 4.0
 """A join that takes longer is waiting for another member, and goes on in the background."""
 
+_UNPACKED = 256
+"""Records that aiokafka unpacks at once. Many more would set the garbage collector off."""
+
 _WATCH_EVERY = 1.0
 _NOTHING = TopicPartition("", -1)  # To getmany, no partitions means all of them.
 
@@ -183,7 +186,7 @@ class KafkaReceiver(Receiver):
             try:
                 async with asyncio.timeout(None) as self._polling:
                     fetched = await consumer.getmany(
-                        *wanted or [_NOTHING], timeout_ms=1000, max_records=4096
+                        *wanted or [_NOTHING], timeout_ms=1000, max_records=_UNPACKED
                     )
             except TimeoutError:
                 continue

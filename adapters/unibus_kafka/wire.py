@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from unibus.driver import FOLDED, fold_headers, unfold_headers
 
@@ -20,6 +21,11 @@ def _outgoing(name: str) -> str | None:
     if name.startswith("ce_") or name in (DUE, FOLDED):
         return None
     return "ce_" + name[3:] if name.startswith("ce-") else name
+
+
+@lru_cache(maxsize=1024)
+def _incoming(name: str) -> str:
+    return "ce-" + name[3:] if name.startswith("ce_") else name
 
 
 def _carries(name: str, value: str) -> bool:
@@ -45,16 +51,17 @@ def encode_headers(headers: Mapping[str, str]) -> Headers:
     return [(_outgoing(name) or name, value.encode()) for name, value in folded.items()]
 
 
-def decode_headers(pairs: Iterable[tuple[str, bytes | None]], key: bytes | None) -> dict[str, str]:
-    """Headers as text. Of a name that repeats, the last value counts."""
-    headers = {
-        ("ce-" + name[3:] if name[:3] == "ce_" else name): (
-            value.decode("utf-8", "backslashreplace") if value else ""
-        )
-        for name, value in pairs
-        if name != DUE
-    }
-    unfold_headers(headers)
+def decode_headers(pairs: Sequence[tuple[str, Any]], key: bytes | None) -> dict[str, str]:
+    """Headers as text. A value is bytes or None. Of a name that repeats, the last value counts."""
+    headers = {}
+    for name, value in pairs:
+        try:
+            headers[_incoming(name)] = value.decode()
+        except (AttributeError, UnicodeDecodeError):
+            headers[_incoming(name)] = (value or b"").decode("utf-8", "backslashreplace")
+    headers.pop(DUE, None)
+    if FOLDED in headers:
+        unfold_headers(headers)
     if key and "ce-partitionkey" not in headers:
         headers["ce-partitionkey"] = key.decode("utf-8", "backslashreplace")
     return headers

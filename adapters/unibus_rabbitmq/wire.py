@@ -6,12 +6,13 @@ import base64
 import json
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from aiormq import spec
 from aiormq.abc import DeliveredMessage
 
-from unibus.driver import Delivery, Envelope, fold_headers, unfold_headers
+from unibus.driver import FOLDED, Delivery, Envelope, fold_headers, unfold_headers
 
 TRANSIENT, PERSISTENT = 1, 2
 ROUTE = "unibus-route"
@@ -48,8 +49,16 @@ def _carries(name: str, value: str) -> bool:
     return not name.startswith(_AMQP_1_PREFIXES)
 
 
+@lru_cache(maxsize=256)
+def _carries_all(names: tuple[str, ...]) -> bool:
+    """A topic's messages have the same names, so one look-up serves all of a message's headers."""
+    return FOLDED not in names and all(_carries(name, "") for name in names)
+
+
 def encode(envelope: Envelope, mode: int = PERSISTENT) -> spec.Basic.Properties:
-    headers: dict[str, Any] = fold_headers(envelope.headers, _carries)
+    given = envelope.headers
+    plain = _carries_all(tuple(given)) and "".join(given.values()).isascii()
+    headers: dict[str, Any] = given.copy() if plain else fold_headers(given, _carries)
     content_type = headers.get("content-type")
     if content_type and content_type.isascii() and len(content_type) <= _MAX_PROPERTY:
         del headers["content-type"]
