@@ -222,23 +222,28 @@ class Trial:
         """Count what AWS would bill, under load and then idle."""
         from sqs.fault_proxy import FaultProxy
 
-        count = int(work.MESSAGES[self.broker] * max(self.size, 1))
+        count = max(10, int(work.MESSAGES[self.broker] * self.size))
         tally = Tally(count)
         with FaultProxy(self.url) as proxy:
             # Short polls let a few seconds show what an idle group does.
             self.url = f"{proxy.url}&poll_wait=2"
             async with self.opened() as contender:
+                before, deletes = proxy.requests.copy(), -1
+                await contender.publish_all(orders(count))
                 async with contender.consuming(tally, prompt=False):
-                    before = proxy.requests.copy()
-                    await contender.publish_all(orders(count))
                     await tally.complete()
-                    await asyncio.sleep(1)
-                    loaded = proxy.requests.copy()
+                    polls = proxy.requests["ReceiveMessage"]
+                    while proxy.requests["DeleteMessageBatch"] != deletes:
+                        deletes = proxy.requests["DeleteMessageBatch"]
+                        await asyncio.sleep(1)
+                    settled = proxy.requests.copy()
                     await asyncio.sleep(IDLE_SECONDS)
-                    idle = proxy.requests - loaded
+                    idle = proxy.requests - settled
                 tally.verify()
                 await expect_backlog(contender, 0)
-        figures = {"messages": count, "loaded": loaded - before, "idle": idle}
+        # Polls after the last message are those of an idle group.
+        settled["ReceiveMessage"] = polls
+        figures = {"messages": count, "loaded": settled - before, "idle": idle}
         self.record("requests", figures | {"idle_seconds": IDLE_SECONDS})
 
     async def scale(self, case: str) -> None:
@@ -249,9 +254,13 @@ class Trial:
         count = self.count(work.SCALE_MESSAGES[self.broker]) * backlog
         async with self.opened(groups=groups) as contender:
             await _park(contender, work.SCALE_PARKED * parked)
-            await contender.publish_all(orders(count))
-            await expect_backlog(contender, count * groups)
-            figures = await self.drain(contender, count, groups)
+            runs = []
+            # The cases with few messages are over too soon to trust one run.
+            for _ in range(3 if backlog == groups == 1 else 1):
+                await contender.publish_all(orders(count))
+                await expect_backlog(contender, count * groups)
+                runs.append(await self.drain(contender, count, groups))
+        figures = sorted(runs, key=lambda run: run["cpu_us"])[len(runs) // 2]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         unit = 2**20 if sys.platform == "darwin" else 2**10
         self.record(case, figures | {"peak_mb": round(peak / unit, 1)})

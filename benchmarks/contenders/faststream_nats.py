@@ -40,5 +40,21 @@ class Default(FastStream):
         )
 
 
+class _Pushing(Plain):
+    def consumer_options(self) -> dict[str, object]:
+        return {
+            "deliver_subject": f"_INBOX.{self.name}",
+            "deliver_group": self.name,
+            "max_ack_pending": IN_FLIGHT,
+        }
+
+
 class Tuned(Default):
+    """A push consumer spares the task that FastStream starts for each pulled message."""
+
+    plain = _Pushing
     tuned = True
+
+    def subscriber(self, prompt: bool) -> Any:
+        stream = JStream(self.name, declare=False)
+        return self.broker.subscriber(self.name, queue=self.name, stream=stream)

@@ -16,11 +16,16 @@ def nats_headers() -> dict[str, str]:
 
 
 class Plain(Contender):
+    def consumer_options(self) -> dict[str, object]:
+        return {}
+
     async def open(self) -> None:
         self._client = await nats.connect(self.url)
         self._js = self._client.jetstream()
         await self._js.add_stream(name=self.name, subjects=[self.name], storage="file")
-        await self._js.add_consumer(self.name, durable_name=self.name, ack_policy="explicit")
+        await self._js.add_consumer(
+            self.name, durable_name=self.name, ack_policy="explicit", **self.consumer_options()
+        )
 
     async def close(self) -> None:
         await self._js.delete_stream(self.name)

@@ -13,7 +13,14 @@ class Unibus(Contender):
         self, url: str, tracer_provider: Any = None, *, ordered: bool = False, groups: int = 1
     ) -> None:
         super().__init__(url, tracer_provider)
-        self.bus = Bus(url, namespace=self.name, source="unibus", tracer_provider=tracer_provider)
+        self.bus = Bus(
+            url,
+            namespace=self.name,
+            source="unibus",
+            # The SQS emulator can take longer than the default over a full window.
+            publish_timeout=60,
+            tracer_provider=tracer_provider,
+        )
         key = "customer" if ordered else None
         self.topic = Topic("orders", Order, key=key, ordered=ordered, partitions=PARTITIONS)
         self.groups = [f"group{number}" for number in range(groups)]
