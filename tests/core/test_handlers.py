@@ -16,6 +16,8 @@ from unibus import (
     Batch,
     Bus,
     ConfigError,
+    Dedup,
+    Disconnected,
     InvalidMessage,
     Message,
     Middleware,
@@ -24,6 +26,7 @@ from unibus import (
     Retry,
     Topic,
 )
+from unibus.dedup.memory import MemoryStore
 from waiting import until
 
 QUICK = Retry(attempts=2, delay=0.01)
@@ -262,6 +265,19 @@ async def test_stopping_runs_a_batch_that_was_still_gathering(bus):
         await bus.publish_many("t", [1, 2])
         await until(lambda: bus._open().workers[0].consumer.running == 2)
     assert got == [1, 2]
+
+
+async def test_work_is_recorded_as_done_even_if_its_delivery_is_lost_just_after(bus, monkeypatch):
+    runs, complete = [], MemoryStore.complete
+
+    async def lose_the_delivery_first(self, entry, window):
+        monkeypatch.setattr(MemoryStore, "complete", complete)
+        bus._open().workers[0]._session.fail(Disconnected("cut"))
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(MemoryStore, "complete", lose_the_delivery_first)
+    assert await deliver(bus, "t", runs.append, 1, dedup=Dedup(bus.url)) == []
+    assert runs == [1]
 
 
 async def test_memory_is_flat_however_many_messages_pass(bus):

@@ -12,7 +12,18 @@ from typing import Annotated
 
 import typer
 
-from unibus import AccessDenied, Bus, Message, NotFound, Reject, Retry, Topic, UnibusError, wire
+from unibus import (
+    AccessDenied,
+    Bus,
+    Disconnected,
+    Message,
+    NotFound,
+    Reject,
+    Retry,
+    Topic,
+    UnibusError,
+    wire,
+)
 from unibus.cli.application import Application, load
 from unibus.cli.options import FromApp, Json, Namespace, Url
 from unibus.cli.output import CommandError, emit, say
@@ -97,6 +108,9 @@ async def _examine(bus: Bus, application: Application | None, report: _Report) -
             await stack.enter_async_context(bus)
             link = bus._opener.current().link
             await link.call(link.transport.check)
+            # Of several brokers, one that answers is enough for the check above.
+            if reasons := (await bus.health()).reasons:
+                raise Disconnected(" ".join(reasons.values()))
             return "the broker answers"
 
         if not await report.check("connection", connect):

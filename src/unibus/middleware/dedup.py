@@ -43,7 +43,7 @@ class Deduplicator:
             # The length keeps ("a\0", "b") apart from ("a", "\0b").
             entry = digest(*self._scope, str(len(source)), source, job.id, length=64)
             token = wire.new_id()
-            store = self._store
+            store, handled = self._store, False
             try:
                 claim = await self._persist(lambda: store.claim(entry, token, self._lease))
                 if claim is Claim.COMPLETED:
@@ -56,13 +56,18 @@ class Deduplicator:
                 self._claims[job] = entry, token
                 try:
                     await inner(job)
+                    handled = True
                 finally:
                     del self._claims[job]
                 await self._persist(lambda: store.complete(entry, self._window))
             except BaseException:
                 # If this fails, the claim runs out by itself.
                 with contextlib.suppress(UnibusError):
-                    await self._try(lambda: store.release(entry, token), 1.0)
+                    if handled:
+                        # The delivery was lost after the work was done. A twin must not repeat it.
+                        await self._try(lambda: store.complete(entry, self._window), _CALL_TIMEOUT)
+                    else:
+                        await self._try(lambda: store.release(entry, token), 1.0)
                 raise
             return None
 
