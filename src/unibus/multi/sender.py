@@ -179,6 +179,9 @@ class Sender:
             member.forget(topic)
         elif not isinstance(first, PublishRefused | PublishUnknown):
             member.failed_to_send(first)
+        elif self._policy == "mirror":
+            # The publisher will not hear of it if another member has stored the message.
+            member.sending.report(first)
         return results
 
 
