@@ -69,6 +69,9 @@ class RabbitMQ(Broker):
                 key = f"cluster_formation.classic_config.nodes.{peer.index + 1}"
                 settings[key] = _node_name(peer)
         write_settings(node.dir / "rabbitmq.conf", {**settings, **parse_settings(extra)})
+        # By default, a retry that a restart catches between two queues waits for three minutes.
+        setting = "{dead_letter_worker_publisher_confirm_timeout, 5000}"
+        (node.dir / "advanced.config").write_text(f"[{{rabbit, [{setting}]}}].\n")
         # The caller's config function may have written its own list.
         if not (plugins := node.dir / "enabled_plugins").exists():
             plugins.write_text("[].\n")

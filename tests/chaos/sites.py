@@ -10,13 +10,6 @@ BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs")
 REAL_BROKERS = ("rabbitmq", "kafka", "nats")
 
 
-def _prompt_retries(node):
-    """A retry that a restart catches between two queues would wait for 3 minutes."""
-    setting = "{dead_letter_worker_publisher_confirm_timeout, 5000}"
-    (node.dir / "advanced.config").write_text(f"[{{rabbit, [{setting}]}}].\n")
-    return ""
-
-
 class Site(contextlib.ExitStack):
     """`url` leads through `proxies`, one for each node, and on SQS through `aws` as well."""
 
@@ -42,10 +35,7 @@ class Site(contextlib.ExitStack):
         # These two tell their clients where to connect.
         redirects = self.backend in ("kafka", "nats")
         advertise = (lambda node: self._proxy(node.port)) if redirects else None
-        config = _prompt_retries if self.backend == "rabbitmq" else None
-        self.broker = self.enter_context(
-            start(self.backend, nodes=self.nodes, config=config, advertise=advertise)
-        )
+        self.broker = self.enter_context(start(self.backend, nodes=self.nodes, advertise=advertise))
         url, ports = self.broker.url, [node.port for node in self.broker.nodes]
         if self.backend == "sqs":
             os.environ.update(localbrokers.AWS_ENV)
