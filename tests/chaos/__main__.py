@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import localbrokers
 from chaos import report
 from chaos.faults import FAULTS
 from chaos.sabotage import DEFECTS
@@ -68,6 +69,8 @@ def run(backend, options):
 
 
 def main():
+    # Before any process is forked, so that none can look for real AWS credentials.
+    os.environ.update(localbrokers.AWS_ENV)
     options = parse(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A setting from the shell would change what is measured.
