@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import nats
+
 from benchmarks.contenders.base import Contender, Handler, in_background
 from benchmarks.work import IN_FLIGHT, Order, headers
 

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import uuid
 
+import nats
 import pytest
 
-import nats
 from unibus.driver import Config, Envelope, Url
 from unibus_nats.settings import NatsOptions
 from unibus_nats.transport import NatsTransport
