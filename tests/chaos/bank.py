@@ -86,7 +86,7 @@ class Bank:
     def __init__(self, site, engine, fleet, folder, options):
         self.site, self.engine, self.fleet, self.options = site, engine, fleet, options
         self.random, self.reader = random.Random(options.seed), Reader(folder)
-        self.ready, self.leader, self.shares = set(), None, {}
+        self.ready, self.owners, self.shares = set(), {}, {}
         self.duplicates, self.faults = 0, Counter()
 
     def sql(self, statement):
@@ -97,6 +97,12 @@ class Bank:
     def postings(self):
         return self.sql("SELECT sum(debits + credits) FROM accounts")[0][0]
 
+    @property
+    def leader(self):
+        """By the database: a relay that wakes from a freeze may announce a lease it has lost."""
+        leases = self.sql("SELECT owner FROM unibus_outbox_relays")
+        return self.owners.get(leases[0].owner) if leases else None
+
     def wait(self, condition, what):
         mark, since = None, time.monotonic()
         while True:
@@ -105,7 +111,7 @@ class Bank:
                 if event["e"] == "ready":
                     self.ready.add(event["by"])
                 elif event["e"] == "leading":
-                    self.leader = event["by"]
+                    self.owners[event["owner"]] = event["by"]
             if surprises := self.fleet.surprises():
                 raise Stuck("; ".join(surprises))
             if result := condition():

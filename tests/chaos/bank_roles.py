@@ -105,8 +105,8 @@ def relay(seat):
     settings = seat.settings
 
     def note(record):
-        if "now sends" in record.getMessage():
-            seat.history.write("leading")
+        if hasattr(record, "owner"):
+            seat.history.write("leading", owner=record.owner)
         return True
 
     logging.getLogger("unibus").addFilter(note)

@@ -149,7 +149,7 @@ class Relay:
             taken = await self._store.take_lease(self._owner, lease)
             self._database_trouble.clear()
             if taken and not self._leading:
-                log.info("This relay now sends the outbox's rows.")
+                log.info("This relay now sends the outbox's rows.", extra={"owner": self._owner})
                 self._wake_all()
             self._leading_until = asked_at + lease if taken else 0.0
         await asyncio.sleep(lease / _RENEWALS_PER_LEASE)
