@@ -7,9 +7,8 @@ from contextlib import closing
 from typing import Any
 
 import boto3
-from aiokafka.admin import AIOKafkaAdminClient
-
 import nats
+from aiokafka.admin import AIOKafkaAdminClient
 
 from . import podman
 
