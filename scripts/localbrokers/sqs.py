@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import closing
 from http.client import HTTPConnection
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,8 +25,11 @@ _SERVER = PROJECT / "src/unibus/testing/containers/moto_server.py"
 
 
 def _python_with_moto() -> Path | None:
+    # The corrections fit only the version that the project pins.
     if find_spec("moto") and find_spec("flask"):
-        return Path(sys.executable)
+        pin = f'"moto[server]=={version("moto")}"'
+        if pin in (PROJECT / "pyproject.toml").read_text():
+            return Path(sys.executable)
     venv = PROJECT / ".venv"
     return venv / "bin/python" if (venv / "bin/moto_server").exists() else None
 
@@ -39,7 +43,7 @@ class Moto(Broker):
 
     @classmethod
     def install(cls) -> Path:
-        advice = "sqs: run `make setup`, or pip install 'moto[server]'"
+        advice = "sqs: run `make setup`, which installs moto"
         with locked(cache_dir() / "setup.lock"):
             if _python_with_moto() is None:
                 print("running `make setup` to install moto", file=sys.stderr)
