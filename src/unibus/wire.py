@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 
 from unibus.codec import JSON
 from unibus.driver.headers import from_json, to_json
+from unibus.driver.naming import digest
 from unibus.errors import InvalidMessage
 
 SPEC_VERSION = "ce-specversion"
@@ -82,6 +83,12 @@ def parse_time(text: str | None) -> datetime | None:
     except ValueError:
         return None
     return when if when.tzinfo else when.replace(tzinfo=UTC)
+
+
+def identity(namespace: str, topic: str, group: str, source: str, id: str) -> str:
+    """The name under which dedup stores and the inbox record that a group handled a message."""
+    # The length keeps ("a\0", "b") apart from ("a", "\0b").
+    return digest(namespace, topic, group, str(len(source)), source, id, length=64)
 
 
 def checked_text(value: object, what: str) -> str:

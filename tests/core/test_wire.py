@@ -20,6 +20,7 @@ from unibus.driver import (
 )
 from unibus.routing import filter_for
 from unibus.topic import reply_topic
+from unibus.wire import identity
 from unibus_memory.transport import MemoryTransport
 from waiting import until
 
@@ -82,6 +83,9 @@ async def test_a_message_its_retry_its_dead_letter_and_its_redrive(bus, monkeypa
 
 def test_hashes_and_derived_names():
     assert digest("a", "b") == "59b271ae1bbcb1d3"
+    assert identity("n", "t", "g", "/s", "1") == (
+        "f177fbefcf405f299b4af649c59ebeb18c2a9e3345b6879ced16f5cdd85578e9"
+    )
     assert reply_topic("prices").name == f"prices.replies-{digest('prices')}"
 
 

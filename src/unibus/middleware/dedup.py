@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from unibus import wire
 from unibus.dedup.store import Claim, Store
-from unibus.driver import Clock, GroupSpec, digest
+from unibus.driver import Clock, GroupSpec
 from unibus.errors import AccessDenied, ConfigError, UnibusError
 from unibus.middleware.outcome import Outcome, Park, Step
 from unibus.runtime.job import Job
@@ -39,9 +39,7 @@ class Deduplicator:
 
     def wrap(self, inner: Step) -> Step:
         async def step(job: Job) -> Outcome:
-            source = job.headers.get(wire.SOURCE, "")
-            # The length keeps ("a\0", "b") apart from ("a", "\0b").
-            entry = digest(*self._scope, str(len(source)), source, job.id, length=64)
+            entry = wire.identity(*self._scope, job.headers.get(wire.SOURCE, ""), job.id)
             token = wire.new_id()
             store, handled = self._store, False
             try:

@@ -22,7 +22,6 @@ from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
 from unibus.batch import Batch
 from unibus.bus import Bus
-from unibus.driver import digest
 from unibus.errors import ConfigError
 from unibus.message import Message
 from unibus.outbox.database import AnyEngine, Database, begin_writing
@@ -31,6 +30,7 @@ from unibus.runtime.trouble import Trouble, log
 from unibus.subscription import Handler
 from unibus.telemetry import Telemetry
 from unibus.values import Duration, seconds
+from unibus.wire import identity
 
 R = TypeVar("R")
 
@@ -149,10 +149,8 @@ class Inbox:
             raise ConfigError("The inbox needs a group: a temporary subscription has no name.")
         if getattr(connection.connection.dbapi_connection, "autocommit", None) is True:
             raise ConfigError("The inbox needs transactions, and its engine is set to AUTOCOMMIT.")
-        bus, source = self.bus, message.source
-        # The length keeps ("a\0", "b") apart from ("a", "\0b").
-        scope = bus.namespace, message.topic, message.group
-        entry = digest(*scope, str(len(source)), source, message.id, length=64)
+        bus = self.bus
+        entry = identity(bus.namespace, message.topic, message.group, message.source, message.id)
         try:
             connection.begin()
             if not self._database.is_postgres:
