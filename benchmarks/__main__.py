@@ -1,6 +1,7 @@
 """Run the benchmark: `make bench ARGS="--help"`."""
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -18,6 +19,7 @@ import localbrokers
 from benchmarks import report
 from benchmarks.contenders import LABELS
 from benchmarks.targets import Results, judge
+from benchmarks.turns import run_heat
 from benchmarks.work import BROKERS, SCALED
 
 ROOT = Path(__file__).parent.parent
@@ -35,7 +37,9 @@ CASES = {
 ALONE = ("core", "requests", "scale", "import")
 LIBRARIES = ("faststream", "kombu", "aio-pika", "aiormq", "nats-py", "aiokafka", "pydantic")
 HEAVY = ("aio_pika", "aiormq", "aiokafka", "nats", "boto3", "botocore", "typer", "click", "rich")
-TRIAL_TIMEOUT = 120
+
+Entry = tuple[str, str, list[str]]
+"""A trial: its backend, its contender and its cases."""
 
 
 def arguments() -> argparse.Namespace:
@@ -47,7 +51,7 @@ def arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5)
     add("--size", type=float, default=1.0, help="a factor on the number of messages")
     add("--loop", choices=["uvloop", "asyncio"], default="uvloop", help="for every contender")
-    add("--budget", type=float, default=570, help="seconds; what would not fit is left out")
+    add("--budget", type=float, default=1500, help="seconds; what would not fit is left out")
     add("--profile", action="store_true", help="profile unibus once, and time nothing")
     add("--json", type=Path, default=ROOT / "build" / "bench.json", help="where results go")
     add("--docs", action="store_true", help="also rewrite docs/performance.md and its chart")
@@ -93,62 +97,62 @@ class Run:
         with ThreadPoolExecutor() as pool:
             self.urls |= zip(names, pool.map(start, names), strict=True)
 
-    def trial(
-        self, broker: str, contender: str, cases: list[str], *, profile: bool = False
+    def heat(
+        self, entries: list[Entry], number: int = 0, *, profile: bool = False
     ) -> list[dict[str, Any]]:
-        self._trials += 1
-        output, began = self.folder / f"{self._trials}.json", time.monotonic()
-        url = self.urls.get(broker) or f"sqlite:///{self.folder}/{self._trials}.db"
-        order = {"contender": contender, "broker": broker, "url": url, "cases": cases}
-        order |= {"size": self.options.size, "loop": self.options.loop, "profile": profile}
-        label = f"{broker}, {contender}: {' '.join(cases)}"
+        """Run trials in turns, and return their rows."""
+        began, commands, outputs = time.monotonic(), [], []
         inherited = {n: v for n, v in os.environ.items() if not n.startswith(("UNIBUS_", "OTEL_"))}
-        try:
-            subprocess.run(
-                [
-                    sys.executable,
-                    "-m",
-                    "benchmarks.trial",
-                    json.dumps(order | {"output": str(output)}),
-                ],
-                cwd=ROOT,
-                env=inherited | localbrokers.AWS_ENV,
-                # FastStream logs two lines for each message.
-                stdout=subprocess.DEVNULL,
-                timeout=TRIAL_TIMEOUT,
-                check=True,
-            )
-        except subprocess.SubprocessError:
-            self.problem(f"A trial failed ({label}).")
-            return []
-        print(f"{time.monotonic() - began:5.1f} s  {label}", file=sys.stderr)
-        return json.loads(output.read_text())
+        for broker, contender, cases in entries:
+            self._trials += 1
+            outputs.append(self.folder / f"{self._trials}.json")
+            url = self.urls.get(broker) or f"sqlite:///{self.folder}/{self._trials}.db"
+            order = {"contender": contender, "broker": broker, "url": url, "cases": cases}
+            order |= {"size": self.options.size, "loop": self.options.loop, "profile": profile}
+            order |= {"round": number, "output": str(outputs[-1])}
+            command = [sys.executable, "-m", "benchmarks.trial", json.dumps(order)]
+            commands.append((command, inherited | localbrokers.AWS_ENV))
+        rows = []
+        for entry, output, passed in zip(entries, outputs, run_heat(commands, ROOT), strict=True):
+            if passed:
+                rows += json.loads(output.read_text())
+            else:
+                self.problem(f"A trial failed ({entry[0]}, {entry[1]}: {' '.join(entry[2])}).")
+        backends = " and ".join(dict.fromkeys(broker for broker, _, _ in entries))
+        print(f"{time.monotonic() - began:5.1f} s  {backends}", file=sys.stderr)
+        return rows
 
     def problem(self, text: str) -> None:
         self.data["problems"].append(text)
         print(text, file=sys.stderr)
 
-    def round(self, number: int) -> list[tuple[str, str, list[str]]]:
-        """A round's trials. Each round begins with another contender."""
-        options, trials = self.options, []
-        for broker in (name for name in BROKERS if name in options.backends):
-            names = [name for name in options.contenders if name != "kombu" or broker == "rabbitmq"]
-            for index in range(len(names)):
-                name = names[(index + number) % len(names)]
-                if cases := [c for c in CASES if c in options.only and name in CASES[c]]:
-                    trials.append((broker, name, cases))
-        if "memory" in options.backends and "core" in options.only:
-            trials.append(("memory", "unibus", ["core"]))
-        return trials
+    def round(self, number: int) -> list[list[Entry]]:
+        """A round's heats, one for each broker. Each round begins with another contender."""
+        options, heats = self.options, []
+        for broker in BROKERS:
+            heat = [
+                (broker, name, cases)
+                for name in options.contenders * (broker in options.backends)
+                if name != "kombu" or broker == "rabbitmq"
+                if (cases := [c for c in CASES if c in options.only and name in CASES[c]])
+            ]
+            # The core's target is a share of what FastStream spends on NATS.
+            if broker == "nats" and "memory" in options.backends and "core" in options.only:
+                heat.append(("memory", "unibus", ["core"]))
+            if heat:
+                first = number % len(heat)
+                heats.append(heat[first:] + heat[:first])
+        return heats
 
-    def once(self) -> list[tuple[str, str, list[str]]]:
-        options, trials = self.options, []
+    def once(self) -> list[list[Entry]]:
+        options, heats = self.options, []
         if "sqs" in options.backends and "requests" in options.only:
-            trials.append(("sqs", "unibus", ["requests"]))
+            heats.append([("sqs", "unibus", ["requests"])])
         for broker in SCALED if "scale" in options.only else ():
-            for what in ("base", "backlog", "groups", "parked") * (broker in options.backends):
-                trials.append((broker, "unibus", [f"scale {what}"]))
-        return trials
+            if broker in options.backends:
+                kinds = ("backlog", "parked", "base", "groups")
+                heats.append([(broker, "unibus", [f"scale {what}"]) for what in kinds])
+        return heats
 
     def measure(self) -> None:
         rows = self.data["rows"]
@@ -156,18 +160,18 @@ class Run:
             rows.append(_imports())
         if self.options.rounds > 1:
             # Discarded: a broker that has just started is slow, the JVM above all.
-            for broker in {broker for broker, _, _ in self.round(0)} & set(BROKERS):
-                self.trial(broker, "plain", ["publish", "serial"])
-        for trial in self.once():
-            rows += self.trial(*trial)
+            for broker in self.urls.keys() & BROKERS:
+                self.heat([(broker, "plain", ["publish", "latency", "serial"])])
+        for heat in self.once():
+            rows += self.heat(heat)
         duration = 0.0
         for number in range(self.options.rounds):
             if number and duration > self.left:
                 self.problem(f"Only {number} rounds fitted into {self.options.budget:g} s.")
                 break
             began = time.monotonic()
-            for trial in self.round(number):
-                rows += self.trial(*trial)
+            for heat in self.round(number):
+                rows += self.heat(heat, number)
             duration = time.monotonic() - began
             self.data["setting"]["rounds"] = number + 1
             self.save()
@@ -183,13 +187,13 @@ class Run:
             if self.left < -20:
                 self.problem("There was no time left to profile every missed target.")
                 break
-            rows = self.trial(broker, "unibus", sorted(cases), profile=True)
+            rows = self.heat([(broker, "unibus", sorted(cases))], profile=True)
             self.data["profiles"] += [r for r in rows if (broker, r["case"]) in missed]
 
     def profile(self) -> None:
-        for broker, contender, cases in (*self.round(0), *self.once()):
-            if contender == "unibus" or "unibus" not in self.options.contenders:
-                rows = self.trial(broker, contender, cases, profile=True)
+        for entry in itertools.chain(*self.round(0), *self.once()):
+            if entry[1] == "unibus" or "unibus" not in self.options.contenders:
+                rows = self.heat([entry], profile=True)
                 self.data["profiles"] += [row for row in rows if "profile" in row]
 
     def save(self) -> None:

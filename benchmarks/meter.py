@@ -11,11 +11,12 @@ _TOP = 12
 
 
 class Meter:
-    """The CPU of the whole process, threads and kernel time included, inside a `with` block."""
+    """The CPU of the whole process, threads and kernel time included, inside `with` blocks."""
 
     def __init__(self, profile: bool) -> None:
         # Without `builtins`, the time of a C function counts for the code that called it.
         self._profiler = cProfile.Profile(builtins=False) if profile else None
+        self.cpu = self.wall = 0.0
 
     def __enter__(self) -> "Meter":
         if self._profiler:
@@ -24,8 +25,8 @@ class Meter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.cpu = time.process_time() - self._began[0]
-        self.wall = time.perf_counter() - self._began[1]
+        self.cpu += time.process_time() - self._began[0]
+        self.wall += time.perf_counter() - self._began[1]
         if self._profiler:
             self._profiler.disable()
 

@@ -170,14 +170,13 @@ def _growth(results: Results) -> str:
     rows = []
     for broker in SCALED:
         cells = [
-            "".join(
-                f"{row['cpu_us']:.0f} µs, {row['peak_mb']:.0f} MB"
-                for row in results.select(broker, "unibus", f"scale {what}")
-            )
+            f"{results.median(*series):.0f} µs, {results.median(*series, 'peak_mb'):.0f} MB"
+            if results.select(*(series := (broker, "unibus", f"scale {what}")))
+            else ""
             for what in ("base", "backlog", "groups", "parked")
         ]
         if any(cells):
-            backlog = _spread(results.values(broker, "unibus", "scale base", "messages"))
+            backlog = _spread(results.values(broker, "unibus", "scale base", "messages")[:1])
             rows.append((NAMES[broker], backlog, *cells))
     head = ("Base", "Ten times the backlog", "Ten times the groups", "Ten times the parked")
     return _table(("Backend", "Base backlog", *head), rows)

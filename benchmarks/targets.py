@@ -20,6 +20,9 @@ CPU_RATIOS = {
 SAME = 1.25
 """The largest ratio that counts as no growth, since repeated runs differ by about this much."""
 
+Series = tuple[str, str, str]
+"""A backend, a contender and a case."""
+
 
 class Results:
     def __init__(self, rows: list[dict[str, Any]]) -> None:
@@ -35,6 +38,16 @@ class Results:
     def median(self, broker: str, contender: str, case: str, field: str = "cpu_us") -> float:
         """NaN for what was not run, so that whatever is computed from it is NaN too."""
         return statistics.median(self.values(broker, contender, case, field) or [float("nan")])
+
+    def ratio(self, above: Series, below: Series, field: str = "cpu_us") -> float:
+        """The median ratio of figures that were measured in adjacent turns."""
+        divisors = {(row["round"], row["lap"]): row[field] for row in self.select(*below)}
+        ratios = [
+            row[field] / divisors[lap]
+            for row in self.select(*above)
+            if (lap := (row["round"], row["lap"])) in divisors
+        ]
+        return statistics.median(ratios or [float("nan")])
 
 
 @dataclass
@@ -62,16 +75,15 @@ def judge(results: Results) -> list[Target]:
 
 
 def _cpu(results: Results) -> Iterator[Target]:
-    cpu = results.median
     for broker, cases in CPU_RATIOS.items():
         for case, limits in cases.items():
             for other, limit in zip(("tuned", "plain"), limits, strict=True):
-                ratio = cpu(broker, other, case) / cpu(broker, "unibus", case)
+                ratio = results.ratio((broker, other, case), (broker, "unibus", case))
                 what = f"{NAMES[broker]} {case}, CPU: {LABELS[other]} / unibus"
                 yield Target(what, ratio, limit, True, ((broker, case),))
     yield Target(
         "Core on memory://, CPU: unibus / tuned FastStream consuming from NATS",
-        cpu("memory", "unibus", "core") / cpu("nats", "tuned", "consume"),
+        results.ratio(("memory", "unibus", "core"), ("nats", "tuned", "consume")),
         0.25,
         cases=(("memory", "core"),),
     )
@@ -80,9 +92,9 @@ def _cpu(results: Results) -> Iterator[Target]:
 def _waiting(results: Results) -> Iterator[Target]:
     for broker in BROKERS:
         for case, what in (("serial", "one awaited publish"), ("latency low", "low-rate latency")):
-            ours, plain = (results.median(broker, c, case, "p50_ms") for c in ("unibus", "plain"))
+            ratio = results.ratio((broker, "unibus", case), (broker, "plain", case), "p50_ms")
             what = f"{NAMES[broker]} {what}, p50: unibus / plain client"
-            yield Target(what, ours / plain, 1.1, cases=((broker, case),))
+            yield Target(what, ratio, 1.1, cases=((broker, case),))
 
 
 def added_by_tracing(results: Results, broker: str, contender: str) -> float:
@@ -110,11 +122,10 @@ def _growth(results: Results) -> Iterator[Target]:
             ("groups", "cpu_us", "the groups, CPU per message"),
             ("parked", "cpu_us", "the parked messages, CPU per message"),
         ):
-            grown, base = (
-                results.median(broker, "unibus", f"scale {case}", field) for case in (what, "base")
-            )
+            grown, base = ((broker, "unibus", f"scale {case}") for case in (what, "base"))
+            ratio = results.ratio(grown, base, field)
             label = f"{NAMES[broker]} with ten times {label}: after / before"
-            yield Target(label, grown / base, SAME, cases=((broker, f"scale {what}"),))
+            yield Target(label, ratio, SAME, cases=((broker, f"scale {what}"),))
 
 
 def _counts(results: Results) -> Iterator[Target]:

@@ -16,54 +16,16 @@ from typing import Any
 from benchmarks import contenders, work
 from benchmarks.contenders.base import Contender
 from benchmarks.meter import Meter
+from benchmarks.tally import PATIENCE, Tally, expect_backlog
+from benchmarks.turns import Turns
 from benchmarks.work import IN_FLIGHT, Order, orders
 
-PATIENCE = 60.0
 LAST_ACKS = 0.02
 """How long CPU is still counted after the last handler, for acknowledgements on their way."""
 IDLE_SECONDS = 5.0
 
-
-class Miscount(Exception):
-    """The broker or the handler has other messages than were sent."""
-
-
-class Tally:
-    """The handler: it notes which messages came, and when."""
-
-    def __init__(self, expected: int) -> None:
-        self.numbers: list[int] = []
-        self.times: list[float] = []
-        self._expected = expected
-        self._loop = asyncio.get_running_loop()
-        self._complete = asyncio.Event()
-
-    def __call__(self, order: Order) -> None:
-        self.numbers.append(order.number)
-        self.times.append(time.perf_counter())
-        if len(self.numbers) == self._expected:
-            self._loop.call_soon_threadsafe(self._complete.set)
-
-    async def complete(self) -> None:
-        try:
-            await asyncio.wait_for(self._complete.wait(), PATIENCE)
-        except TimeoutError:
-            raise Miscount(f"{len(self.numbers)} of {self._expected} were handled") from None
-
-    def verify(self, times_each: int = 1) -> None:
-        counts = [0] * (self._expected // times_each)
-        for number in self.numbers:
-            counts[number] += 1
-        if wrong := sum(count != times_each for count in counts):
-            raise Miscount(f"{wrong} messages were not handled exactly once in each group")
-
-
-async def expect_backlog(contender: Contender, expected: int) -> None:
-    deadline = time.monotonic() + 15
-    while (found := await contender.backlog()) != expected:
-        if time.monotonic() > deadline:
-            raise Miscount(f"the broker counts {found} messages, not {expected}")
-        await asyncio.sleep(0.02)
+OPENING, SMALL, LARGE, LATENCY, SERIAL, ORDERED, TRACED, CLOSING = range(8)
+"""The programme, for taking turns."""
 
 
 @dataclass
@@ -75,17 +37,22 @@ class Trial:
     size: float
     loop: str
     profile: bool
+    round: int
     output: str
+    turns: Turns
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def count(self, messages: float) -> int:
         """A whole number of windows, so that no fetch waits for a last batch to fill."""
         return max(1, round(messages * self.size / IN_FLIGHT)) * IN_FLIGHT
 
-    def record(self, case: str, figures: dict[str, Any]) -> None:
-        self.rows.append(
-            {"broker": self.broker, "contender": self.contender, "case": case, **figures}
-        )
+    def record(self, case: str, figures: dict[str, Any], lap: int = 0) -> None:
+        """Rows of the same round and lap were measured in adjacent turns."""
+        row = {"broker": self.broker, "contender": self.contender, "case": case}
+        self.rows.append({**row, "round": self.round, "lap": lap, **figures})
+
+    def laps(self, count: int) -> range:
+        return range(1 if self.profile else count)
 
     def wants(self, *cases: str) -> bool:
         return any(case in self.cases for case in cases)
@@ -95,11 +62,15 @@ class Trial:
         return Meter(self.profile)
 
     @contextlib.asynccontextmanager
-    async def opened(self, **options: Any) -> AsyncIterator[Any]:
-        contender = contenders.load(self.contender, self.broker)(self.url, **options)
+    async def opened(self, stage: int, until: int, **options: Any) -> AsyncIterator[Any]:
+        """A contender for some stages of the programme."""
+        kind = contenders.load(self.contender, self.broker)
+        await self.turns.take(stage)
+        contender = kind(self.url, **options)
         await contender.open()
         try:
             yield contender
+            await self.turns.take(until)
         finally:
             await contender.close()
 
@@ -112,44 +83,56 @@ class Trial:
             await self.scale(self.cases[0])
         else:
             await self.compare()
+        await self.turns.take(CLOSING)
 
     async def compare(self) -> None:
-        messages = work.MESSAGES[self.broker]
+        messages, laps = work.MESSAGES[self.broker], work.LAPS
         if self.contender == "faststream":
             # On Kafka it waits for a commit after each message.
             messages //= 16 if self.broker == "kafka" else 2
+        if self.contender in ("faststream", "kombu"):
+            laps = 1  # No target depends on them.
         if self.wants("publish", "consume", "large", "serial", "latency"):
-            async with self.opened() as contender:
-                if self.wants("publish", "consume"):
-                    await self.throughput(contender, "", self.count(messages))
+            async with self.opened(OPENING, ORDERED) as contender:
+                for lap in self.laps(laps) if self.wants("publish", "consume") else ():
+                    await self.throughput(contender, "", (SMALL, lap), self.count(messages))
                 if self.wants("large"):
-                    await self.throughput(contender, "large ", self.count(768), work.LARGE)
+                    count = self.count(768)
+                    await self.throughput(contender, "large ", (LARGE, 0), count, work.LARGE)
                 if self.wants("latency"):
                     await self.latency(contender)
                 if self.wants("serial"):
                     await self.serial(contender)
         if self.wants("ordered"):
-            async with self.opened(ordered=True) as contender:
-                share = 2 if self.broker == "kafka" else 6
-                await self.throughput(contender, "ordered ", self.count(messages / share))
+            async with self.opened(ORDERED, TRACED, ordered=True) as contender:
+                count = self.count(messages / (2 if self.broker == "kafka" else 6))
+                await self.throughput(contender, "ordered ", (ORDERED, 0), count)
         if self.wants("traced"):
-            async with self.opened(tracer_provider=_tracer_provider()) as contender:
-                await self.throughput(contender, "traced ", self.count(messages / 4))
+            provider = _tracer_provider()
+            async with self.opened(TRACED, CLOSING, tracer_provider=provider) as contender:
+                await self.throughput(contender, "traced ", (TRACED, 0), self.count(messages / 4))
 
     async def throughput(
-        self, contender: Contender, prefix: str, count: int, size: int = work.SMALL
+        self,
+        contender: Contender,
+        prefix: str,
+        place: tuple[int, int],
+        count: int,
+        size: int = work.SMALL,
     ) -> None:
-        """Publish a backlog, and then consume it."""
+        """Publish a backlog in one turn, and consume it in the next."""
+        await self.turns.take(*place, 0)
         batch = list(orders(IN_FLIGHT + count, size))
         # The first window opens channels and finds leaders.
         await contender.publish_all(batch[:IN_FLIGHT])
         with self.meter() as meter:
             await contender.publish_all(batch[IN_FLIGHT:])
         if self.contender != "kombu":
-            self.record(f"{prefix}publish", meter.figures(count))
+            self.record(f"{prefix}publish", meter.figures(count), place[1])
         del batch
         await expect_backlog(contender, IN_FLIGHT + count)
-        self.record(f"{prefix}consume", await self.drain(contender, IN_FLIGHT + count))
+        await self.turns.take(*place, 1)
+        self.record(f"{prefix}consume", await self.drain(contender, IN_FLIGHT + count), place[1])
 
     async def drain(self, contender: Contender, count: int, groups: int = 1) -> dict[str, Any]:
         tally = Tally(count * groups)
@@ -164,59 +147,59 @@ class Trial:
         return meter.figures(count * groups, tally.times[-1] - tally.times[0])
 
     async def serial(self, contender: Contender) -> None:
-        """One awaited publish at a time. Leaves its messages behind."""
-        batch, durations = list(orders(IN_FLIGHT)), []
-        await contender.publish(batch[0])
-        with self.meter() as meter:
-            for order in batch:
-                began = time.perf_counter()
-                await contender.publish(order)
-                durations.append(time.perf_counter() - began)
-        await expect_backlog(contender, len(batch) + 1)
-        self.record("serial", meter.figures(len(batch)) | _percentiles(durations))
+        """One awaited publish at a time, in many short turns. Leaves its messages behind."""
+        batch, durations, meter = list(orders(work.SERIAL_TURN)), [], self.meter()
+        for lap in range(work.SERIAL_TURNS):
+            await self.turns.take(SERIAL, lap)
+            await contender.publish(batch[0])
+            with meter:
+                for order in batch:
+                    began = time.perf_counter()
+                    await contender.publish(order)
+                    durations.append(time.perf_counter() - began)
+        await self.turns.take(SERIAL, work.SERIAL_TURNS)
+        await expect_backlog(contender, len(durations) + work.SERIAL_TURNS)
+        self.record("serial", meter.figures(len(durations)) | _percentiles(durations))
 
     async def latency(self, contender: Contender) -> None:
         """From the call of publish to the start of the handler, at steady rates."""
-        counts = {name: int(rate * 0.6) for name, rate in work.RATES.items()}
+        counts = {name: int(rate * work.LATENCY_TURN) for name, rate in work.RATES.items()}
         lead = 4 * work.PARTITIONS
-        tally, batch = Tally(lead + sum(counts.values())), orders(lead + sum(counts.values()))
-        sent: dict[int, float] = {}
-        async with contender.consuming(tally, prompt=True), asyncio.timeout(PATIENCE):
+        total = lead + sum(counts[name] * turns for name, turns in work.LATENCY_TURNS.items())
+        tally, batch = Tally(total), orders(total)
+        await self.turns.take(LATENCY)
+        async with contender.consuming(tally, prompt=True):
             for number in range(lead):
                 await contender.publish(next(batch))
-                await _until(tally, number + 1)
-            for name, rate in work.RATES.items():
-                paced, first = [next(batch) for _ in range(counts[name])], len(tally.numbers)
-                with self.meter() as meter:
-                    async with asyncio.TaskGroup() as publishes:
-                        start = time.perf_counter()
-                        for index, order in enumerate(paced):
-                            due = start + index / rate
-                            if (wait := due - time.perf_counter()) > 0:
-                                await asyncio.sleep(wait)
-                            # Timers are good to a millisecond. Any more is the client's doing.
-                            sent[order.number] = min(time.perf_counter(), due + 0.002)
-                            publishes.create_task(contender.publish(order))
-                    await _until(tally, first + len(paced))
-                arrivals = zip(tally.numbers[first:], tally.times[first:], strict=True)
-                delays = [at - sent[number] for number, at in arrivals]
-                self.record(f"latency {name}", meter.figures(len(paced)) | _percentiles(delays))
+                await tally.reach(number + 1)
+            for index, (name, rate) in enumerate(work.RATES.items()):
+                delays, meter = [], self.meter()
+                for lap in range(work.LATENCY_TURNS[name]):
+                    await self.turns.take(LATENCY, index, lap)
+                    paced = [next(batch) for _ in range(counts[name])]
+                    with meter:
+                        delays += await _pace(contender, tally, paced, rate)
+                self.record(f"latency {name}", meter.figures(len(delays)) | _percentiles(delays))
+            await self.turns.take(LATENCY, len(work.RATES))
             await asyncio.sleep(LAST_ACKS)
         tally.verify()
         await expect_backlog(contender, 0)
 
     async def core(self) -> None:
-        """A publish and its handling together."""
+        """A publish and its handling together, while the others of its heat consume."""
         count = self.count(work.MESSAGES[self.broker])
-        tally, batch = Tally(count), list(orders(count))
-        async with self.opened() as contender:
-            async with contender.consuming(tally, prompt=False):
-                with self.meter() as meter:
-                    await contender.publish_all(batch)
-                    await tally.complete()
-            tally.verify()
-            await expect_backlog(contender, 0)
-        self.record("core", meter.figures(count))
+        batch = list(orders(count))
+        async with self.opened(OPENING, CLOSING) as contender:
+            for lap in self.laps(work.LAPS):
+                await self.turns.take(SMALL, lap, 1)
+                tally = Tally(count)
+                async with contender.consuming(tally, prompt=False):
+                    with self.meter() as meter:
+                        await contender.publish_all(batch)
+                        await tally.complete()
+                tally.verify()
+                await expect_backlog(contender, 0)
+                self.record("core", meter.figures(count), lap)
 
     async def requests(self) -> None:
         """Count what AWS would bill, under load and then idle."""
@@ -227,7 +210,7 @@ class Trial:
         with FaultProxy(self.url) as proxy:
             # Short polls let a few seconds show what an idle group does.
             self.url = f"{proxy.url}&poll_wait=2"
-            async with self.opened() as contender:
+            async with self.opened(OPENING, CLOSING) as contender:
                 before, deletes = proxy.requests.copy(), -1
                 await contender.publish_all(orders(count))
                 async with contender.consuming(tally, prompt=False):
@@ -252,18 +235,20 @@ class Trial:
             10 if case == f"scale {what}" else 1 for what in ("backlog", "groups", "parked")
         )
         count = self.count(work.SCALE_MESSAGES[self.broker]) * backlog
-        async with self.opened(groups=groups) as contender:
+        async with self.opened(OPENING, CLOSING, groups=groups) as contender:
             await _park(contender, work.SCALE_PARKED * parked)
-            runs = []
-            # The cases with few messages are over too soon to trust one run.
-            for _ in range(3 if backlog == groups == 1 else 1):
+            for lap in self.laps(work.SCALE_LAPS):
+                await self.turns.take(SMALL, lap, 0)
                 await contender.publish_all(orders(count))
                 await expect_backlog(contender, count * groups)
-                runs.append(await self.drain(contender, count, groups))
-        figures = sorted(runs, key=lambda run: run["cpu_us"])[len(runs) // 2]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        unit = 2**20 if sys.platform == "darwin" else 2**10
-        self.record(case, figures | {"peak_mb": round(peak / unit, 1)})
+                await self.turns.take(SMALL, lap, 1)
+                figures = await self.drain(contender, count, groups)
+                self.record(case, figures | {"peak_mb": _peak_mb()}, lap)
+
+
+def _peak_mb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)
 
 
 async def _park(contender: Any, count: int) -> None:
@@ -279,9 +264,23 @@ async def _park(contender: Any, count: int) -> None:
     await expect_backlog(contender, 0)
 
 
-async def _until(tally: Tally, handled: int) -> None:
-    while len(tally.numbers) < handled:
-        await asyncio.sleep(0.001)
+async def _pace(contender: Contender, tally: Tally, paced: list[Order], rate: int) -> list[float]:
+    """Publish at a steady rate, and return how long each message took to reach the handler."""
+    first, sent = len(tally.numbers), {}
+    async with asyncio.TaskGroup() as publishes:
+        start = time.perf_counter()
+        for index, order in enumerate(paced):
+            due = start + index / rate
+            if (wait := due - time.perf_counter()) > 0:
+                await asyncio.sleep(wait)
+            # Timers are good to a millisecond. Any more is the client's doing.
+            sent[order.number] = min(time.perf_counter(), due + 0.002)
+            publishes.create_task(contender.publish(order))
+        # Asleep, as between any two messages: polling would slow the last one down.
+        await asyncio.sleep(1 / rate)
+    await tally.reach(first + len(paced))
+    arrivals = zip(tally.numbers[first:], tally.times[first:], strict=True)
+    return [at - sent[number] for number, at in arrivals]
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
@@ -297,7 +296,7 @@ def _tracer_provider() -> Any:
 
 
 def main() -> None:
-    trial, factory = Trial(**json.loads(sys.argv[1])), None
+    trial, factory = Trial(**json.loads(sys.argv[1]), turns=Turns()), None
     if trial.loop == "uvloop":
         import uvloop
 

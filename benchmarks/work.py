@@ -17,11 +17,20 @@ SCALED = ("sqlite", *BROKERS)
 MESSAGES = {"rabbitmq": 4000, "nats": 8000, "kafka": 16_000, "memory": 20_000, "sqs": 400}
 """Messages in a timed run. Slower cases send a fraction, so that each takes about a second."""
 
+LAPS = 2
+"""How often a round repeats the cases that have CPU targets."""
+
+SERIAL_TURNS, SERIAL_TURN = 16, 32
+"""Awaited publishes: so many turns of so many."""
+
 RATES = {"low": 200, "high": 1000}
 """Publishes a second in the latency cases."""
+LATENCY_TURNS, LATENCY_TURN = {"low": 12, "high": 6}, 0.1
+"""So many turns of so many seconds."""
 
 SCALE_MESSAGES = {"sqlite": 2000, "rabbitmq": 1500, "nats": 3000, "kafka": 8000}
 SCALE_PARKED = 300
+SCALE_LAPS = 3
 
 
 class Order(BaseModel):
