@@ -263,7 +263,7 @@ async def test_stopping_runs_a_batch_that_was_still_gathering(bus):
 
     async with bus.running():
         await bus.publish_many("t", [1, 2])
-        await until(lambda: bus._open().workers[0].consumer.running == 2)
+        await until(lambda: bus._open().workers[0].consumer.slots.running == 2)
     assert got == [1, 2]
 
 

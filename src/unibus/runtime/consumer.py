@@ -1,12 +1,11 @@
-"""The one place that owns a subscription's jobs: the window, slots, lanes and outcomes."""
+"""The one place that owns a subscription's jobs: the window, lanes and outcomes."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import functools
-from collections import deque
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,9 +13,10 @@ from unibus import wire
 from unibus.driver import Delivery, GroupSpec
 from unibus.middleware.outcome import Dead, Outcome, Park, Step
 from unibus.runtime.forwarder import Forwarder
-from unibus.runtime.job import FORWARDING, QUEUED, RUNNING, SETTLING, WAITING, Job, Phase
+from unibus.runtime.job import FORWARDING, QUEUED, RUNNING, SETTLING, WAITING, Job
 from unibus.runtime.lanes import Lanes
 from unibus.runtime.session import Session
+from unibus.runtime.slots import Slots
 from unibus.runtime.tasks import end, wait_for
 from unibus.runtime.trials import Gate, Trials
 from unibus.runtime.trouble import log
@@ -44,11 +44,9 @@ class Consumer:
         self.subscription = subscription
         self.group = group
         self.settings = connection.settings
-        self.pipeline = pipeline
         self.window = subscription.slots + subscription.prefetch
-        self._slots = subscription.slots
+        self.slots = Slots(self, subscription.slots, gate, pipeline)
         self.jobs: dict[Job, None] = {}
-        self.running = 0
         self._clock = connection.clock
         self.forwarder = Forwarder(connection.publisher, group, self._clock, subscription.label)
         self.trials = Trials(connection.shelves, self.forwarder, group)
@@ -59,10 +57,6 @@ class Consumer:
         # The next crash is to be the last, but the first one never happens alone.
         self._suspect_count = max(2, subscription.max_crashes)
         self._loop = asyncio.get_running_loop()
-        # Each handler gets a copy of this, so nothing that one sets can reach another.
-        self._context = contextvars.copy_context()
-        self._ready: deque[Job] = deque()
-        self._sprinter: asyncio.Task[None] | None = None
         self._counted = 0
         capabilities = connection.link.capabilities
         billed = capabilities.billed_requests
@@ -70,7 +64,6 @@ class Consumer:
         self._has_room = asyncio.Event()
         self._empty = asyncio.Event()
         self._stopping = False
-        gate.on_open.append(self._start_ready)
 
     # Coming in
 
@@ -82,32 +75,42 @@ class Consumer:
         return self.window - self._counted
 
     def admit(self, session: Session, deliveries: Sequence[Delivery]) -> None:
-        jobs = [Job(self, session, delivery) for delivery in deliveries]
+        jobs = {Job(self, session, delivery): None for delivery in deliveries}
+        self.jobs.update(jobs)
         accepts, leased = self.subscription.accepts, not self.subscription.at_most_once
+        if leased:
+            session.jobs.update(jobs)
+        unwelcome = leased and (session.error is not None or self._stopping)
+        lanes, ready, doomed = self._lanes, self.slots.ready, []
         for job in jobs:
-            self.jobs[job] = None
-            if job.delivery.count > 1:
-                job.passes_before = self.trials.passes
+            delivery = job.delivery
             if leased:
-                session.jobs[job] = None
-                job.delivery.watcher = job.changed
+                delivery.watcher = job
+            if unwelcome or delivery.lost or (delivery.recalled and leased):
+                doomed.append(job)
+            if again := delivery.count > 1:
+                job.passes_before = self.trials.passes
             if accepts is not None and not accepts(job.headers):
                 self._count(job, True)
                 self._settle(job, ack=True)
-            elif self._lanes is None or self._lanes.join(job):
+            elif lanes is not None and not lanes.join(job):
+                continue
+            elif again or wire.NOT_BEFORE in delivery.headers:
                 self._schedule(job)
-        unwelcome = leased and (session.error is not None or self._stopping)
-        for job in jobs:
-            if unwelcome or job.delivery.lost or (job.delivery.recalled and leased):
-                self.abandon(job)
-        self._start_ready()
+            else:
+                job.counted = True
+                self._counted += 1
+                ready.append(job)
+        for job in doomed:
+            self.abandon(job)
+        self.slots.start_ready()
 
     def _schedule(self, job: Job) -> None:
         """Decide how a job begins, once nothing of its key is ahead of it."""
         job.counted = True
         self._counted += 1
         if wire.NOT_BEFORE in job.delivery.headers and (due := self._due(job)) is not None:
-            self._start(job, WAITING, functools.partial(self._wait_until, due=due))
+            self._set_aside(job, functools.partial(self._wait_until, due=due))
         else:
             self._queue(job)
 
@@ -118,10 +121,10 @@ class Consumer:
 
     def _queue(self, job: Job) -> None:
         if job.delivery.count >= self._suspect_count and self.subscription.keeps_failures:
-            self._start(job, WAITING, self._try_alone)
+            self._set_aside(job, self._try_alone)
         else:
             job.phase, job.task = QUEUED, None
-            self._ready.append(job)
+            self.slots.ready.append(job)
 
     def _count(self, job: Job, counted: bool) -> None:
         """A job that waits behind its key takes no room, so that other partitions keep flowing."""
@@ -130,94 +133,33 @@ class Consumer:
         if not counted:
             self._has_room.set()
 
-    def _start_ready(self) -> None:
-        if self._sprinter is not None or self._gate.shut:
-            return
-        if len(self._ready) > 1 and self._slots - self.running > 1:
-            self._sprinter = self._loop.create_task(self._sprint(), context=self._context.copy())
-        else:
-            self._start_each()
+    def _set_aside(self, job: Job, wait: Callable[[Job], Awaitable[None]]) -> None:
+        """Give a job that cannot run yet a task of its own, and no slot."""
 
-    def _start_each(self) -> None:
-        self._sprinter = None
-        while (job := self._take_ready()) is not None:
-            self._start(job, RUNNING, None)
+        async def work() -> None:
+            job.started_at = time.monotonic()
+            try:
+                if job.abandoned:
+                    self._settle(job, ack=False)
+                else:
+                    await wait(job)
+            except BaseException as error:
+                self.give_up(job, error)
 
-    async def _sprint(self) -> None:
-        """Run ready jobs in this one task, for as long as they finish without waiting.
-
-        A task costs as much as the rest of a quick job. The first job that waits, or that changes
-        its context, has this task to itself from then on, and each of the others gets its own.
-        """
-        task = self._sprinter
-        assert task is not None
-        self._loop.call_soon(self._start_each, context=self._context)
-        for _ in range(self._slots):
-            if (job := self._take_ready()) is None:
-                return
-            job.phase, job.task = RUNNING, task
-            await self._work(job, None)
-            untouched = contextvars.copy_context() == self._context and not task.cancelling()
-            if self._sprinter is not task or not untouched:
-                return
-
-    def _take_ready(self) -> Job | None:
-        """The next job that may run, with a slot taken for it."""
-        ready, gate = self._ready, self._gate
-        while ready and self.running < self._slots and not gate.shut:
-            if (job := ready.popleft()).phase is QUEUED:
-                self.running += 1
-                gate.running += 1
-                return job
-        return None
-
-    def _start(self, job: Job, phase: Phase, work: Callable[[Job], Awaitable[None]] | None) -> None:
-        job.phase, job.started_at = phase, None
-        job.task = self._loop.create_task(self._work(job, work), context=self._context.copy())
+        job.phase, job.started_at = WAITING, None
+        job.task = self._loop.create_task(work(), context=self.slots.context.copy())
 
     # Running
 
-    async def _work(self, job: Job, work: Callable[[Job], Awaitable[None]] | None) -> None:
-        """A job's task: `work`, or else one run in the slot that was taken for it."""
-        job.started_at = self._loop.time()
-        try:
-            if work is None:
-                outcome = await self._run(job)
-                if outcome is None:
-                    self._settle(job, ack=True)
-                else:
-                    await self._carry_out(job, outcome)
-            elif job.abandoned:
-                self._settle(job, ack=False)
-            else:
-                await work(job)
-        except BaseException as error:
-            if not (job.abandoned or isinstance(error, asyncio.CancelledError)):
-                log.exception("%s: unexpected error.", self.subscription.label)
-            job.task = None
-            self.abandon(job)
-            self._settle(job, ack=False)
-            if isinstance(error, KeyboardInterrupt | GeneratorExit):
-                raise
-
-    async def _run(self, job: Job) -> Outcome:
-        try:
-            if (job.started_at or 0) > job.session.valid_until:
-                job.session.lapse()
-            if job.abandoned:
-                raise asyncio.CancelledError
-            outcome = await self.pipeline(job)
-            if job.abandoned:
-                raise asyncio.CancelledError
-            return outcome
-        finally:
-            gate = self._gate
-            self.running -= 1
-            gate.running -= 1
-            if gate.shut:
-                gate.quiet.set()
-            elif self._ready and self._sprinter is None:
-                self._start_ready()
+    def give_up(self, job: Job, error: BaseException) -> None:
+        """A job's task was cancelled, or has failed outside the steps."""
+        if not (job.abandoned or isinstance(error, asyncio.CancelledError)):
+            log.error("%s: unexpected error.", self.subscription.label, exc_info=error)
+        job.task = None
+        self.abandon(job)
+        self._settle(job, ack=False)
+        if isinstance(error, KeyboardInterrupt | GeneratorExit):
+            raise error
 
     async def _try_alone(self, job: Job) -> None:
         """Run a message that may have killed earlier workers, unless that is proven already."""
@@ -227,17 +169,14 @@ class Consumer:
                 f"WorkerCrashed: {job.delivery.count - 1} deliveries ended without an outcome, "
                 "and a worker died while it ran this message alone."
             )
-            await self._carry_out(job, Dead("crashed", error))
+            await self.carry_out(job, Dead("crashed", error))
             trials.discard(evidence)
             return
         async with self._gate.alone():
             note, gone = wire.new_id(), False
             try:
                 await trials.write(note, job)
-                job.phase, job.started_at = RUNNING, self._loop.time()
-                self.running += 1
-                self._gate.running += 1
-                outcome = await self._run(job)
+                outcome = await self.slots.run_alone(job)
                 job.phase = FORWARDING
                 stays = isinstance(outcome, Park) and self._waits_in_place
                 if not stays:
@@ -249,12 +188,12 @@ class Consumer:
                 if not gone:
                     await trials.next_pass()
         if stays:
-            await self._carry_out(job, outcome)
+            await self.carry_out(job, outcome)
         else:
             job.phase = SETTLING
             self.retire([job])
 
-    async def _carry_out(self, job: Job, outcome: Outcome) -> None:
+    async def carry_out(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Park) and self._waits_in_place:
             self.forwarder.log_retry(job, outcome)
             job.restart(outcome.attempt)
@@ -281,7 +220,7 @@ class Consumer:
 
     async def _wait_until(self, job: Job, due: float) -> None:
         if not self._waits_in_place and due - self._clock.now() > _WAIT_IN_PROCESS:
-            await self._carry_out(job, Park(due, job.attempt))
+            await self.carry_out(job, Park(due, job.attempt))
             return
         job.phase = WAITING
         if self._stopping or job.delivery.recalled:
@@ -290,7 +229,7 @@ class Consumer:
         await self._clock.sleep_until(due)
         self._count(job, True)
         self._queue(job)
-        self._start_ready()
+        self.slots.start_ready()
 
     # Going out
 
@@ -314,7 +253,7 @@ class Consumer:
         if not ack and self._stopping and self._release_would_accuse(job):
             job.task = self._loop.create_task(self._hand_back_a_copy(job))
         else:
-            job.session.settle(job, ack=ack)
+            job.session.settle(job, ack)
 
     def _release_would_accuse(self, job: Job) -> bool:
         # Brokers count a release as a delivery, so a few deploys would make a message a suspect.
@@ -330,32 +269,32 @@ class Consumer:
                     await self.forwarder.park(job, self._due(job), job.attempt)
                     stored = True
         finally:
-            job.session.settle(job, ack=stored)
+            job.session.settle(job, stored)
 
     def retire(self, jobs: Sequence[Job]) -> None:
         """Forget jobs whose deliveries are settled or lost."""
         held = self.jobs
         for job in jobs:
-            if job not in held:
+            if held.pop(job, True):
                 continue
-            del held[job]
             job.session.jobs.pop(job, None)
             job.delivery.watcher = job.task = None
-            self._counted -= job.counted
-            job.counted = False
+            if job.counted:
+                self._counted -= 1
+                job.counted = False
             if job.lane is not None and self._lanes is not None:
                 following = self._lanes.leave(job)
                 if following is not None and not following.abandoned:
                     self._schedule(following)
         self._has_room.set()
         if self._lanes is not None:
-            self._start_ready()
+            self.slots.start_ready()
         if not held:
             self._empty.set()
 
     def expire(self) -> None:
         """Fail the attempts that have run for longer than `max_lease`."""
-        limit = self._loop.time() - self.subscription.max_lease
+        limit = time.monotonic() - self.subscription.max_lease
         for job in self.jobs:
             overdue = job.started_at is not None and job.started_at < limit
             if overdue and job.phase is RUNNING and not job.detached:

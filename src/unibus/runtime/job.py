@@ -35,29 +35,28 @@ QUEUED, WAITING, RUNNING, FORWARDING, SETTLING = Phase
 class Job:
     """A delivery, with what the steps and the runtime know about it."""
 
-    # Most jobs never change these, so they are defaults on the class, which cost nothing to set.
-    phase = Phase.QUEUED
-    task: asyncio.Task[None] | None = None
-    started_at: float | None = None
-    """When its task began to run. A task must not be cancelled before that."""
-    lane: Hashable = None
-    counted = False
-    """It takes up room in the window."""
-    abandoned = False
-    """This worker has given it up, and its outcome will be ignored."""
-    detached = False
-    """Its handler is not waited for any longer, even if it is a thread."""
-    dropped: str | None = None
-    """Why it is done without its handler: "duplicate" or "expired"."""
-    passes_before = 0
-    """For a suspect, how many passes over the trial notes had begun when it arrived."""
-    payload: Any = None
-    result: Any = None
-    trace: dict[str, str] | None = None
-    """The trace context for its copies, if it came without one."""
-    attempt = 1
-    _message: Message[Any] | None = None
-    _id: str | None = None
+    __slots__ = (
+        "_id",
+        "_message",
+        "abandoned",
+        "attempt",
+        "body",
+        "counted",
+        "delivery",
+        "detached",
+        "dropped",
+        "headers",
+        "lane",
+        "owner",
+        "passes_before",
+        "payload",
+        "phase",
+        "result",
+        "session",
+        "started_at",
+        "task",
+        "trace",
+    )
 
     def __init__(self, owner: Consumer, session: Session, delivery: Delivery) -> None:
         self.owner = owner
@@ -65,10 +64,30 @@ class Job:
         self.delivery = delivery
         self.headers = headers = delivery.headers
         self.body = delivery.body
+        self.phase: Phase = QUEUED
+        self.task: asyncio.Task[Any] | None = None
+        self.started_at: float | None = None
+        """When its task began to run. A task must not be cancelled before that."""
+        self.lane: Hashable = None
+        self.counted = False
+        """It takes up room in the window."""
+        self.abandoned = False
+        """This worker has given it up, and its outcome will be ignored."""
+        self.detached = False
+        """Its handler is not waited for any longer, even if it is a thread."""
+        self.dropped: str | None = None
+        """Why it is done without its handler: "duplicate" or "expired"."""
+        self.passes_before = 0
+        """For a suspect, how many passes over the trial notes had begun when it arrived."""
+        self.payload: Any = None
+        self.result: Any = None
+        self.trace: dict[str, str] | None = None
+        """The trace context for its copies, if it came without one."""
+        self.attempt = wire.attempt(headers) if wire.ATTEMPT in headers else 1
+        self._message: Message[Any] | None = None
+        self._id: str | None = None
         if wire.SPEC_VERSION not in headers and len(self.body) <= owner.settings.max_body_bytes:
             self.headers, self.body = wire.unwrapped(headers, self.body)
-        if wire.ATTEMPT in headers:
-            self.attempt = wire.attempt(headers)
 
     @property
     def id(self) -> str:
@@ -106,8 +125,11 @@ class Job:
         if self.task is not None and self.started_at is not None:
             self.task.cancel()
 
-    def changed(self) -> None:
-        """The adapter has lost or recalled the delivery."""
+    def __call__(self) -> None:
+        """The adapter has lost or recalled the delivery.
+
+        A job is its delivery's watcher, since a bound method would be one more object to collect.
+        """
         if self.delivery.lost or self.phase <= Phase.WAITING:
             self.owner.abandon(self)
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -32,12 +33,11 @@ class Session:
         self._link = link
         self._receiver = receiver
         self._max_batch = link.capabilities.max_batch
-        self._loop = asyncio.get_running_loop()
         self.jobs: dict[Job, None] = {}
         """Every job whose delivery the broker still counts as ours."""
         self.error: UnibusError | None = None
         self.failed = asyncio.Event()
-        self.valid_until = self._loop.time() + (receiver.lease or math.inf)
+        self.valid_until = time.monotonic() + (receiver.lease or math.inf)
         """Until when every delivery is surely still ours."""
         self._acks: list[Job] = []
         self._releases: list[Job] = []
@@ -50,17 +50,17 @@ class Session:
         self._tasks = [self._fetcher, *(spawn(self._guard(w)) for w in (self._settle, self._renew))]
         link.on_reset.add(self.fail)
 
-    def settle(self, job: Job, *, ack: bool) -> None:
+    def settle(self, job: Job, ack: bool) -> None:
         """Acknowledge or release a job's delivery, and then retire the job."""
         if self.error is not None or job.delivery.lost or job not in self.jobs:
             self._consumer.retire([job])
             return
         pending = self._acks if ack else self._releases
         pending.append(job)
-        if len(pending) == 1:
+        if (count := len(pending)) == 1:
             self._unsettled.set()
             self._flushed.clear()
-        elif len(pending) == self._max_batch:
+        elif count == self._max_batch:
             self._batch_full.set()
 
     async def ack_for_good(self, job: Job) -> bool:
@@ -181,14 +181,14 @@ class Session:
         if lease is None:
             return
         while self.error is None:
-            await asyncio.sleep(self.valid_until - lease * 2 / 3 - self._loop.time())
-            started = self._loop.time()
+            await asyncio.sleep(self.valid_until - lease * 2 / 3 - time.monotonic())
+            started = time.monotonic()
             held: list[Delivery] = [job.delivery for job in self.jobs if not job.delivery.lost]
             try:
                 # With nothing held, a lapse still matters: a delivery may be on its way in.
                 if started >= self.valid_until:
                     raise TimeoutError
-                async with asyncio.timeout_at(self.valid_until):
+                async with asyncio.timeout(self.valid_until - started):
                     for start in range(0, len(held), size):
                         await self._receiver.extend(held[start : start + size])
             except TimeoutError:

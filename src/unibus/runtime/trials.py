@@ -10,7 +10,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
+from typing import TYPE_CHECKING
 
 from unibus import wire
 from unibus.driver import Envelope, GroupSpec, Shelf, digest
@@ -20,6 +21,9 @@ from unibus.runtime.job import Job
 from unibus.runtime.shelves import Shelves
 from unibus.runtime.tasks import wait_for
 from unibus.runtime.trouble import Backoff
+
+if TYPE_CHECKING:
+    from unibus.runtime.slots import Slots
 
 _SUSPECT = "unibus-suspect"
 _WORKER = "unibus-worker"
@@ -37,8 +41,7 @@ class Gate:
 
     def __init__(self) -> None:
         self.shut = 0
-        self.running = 0
-        self.on_open: list[Callable[[], None]] = []
+        self.slots: list[Slots] = []
         self.quiet = asyncio.Event()
         self._turn = asyncio.Lock()
 
@@ -48,15 +51,15 @@ class Gate:
         self.shut += 1
         try:
             async with self._turn:
-                while self.running:
+                while any(slots.running for slots in self.slots):
                     self.quiet.clear()
                     await self.quiet.wait()
                 yield
         finally:
             self.shut -= 1
             if not self.shut:
-                for callback in self.on_open:
-                    callback()
+                for slots in self.slots:
+                    slots.start_ready()
 
 
 class Trials:
