@@ -161,3 +161,81 @@ async def test_it_reconnects_for_as_long_as_it_takes_and_logs_once(bus, monkeypa
         assert await waiting
         assert (await bus.health()).ok
     assert len(caplog.records) == 1
+
+
+@pytest.fixture
+async def quiet(memory_url, answers, monkeypatch):
+    """An open bus that will send its next message to "t" in the caller's task."""
+    monkeypatch.setattr(MemoryTransport, "sends_in_caller", True)
+    async with Bus(memory_url) as bus:
+        await bus.publish("t", 0)
+        (pending,) = bus._open().publisher._outlets.values()
+        await until(lambda: pending.quiet)
+        answers.batches.clear()
+        yield bus
+
+
+async def test_a_lone_publish_needs_no_task_and_others_gather_behind_it(quiet, answers):
+    senders = []
+    answers.decide = lambda envelope: senders.append(asyncio.current_task())
+    await quiet.publish("t", 1)
+    assert senders == [asyncio.current_task()]
+    await asyncio.gather(*(quiet.publish("t", number) for number in range(50)))
+    assert list(map(len, answers.batches)) == [1, 1, 49]
+
+
+@pytest.mark.parametrize("failure", [Busy("throttled"), BrokerError("lost answer")])
+async def test_a_lone_publish_that_fails_is_sent_again(quiet, answers, failure):
+    failures = [failure]
+    answers.decide = lambda envelope: failures.pop() if failures else None
+    await quiet.publish("t", 1)
+    assert answers.batches == [[b"1"], [b"1"]]
+
+
+@pytest.mark.parametrize(
+    ("failures", "expected"),
+    [
+        ([PublishRefused("no")], PublishRefused),
+        ([Busy("throttled"), PublishRefused("no")], PublishRefused),
+        ([BrokerError("lost answer"), PublishRefused("no")], PublishUnknown),
+    ],
+)
+async def test_a_lone_publish_is_refused_only_if_no_try_can_have_been_stored(
+    quiet, answers, failures, expected
+):
+    remaining = iter(failures)
+    answers.decide = lambda envelope: next(remaining)
+    with pytest.raises(expected):
+        await quiet.publish("t", 1)
+    assert len(answers.batches) == len(failures)
+
+
+async def test_a_lone_publish_that_hangs_is_unknown_by_the_deadline(quiet, answers):
+    (pending,) = quiet._open().publisher._outlets.values()
+    pending._timeout = 0.05
+    answers.gate.clear()
+    with pytest.raises(PublishUnknown):
+        await quiet.publish("t", 1)
+
+
+async def test_cancelling_a_lone_publish_costs_the_next_one_nothing(quiet, answers):
+    answers.gate.clear()
+    first, second = (asyncio.create_task(quiet.publish("t", number)) for number in (1, 2))
+    await until(lambda: answers.batches)
+    first.cancel()
+    answers.gate.set()
+    assert await second
+    assert first.cancelled()
+
+
+async def test_closing_waits_for_a_lone_publish(memory_url, answers, monkeypatch):
+    monkeypatch.setattr(MemoryTransport, "sends_in_caller", True)
+    async with Bus(memory_url) as bus:
+        await bus.publish("t", 0)
+        (pending,) = bus._open().publisher._outlets.values()
+        await until(lambda: pending.quiet)
+        answers.gate.clear()
+        publishing = asyncio.create_task(bus.publish("t", 1))
+        await until(lambda: len(answers.batches) == 2)
+        asyncio.get_running_loop().call_later(0.05, answers.gate.set)
+    assert publishing.done() and publishing.result()

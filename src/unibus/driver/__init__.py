@@ -10,6 +10,7 @@ from unibus.driver.adapter import Adapter, Capabilities
 from unibus.driver.blobs import BlobStore
 from unibus.driver.clock import Clock
 from unibus.driver.config import Config, Options, TlsOptions, Url
+from unibus.driver.deadline import Deadline, until_done
 from unibus.driver.headers import FOLDED, fold_headers, headers_size, unfold_headers
 from unibus.driver.model import (
     Delivery,
@@ -62,6 +63,7 @@ __all__ = [
     "Clock",
     "Config",
     "ConfigError",
+    "Deadline",
     "Delivery",
     "Destination",
     "Disconnected",
@@ -90,4 +92,5 @@ __all__ = [
     "headers_size",
     "partition_for",
     "unfold_headers",
+    "until_done",
 ]

@@ -133,6 +133,13 @@ class Transport(ABC):
     max_message_bytes: int | None = None
     """Set this when the broker or the options give another limit than the capabilities."""
 
+    sends_in_caller: bool = False
+    """A lone envelope for a durable, unordered topic may be sent in the task that publishes it.
+
+    That saves two turns of the loop. Set it if such a `send` always waits for the broker, and if
+    cancelling it, as the application may, costs no other message anything.
+    """
+
     def __init__(self, config: Config) -> None:
         """Raise `ConfigError` if the URL makes no sense for this backend. Open nothing."""
         self.config = config

@@ -10,6 +10,7 @@ from typing import TypeVar
 from pydantic import SecretStr
 
 from unibus.backends import Backend
+from unibus.driver import Deadline
 from unibus.errors import BrokerError, Busy, Disconnected, NotOpen, UnibusError
 from unibus.runtime.tasks import end, spawn, wait_for
 from unibus.runtime.trouble import Backoff, Trouble
@@ -38,6 +39,7 @@ class Link:
         self.up = asyncio.Event()
         self.on_reset: set[Callable[[UnibusError], None]] = set()
         """Called when the transport is torn down, and every delivery with it."""
+        self._loop = asyncio.get_running_loop()
         self._connect_timeout = connect_timeout
         self._suspect = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
@@ -88,17 +90,18 @@ class Link:
         self, call: Callable[[], Awaitable[T]], timeout: float | None = OPERATION_TIMEOUT
     ) -> T:
         """Call the adapter once. Raises only `UnibusError`."""
+        deadline = Deadline(self._loop, timeout)
         try:
-            async with asyncio.timeout(timeout) as timer:
+            with deadline:
                 return await call()
         except Exception as error:
-            if timer.expired():
+            if deadline.expired:
                 raise _Silent(f"The broker did not answer within {timeout:g} s.") from None
             raise self.translate(error) from None
 
     async def call(self, call: Callable[[], Awaitable[T]]) -> T:
         """Make a call that is safe to repeat, riding out an outage up to the connect timeout."""
-        loop, backoff = asyncio.get_running_loop(), Backoff()
+        loop, backoff = self._loop, Backoff()
         deadline = loop.time() + self._connect_timeout
         while True:
             if self._watcher is None:

@@ -9,6 +9,18 @@ from collections.abc import Awaitable, Callable
 from unibus.errors import NotOpen
 from unibus.runtime.connection import Connection
 
+_pid = os.getpid()
+"""Kept, because asking is a system call, and every publish has to know."""
+
+
+def _forked() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)
+
 
 class Opener:
     """Holds one connection for as long as anybody has entered."""
@@ -45,7 +57,7 @@ class Opener:
         connection = self._connection
         if connection is None:
             raise NotOpen('The bus is not open. Use it inside "async with bus:", or use bus.sync.')
-        if connection.loop is not asyncio.get_running_loop() or connection.pid != os.getpid():
+        if connection.loop is not asyncio.get_running_loop() or connection.pid != _pid:
             where = "event loop" if connection.pid == os.getpid() else "process, before a fork"
             raise NotOpen(f"The bus was opened in another {where}. From here, use bus.sync.")
         return connection

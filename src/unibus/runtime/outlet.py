@@ -6,7 +6,9 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from unibus.driver import Destination, Envelope, GroupSpec, Shelf, TopicSpec
@@ -35,9 +37,11 @@ _FINAL = (*_REFUSED, PublishUnknown)
 MAX_WAITING = 10_000
 MAX_WAITING_BYTES = 64 * 2**20
 _STALLED_AFTER = 1.0
+_CLOSED = "the bus closed first."
 
 
-Errors: TypeAlias = list[PublishError | None]
+Errors: TypeAlias = Sequence[PublishError | None]
+_CONFIRMED: Errors = (None,)
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +49,7 @@ class _Call:
     """What the items of one caller share, if there are several."""
 
     deadline: float
-    errors: Errors
+    errors: list[PublishError | None]
     open: int
     failed_keys: set[str | None] = field(default_factory=set)
 
@@ -90,63 +94,109 @@ class Outlet:
         self._timer_at = math.inf
         self._senders: set[asyncio.Task[None]] = set()
         self._sender_starting = False
+        plain = isinstance(destination, TopicSpec) and destination.durable and not self._ordered
+        self._may_be_quiet = plain and link.transport.sends_in_caller
+        self.quiet = False
+        """Messages have been coming one at a time, and none is under way: use `send_now`."""
+        self._no_caller = asyncio.Event()
+        """Clear during `send_now`."""
+        self._no_caller.set()
+        self._closed = False
 
     def submit(
         self, envelopes: Sequence[Envelope], deadline: float | None = None
     ) -> asyncio.Future[Errors]:
         """Queue at least one envelope. The deadline moves on whenever one of them is confirmed."""
-        now, open_items = self._loop.time(), self._open
+        now, self.quiet = self._loop.time(), False
         future: asyncio.Future[Errors] = self._loop.create_future()
         deadline = deadline or now + self._timeout
-        if len(envelopes) == 1:
-            items = [_Item(envelopes[0], future, deadline)]
-        else:
-            call = _Call(deadline, [None] * len(envelopes), len(envelopes))
-            items = [_Item(e, future, deadline, call, i) for i, e in enumerate(envelopes)]
-        if not open_items:
+        if not self._open:
             self._progress_at = now
         refused = now - self._progress_at > _STALLED_AFTER and (
-            len(open_items) >= MAX_WAITING or self._open_bytes >= MAX_WAITING_BYTES
+            len(self._open) >= MAX_WAITING or self._open_bytes >= MAX_WAITING_BYTES
         )
-        for item in items:
-            open_items[item] = None
-            self._open_bytes += len(item.envelope.body)
-            if refused:
-                self._fail([item], f"too many publishes are waiting. {self._why()}")
-            elif not self._ordered:
-                self._queue.append(item)
-            elif (behind := self._behind.get(item.envelope.key)) is not None:
-                behind.append(item)
-            else:
-                self._behind[item.envelope.key] = deque()
-                self._queue.append(item)
+        if len(envelopes) == 1:
+            self._add(_Item(envelopes[0], future, deadline), refused)
+        else:
+            call = _Call(deadline, [None] * len(envelopes), len(envelopes))
+            for index, envelope in enumerate(envelopes):
+                self._add(_Item(envelope, future, deadline, call, index), refused)
         if deadline < self._timer_at:
             self._set_timer(deadline)
         if not self._sender_starting:
             self._start_sender()
         return future
 
+    async def send_now(self, envelope: Envelope) -> Errors:
+        """Send in the caller's task. What is not confirmed at once goes on as if submitted."""
+        link, deadline = self._link, self._loop.time() + self._timeout
+        if not link.up.is_set():
+            return await self.submit((envelope,))
+        self.quiet = False
+        self._no_caller.clear()
+        try:
+            send = partial(link.transport.send, self._destination, (envelope,))
+            (result,) = await link.once(send, self._timeout)
+        except UnibusError as error:
+            result = error
+        finally:
+            self._no_caller.set()
+            if self._queue:
+                self._start_sender()
+        if result is None:
+            self.quiet, self._last_error = not self._open, None
+            return _CONFIRMED
+        item = _Item(envelope, self._loop.create_future(), deadline, doubts=1)
+        if not self._open:
+            self._progress_at = self._loop.time()
+        self._add(item, refused=False)
+        self._judge(item, result)
+        if self._closed:
+            self._fail([item], _CLOSED)
+        self._expire()
+        self._start_sender()
+        return await item.future
+
     async def close(self, timeout: float) -> None:
         """Give pending sends a moment to finish, then fail them."""
         try:
-            if self._senders and self._link.up.is_set():
-                await asyncio.wait(self._senders, timeout=timeout)
+            if self._link.up.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(timeout):
+                        await self._no_caller.wait()
+                        if self._senders:
+                            await asyncio.wait(self._senders)
         finally:
-            self._fail(list(self._open), "the bus closed first.")
+            self._closed = True
+            self._fail(list(self._open), _CLOSED)
             self._set_timer(None)
             await end(self._senders)
 
+    def _add(self, item: _Item, refused: bool) -> None:
+        self._open[item] = None
+        self._open_bytes += len(item.envelope.body)
+        if refused:
+            self._fail([item], f"too many publishes are waiting. {self._why()}")
+        elif not self._ordered:
+            self._queue.append(item)
+        elif (behind := self._behind.get(item.envelope.key)) is not None:
+            behind.append(item)
+        else:
+            self._behind[item.envelope.key] = deque()
+            self._queue.append(item)
+
     def _start_sender(self) -> None:
-        if self._sender_starting or len(self._senders) >= self._capabilities.max_sends:
+        busy = len(self._senders) + (not self._no_caller.is_set())
+        if self._sender_starting or busy >= self._capabilities.max_sends:
             return
-        billed = self._senders and self._capabilities.billed_requests
+        billed = busy and self._capabilities.billed_requests
         if len(self._queue) >= (self._capabilities.max_batch if billed else 1):
             self._sender_starting = True
             self._senders.add(spawn(self._send_all()))
 
     async def _send_all(self) -> None:
         self._sender_starting = False
-        backoff = None
+        backoff, sent = None, 0
         try:
             while self._queue:
                 if not self._link.up.is_set():
@@ -155,6 +205,7 @@ class Outlet:
                 if not batch:
                     continue
                 self._start_sender()
+                sent += len(batch)
                 again = await self._send(batch)
                 if again:
                     backoff = backoff or Backoff()
@@ -162,6 +213,8 @@ class Outlet:
                 else:
                     backoff = None
                 self._requeue(batch, again)
+            if self._may_be_quiet and sent == 1 and self._last_error is None:
+                self.quiet = not self._open and self._no_caller.is_set()
         finally:
             self._senders.discard(asyncio.current_task())
 
@@ -209,13 +262,7 @@ class Outlet:
                 if item.call is not None:
                     item.call.deadline = now + self._timeout
                 self._finish(item, None)
-                continue
-            self._last_error = link.translate(result)
-            if isinstance(result, _NOT_STORED):
-                item.doubts -= 1
-            if isinstance(result, _FINAL):
-                self._finish(item, str(result), result)
-            else:
+            elif self._judge(item, result):
                 again.append(item)
                 missing = missing or isinstance(result, NotFound)
         if missing:
@@ -228,6 +275,15 @@ class Outlet:
             except UnibusError as error:
                 self._last_error = error
         return again
+
+    def _judge(self, item: _Item, failure: UnibusError) -> bool:
+        """Take note of a failed send, and say whether to send the item again."""
+        self._last_error = self._link.translate(failure)
+        if isinstance(failure, _NOT_STORED):
+            item.doubts -= 1
+        if isinstance(failure, _FINAL):
+            self._finish(item, str(failure), failure)
+        return not isinstance(failure, _FINAL)
 
     def _requeue(self, batch: list[_Item], again: list[_Item]) -> None:
         if not self._ordered:
@@ -251,7 +307,7 @@ class Outlet:
             return
         self._open_bytes -= len(item.envelope.body)
         error = None if reason is None else self._error(item, reason, cause)
-        errors = [error]
+        errors = _CONFIRMED if error is None else (error,)
         if (call := item.call) is not None:
             call.errors[item.index] = error
             if error is not None and self._ordered:

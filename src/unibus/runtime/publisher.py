@@ -78,7 +78,10 @@ class Publisher:
         elif (spec := self._catalog.known(reference)) is None or self._address(spec, envelope):
             await self._publish_one(reference, envelope)
         else:
-            (error,) = await self.send(spec, (envelope,))
+            outlet = self._outlet(spec)
+            (error,) = await (
+                outlet.send_now(envelope) if outlet.quiet else outlet.submit((envelope,))
+            )
             if error is not None:
                 raise error
         return envelope.headers[wire.ID]
@@ -89,7 +92,11 @@ class Publisher:
             spec, deadline = await self._find(reference)
         if self._address(spec, envelope):
             deadline = await self._offload(envelope, deadline)
-        (error,) = await self.send(spec, (envelope,), deadline)
+        outlet = self._outlet(spec)
+        quiet = outlet.quiet and deadline is None
+        (error,) = await (
+            outlet.send_now(envelope) if quiet else outlet.submit((envelope,), deadline)
+        )
         if error is not None:
             raise error
 
@@ -126,6 +133,9 @@ class Publisher:
         self, destination: Destination, envelopes: Sequence[Envelope], deadline: float | None = None
     ) -> asyncio.Future[Errors]:
         """Send envelopes as they are. The future gives an error, or None, for each."""
+        return self._outlet(destination).submit(envelopes, deadline)
+
+    def _outlet(self, destination: Destination) -> Outlet:
         if self._closed:
             raise NotOpen("The bus has closed.")
         # Hashing a destination is slow, and the next one is usually the same object.
@@ -134,7 +144,7 @@ class Publisher:
                 outlet = Outlet(self._link, self._catalog, destination, self._timeout)
                 self._outlets[destination] = outlet
             self._latest = destination, self._outlets[destination]
-        return self._latest[1].submit(envelopes, deadline)
+        return self._latest[1]
 
     async def close(self) -> None:
         self._closed = True
