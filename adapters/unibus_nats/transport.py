@@ -43,6 +43,8 @@ SEND_PATIENCE = 2.0
 
 
 class NatsTransport(Transport):
+    sends_in_caller = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.url.path.strip("/"):

@@ -6,8 +6,6 @@ import asyncio
 import logging
 import re
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -65,27 +63,37 @@ for _name in ("aiormq.connection", "aiormq.channel"):
     logging.getLogger(_name).addFilter(_not_ours)
 
 
-@contextmanager
-def translating(peer: Peer) -> Iterator[None]:
+class translating:
     """Wrap every use of the client."""
-    task = asyncio.current_task()
-    assert task is not None
-    cancellations = task.cancelling()
-    token = _peer.set(peer)
-    try:
-        yield
-    except (Exception, asyncio.CancelledError) as error:
-        # The client reports some lost connections as a cancellation, and can replace a real
-        # cancellation with the reason for a close.
-        if task.cancelling() > cancellations:
-            if isinstance(error, asyncio.CancelledError):
-                raise
-            raise asyncio.CancelledError from None
-        if isinstance(error, UnibusError):
-            raise
-        raise translate(error, peer) from None
-    finally:
-        _peer.reset(token)
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+
+    def __enter__(self) -> translating:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task, self._cancellations = task, task.cancelling()
+        self._token = _peer.set(self._peer)
+        return self
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the task was cancelled within the block.
+
+        The client reports some lost connections as a cancellation, and can replace a real
+        cancellation with the reason for a close.
+        """
+        return self._task.cancelling() > self._cancellations
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _peer.reset(self._token)
+        if error is None or not isinstance(error, Exception | asyncio.CancelledError):
+            return
+        if self.cancelled:
+            if not isinstance(error, asyncio.CancelledError):
+                raise asyncio.CancelledError from None
+        elif not isinstance(error, UnibusError):
+            raise translate(error, self._peer) from None
 
 
 def translate(error: BaseException | None, peer: Peer) -> UnibusError:

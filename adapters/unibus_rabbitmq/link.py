@@ -64,14 +64,22 @@ class Link:
     def alive(self) -> bool:
         return not self._closed and self.connection.is_opened
 
-    async def blocked(self) -> bool:
+    @property
+    def blocked(self) -> bool:
         """Whether the broker has stopped reading from this connection because of an alarm."""
+        # The client says so only by making this wait.
+        ready = self.connection.ready()
         try:
-            async with asyncio.timeout(0):
-                await self.connection.ready()
-        except TimeoutError:
-            return self.alive
-        return False
+            ready.send(None)
+        except StopIteration:
+            return False
+        ready.close()
+        return self.alive
+
+    @property
+    def unread(self) -> bool:
+        """Whether more has arrived than the client has read."""
+        return self._socket.unread
 
     async def channel(self, *, confirms: bool = False) -> aiormq.Channel:
         """Open a channel, which the caller must `discard`."""
@@ -106,21 +114,35 @@ class Link:
         with suppress(UnibusError), translating(self.peer):
             await channel.close(aiormq.ChannelClosed(None, None))
 
-    @asynccontextmanager
-    async def borrow(self, *, confirms: bool = False) -> AsyncIterator[aiormq.Channel]:
+    async def lend(self, *, confirms: bool) -> aiormq.Channel:
         """A channel for the caller alone, since any error or cancellation closes it."""
         idle = self._idle[confirms]
-        async with self._slots:
+        await self._slots.acquire()
+        try:
             while idle and idle[-1].is_closed:
                 idle.pop()
-            channel = idle.pop() if idle else await self.channel(confirms=confirms)
-            try:
-                with translating(self.peer):
-                    yield channel
-            except BaseException:
-                self.discard(channel)
-                raise
-            idle.append(channel)
+            return idle.pop() if idle else await self.channel(confirms=confirms)
+        except BaseException:
+            self._slots.release()
+            raise
+
+    def take_back(self, channel: aiormq.Channel, *, sound: bool) -> None:
+        self._slots.release()
+        if sound:
+            self._idle[channel.publisher_confirms].append(channel)
+        else:
+            self.discard(channel)
+
+    @asynccontextmanager
+    async def borrow(self, *, confirms: bool = False) -> AsyncIterator[aiormq.Channel]:
+        """`lend` and `take_back`, with the client's errors translated."""
+        channel, sound = await self.lend(confirms=confirms), False
+        try:
+            with translating(self.peer):
+                yield channel
+            sound = True
+        finally:
+            self.take_back(channel, sound=sound)
 
     async def ping(self) -> None:
         """A round trip that needs no permission."""

@@ -19,6 +19,7 @@ from aiormq.abc import DeliveredMessage
 from unibus.driver import (
     BrokerError,
     Config,
+    Deadline,
     Delivery,
     Disconnected,
     Envelope,
@@ -181,13 +182,18 @@ class RabbitReceiver(Receiver):
                 raise BrokerError("The receiver has handed its messages back, and must be closed.")
             self._arrived.clear()
             try:
-                async with asyncio.timeout(IDLE):
+                with Deadline(self._link.connection.loop, IDLE):
                     await self._arrived.wait()
             except TimeoutError:
                 # While messages are held, `extend` watches the connection, with more patience.
                 if not any(feed.held for feed in self._feeds.values()):
                     await self._probe()
-            self._raise_failure()
+        # What is in the socket comes a chunk at each turn of the loop. One batch is cheaper.
+        had = 0
+        while had < len(buffer) < limit and (had or self._link.unread):
+            had = len(buffer)
+            await asyncio.sleep(0)
+        self._raise_failure()
         while self._uncounted:
             await self._recount()
         return [buffer.popleft() for _ in range(min(limit, len(buffer)))]

@@ -13,14 +13,49 @@ from pamqp.exceptions import PAMQPException
 
 from unibus_rabbitmq.repair import Repairer
 
+_CHUNK = 8 * 1024
+
 
 class _Reader(asyncio.StreamReader):
+    """Gives the client what has arrived a chunk at a time, with a turn of the loop between.
+
+    The client makes some thirty objects for each message. Given a whole window at once, they would
+    all be alive together, and the garbage collector would take a tenth of the time.
+    """
+
     latest = b""
     repairer: Repairer | None = None
+    unread = 0
+    """Bytes that have arrived, and are not in the chunk yet."""
+    _chunk = b""
+    _at = 0
 
     def feed_data(self, data: Any) -> None:
         self.latest = data
-        super().feed_data(data if self.repairer is None else self.repairer.feed(data))
+        if self.repairer is not None:
+            data = self.repairer.feed(data)
+        self.unread += len(data)
+        super().feed_data(data)
+
+    def at_eof(self) -> bool:
+        return self._at == len(self._chunk) and super().at_eof()
+
+    async def readexactly(self, n: int) -> bytes:
+        if self._at + n > len(self._chunk):
+            await self._refill(n)
+        start = self._at
+        self._at = end = start + n
+        return self._chunk[start:end]
+
+    async def _refill(self, n: int) -> None:
+        if self.unread:
+            await asyncio.sleep(0)
+        rest = self._chunk[self._at :]
+        data = await self.read(_CHUNK)
+        if (missing := n - len(rest) - len(data)) > 0:
+            data += await super().readexactly(missing)
+        self.unread -= len(data)
+        self._chunk, self._at = rest + data, 0
 
 
 class _Writer(asyncio.StreamWriter):
@@ -65,6 +100,10 @@ class Socket(aiormq.TransportFactory):
             ssl=self._tls,
         )
         return self._reader, _Writer(self._transport, protocol, self._reader, loop)
+
+    @property
+    def unread(self) -> bool:
+        return self._reader.unread >= _CHUNK
 
     def abort(self) -> None:
         if self._transport is not None:

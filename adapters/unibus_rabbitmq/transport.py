@@ -51,6 +51,8 @@ def tier_for(wait: float) -> float:
 
 
 class RabbitTransport(Transport):
+    sends_in_caller = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.max_message_bytes = config.options_as(RabbitOptions).max_message_bytes
@@ -96,7 +98,7 @@ class RabbitTransport(Transport):
         await self._link("control").ping()
         if not publishing.alive:
             raise Disconnected(f"RabbitMQ at {publishing.peer.address}: the connection is closed")
-        if await publishing.blocked():
+        if publishing.blocked:
             raise Busy(publishing.peer.blocked())
 
     async def describe(self, topic: str) -> TopicSpec | None:

@@ -34,6 +34,7 @@ _BROKER_HEADERS = frozenset(
 )
 # How the AMQP 1.0 binding of CloudEvents spells "ce-". RabbitMQ passes these on to 0-9-1 clients.
 _AMQP_1_PREFIXES = ("cloudEvents_", "cloudEvents:")
+_TEXT = frozenset({str})
 _MAX_NAME = 128  # The client truncates longer ones.
 _MAX_PROPERTY = 255
 
@@ -81,11 +82,10 @@ def decode(
     """The handle is the delivery tag. A routing key other than `fixed_key` counts as a route."""
     properties = message.header.properties
     table = properties.headers or {}
-    headers = {
-        name: value if type(value) is str else as_text(value)
-        for name, value in table.items()
-        if name not in _BROKER_HEADERS
-    }
+    if _BROKER_HEADERS.isdisjoint(table) and _TEXT.issuperset(map(type, table.values())):
+        headers: dict[str, Any] = table.copy()
+    else:
+        headers = {n: as_text(value) for n, value in table.items() if n not in _BROKER_HEADERS}
     if "ce-id" not in headers:
         for name in [name for name in headers if name.startswith(_AMQP_1_PREFIXES)]:
             headers["ce-" + name[len(_AMQP_1_PREFIXES[0]) :]] = headers.pop(name)
