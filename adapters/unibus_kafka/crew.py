@@ -10,8 +10,8 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -19,17 +19,23 @@ _caller: ContextVar[tuple[Crew, object] | None] = ContextVar("unibus_kafka_calle
 _log = logging.getLogger("unibus.kafka")
 
 
+class _Calling:
+    def __init__(self, caller: tuple[Crew, object] | None) -> None:
+        self._caller = caller
+
+    def __enter__(self) -> None:
+        self._token = _caller.set(self._caller)
+
+    def __exit__(self, *exception: object) -> None:
+        _caller.reset(self._token)
+
+
 class Crew:
     """The tasks that one client has started."""
 
-    @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self) -> _Calling:
         """Tasks that start within the block belong to the crew. The current one does not."""
-        token = _caller.set((self, asyncio.current_task()))
-        try:
-            yield
-        finally:
-            _caller.reset(token)
+        return _Calling((self, asyncio.current_task()))
 
     async def dismiss(self, stop: Callable[[], Awaitable[object]], patience: float = 0.5) -> None:
         """Give the client's own `stop` a while, then cancel whatever is left."""
@@ -69,14 +75,9 @@ def observe(future: asyncio.Future[Any]) -> None:
         future.exception()
 
 
-@contextmanager
-def outside() -> Iterator[None]:
+def outside() -> _Calling:
     """For calls into the core, whose tasks belong to no crew."""
-    token = _caller.set(None)
-    try:
-        yield
-    finally:
-        _caller.reset(token)
+    return _Calling(None)
 
 
 def _context_of(task: asyncio.Task[Any]) -> Context:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from heapq import merge
-from itertools import pairwise
+from itertools import chain, islice, pairwise, takewhile
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -27,19 +27,20 @@ _offset = attrgetter("offset")
 _size = attrgetter("serialized_value_size")
 
 
-@dataclass(slots=True)
-class Fetched:
-    """What is kept of a record.
+@dataclass(slots=True, eq=False)
+class Fetched(Delivery):
+    """A record, from the buffer on. Its handle is its partition.
 
     The client's own has a tuple for each header, and a buffer of those keeps the garbage
     collector busy.
     """
 
-    offset: int
-    body: bytes
-    headers: dict[str, str]
-    due: float
-    broker_id: str | None = None
+    offset: int = 0
+    due: float = -inf
+
+    def afresh(self) -> Fetched:
+        """A copy that has not been handed out."""
+        return replace(self, count=1)
 
 
 class Partition:
@@ -49,16 +50,19 @@ class Partition:
         self.tp = tp
         self.inbox = inbox
         self.buffer: deque[Fetched] = deque()
-        self.out: set[Delivery] = set()
+        self.out: set[Fetched] = set()
         self.next = start.offset
         """The first offset that has not been handed out or skipped."""
         self.covered = 0
         """A confirmed commit says that the offsets below this may be held."""
         self.dirty = False
         self._number = tp.partition if ordered else None
-        self._parked = inbox and not ordered and tp.partition > 0
+        self.parked = inbox and not ordered and tp.partition > 0
         self._low_water = 0
-        self._unfinished: set[int] = set()
+        self._returned: set[int] = set()
+        """The unfinished offsets that were out, and are not now."""
+        self._floor = start.offset
+        """No unfinished offset is below this."""
         self._skip = list(start.done)
         self._crashes = dict(start.crashes)
         self._held = 0
@@ -76,7 +80,7 @@ class Partition:
     @property
     def due(self) -> float:
         """When the next parked record comes out."""
-        return self.buffer[0].due if self._parked and self.buffer else inf
+        return self.buffer[0].due if self.parked and self.buffer else inf
 
     def add(self, records: Sequence[Any]) -> None:
         # Refill at about half a fetch, counting headers and objects roughly.
@@ -84,59 +88,63 @@ class Partition:
         self._low_water = FETCH_BYTES // 2 // size
         if self._skip or records[0].offset < self.next:
             records = [record for record in records if not self._finished(record.offset)]
-        buffer, parked = self.buffer, self._parked
+        append, number = self.buffer.append, self._number
         for record in records:
             headers = decode_headers(record.headers, record.key)
-            due = decode_due(record.headers) if parked else -inf
-            fetched = Fetched(record.offset, record.value or b"", headers, due)
+            fetched = Fetched(record.value or b"", headers, 1, number, None, self, record.offset)
+            if self.parked:
+                fetched.due = decode_due(record.headers)
             if not headers.get("ce-id"):
                 # The time tells this record from one at its offset in a deleted topic.
                 place = f"{record.topic}/{record.partition}/{record.offset}"
                 fetched.broker_id = f"{place}/{record.timestamp}"
-            buffer.append(fetched)
+            append(fetched)
 
-    def take(self, limit: int, now: float, into: list[Delivery]) -> None:
-        buffer, unfinished, crashes = self.buffer, self._unfinished, self._crashes
-        first = min(unfinished, default=buffer[0].offset)
-        stop, before = max(first + MAX_GAP, self.next), len(into)
-        for _ in range(min(limit, len(buffer))):
-            record = buffer[0]
-            offset = record.offset
-            if offset >= stop or record.due > now:
-                break
-            buffer.popleft()
-            delivery = Delivery(
-                record.body, record.headers, 1, self._number, record.broker_id, (self, record)
-            )
-            if crashes:
-                delivery.count += sum(count for end, count in crashes.items() if offset < end)
-            unfinished.add(offset)
-            into.append(delivery)
-        if len(into) > before:
-            self.out.update(into[before:])
-            self._taken += len(into) - before
-            self.dirty = True
-            self.next = max(self.next, into[-1].handle[1].offset + 1)
-            while self._skip and self._skip[0][0] <= self.next:
-                self.next = max(self.next, self._skip.pop(0)[1])
+    def take(self, limit: int, now: float) -> list[Fetched]:
+        buffer = self.buffer
+        if buffer[-1].offset >= self._floor + MAX_GAP:
+            self._floor = min(self._unfinished(), default=buffer[0].offset)
+        stop = max(self._floor + MAX_GAP, self.next)
+        count = min(limit, len(buffer))
+        if self.parked or buffer[-1].offset >= stop:
+            ahead = takewhile(lambda r: r.offset < stop and r.due <= now, islice(buffer, count))
+            count = len(list(ahead))
+        if not count:
+            return []
+        taken = [buffer.popleft() for _ in range(count)]
+        if self._crashes:
+            for record in taken:
+                record.count += sum(n for end, n in self._crashes.items() if record.offset < end)
+        if self._returned:
+            self._returned.difference_update(map(_offset, taken))
+        self.out.update(taken)
+        self._taken += count
+        self.dirty = True
+        self.next = max(self.next, taken[-1].offset + 1)
+        while self._skip and self._skip[0][0] <= self.next:
+            self.next = max(self.next, self._skip.pop(0)[1])
+        return taken
 
-    def finish(self, delivery: Delivery, offset: int) -> None:
-        if delivery in self.out:
-            self.out.remove(delivery)
-            self._unfinished.remove(offset)
-            self.dirty = True
+    def finish(self, deliveries: Iterable[Delivery]) -> None:
+        self.out.difference_update(deliveries)
+        self.dirty = True
 
     def put_back(self, deliveries: Sequence[Delivery]) -> None:
-        mine = self.out.intersection(deliveries)
-        if mine:
-            self.out -= mine
-            records = sorted((delivery.handle[1] for delivery in mine), key=_offset)
+        if mine := self.withdraw(deliveries):
+            records = sorted(map(Fetched.afresh, mine), key=_offset)
             self.buffer = deque(merge(records, self.buffer, key=_offset))
             self.dirty = True
 
+    def withdraw(self, deliveries: Iterable[Delivery]) -> set[Fetched]:
+        """Those of the deliveries that were out, and now are not, though they are unfinished."""
+        mine = self.out.intersection(deliveries)
+        self.out -= mine
+        self._returned.update(map(_offset, mine))
+        return mine
+
     def snapshot(self, *, leaving: bool) -> Progress:
         """What to commit now."""
-        edges = [*sorted(self._unfinished), self.next]
+        edges = [*sorted(self._unfinished()), self.next]
         done = [(a + 1, b) for a, b in pairwise(edges) if a + 1 < b] + self._skip
         self._crashes = {end: count for end, count in self._crashes.items() if end > edges[0]}
         if self._taken:
@@ -149,6 +157,9 @@ class Partition:
         self.dirty = False
         held, busy = (0, 0) if leaving else (self._held, len(self.out))
         return Progress(edges[0], held, busy, done, dict(self._crashes))
+
+    def _unfinished(self) -> Iterable[int]:
+        return chain(self._returned, map(_offset, self.out))
 
     def _finished(self, offset: int) -> bool:
         index = bisect_right(self._skip, (offset, inf))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import uuid
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from math import inf
 from typing import Any
 
 from aiokafka import ConsumerRebalanceListener, TopicPartition
@@ -29,20 +29,16 @@ from unibus_kafka.errors import translate, translating
 from unibus_kafka.names import GroupNames
 from unibus_kafka.partition import Partition
 from unibus_kafka.progress import Progress
-from unibus_kafka.tenure import Tenure, wait
+from unibus_kafka.tenure import Tenure
 
 _JOIN_WAIT = 4.0
 """A join that takes longer is waiting for another member, and goes on in the background."""
 
-_UNPACKED = 256
-"""Records that aiokafka unpacks at once. Many more would set the garbage collector off."""
-
 _WATCH_EVERY = 1.0
-_NOTHING = TopicPartition("", -1)  # To getmany, no partitions means all of them.
 
 
 class KafkaReceiver(Receiver):
-    """Fetches in a task of its own, which stops asking for a partition whose buffer is full."""
+    """Joins the group, and has a tenure for each assignment."""
 
     def __init__(
         self,
@@ -79,14 +75,11 @@ class KafkaReceiver(Receiver):
             rebalance_timeout_ms=round((lease + drain + 5) * 1000),
             max_poll_interval_ms=2**31 - 1,
         )
-        self._news = asyncio.Event()
-        self._joined = asyncio.Event()
-        self._tenure = Tenure(self._consumer, self.lease, self._cap, self._news.set)
+        self._joined = False
+        self._tenure = Tenure(self._consumer, self.lease, self._cap)
         self._acked_in = self._tenure
         self._keeper: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._polling: asyncio.Timeout | None = None
-        self._sated: list[Partition] = []
         self._failure: UnibusError | None = None
         self._closing: asyncio.Task[None] | None = None
 
@@ -101,24 +94,27 @@ class KafkaReceiver(Receiver):
                 await self._consumer.start()
                 listener = _Listener(self._revoked, self._assigned)
                 self._consumer.subscribe(pattern=pattern(self._topics), listener=listener)
-        self._spawn(self._poll)
         self._spawn(self._watch)
-        await wait(self._joined, _JOIN_WAIT)
+        until = time.monotonic() + _JOIN_WAIT
+        with translating(self._doing), self._crew.calling():
+            while not (self._joined or self._failure) and (left := until - time.monotonic()) > 0:
+                await self._tenure.poller.idle(left)
         self._check()
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         while True:
             self._check()
-            tenure, now = self._tenure, self._clock.now()
-            if batch := tenure.take(limit, now):
-                if any(partition.hungry for partition in self._sated):
-                    self._poll_again()
-                if tenure.covered or await self._claim(tenure, batch):
+            tenure = self._tenure
+            try:
+                with self._crew.calling():
+                    batch = await tenure.receive(limit, self._clock)
+            except OffsetOutOfRangeError as error:
+                await asyncio.wait([self._spawn(partial(self._reposition, tenure, error.args[0]))])
+            except Exception as error:
+                self._fail(translate(error, self._doing))
+            else:
+                if batch and (tenure.covered or await self._claim(tenure, batch)):
                     return batch
-                continue
-            self._news.clear()
-            due = tenure.due
-            await wait(self._news, None if due == inf else min(max(due - now, 0.01), 1.0))
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         if self._tenure.finish(deliveries):
@@ -170,43 +166,6 @@ class KafkaReceiver(Receiver):
                 tenure.put_back(batch)
         return kept
 
-    async def _poll(self) -> None:
-        consumer = self._consumer
-        while True:
-            tenure = self._tenure
-            partitions = list(tenure.partitions.values()) if tenure.serving else []
-            self._sated = [partition for partition in partitions if not partition.hungry]
-            wanted = [partition.tp for partition in partitions if partition.hungry]
-            # A partition that is left out keeps one raw fetch in aiokafka, ready for when it is
-            # wanted. That fetch delays the others a little, which a parked record is not worth.
-            assigned = consumer.assignment()
-            for partition in partitions:
-                if partition.inbox and partition.tp in assigned:
-                    (consumer.resume if partition.hungry else consumer.pause)(partition.tp)
-            try:
-                async with asyncio.timeout(None) as self._polling:
-                    fetched = await consumer.getmany(
-                        *wanted or [_NOTHING], timeout_ms=1000, max_records=_UNPACKED
-                    )
-            except TimeoutError:
-                continue
-            except OffsetOutOfRangeError as error:
-                self._polling = None
-                await self._reposition(tenure, error.args[0])
-                continue
-            finally:
-                self._polling = None
-            if fetched and tenure.serving:
-                for tp, records in fetched.items():
-                    tenure.partitions[tp].add(records)
-                self._news.set()
-
-    def _poll_again(self) -> None:
-        """Interrupt the wait for records, because other partitions are wanted now."""
-        self._sated = []
-        if self._polling is not None and not self._polling.expired():
-            self._polling.reschedule(0)
-
     async def _reposition(self, tenure: Tenure, positions: dict[TopicPartition, int]) -> None:
         starts = await self._consumer.beginning_offsets(list(positions))
         for tp, start in starts.items() if tenure.serving else ():
@@ -234,8 +193,6 @@ class KafkaReceiver(Receiver):
 
     async def _revoked(self) -> None:
         keeper = self._keeper
-        # The poll under way would otherwise read the next assignment before it is positioned.
-        self._poll_again()
         await self._tenure.hand_over(self._drain, 3.0)
         if keeper is not None:
             # Left to retry, its commit could land in the next generation.
@@ -244,7 +201,8 @@ class KafkaReceiver(Receiver):
     def _assigned(self, assigned: Collection[TopicPartition]) -> None:
         self._consumer.pause(*assigned)
         if self._closing is None:
-            self._tenure = Tenure(self._consumer, self.lease, self._cap, self._news.set)
+            self._tenure.stop_waiting()
+            self._tenure = Tenure(self._consumer, self.lease, self._cap)
             # Not awaited here, because heartbeats begin only when the listener has returned.
             self._keeper = self._spawn(partial(self._keep, self._tenure, list(assigned)))
 
@@ -260,8 +218,7 @@ class KafkaReceiver(Receiver):
                 starts = {tp: start for tp, start in starts.items() if tp.partition in mine}
             if not tenure.ended:
                 tenure.serve(self._partition(tp, start) for tp, start in starts.items())
-                self._poll_again()
-                self._joined.set()
+                self._joined = True
                 await tenure.keep_committing()
         except Exception as error:
             self._fail(translate(error, self._doing))
@@ -289,7 +246,7 @@ class KafkaReceiver(Receiver):
             raise Busy(f"Cannot {self._doing}: not every broker knows the topic yet.")
         ends = await offsets_at(self._consumer, partitions, self._start)
         self._tenure.serve(self._partition(tp, Progress(end)) for tp, end in ends.items())
-        self._joined.set()
+        self._joined = True
 
     def _partition(self, tp: TopicPartition, start: Progress) -> Partition:
         return Partition(tp, start, ordered=self.names.ordered, inbox=tp.topic != self.names.topic)
@@ -312,8 +269,6 @@ class KafkaReceiver(Receiver):
     def _fail(self, failure: UnibusError) -> None:
         self._failure = self._failure or failure
         self._tenure.stop_waiting()
-        self._news.set()
-        self._joined.set()
 
     def _check(self) -> None:
         if self._failure is not None:

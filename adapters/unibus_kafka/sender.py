@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer
 
-from unibus.driver import BrokerError, Busy, Disconnected, UnibusError
+from unibus.driver import BrokerError, Busy, Deadline, Disconnected, UnibusError, until_done
 from unibus_kafka.cluster import FETCH_BYTES, Cluster
 from unibus_kafka.crew import observe
 from unibus_kafka.errors import TOO_LARGE, send_failure, translating
@@ -19,14 +21,26 @@ from unibus_kafka.wire import Headers
 _PATIENCE = 0.25
 """How long a send waits before it asks whether the broker and the topic are still there."""
 
+_SMALL = 16 * 1024
+
 Record = tuple[int, bytes | None, bytes | None, Headers]
 """Partition, key, value and headers."""
 
 
+class Layout(NamedTuple):
+    """A topic's partitions, as a producer last heard of them."""
+
+    partitions: int
+    available: Sequence[int]
+    """Those that have a leader, or else all."""
+
+
 class _Batch(NamedTuple):
-    partition: int
     indexes: list[int]
-    builder: Any
+    submit: Callable[[], Awaitable[asyncio.Future[Any]]]
+    """Hands the batch to the client."""
+    alone: bool
+    """A refusal for its size is the fault of its one record."""
 
 
 class _Producer:
@@ -42,8 +56,20 @@ class _Producer:
             request_timeout_ms=5000,
         )
         self.metadata = self.client.client.cluster
+        self.loop = asyncio.get_running_loop()
         self.sends = 0
         self.ended = False
+        self._layouts: dict[str, Layout] = {}
+        self.metadata.add_listener(lambda _: self._layouts.clear())
+
+    def layout(self, topic: str) -> Layout | None:
+        """None if the client does not know the topic."""
+        if topic not in self._layouts:
+            if not (count := len(self.metadata.partitions_for_topic(topic) or ())):
+                return None
+            available = sorted(self.metadata.available_partitions_for_topic(topic))
+            self._layouts[topic] = Layout(count, available or range(count))
+        return self._layouts[topic]
 
 
 class Sender:
@@ -62,20 +88,21 @@ class Sender:
         self._topics.difference_update(topics)
 
     async def send(
-        self, topic: str, build: Callable[[Any], Sequence[Record]]
+        self, topic: str, build: Callable[[Layout], Sequence[Record]], *, strictly: bool = False
     ) -> list[UnibusError | None]:
-        """Write the records that `build` makes from the cluster's metadata."""
-        producer = self._producer
-        while producer is None or not self._knows(producer, topic):
+        """Write the records that `build` makes for the topic's partitions.
+
+        With `strictly`, they share no batch with those of another call.
+        """
+        while (producer := self._producer) is None or not (layout := self._layout(producer, topic)):
             await self._prepare(topic)
-            producer = self._producer
-        records = build(producer.metadata)
-        held_back = Busy("Not sent, because an earlier message of the same batch failed.")
-        results: list[UnibusError | None] = [held_back] * len(records)
+        records = build(layout)
+        results: list[UnibusError | None] = [None] * len(records)
         producer.sends += 1
         try:
             with producer.crew.calling():
-                failed = await self._write(producer, topic, records, results)
+                lanes = _lanes(producer.client, topic, records, strictly)
+                failed = await self._write(producer, topic, lanes, results)
         finally:
             producer.sends -= 1
         if failed is not None:
@@ -95,12 +122,12 @@ class Sender:
 
     async def _send_alone(self, topic: str, record: Record) -> UnibusError | None:
         try:
-            return (await self.send(topic, lambda _: [record]))[0]
+            return (await self.send(topic, lambda _: [record], strictly=True))[0]
         except UnibusError as error:
             return error
 
-    def _knows(self, producer: _Producer, topic: str) -> bool:
-        return topic in self._topics and bool(producer.metadata.partitions_for_topic(topic))
+    def _layout(self, producer: _Producer, topic: str) -> Layout | None:
+        return producer.layout(topic) if topic in self._topics else None
 
     async def _prepare(self, topic: str) -> None:
         await self._cluster.require(topic)
@@ -118,7 +145,7 @@ class Sender:
                     raise
                 self._producer = producer
             producer = self._producer
-            if not self._knows(producer, topic):
+            if not self._layout(producer, topic):
                 # Told about a topic, aiokafka never asks for it by name, which would create it.
                 answer = await self._cluster.metadata({topic, *self._topics})
                 with producer.crew.calling():
@@ -129,33 +156,29 @@ class Sender:
         self,
         producer: _Producer,
         topic: str,
-        records: Sequence[Record],
+        lanes: list[deque[_Batch]],
         results: list[UnibusError | None],
     ) -> list[list[int]] | None:
-        """Fill in `results`. After any failure, return the batches that were too large."""
-        lanes: dict[int, deque[_Batch]] = {}
-        for index, (partition, key, value, headers) in enumerate(records):
-            lane = lanes.get(partition) or lanes.setdefault(partition, deque())
-            while not lane or (
-                lane[-1].builder.append(timestamp=None, key=key, value=value, headers=headers)
-                is None
-            ):
-                lane.append(_Batch(partition, [], producer.client.create_batch()))
-            lane[-1].indexes.append(index)
-        failed: list[list[int]] | None = None
+        """Put failures in `results`. After any, return the batches that were too large."""
         # One batch of each partition at a time, so that nothing is stored after a failure.
-        while failed is None and (batches := [lane.popleft() for lane in lanes.values() if lane]):
-            errors = await self._round(producer, topic, batches)
-            for batch, error in zip(batches, errors, strict=True):
-                result = None if error is None else send_failure(error, topic)
-                if error is not None:
-                    failed = failed or []
-                    if isinstance(error, TOO_LARGE) and len(batch.indexes) > 1:
-                        failed.append(batch.indexes)
-                        continue
-                for index in batch.indexes:
-                    results[index] = result
-        return failed
+        while batches := [lane.popleft() for lane in lanes if lane]:
+            if any(errors := await self._round(producer, topic, batches)):
+                break
+        else:
+            return None
+        held_back = Busy("Not sent, because an earlier message of the same batch failed.")
+        unstored: list[tuple[_Batch, UnibusError]] = [(b, held_back) for b in chain(*lanes)]
+        too_large = []
+        for batch, error in zip(batches, errors, strict=True):
+            if isinstance(error, TOO_LARGE) and not batch.alone:
+                too_large.append(batch.indexes)
+                unstored.append((batch, held_back))
+            elif error is not None:
+                unstored.append((batch, send_failure(error, topic)))
+        for batch, result in unstored:
+            for index in batch.indexes:
+                results[index] = result
+        return too_large
 
     async def _round(
         self, producer: _Producer, topic: str, batches: list[_Batch]
@@ -163,31 +186,44 @@ class Sender:
         futures: list[asyncio.Future[Any]] = []
         failure: BaseException | None = None
         try:
-            while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_PATIENCE):
-                        for partition, _, builder in batches[len(futures) :]:
-                            if producer.ended or not producer.metadata.partitions_for_topic(topic):
-                                # send_batch would ask for the topic by name.
-                                raise TimeoutError
-                            future = await producer.client.send_batch(
-                                builder, topic, partition=partition
-                            )
-                            future.add_done_callback(observe)
-                            futures.append(future)
-                        await asyncio.wait(futures)
-                        break
+            while not await self._try(producer, topic, batches, futures):
                 if producer.ended:
                     raise Disconnected(f'The write to the Kafka topic "{topic}" was cut short.')
                 with suppress(TimeoutError, Busy):
                     async with asyncio.timeout(1):
                         await self._cluster.require(topic)
-                if not producer.metadata.partitions_for_topic(topic):
+                if not producer.layout(topic):
                     raise BrokerError(f'A broker does not know the Kafka topic "{topic}".')
         except Exception as error:
             failure = error
+        finally:
+            for future in futures:
+                if future.done():
+                    observe(future)
+                else:
+                    future.add_done_callback(observe)
         outcomes = [future.exception() if future.done() else failure for future in futures]
         return outcomes + [failure] * (len(batches) - len(futures))
+
+    async def _try(
+        self,
+        producer: _Producer,
+        topic: str,
+        batches: list[_Batch],
+        futures: list[asyncio.Future[Any]],
+    ) -> bool:
+        """Submit the batches that have no future yet, and say whether all ended in time."""
+        try:
+            with Deadline(producer.loop, _PATIENCE):
+                for batch in batches[len(futures) :]:
+                    if producer.ended or not producer.layout(topic):
+                        return False  # The client would ask for the topic by name.
+                    futures.append(await batch.submit())
+                for future in futures:
+                    await until_done(future)
+        except TimeoutError:
+            return False
+        return True
 
     async def _retire(self, producer: _Producer) -> None:
         """End a producer, so that what it has queued cannot arrive after it is sent again."""
@@ -211,3 +247,30 @@ class Sender:
             producer.ended = True
             await producer.crew.cancel()
         await self._cluster.dismiss(producer.crew)
+
+
+def _lanes(
+    client: Any, topic: str, records: Sequence[Record], strictly: bool
+) -> list[deque[_Batch]]:
+    """The batches of each partition."""
+    if len(records) == 1 and not strictly and len(records[0][2] or b"") < _SMALL:
+        # This confirms a turn of the loop sooner, in time for the client to pick up a next record
+        # in the same round. It may put another call's record in the same batch.
+        partition, key, value, headers = records[0]
+        send = partial(client.send, topic, value, key, partition, headers=headers)
+        return [deque([_Batch([0], send, alone=False)])]
+    filled: dict[int, list[tuple[Any, list[int]]]] = {}
+    for index, (partition, key, value, headers) in enumerate(records):
+        lane = filled.get(partition) or filled.setdefault(partition, [])
+        while not lane or (
+            lane[-1][0].append(timestamp=None, key=key, value=value, headers=headers) is None
+        ):
+            lane.append((client.create_batch(), []))
+        lane[-1][1].append(index)
+
+    def closed(partition: int, builder: Any, indexes: list[int]) -> _Batch:
+        builder.close()
+        submit = partial(client.send_batch, builder, topic, partition=partition)
+        return _Batch(indexes, submit, alone=len(indexes) == 1)
+
+    return [deque(closed(number, *batch) for batch in lane) for number, lane in filled.items()]

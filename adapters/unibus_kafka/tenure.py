@@ -5,36 +5,41 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError
 
-from unibus.driver import Delivery
+from unibus.driver import Clock, Deadline, Delivery
 from unibus_kafka.crew import outside
 from unibus_kafka.partition import Partition
+from unibus_kafka.poller import Poller
 
 _COMMIT_DELAY = 0.05
 """How long acknowledgements gather for one commit."""
+
+_POLL_WAIT = 1.0
+
+_partition = attrgetter("handle")
 
 
 class Tenure:
     """Hands out records and commits them. `lease` is None where nothing is committed."""
 
-    def __init__(
-        self, consumer: Any, lease: float | None, cap: int | None, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, consumer: Any, lease: float | None, cap: int | None) -> None:
         self.partitions: dict[TopicPartition, Partition] = {}
+        self.poller = Poller(consumer, self.partitions)
         self.serving = False
         """Whether records may be handed out."""
         self.ended = False
         self._consumer = consumer
         self._lease = lease
         self._cap = cap
-        self._wake = wake
         self._turn: deque[Partition] = deque()
         self._leaving = False
         self._proved = -inf
@@ -55,27 +60,43 @@ class Tenure:
         self._turn = deque(self.partitions.values())
         self.serving = not self._leaving
         self._changed.set()
+        self.poller.interrupt()
 
-    @property
-    def due(self) -> float:
-        """When a parked record comes out next."""
-        return min((partition.due for partition in self._turn), default=inf)
+    async def receive(self, limit: int, clock: Clock) -> list[Delivery]:
+        """Up to `limit` records, or none if a wait for them has ended."""
+        if not self.serving:
+            await self.poller.idle(_POLL_WAIT)
+            return []
+        if stocked := self._stocked():
+            await self.poller.poll(stocked, limit, 0)
+            now = clock.now()
+            if (batch := self._take(limit, now)) or not self.serving:
+                return batch
+            stocked = self._stocked()
+            due = min((partition.due for partition in stocked), default=inf)
+            wait = min(max(due - now, 0.01), _POLL_WAIT)
+        else:
+            wait = _POLL_WAIT
+        await self.poller.poll(stocked, limit, wait)
+        return self._take(limit, clock.now())
 
-    def take(self, limit: int, now: float) -> list[Delivery]:
-        """Up to `limit` records, with the partitions taking turns."""
+    def _stocked(self) -> list[Partition]:
+        return [partition for partition in self._turn if partition.buffer]
+
+    def _take(self, limit: int, now: float) -> list[Delivery]:
+        """The partitions take turns."""
         batch: list[Delivery] = []
-        ready = [partition for partition in self._turn if partition.buffer] if self.serving else []
+        ready = self._stocked() if self.serving else []
         while ready and len(batch) < limit:
             share, again = max(1, (limit - len(batch)) // len(ready)), []
             for partition in ready:
-                before = len(batch)
-                if (room := min(share, limit - before, self._room(partition))) > 0:
-                    partition.take(room, now, batch)
-                    if len(batch) - before == room and partition.buffer:
+                if (room := min(share, limit - len(batch), self._room(partition))) > 0:
+                    batch += (taken := partition.take(room, now))
+                    if len(taken) == room and partition.buffer:
                         again.append(partition)
             ready = again
         if batch:
-            self._turn.rotate(-1 - self._turn.index(batch[-1].handle[0]))
+            self._turn.rotate(-1 - self._turn.index(batch[-1].handle))
             self._changed.set()
         return batch
 
@@ -91,14 +112,15 @@ class Tenure:
 
     def finish(self, deliveries: Sequence[Delivery]) -> bool:
         """Returns whether any of them was still held."""
-        before = self._finished
-        for delivery in deliveries:
-            if not delivery.lost:
-                partition, record = delivery.handle
-                partition.finish(delivery, record.offset)
-                self._finished += 1
+        held = [delivery for delivery in deliveries if not delivery.lost]
+        for partition, run in groupby(held, _partition):
+            partition.finish(run)
+        self._finished += len(held)
         self._moved()
-        return self._finished > before
+        # What a cap or a gap has held back may go now.
+        if any(partition.buffer and not partition.parked for partition in self._turn):
+            self.poller.interrupt()
+        return bool(held)
 
     async def flush(self) -> bool:
         """Whether everything that is finished by now gets committed."""
@@ -111,6 +133,7 @@ class Tenure:
         for partition in self._turn:
             partition.put_back(deliveries)
         self._moved()
+        self.poller.interrupt()
 
     async def commit(self) -> bool:
         """Commit now. False if the partitions are no longer this worker's."""
@@ -131,7 +154,7 @@ class Tenure:
         try:
             while not self.ended:
                 await self._changed.wait()
-                await wait(self._urgent, _COMMIT_DELAY)
+                await _wait(self._urgent, _COMMIT_DELAY)
                 self._changed.clear()
                 self._urgent.clear()
                 waiting = list(self._waiters)
@@ -146,6 +169,8 @@ class Tenure:
     async def hand_over(self, drain: float, patience: float) -> None:
         """Let running handlers finish for up to `drain`, and leave no mark of a crash."""
         self.serving = False
+        # The poll under way would otherwise read the next assignment before it is positioned.
+        self.poller.interrupt()
         with outside():
             for delivery in [d for partition in self._turn for d in partition.out]:
                 delivery.recall()
@@ -154,7 +179,7 @@ class Tenure:
                 # A commit tells a rebalance that waits for us from one that is already over.
                 while drain and self._holding and await self.commit() and self._holding:
                     self._settled.clear()
-                    await wait(self._settled, 0.25)
+                    await _wait(self._settled, 0.25)
         for partition in self._turn:
             _lose(partition)
         self._leaving = True
@@ -165,8 +190,9 @@ class Tenure:
         self.end()
 
     def stop_waiting(self) -> None:
-        """Let whoever waits for a commit go on, unconfirmed."""
+        """Let whoever waits for a commit or for records go on without."""
         _answer(self._waiters, False)
+        self.poller.interrupt()
 
     def end(self) -> None:
         self.ended = True
@@ -205,18 +231,17 @@ class Tenure:
         self._changed.set()
         if not self.serving and not self._holding:
             self._settled.set()
-        self._wake()
 
 
-async def wait(event: asyncio.Event, timeout: float | None) -> None:
+async def _wait(event: asyncio.Event, timeout: float) -> None:
     """Wait for an event, or for a while."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
+    if not event.is_set():
+        with suppress(TimeoutError), Deadline(asyncio.get_running_loop(), timeout):
             await event.wait()
 
 
 def _lose(partition: Partition) -> None:
-    lost, partition.out = partition.out, set()
+    lost = partition.withdraw(partition.out)
     with outside():
         for delivery in lost:
             delivery.lose()

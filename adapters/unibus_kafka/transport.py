@@ -7,7 +7,6 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from unibus.driver import (
     Browser,
@@ -34,7 +33,7 @@ from unibus_kafka.errors import LeaseRefused
 from unibus_kafka.names import RETRY_PARTITIONS, Names, park
 from unibus_kafka.progress import Progress
 from unibus_kafka.receiver import KafkaReceiver
-from unibus_kafka.sender import Record, Sender
+from unibus_kafka.sender import Layout, Record, Sender
 from unibus_kafka.settings import KafkaOptions
 from unibus_kafka.topology import Topology, check_inbox
 from unibus_kafka.wire import encode_due, encode_headers
@@ -46,6 +45,8 @@ _LONGEST_LEASE = 7 * 86_400.0  # Timeouts are milliseconds in 32 bits.
 
 
 class KafkaTransport(Transport):
+    sends_in_caller = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.url.path.strip("/"):
@@ -173,11 +174,11 @@ class KafkaTransport(Transport):
         return topic
 
     def _records(
-        self, destination: Destination, topic: str, batch: Sequence[Envelope], metadata: Any
+        self, destination: Destination, topic: str, batch: Sequence[Envelope], layout: Layout
     ) -> list[Record]:
         if isinstance(destination, Shelf):
             return [(0, e.token.encode(), e.body, encode_headers(e.headers)) for e in batch]
-        count = len(metadata.partitions_for_topic(topic))
+        count, spread = layout
         if isinstance(destination, GroupSpec):
             spec = destination.topic
             _need(topic, count, spec.partitions if spec.ordered else RETRY_PARTITIONS)
@@ -187,7 +188,6 @@ class KafkaTransport(Transport):
             _need(topic, count, destination.partitions)
         # Other readers of an existing topic expect a key to keep to its partition.
         by_key = self.config.resource(destination.name) is not None
-        spread = sorted(metadata.available_partitions_for_topic(topic)) or range(count)
         records: list[Record] = []
         for turn, envelope in enumerate(batch, self._turn):
             partition, key = envelope.partition, envelope.key

@@ -23,9 +23,17 @@ def _outgoing(name: str) -> str | None:
     return "ce_" + name[3:] if name.startswith("ce-") else name
 
 
-@lru_cache(maxsize=1024)
-def _incoming(name: str) -> str:
-    return "ce-" + name[3:] if name.startswith("ce_") else name
+_ordinary: dict[str, str] = {}
+"""What the headers that were seen, and need no more than decoding, are called in unibus."""
+
+
+def _incoming(spelled: str) -> str:
+    name = "ce-" + spelled[3:] if spelled.startswith("ce_") else spelled
+    if name not in (DUE, FOLDED):
+        if len(_ordinary) >= 1024:
+            _ordinary.clear()
+        _ordinary[spelled] = name
+    return name
 
 
 def _carries(name: str, value: str) -> bool:
@@ -54,13 +62,12 @@ def encode_headers(headers: Mapping[str, str]) -> Headers:
 def decode_headers(pairs: Sequence[tuple[str, Any]], key: bytes | None) -> dict[str, str]:
     """Headers as text. A value is bytes or None. Of a name that repeats, the last value counts."""
     headers = {}
-    for name, value in pairs:
-        try:
-            headers[_incoming(name)] = value.decode()
-        except (AttributeError, UnicodeDecodeError):
-            headers[_incoming(name)] = (value or b"").decode("utf-8", "backslashreplace")
-    headers.pop(DUE, None)
-    if FOLDED in headers:
+    try:
+        for name, value in pairs:
+            headers[_ordinary[name]] = value.decode()
+    except (KeyError, AttributeError, UnicodeDecodeError):
+        headers = {_incoming(n): (v or b"").decode("utf-8", "backslashreplace") for n, v in pairs}
+        headers.pop(DUE, None)
         unfold_headers(headers)
     if key and "ce-partitionkey" not in headers:
         headers["ce-partitionkey"] = key.decode("utf-8", "backslashreplace")

@@ -137,25 +137,25 @@ def test_hand_overs_repeat_nothing_finished_and_skip_nothing(seed):
         partition, held = owner(progress, log), []
         for _ in range(rng.randrange(1, 8)):
             if partition.buffer:
-                partition.take(rng.randrange(1, 20), 0, held)
+                held += partition.take(rng.randrange(1, 20), 0)
             rng.shuffle(held)
             for _ in range(rng.randrange(len(held) + 1)):
                 delivery = held.pop()
                 if rng.random() < 0.2:
                     partition.put_back([delivery])
                 else:
-                    finished.append(delivery.handle[1].offset)
-                    partition.finish(delivery, finished[-1])
+                    finished.append(delivery.offset)
+                    partition.finish([delivery])
         progress = Progress.load(*partition.snapshot(leaving=True).dump())
     assert sorted(finished) == log
 
 
 def test_handing_out_stops_far_ahead_of_an_unfinished_record():
-    partition, held = owner(Progress(0), [0, MAX_GAP - 1, MAX_GAP]), []
-    partition.take(3, 0, held)
+    partition = owner(Progress(0), [0, MAX_GAP - 1, MAX_GAP])
+    held = partition.take(3, 0)
     assert len(held) == 2
-    partition.finish(held[0], 0)
-    partition.take(3, 0, held)
+    partition.finish([held[0]])
+    held += partition.take(3, 0)
     assert len(held) == 3
 
 

@@ -139,6 +139,18 @@ async def test_a_long_wait_holds_up_no_shorter_one(rig):
     assert (await transport.stats(ONE)).delayed == 3
 
 
+async def test_a_retry_arrives_while_the_retry_topic_rests(rig):
+    transport = await rig.declared(ONE)
+    receiver = await transport.receiver(ONE, 8)
+    poller = receiver._tenure.poller
+    async with asyncio.timeout(20):
+        while not poller._paused:
+            await rig.send(transport, ONE.topic, b"trickle")
+            await receiver.ack(await rig.take(receiver, 1))
+    await rig.send(transport, ONE, b"retry")
+    assert bodies(await rig.take(receiver, 1)) == [b"retry"]
+
+
 async def test_a_group_whose_offsets_are_gone_starts_from_the_beginning(rig):
     transport = await rig.declared(ONE)
     await rig.send(transport, ONE.topic, b"owed")
