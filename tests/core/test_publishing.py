@@ -180,7 +180,11 @@ async def test_a_lone_publish_needs_no_task_and_others_gather_behind_it(quiet, a
     answers.decide = lambda envelope: senders.append(asyncio.current_task())
     await quiet.publish("t", 1)
     assert senders == [asyncio.current_task()]
-    await asyncio.gather(*(quiet.publish("t", number) for number in range(50)))
+    answers.gate.clear()
+    publishing = asyncio.gather(*(quiet.publish("t", number) for number in range(50)))
+    await until(lambda: len(answers.batches) > 1)
+    answers.gate.set()
+    await publishing
     assert list(map(len, answers.batches)) == [1, 1, 49]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from unibus import Bus
 from waiting import until
 
 
@@ -55,8 +56,8 @@ async def test_handlers_that_never_wait_still_let_the_loop_turn(bus):
     assert events[:4] == ["handler", "loop"] * 2
 
 
-async def test_nothing_starts_on_a_lease_that_ran_out_while_a_handler_blocked(bus, caplog):
-    noticed = {}
+async def test_nothing_starts_on_a_lease_that_ran_out_while_a_handler_blocked(tmp_path, caplog):
+    bus, noticed = Bus(f"sqlite:///{tmp_path}/bus.db"), {}
 
     @bus.subscribe("t", group="g", concurrency=1, prefetch=8, lease=1)
     async def handler(number: int):

@@ -32,7 +32,8 @@ def shape(headers):
 
 
 async def inject(bus, destination, body, headers):
-    assert await bus._open().publisher.send(destination, [Envelope(body, headers, "t")]) == [None]
+    (error,) = await bus._open().publisher.send(destination, [Envelope(body, headers, "t")])
+    assert error is None
 
 
 async def test_a_message_its_retry_its_dead_letter_and_its_redrive(bus, monkeypatch):
