@@ -121,9 +121,8 @@ def test_rabbitmq_is_safe_only_once_detached_and_markers_do_not_count(unibus, ur
 
     async def leave_a_marker(bus):
         marker = Envelope(b"fence", {wire.REQUIRES: "fence"}, wire.new_id(), "k", 0)
-        assert await bus._open().publisher.send(await bus._open().group("t", "g"), [marker]) == [
-            None
-        ]
+        (error,) = await bus._open().publisher.send(await bus._open().group("t", "g"), [marker])
+        assert error is None
 
     declare(url, topic, namespace=namespace)
     try:
