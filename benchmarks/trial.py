@@ -89,7 +89,7 @@ class Trial:
         messages, laps = work.MESSAGES[self.broker], work.LAPS
         if self.contender == "faststream":
             # On Kafka it waits for a commit after each message.
-            messages //= 16 if self.broker == "kafka" else 2
+            messages //= 32 if self.broker == "kafka" else 2
         if self.contender in ("faststream", "kombu"):
             laps = 1  # No target depends on them.
         if self.wants("publish", "consume", "large", "serial", "latency"):
@@ -105,7 +105,7 @@ class Trial:
                     await self.serial(contender)
         if self.wants("ordered"):
             async with self.opened(ORDERED, TRACED, ordered=True) as contender:
-                count = self.count(messages / (2 if self.broker == "kafka" else 6))
+                count = self.count(messages / (4 if self.broker == "kafka" else 6))
                 await self.throughput(contender, "ordered ", (ORDERED, 0), count)
         if self.wants("traced"):
             provider = _tracer_provider()

@@ -14,10 +14,10 @@ SMALL, LARGE = 256, 16 * 1024
 BROKERS = ("rabbitmq", "nats", "kafka")
 SCALED = ("sqlite", *BROKERS)
 
-MESSAGES = {"rabbitmq": 4000, "nats": 8000, "kafka": 16_000, "memory": 20_000, "sqs": 400}
-"""Messages in a timed run. Slower cases send a fraction, so that each takes about a second."""
+MESSAGES = {"rabbitmq": 4000, "nats": 8000, "kafka": 32_000, "memory": 20_000, "sqs": 400}
+"""Messages in a timed run, which takes about half a second. Slower cases send a fraction."""
 
-LAPS = 2
+LAPS = 4
 """How often a round repeats the cases that have CPU targets."""
 
 SERIAL_TURNS, SERIAL_TURN = 16, 32

@@ -29,7 +29,8 @@ class Default(FastStream):
         )
 
     async def publish(self, order: Order) -> None:
-        attributes = nats_headers()
+        # It reads the content type under this name, and would add it as a second header.
+        attributes = nats_headers("content-type")
         await self.broker.publish(
             self.payload(order),
             self.name,

@@ -9,10 +9,10 @@ from benchmarks.contenders.base import Contender, Handler, in_background
 from benchmarks.work import IN_FLIGHT, Order, headers
 
 
-def nats_headers() -> dict[str, str]:
+def nats_headers(content_type: str = "ce-datacontenttype") -> dict[str, str]:
     attributes = headers()
     attributes["Nats-Msg-Id"] = attributes["ce-id"]
-    attributes["content-type"] = "application/json"
+    attributes[content_type] = "application/json"
     return attributes
 
 
