@@ -188,7 +188,7 @@ class RabbitReceiver(Receiver):
                 # While messages are held, `extend` watches the connection, with more patience.
                 if not any(feed.held for feed in self._feeds.values()):
                     await self._probe()
-        # What is in the socket comes a chunk at each turn of the loop. One batch is cheaper.
+        # What is in the socket comes a part at each turn of the loop. One batch is cheaper.
         had = 0
         while had < len(buffer) < limit and (had or self._link.unread):
             had = len(buffer)

@@ -14,10 +14,12 @@ from pamqp.exceptions import PAMQPException
 from unibus_rabbitmq.repair import Repairer
 
 _CHUNK = 8 * 1024
+_READS_IN_A_TURN = 100
+"""About a dozen messages, however large they are."""
 
 
 class _Reader(asyncio.StreamReader):
-    """Gives the client what has arrived a chunk at a time, with a turn of the loop between.
+    """Gives the client what has arrived a few messages at a time, with a turn of the loop between.
 
     The client makes some thirty objects for each message. Given a whole window at once, they would
     all be alive together, and the garbage collector would take a tenth of the time.
@@ -28,7 +30,7 @@ class _Reader(asyncio.StreamReader):
     unread = 0
     """Bytes that have arrived, and are not in the chunk yet."""
     _chunk = b""
-    _at = 0
+    _at = _reads = 0
 
     def feed_data(self, data: Any) -> None:
         self.latest = data
@@ -43,12 +45,16 @@ class _Reader(asyncio.StreamReader):
     async def readexactly(self, n: int) -> bytes:
         if self._at + n > len(self._chunk):
             await self._refill(n)
+        self._reads += 1
         start = self._at
         self._at = end = start + n
         return self._chunk[start:end]
 
     async def _refill(self, n: int) -> None:
-        if self.unread:
+        if not self.unread:
+            self._reads = 0
+        elif self._reads >= _READS_IN_A_TURN:
+            self._reads = 0
             await asyncio.sleep(0)
         rest = self._chunk[self._at :]
         data = await self.read(_CHUNK)
