@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
-from unibus import values
+from unibus import values, wire
 from unibus.backends import Backend
 from unibus.dead_letters import DeadLetters
 from unibus.dedup import Dedup
@@ -295,7 +295,10 @@ class Bus:
         definition, reference = self._registry.resolve(topic)
         if not (options or self._publish_middleware):
             envelope = seal_payload(definition, self._settings.source, payload)
-            return await publisher.publish_sealed(definition.name, reference, envelope)
+            (error,) = await publisher.publish_sealed(definition.name, reference, envelope)
+            if error is not None:
+                raise error
+            return envelope.headers[wire.ID]
         item = Outgoing(payload, **options)
         if not self._publish_middleware:
             return await publisher.publish(definition, reference, item)

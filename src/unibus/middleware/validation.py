@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
+
 from unibus import wire
 from unibus.codec import Decoder, explain
 from unibus.driver import Clock
@@ -11,27 +13,35 @@ from unibus.runtime.trouble import log
 
 
 def validating(decode: Decoder, max_body_bytes: int, clock: Clock, inner: Step) -> Step:
-    async def step(job: Job) -> Outcome:
+    # Not a coroutine: it never waits, and one more would cost every message.
+    def step(job: Job) -> Awaitable[Outcome]:
         headers = job.headers
         if wire.EXPIRES in headers and _expired(headers[wire.EXPIRES], clock):
             job.dropped = "expired"
             log.info("Message %r has expired, and is not handled.", job.id, extra=job.log_fields())
-            return None
+            return _decided(None)
         if wire.REQUIRES in headers:
-            return Dead("invalid", _unsupported(headers[wire.REQUIRES]))
+            return _invalid(_unsupported(headers[wire.REQUIRES]))
         if (size := len(job.delivery.body)) > max_body_bytes:
-            return Dead(
-                "invalid",
+            return _invalid(
                 f"MessageTooLarge: the body has {size} bytes, and the setting max_body_bytes "
-                f"allows {max_body_bytes}.",
+                f"allows {max_body_bytes}."
             )
         try:
             job.payload = decode(job.body, headers.get(wire.CONTENT_TYPE))
         except Exception as error:
-            return Dead("invalid", explain(error))
-        return await inner(job)
+            return _invalid(explain(error))
+        return inner(job)
 
     return step
+
+
+def _invalid(error: str) -> Awaitable[Outcome]:
+    return _decided(Dead("invalid", error))
+
+
+async def _decided(outcome: Outcome) -> Outcome:
+    return outcome
 
 
 def _expired(text: str, clock: Clock) -> bool:

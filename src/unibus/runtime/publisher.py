@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from unibus import wire
@@ -67,24 +67,28 @@ class Publisher:
     ) -> str:
         """Publish one message, and return its id."""
         envelope = seal(topic, self._source, item, self._clock)
-        return await self.publish_sealed(topic.name, reference, envelope)
+        await self._publish_observed(topic.name, reference, envelope)
+        return envelope.headers[wire.ID]
 
-    async def publish_sealed(
+    def publish_sealed(
         self, name: str, reference: Topic[Any] | str, envelope: Envelope
-    ) -> str:
+    ) -> Awaitable[Errors]:
+        """The short way for one message. An error is raised, or else given as by `send`."""
+        spec = None if self._telemetry.on else self._catalog.known(reference)
+        if spec is None or self._address(spec, envelope):
+            return self._publish_observed(name, reference, envelope)
+        outlet = self._outlet(spec)
+        return outlet.send_now(envelope) if outlet.quiet else outlet.submit((envelope,))
+
+    async def _publish_observed(
+        self, name: str, reference: Topic[Any] | str, envelope: Envelope
+    ) -> Errors:
         if self._telemetry.on:
             with self._telemetry.publishing(name, (envelope,)):
                 await self._publish_one(reference, envelope)
-        elif (spec := self._catalog.known(reference)) is None or self._address(spec, envelope):
-            await self._publish_one(reference, envelope)
         else:
-            outlet = self._outlet(spec)
-            (error,) = await (
-                outlet.send_now(envelope) if outlet.quiet else outlet.submit((envelope,))
-            )
-            if error is not None:
-                raise error
-        return envelope.headers[wire.ID]
+            await self._publish_one(reference, envelope)
+        return (None,)
 
     async def _publish_one(self, reference: Topic[Any] | str, envelope: Envelope) -> None:
         spec, deadline = self._catalog.known(reference), None

@@ -141,6 +141,9 @@ class Session:
             if consumer.subscription.at_most_once:
                 await self._link.once(functools.partial(self._ack_first, deliveries))
             consumer.admit(self, deliveries)
+            if len(deliveries) > 1:
+                # Woken now, it runs right behind the sprint and not a turn of the loop later.
+                self._unsettled.set()
 
     async def _ack_first(self, deliveries: Sequence[Delivery]) -> None:
         size = self._max_batch
