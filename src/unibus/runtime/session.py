@@ -144,6 +144,9 @@ class Session:
             if len(deliveries) > 1:
                 # Woken now, it runs right behind the sprint and not a turn of the loop later.
                 self._unsettled.set()
+            else:
+                # Its handler starts before the next receive is prepared.
+                await asyncio.sleep(0)
 
     async def _ack_first(self, deliveries: Sequence[Delivery]) -> None:
         size = self._max_batch
