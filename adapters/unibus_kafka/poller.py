@@ -15,7 +15,7 @@ from aiokafka import TopicPartition
 from unibus.driver import Deadline
 from unibus_kafka.partition import Partition
 
-_LEAST_UNPACKED, _MOST_UNPACKED = 64, 128
+_LEAST_UNPACKED, _MOST_UNPACKED = 64, 192
 """Records that aiokafka unpacks at once. Many more would set the garbage collector off."""
 
 _REST = 0.1

@@ -144,9 +144,8 @@ class Session:
             if len(deliveries) > 1:
                 # Woken now, it runs right behind the sprint and not a turn of the loop later.
                 self._unsettled.set()
-            else:
-                # Its handler starts before the next receive is prepared.
-                await asyncio.sleep(0)
+            # The handlers start before the next receive is prepared.
+            await asyncio.sleep(0)
 
     async def _ack_first(self, deliveries: Sequence[Delivery]) -> None:
         size = self._max_batch
