@@ -1,7 +1,7 @@
 """The port: everything that an adapter implements or may import.
 
 Policy lives in the core. An adapter moves bytes: it never calls a handler, counts an attempt,
-decides a retry, reconnects by itself or sets a deadline.
+decides a retry, reconnects by itself or decides when a publish has taken too long.
 """
 
 from typing import TYPE_CHECKING
