@@ -30,7 +30,7 @@ LATENCY_TURNS, LATENCY_TURN = {"low": 12, "high": 6}, 0.1
 
 SCALE_MESSAGES = {"sqlite": 2000, "rabbitmq": 1500, "nats": 3000, "kafka": 8000}
 SCALE_PARKED = 300
-SCALE_LAPS = 3
+SCALE_LAPS = 9
 
 
 class Order(BaseModel):

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from unibus.driver import Envelope, GroupSpec, TopicSpec
@@ -37,24 +37,25 @@ class Queue:
         self.shelves: dict[str, dict[Record, None]] = {"dead": {}, "trial": {}}
         self.waiters: set[Callable[[], None]] = set()
 
-    def put(self, record: Record, now: float) -> None:
-        envelope = record.envelope
-        if envelope.not_before is not None and envelope.not_before > now:
-            heapq.heappush(self.delayed, (envelope.not_before, next(_sequence), record))
-        elif envelope.priority:
-            heapq.heappush(self.urgent, (-envelope.priority, next(_sequence), record))
-        elif envelope.partition is None:
-            self.ready.append(record)
-        elif (behind := self.behind.get(envelope.key)) is not None:
-            behind.append(record)
-        else:
-            self.behind[envelope.key] = deque()
-            self.ready.append(record)
+    def put(self, records: Iterable[Record], now: float) -> None:
+        for record in records:
+            envelope = record.envelope
+            if envelope.not_before is not None and envelope.not_before > now:
+                heapq.heappush(self.delayed, (envelope.not_before, next(_sequence), record))
+            elif envelope.priority:
+                heapq.heappush(self.urgent, (-envelope.priority, next(_sequence), record))
+            elif envelope.partition is None:
+                self.ready.append(record)
+            elif (behind := self.behind.get(envelope.key)) is not None:
+                behind.append(record)
+            else:
+                self.behind[envelope.key] = deque()
+                self.ready.append(record)
 
     def tidy(self, now: float) -> None:
         """Move what is due, and drop what is past retention."""
         while self.delayed and self.delayed[0][0] <= now:
-            self.put(heapq.heappop(self.delayed)[2], now)
+            self.put([heapq.heappop(self.delayed)[2]], now)
         while self.ready and self.ready[0].expires < now:
             self.finish(self.ready.popleft())
         for shelf in self.shelves.values():

@@ -84,8 +84,7 @@ class MemoryTransport(Transport):
                 queues, topic = list(self._topic(destination.name).groups.values()), destination
             for queue in queues:
                 queue.tidy(now)
-                for envelope in batch:
-                    queue.put(Record(envelope, (envelope.not_before or now) + topic.retention), now)
+                queue.put([Record(e, (e.not_before or now) + topic.retention) for e in batch], now)
                 queue.wake()
         return [None] * len(batch)
 

@@ -291,7 +291,7 @@ class Bus:
         The options are `key`, `id`, `headers`, `route`, `delay`, `at`, `ttl` and `priority`.
         Raises `PublishRefused` if it is certainly not stored, and `PublishUnknown` if it may be.
         """
-        publisher = self._open().publisher
+        publisher = self._opener.current().publisher
         definition, reference = self._registry.resolve(topic)
         if not (options or self._publish_middleware):
             envelope = seal_payload(definition, self._settings.source, payload)

@@ -84,7 +84,8 @@ class Topic(Generic[T]):
             raise ConfigError(f'Topic "{name}": partitions can be at most {MAX_PARTITIONS}.')
         if not (key is None or isinstance(key, str) or callable(key)):
             raise ConfigError(f'Topic "{name}": key must be the name of a field, or a function.')
-        if isinstance(key, str) and isinstance(model, type) and issubclass(model, BaseModel):
+        self._class = model if isinstance(model, type) and issubclass(model, BaseModel) else None
+        if isinstance(key, str) and self._class is not None:
             fields = model.model_fields
             if not (key in fields or hasattr(model, key) or model.model_config.get("extra")):
                 raise ConfigError(
@@ -101,7 +102,7 @@ class Topic(Generic[T]):
     def _encode(self, payload: Any, key: str | None) -> tuple[bytes, str, str | None]:
         """Validate a payload, and return its body, content type and key."""
         codec, validator = self.codec, self._validator
-        if isinstance(payload, _RAW):
+        if type(payload) is not self._class and isinstance(payload, _RAW):
             if isinstance(payload, JsonBytes):
                 return bytes(payload), JSON, key
             return bytes(payload), codec.content_type if codec else BINARY, key

@@ -223,7 +223,8 @@ class Outlet:
         queue, limit = self._queue, self._capabilities.max_batch
         while queue and len(batch) < limit:
             item = queue.popleft()
-            if not self._wanted(item):
+            usual = item.call is None and not item.future.done()
+            if not (usual or self._wanted(item)):
                 self._advance(item.envelope.key)
                 continue
             batch.append(item)
