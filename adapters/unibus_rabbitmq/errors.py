@@ -107,7 +107,8 @@ def translate(error: BaseException | None, peer: Peer) -> UnibusError:
         # The same code answers for a queue that exists but is not running.
         missing = re.search(r"NOT_FOUND - no (queue|exchange)", text)
         return (NotFound if missing else Busy)(f"{where}: {text}")
-    if isinstance(error, aiormq.ChannelLockedResource):
+    # A node that has just started takes connections before its streams' replicas run.
+    if isinstance(error, aiormq.ChannelLockedResource) or "not have a running replica" in text:
         return Busy(f"{where}: {text}")
     if isinstance(error, aiormq.ChannelAccessRefused):
         return AccessDenied(f"{where}: {text}")
