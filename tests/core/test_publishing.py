@@ -163,14 +163,18 @@ async def test_it_reconnects_for_as_long_as_it_takes_and_logs_once(bus, monkeypa
     assert len(caplog.records) == 1
 
 
+async def make_quiet(bus, monkeypatch):
+    """Have a newly opened bus send its next message to "t" in the caller's task."""
+    monkeypatch.setattr(MemoryTransport, "sends_in_caller", True)
+    await bus.publish("t", 0)
+    (pending,) = bus._open().publisher._outlets.values()
+    await until(lambda: pending.quiet)
+
+
 @pytest.fixture
 async def quiet(memory_url, answers, monkeypatch):
-    """An open bus that will send its next message to "t" in the caller's task."""
-    monkeypatch.setattr(MemoryTransport, "sends_in_caller", True)
     async with Bus(memory_url) as bus:
-        await bus.publish("t", 0)
-        (pending,) = bus._open().publisher._outlets.values()
-        await until(lambda: pending.quiet)
+        await make_quiet(bus, monkeypatch)
         answers.batches.clear()
         yield bus
 
@@ -233,11 +237,8 @@ async def test_cancelling_a_lone_publish_costs_the_next_one_nothing(quiet, answe
 
 
 async def test_closing_waits_for_a_lone_publish(memory_url, answers, monkeypatch):
-    monkeypatch.setattr(MemoryTransport, "sends_in_caller", True)
     async with Bus(memory_url) as bus:
-        await bus.publish("t", 0)
-        (pending,) = bus._open().publisher._outlets.values()
-        await until(lambda: pending.quiet)
+        await make_quiet(bus, monkeypatch)
         answers.gate.clear()
         publishing = asyncio.create_task(bus.publish("t", 1))
         await until(lambda: len(answers.batches) == 2)

@@ -67,7 +67,7 @@ class Publisher:
     ) -> str:
         """Publish one message, and return its id."""
         envelope = seal(topic, self._source, item, self._clock)
-        await self._publish_observed(topic.name, reference, envelope)
+        await self._publish_one(topic.name, reference, envelope)
         return envelope.headers[wire.ID]
 
     def publish_sealed(
@@ -76,33 +76,31 @@ class Publisher:
         """The short way for one message. An error is raised, or else given as by `send`."""
         spec = None if self._telemetry.on else self._catalog.known(reference)
         if spec is None or self._address(spec, envelope):
-            return self._publish_observed(name, reference, envelope)
-        outlet = self._outlet(spec)
-        return outlet.send_now(envelope) if outlet.quiet else outlet.submit((envelope,))
+            return self._publish_one(name, reference, envelope)
+        return self._send_one(spec, envelope, None)
 
-    async def _publish_observed(
+    async def _publish_one(
         self, name: str, reference: Topic[Any] | str, envelope: Envelope
     ) -> Errors:
-        if self._telemetry.on:
-            with self._telemetry.publishing(name, (envelope,)):
-                await self._publish_one(reference, envelope)
-        else:
-            await self._publish_one(reference, envelope)
+        telemetry = self._telemetry
+        with telemetry.publishing(name, (envelope,)) if telemetry.on else contextlib.nullcontext():
+            spec, deadline = self._catalog.known(reference), None
+            if spec is None:
+                spec, deadline = await self._find(reference)
+            if self._address(spec, envelope):
+                deadline = await self._offload(envelope, deadline)
+            (error,) = await self._send_one(spec, envelope, deadline)
+            if error is not None:
+                raise error
         return (None,)
 
-    async def _publish_one(self, reference: Topic[Any] | str, envelope: Envelope) -> None:
-        spec, deadline = self._catalog.known(reference), None
-        if spec is None:
-            spec, deadline = await self._find(reference)
-        if self._address(spec, envelope):
-            deadline = await self._offload(envelope, deadline)
-        outlet = self._outlet(spec)
-        quiet = outlet.quiet and deadline is None
-        (error,) = await (
-            outlet.send_now(envelope) if quiet else outlet.submit((envelope,), deadline)
-        )
-        if error is not None:
-            raise error
+    def _send_one(
+        self, topic: TopicSpec, envelope: Envelope, deadline: float | None
+    ) -> Awaitable[Errors]:
+        outlet = self._outlet(topic)
+        if outlet.quiet and deadline is None:
+            return outlet.send_now(envelope)
+        return outlet.submit((envelope,), deadline)
 
     async def publish_many(
         self, topic: Topic[Any], reference: Topic[Any] | str, items: Sequence[Outgoing[Any]]
