@@ -1,6 +1,7 @@
 """A worker's peak memory under a small and a large backlog, and a second worker's share of it."""
 
 import asyncio
+import itertools
 import re
 import signal
 import time
@@ -19,6 +20,7 @@ _BODY = b"x" * 1024
 _CHUNK = 1000
 # Holding the default large backlog would add some 200 MiB.
 _TOLERANCE = 1.10
+_RESUME = "resume"
 
 
 def _bus(settings, handler):
@@ -28,7 +30,13 @@ def _bus(settings, handler):
 
 
 def worker(seat):
+    calls, pause_after = itertools.count(1), seat.settings.get("pause_after")
+
     async def handle(body: bytes):
+        # Without the pause it could empty the backlog while the second worker is still starting.
+        if pause_after and next(calls) > pause_after:
+            while not (seat.folder / _RESUME).exists():
+                await asyncio.sleep(0.05)
         seat.history.write("handled")
         # Slower than the broker, so that a client which reads ahead without limit shows it.
         await asyncio.sleep(0.02)
@@ -64,12 +72,15 @@ def _measure(site, folder, options, backlog):
     # The same work under either backlog, and most of the smaller one is left for the second.
     share = min(options.backlogs) // 4
     with Fleet(folder, {"worker": worker}, settings) as fleet:
-        first = fleet.start("worker")
+        first = fleet.start("worker", pause_after=share)
         if not work(first, share):
             return None, 0
         peak = _peak_mib(first)
         second = fleet.start("worker")
-        work(second, share // 5)
+        joined = work(second, 1)
+        (folder / _RESUME).touch()
+        if joined:
+            work(second, share // 5)
         for member in (first, second):
             member.end(signal.SIGTERM)
             member.process.join(options.patience)
