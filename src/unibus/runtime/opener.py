@@ -13,13 +13,14 @@ _pid = os.getpid()
 """Kept, because asking is a system call, and every publish has to know."""
 
 
-def _forked() -> None:
+def _refresh_pid() -> int:
     global _pid
     _pid = os.getpid()
+    return _pid
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forked)
+    os.register_at_fork(after_in_child=_refresh_pid)
 
 
 class Opener:
@@ -64,7 +65,8 @@ class Opener:
 
     def _take_turn(self) -> asyncio.Lock:
         """The lock on opening and closing, which like a connection belongs to one event loop."""
-        pid, loop = os.getpid(), asyncio.get_running_loop()
+        # A server that forks from C need not run Python's fork hooks.
+        pid, loop = _refresh_pid(), asyncio.get_running_loop()
         if self._turn is None or self._turn[:2] != (pid, loop):
             if (stale := self._connection) is not None:
                 if stale.pid == pid and not stale.loop.is_closed():
