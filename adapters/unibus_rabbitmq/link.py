@@ -134,9 +134,9 @@ class Link:
             self.discard(channel)
 
     @asynccontextmanager
-    async def borrow(self, *, confirms: bool = False) -> AsyncIterator[aiormq.Channel]:
-        """`lend` and `take_back`, with the client's errors translated."""
-        channel, sound = await self.lend(confirms=confirms), False
+    async def borrow(self) -> AsyncIterator[aiormq.Channel]:
+        """`lend` and `take_back` a channel without confirms, translating the client's errors."""
+        channel, sound = await self.lend(confirms=False), False
         try:
             with translating(self.peer):
                 yield channel
