@@ -3,7 +3,7 @@
 1. A FIFO group stays locked while any of its messages is in flight, and resumes from its first.
    moto decides which groups are locked once per long poll, and resumes from the last message.
 2. Queues and subscriptions change under a lock. In moto, deletes that overlap revive and drop
-   messages, and subscribes that overlap can fail.
+   messages, and a listing or a subscribe that overlaps a change can fail.
 3. Only the latest receipt handle of a message in flight can change its visibility.
 4. What SNS cannot deliver goes to the subscription's dead-letter queue. moto fails the publish.
 
@@ -112,7 +112,9 @@ def main() -> None:
     backend.change_message_visibility = locked(change_message_visibility)
     for name in ("send_message", "delete_message", "change_message_visibility_batch"):
         setattr(backend, name, locked(getattr(backend, name)))
-    # Each walks the table of subscriptions while another request may be changing it.
+    # Each walks or changes a table, of queues or subscriptions, that another request may be using.
+    for name in ("create_queue", "delete_queue", "list_queues"):
+        setattr(backend, name, locked(getattr(backend, name)))
     listing = ("list_subscriptions", "list_subscriptions_by_topic")
     for name in ("subscribe", "unsubscribe", "delete_topic", *listing):
         setattr(SNSBackend, name, locked(getattr(SNSBackend, name)))
