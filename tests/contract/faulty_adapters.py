@@ -5,6 +5,7 @@ Each is registered under its class's name in lower case, as a third party's woul
 
 import asyncio
 import dataclasses
+from typing import ClassVar
 
 import unibus_sqlite
 from unibus.driver import AccessDenied, GroupSpec, NotFound, Receiver, Shelf, TopicSpec
@@ -145,6 +146,13 @@ class NeverHandsBack(Variant):
             pass
 
 
+class LeavesATask(Variant):
+    class Receiver(Passing):
+        async def close(self):
+            await self.inner.close()
+            self.forgotten = asyncio.create_task(asyncio.sleep(3600))
+
+
 class StallsSilently(Variant):
     class Receiver(Passing):
         async def receive(self, limit):
@@ -186,6 +194,38 @@ class PollsInVain(Variant):
         async def receive(self, limit):
             PollsInVain.polls += 1
             return []
+
+
+class StartsATaskLate(Variant):
+    """Breaks nothing: its first check starts a task, as a pooled channel does, and `close` ends it.
+
+    A send waits until every open transport has that task, as happens on a slow machine.
+    """
+
+    unchecked: ClassVar = set()
+    task = None
+
+    async def open(self):
+        await super().open()
+        if self.task is None:
+            self.unchecked.add(self)
+
+    async def check(self):
+        await super().check()
+        self.task = self.task or asyncio.create_task(asyncio.Event().wait())
+        self.unchecked.discard(self)
+
+    async def send(self, destination, batch):
+        while self.unchecked:
+            await asyncio.sleep(0.01)
+        return await super().send(destination, batch)
+
+    async def close(self):
+        self.unchecked.discard(self)
+        if self.task:
+            self.task.cancel()
+            await asyncio.wait([self.task])
+        await super().close()
 
 
 class CannotDelete(Variant):

@@ -17,6 +17,7 @@ FAULTS = [
     ("NeverExtends", 7, "running_and_buffered", "The runs in the"),
     ("Hoards", 7, "a_worker_runs_and_holds", "ready=0, in_flight=40"),
     ("NeverHandsBack", 8, "stop_finishes_what_runs", "to be handled"),
+    ("LeavesATask", 8, "a_bus_can_be_run_again", "tasks to end.*sleep"),
     ("StallsSilently", 9, "a_group_deleted", "the subscription to resume"),
     ("TrimsHeaders", 10, "awkward_headers", "The headers of"),
     ("DropsRepeatedIds", 11, "without_dedup_a_repeated_id", "all three copies.*saw 2 runs"),

@@ -9,6 +9,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -67,6 +68,7 @@ class Harness:
         """The case has ended or is to end, so waits and handlers that block a thread give up."""
         # The user's settings can bind a topic to a real resource by name, in any namespace.
         self._prefix = f"c{secrets.token_hex(3)}"
+        self._client_open = AsyncExitStack()
         self._topics: dict[tuple[str, str], None] = {}
         self._histories: list[History] = []
         self._workers: list[Worker] = []
@@ -212,6 +214,10 @@ class Harness:
         items = [Outgoing(id.encode(), id=id, **fields) for id in ids]
         return list(await self.client.publish_many(topic, items))
 
+    async def close_client(self) -> None:
+        """Close `client` for the rest of the case, which then cannot send, count or list."""
+        await self._client_open.aclose()
+
     def block(self, condition: Callable[[], object]) -> None:
         """Hold a handler's thread until the condition is true, or the case is over."""
         while not (self.over or condition()):
@@ -315,7 +321,8 @@ class Harness:
     # The life of a case
 
     async def run(self, body: Callable[[Harness], Awaitable[None]]) -> None:
-        async with self.client:
+        async with self._client_open:
+            await self._client_open.enter_async_context(self.client)
             try:
                 await self._within_deadline(body)
             except BaseException as error:

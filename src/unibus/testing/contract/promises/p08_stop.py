@@ -148,6 +148,8 @@ async def _overrun(h: Harness, topic: Topic[Any], concurrency: int) -> History:
 async def a_bus_can_be_run_again_and_leaves_no_task_behind(h: Harness) -> None:
     topic, bus = h.topic(), h.bus()
     history = h.subscribe(bus, topic)
+    # An open bus may start a task at any time, such as a channel's reader at its first check.
+    await h.close_client()
     before = asyncio.all_tasks()
     for id in (ids := numbered("m", 3)):
         async with bus, bus.running():
