@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from botocore import exceptions as boto
 
@@ -15,6 +18,9 @@ from unibus.driver import (
     NotFound,
     UnibusError,
 )
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class BadCredentials(AccessDenied):
@@ -59,6 +65,19 @@ _NO_CREDENTIALS = (
     boto.SSOError,
     boto.TokenRetrievalError,
 )
+
+
+def repeatable(call: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """For a port method that is safe to repeat: a fault of AWS is an outage, to be ridden out."""
+
+    @wraps(call)
+    async def method(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await call(*args, **kwargs)
+        except ServerFault as fault:
+            raise Disconnected(str(fault)) from None
+
+    return method
 
 
 def from_code(code: str, text: str, sender_fault: bool, what: str, key: str = "") -> BrokerError:

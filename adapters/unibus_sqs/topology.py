@@ -9,6 +9,7 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from unibus.driver import (
     AccessDenied,
@@ -33,6 +34,7 @@ from unibus_sqs.wire import Json
 # A temporary queue carries the time of its owner's last sign of life in this tag.
 ALIVE = "unibus-alive"
 ABANDONED_SECONDS = 3600
+RESTORE_SECONDS = 20
 
 
 class Topology:
@@ -146,11 +148,13 @@ class Topology:
             if (label := await self._label(claim)) is None:
                 raise Busy(f"SNS does not show the new topic {name} yet.")
         topic = names.from_label(topic.name, label) or topic
-        await self._create_topic(
-            names.topic_name(self._namespace, topic.name, topic.ordered), topic
-        )
-        if claimed is not None:
-            await self._resubscribe(topic)
+        name = names.topic_name(self._namespace, topic.name, topic.ordered)
+        if claimed is None:
+            await self._create_topic(name, topic)
+        else:
+            # Not left to the core, whose next try would find the topic there and go no further.
+            restore = partial(self._restore, name, topic)
+            await self._aws.persist(restore, time.monotonic() + RESTORE_SECONDS)
         return topic
 
     async def _create_topic(self, name: str, topic: TopicSpec) -> None:
@@ -166,8 +170,9 @@ class Topology:
         with suppress(Exists):
             await self._aws.sns("create_topic", **params)
 
-    async def _resubscribe(self, topic: TopicSpec) -> None:
-        """Reconnect the groups of a topic that somebody deleted from under them."""
+    async def _restore(self, sns_name: str, topic: TopicSpec) -> None:
+        """Make a topic that somebody deleted from under its groups, and reconnect them."""
+        await self._create_topic(sns_name, topic)
         arn = self.topic_arn(topic.name, topic.ordered)
         for name in await self._queues_of(topic.name):
             if (group := names.group_of(name)) and name == group.queue(topic.ordered):

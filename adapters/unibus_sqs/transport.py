@@ -25,6 +25,7 @@ from unibus.driver import (
 from unibus_sqs import limits, names, sender, wire
 from unibus_sqs.aws import Aws
 from unibus_sqs.browser import MIN_HIDE, PATIENCE, SqsBrowser
+from unibus_sqs.errors import repeatable
 from unibus_sqs.queues import DELAYED, HIDDEN, READY, Queue
 from unibus_sqs.receiver import SqsReceiver
 from unibus_sqs.settings import SqsOptions, region_of
@@ -37,27 +38,34 @@ class SqsTransport(Transport):
         self._aws = Aws(region_of(config.url), config.options_as(SqsOptions))
         self._topology = Topology(self._aws, config)
 
+    @repeatable
     async def open(self) -> None:
         await self._aws.open()
 
     async def close(self) -> None:
         self._aws.threads.close()
 
+    @repeatable
     async def check(self) -> None:
         await self._aws.check()
 
+    @repeatable
     async def describe(self, topic: str) -> TopicSpec | None:
         return await self._topology.describe(topic)
 
+    @repeatable
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         return await self._topology.declare_topic(topic)
 
+    @repeatable
     async def declare_group(self, group: GroupSpec) -> None:
         await self._topology.declare_group(group)
 
+    @repeatable
     async def delete_group(self, topic: str, group: str) -> None:
         await self._topology.delete_group(topic, group)
 
+    @repeatable
     async def delete_topic(self, topic: str) -> None:
         await self._topology.delete_topic(topic)
 
@@ -116,6 +124,7 @@ class SqsTransport(Transport):
             queue.url,
         )
 
+    @repeatable
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         topology = self._topology
         if not group.temporary:
@@ -134,6 +143,7 @@ class SqsTransport(Transport):
         leave = partial(topology.delete_temporary, queue, subscription)
         return SqsReceiver(queue, group, audit, leave)
 
+    @repeatable
     async def browse(self, shelf: Shelf) -> Browser:
         queue = await self._shelf(shelf)
         expected = (await queue.counts())[READY]
@@ -163,6 +173,7 @@ class SqsTransport(Transport):
             moved += len(messages)
         return moved
 
+    @repeatable
     async def stats(self, group: GroupSpec) -> Stats:
         counts = await (await self._topology.group_queue(group)).counts()
         dead = None
