@@ -119,12 +119,17 @@ class Link:
         idle = self._idle[confirms]
         await self._slots.acquire()
         try:
-            while idle and idle[-1].is_closed:
+            while idle and not self._is_open(idle[-1]):
                 idle.pop()
             return idle.pop() if idle else await self.channel(confirms=confirms)
         except BaseException:
             self._slots.release()
             raise
+
+    def _is_open(self, channel: aiormq.Channel) -> bool:
+        # The client frees the number when the broker's close arrives, but sets `is_closed` some
+        # turns of the loop after it has answered. A publish in between would cost the connection.
+        return not channel.is_closed and self.connection.channels.get(channel.number) is channel
 
     def take_back(self, channel: aiormq.Channel, *, sound: bool) -> None:
         self._slots.release()

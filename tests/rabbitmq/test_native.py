@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -12,6 +13,7 @@ import pytest
 from unibus import Bus, ConfigError, PublishUnknown
 from unibus.driver import Busy, Envelope, GroupSpec, NotFound, TopicSpec, Unsupported
 from unibus_rabbitmq.history import History
+from unibus_rabbitmq.sender import publish_unconfirmed
 from unibus_rabbitmq.settings import RabbitOptions
 
 pytestmark = pytest.mark.backends("rabbitmq")
@@ -140,6 +142,19 @@ async def test_a_topic_that_is_not_durable_is_transient_and_notices_deletion(
             return error
 
     assert isinstance(await until(failure), NotFound)
+
+
+@pytest.mark.parametrize("size", [1, 20])
+async def test_transient_sends_to_a_missing_exchange_spare_the_connection(port, namespace, size):
+    link = (await port())._link("publish")
+    for _ in range(5):
+        async with link.borrow() as channel:
+            pass
+        # Without a pause, so that a send falls between the broker's close and the client's.
+        while not channel.is_closed:
+            with suppress(NotFound):
+                await publish_unconfirmed(link, namespace, [""] * size, [envelope("x")] * size)
+    assert not await link.has_exchange(namespace)
 
 
 async def test_a_route_is_a_routing_key_in_both_directions(port, plain, namespace, until):
