@@ -71,6 +71,21 @@ async def test_retention_is_enforced_and_the_space_is_given_back(rig):
     await rig.until(lambda: rig.path.with_name("bus.db-wal").stat().st_size <= WAL_LIMIT)
 
 
+async def test_space_that_a_reader_held_on_to_is_given_back_once_it_has_left(rig):
+    transport = await rig.open()
+    group = await rig.group(transport)
+    await rig.send(transport, group.topic, [b"x" * 10_000] * 300)
+    await transport._file.read(lambda db: db.execute("PRAGMA wal_checkpoint(FULL)").fetchall())
+    with contextlib.closing(sqlite3.connect(rig.path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM unibus_topics").fetchall()
+        rig.clock.ahead = 7 * DAY + 1
+        await rig.until(lambda: rig.rows("messages") == 0)
+        await transport._file.shrink()
+        assert rig.path.stat().st_size > 3_000_000
+    await rig.until(lambda: rig.path.stat().st_size < 1_500_000)
+
+
 async def test_retention_spares_a_message_that_is_being_handled(rig):
     transport = await rig.open()
     group = await rig.group(transport, ordered=True, retention=10)

@@ -115,16 +115,18 @@ class SqliteFile:
             pass
 
     def _shrink(self, db: sqlite3.Connection) -> bool:
-        free, total, vacuum = (
+        free, total, page_size, vacuum = (
             db.execute(f"PRAGMA {name}").fetchone()[0]
-            for name in ("freelist_count", "page_count", "auto_vacuum")
+            for name in ("freelist_count", "page_count", "page_size", "auto_vacuum")
         )
         spare = vacuum == 2 and free > max(_SPARE_PAGES, total // 4)
         if spare:
             # execute() would run one step of this pragma, which frees one page.
             db.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         with suppress(FileNotFoundError):
+            # Only a whole checkpoint shortens the file, and a reader may have cut the last short.
+            if spare or os.stat(self.path).st_size > total * page_size:
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             if os.stat(f"{self.path}-wal").st_size > WAL_LIMIT:
                 # Readers that overlap keep the automatic checkpoint from ever starting afresh.
                 db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
