@@ -1,5 +1,6 @@
 """nats-server with JetStream."""
 
+import json
 import os
 from collections.abc import Mapping
 from contextlib import closing
@@ -67,3 +68,14 @@ class Nats(Broker):
                 return False
         with connect(node.port) as connection:
             return receive(connection, 4) == b"INFO"
+
+    def _settle(self) -> None:
+        # A majority makes every node healthy, while a route between two may still be missing.
+        if len(self.nodes) > 1:
+            for node in self.nodes:
+                self._await_node(node, self._knows_all)
+
+    def _knows_all(self, node: Node) -> bool:
+        with connect(node.port) as connection, connection.makefile("rb") as stream:
+            info = json.loads(stream.readline().removeprefix(b"INFO") or "{}")
+        return len(info.get("connect_urls", ())) == len(self.nodes)
