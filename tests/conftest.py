@@ -11,6 +11,7 @@ import uuid
 import pytest
 
 import localbrokers
+from prerequisites import required
 from sqs import aws_limits
 
 BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
@@ -31,17 +32,6 @@ def pytest_generate_tests(metafunc):
         names = marker.args if marker else BACKENDS
         params = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
         metafunc.parametrize("backend", params)
-
-
-@contextlib.contextmanager
-def required():
-    """A server that cannot be had fails the test in CI. Elsewhere, say what to install."""
-    try:
-        yield
-    except localbrokers.Unavailable as error:
-        if os.environ.get("CI", "").lower() in ("true", "1"):
-            pytest.fail(str(error), pytrace=False)
-        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

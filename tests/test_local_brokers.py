@@ -18,18 +18,15 @@ import pytest
 import localbrokers
 from localbrokers import install
 from localbrokers.ports import Ports
+from prerequisites import required
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 @pytest.fixture(scope="module")
 def nats_installed():
-    try:
+    with required():
         localbrokers.KINDS["nats"].install()
-    except localbrokers.Unavailable as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.fixture

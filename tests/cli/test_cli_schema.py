@@ -4,7 +4,6 @@ import datetime
 import decimal
 import enum
 import json
-import os
 import shutil
 import subprocess
 import uuid
@@ -16,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from localbrokers import Unavailable
 from localbrokers.install import cached, run
+from prerequisites import required
 from unibus import Bus, Topic
 from unibus.schema.asyncapi import describe
 from unibus.schema.changes import breaking_changes
@@ -101,13 +101,10 @@ def parse():
         options = "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", target
         run(["npm", "install", *options, f"@asyncapi/parser@{PARSER}"])
 
-    try:
+    with required():
         if not (shutil.which("node") and shutil.which("npm")):
             raise Unavailable("The AsyncAPI parser needs Node.js. Install nodejs and npm.")
         home = cached(f"asyncapi-parser-{PARSER}", install)
-    except Unavailable as error:
-        in_ci = os.environ.get("CI", "").lower() in ("true", "1")
-        (pytest.fail if in_ci else pytest.skip)(str(error))
 
     def parse(*documents):
         given = json.dumps(documents)
