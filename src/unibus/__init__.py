@@ -1,11 +1,17 @@
 """One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, SQLite and memory."""
 
-from unibus.batch import Batch
+from unibus._api.batch import Batch
+from unibus._api.depends import Depends
+from unibus._api.message import Message, Outgoing
+from unibus._api.middleware import Middleware
+from unibus._api.retry import Breaker, Retry, RetryLater
+from unibus._api.status import Health
+from unibus._api.topic import Topic
+from unibus._codec import Codec
+from unibus._codec.events import event
+from unibus._engine.dead_letters import DeadLetter, DeadLetters
+from unibus._stores.dedup import Dedup
 from unibus.bus import Bus
-from unibus.codec import Codec
-from unibus.dead_letters import DeadLetter, DeadLetters
-from unibus.dedup import Dedup
-from unibus.depends import Depends
 from unibus.driver import Stats
 from unibus.errors import (
     AccessDenied,
@@ -30,13 +36,7 @@ from unibus.errors import (
     UnibusError,
     Unsupported,
 )
-from unibus.events import event
-from unibus.health import Health
-from unibus.message import Message, Outgoing
-from unibus.middleware import Middleware
-from unibus.retry import Breaker, Retry, RetryLater
 from unibus.router import Router
-from unibus.topic import Topic
 
 __all__ = [
     "AccessDenied",

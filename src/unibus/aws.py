@@ -12,10 +12,12 @@ from typing import Any, Protocol
 
 from opentelemetry import metrics, trace
 
+from unibus._api.topic import Topic
 from unibus._engine.consume.event_receiver import EventReceiver
-from unibus._engine.consume.injection import Injector
 from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.subscriber import Subscriber
+from unibus._engine.steps.injection import Injector
+from unibus._util.logs import log
 from unibus.bus import Bus, engine_of
 from unibus.driver import (
     DaemonExecutor,
@@ -26,8 +28,6 @@ from unibus.driver import (
     spawn,
 )
 from unibus.errors import ConfigError, Unsupported
-from unibus.logs import log
-from unibus.topic import Topic
 
 __all__ = ["LambdaHandler", "lambda_handler"]
 

@@ -9,22 +9,21 @@ from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
-from unibus import validators
+from unibus._api.depends import GivenBus
+from unibus._api.message import Message, Outgoing, PublishOptions, outgoing_items
+from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
+from unibus._api.status import GroupInfo, Health
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic
+from unibus._engine.dead_letters import DeadLetters
 from unibus._engine.engine import Engine
 from unibus._engine.process import run_until_signalled
-from unibus.dead_letters import DeadLetters
-from unibus.depends import GivenBus
+from unibus._util import validators
+from unibus._util.validators import Duration, arguments, checked_name, seconds
 from unibus.driver import Capabilities, Stats
 from unibus.errors import NotOpen
-from unibus.groups import GroupInfo
-from unibus.health import Health
-from unibus.message import Message, Outgoing, PublishOptions, outgoing_items
-from unibus.middleware import HandleFunction, Middleware, checked_middleware
 from unibus.router import Router, register_with
-from unibus.subscription import Subscription
 from unibus.sync import SyncBus
-from unibus.topic import Topic
-from unibus.validators import Duration, arguments, checked_name, seconds
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider

@@ -19,17 +19,17 @@ from typing import (
     overload,
 )
 
-from unibus.batch import Batch
-from unibus.dedup import Dedup
+from unibus._api.batch import Batch
+from unibus._api.handlers import Handler, HandlersByType
+from unibus._api.message import Message
+from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
+from unibus._api.retry import Breaker, Retry
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic, types_of
+from unibus._stores.dedup import Dedup
+from unibus._util.text import suggest
+from unibus._util.validators import Duration, arguments, seconds
 from unibus.errors import ConfigError
-from unibus.handlers import Handler, HandlersByType
-from unibus.message import Message
-from unibus.middleware import HandleFunction, Middleware, checked_middleware
-from unibus.retry import Breaker, Retry
-from unibus.subscription import Subscription
-from unibus.text import suggest
-from unibus.topic import Topic, types_of
-from unibus.validators import Duration, arguments, seconds
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -22,9 +22,9 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from unibus._util.text import suggest, unquoted
+from unibus._util.validators import checked_name, seconds
 from unibus.errors import ConfigError
-from unibus.text import suggest, unquoted
-from unibus.validators import checked_name, seconds
 
 DEFAULT_URL = "sqlite:///.unibus/unibus.db"
 

@@ -14,11 +14,11 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
+from unibus._api.message import Outgoing, PublishOptions, outgoing_items
+from unibus._api.topic import Topic
+from unibus._util.validators import Duration, seconds
 from unibus.driver.executor import DaemonExecutor
 from unibus.errors import Disconnected, NotOpen, PublishRefused, PublishUnknown
-from unibus.message import Outgoing, PublishOptions, outgoing_items
-from unibus.topic import Topic
-from unibus.validators import Duration, seconds
 
 if TYPE_CHECKING:
     from unibus.bus import Bus

@@ -7,8 +7,8 @@ import pytest
 
 import unibus_sqlite.transport
 from support.waiting import until
+from unibus._codec.wire import format_time
 from unibus.driver import Clock, GroupSpec, Header, TopicSpec
-from unibus.wire import format_time
 
 pytestmark = pytest.mark.backends("memory", "sqlite")
 

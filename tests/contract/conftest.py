@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from unibus import plugins
+from unibus._util import plugins
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from pydantic import BaseModel
 from support.payloads import arrived, sent
 from support.waiting import until
 from unibus import ConfigError, InvalidMessage, Message, Retry, Topic, event
+from unibus._api.topic import types_of
+from unibus._codec import JsonBytes, decoder_for
+from unibus._codec.events import NoClass
 from unibus.bus import engine_of
-from unibus.codec import JsonBytes, decoder_for
 from unibus.driver import Envelope, TopicSpec
-from unibus.events import NoClass
-from unibus.topic import types_of
 
 
 class OrderEvent(BaseModel):

@@ -10,9 +10,9 @@ import pytest
 from pydantic import BaseModel
 
 from support.waiting import until
-from unibus import Retry, wire
+from unibus import Retry
+from unibus._codec import decoder_for, explain, wire
 from unibus.bus import engine_of
-from unibus.codec import decoder_for, explain
 from unibus.driver import Envelope, Header, TopicSpec
 
 JSON = {"content-type": "application/json"}

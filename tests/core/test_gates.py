@@ -3,7 +3,7 @@
 import math
 
 from unibus import Batch, Bus, Topic
-from unibus._engine.consume.gates import Gate
+from unibus._engine.control.gates import Gate
 from unibus.bus import engine_of
 from unibus.testing import BusTest
 

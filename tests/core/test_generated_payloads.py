@@ -15,7 +15,7 @@ from pydantic.alias_generators import to_camel
 
 from support.payloads import sent
 from unibus import InvalidMessage, Topic
-from unibus.codec import decoder_for
+from unibus._codec import decoder_for
 
 T = TypeVar("T")
 

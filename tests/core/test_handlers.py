@@ -27,8 +27,8 @@ from unibus import (
     Retry,
     Topic,
 )
+from unibus._stores.dedup.memory import MemoryStore
 from unibus.bus import engine_of
-from unibus.dedup.memory import MemoryStore
 
 QUICK = Retry(attempts=2, delay=0.01)
 

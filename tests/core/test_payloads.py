@@ -26,8 +26,8 @@ from pydantic_core import PydanticCustomError
 
 from support.payloads import arrived, sent
 from unibus import InvalidMessage, Topic
-from unibus.codec import decoder_for, explain
-from unibus.codec.encoding import JsonWriter
+from unibus._codec import decoder_for, explain
+from unibus._codec.encoding import JsonWriter
 
 
 def model(config=None, **fields):

@@ -9,6 +9,9 @@ import pytest
 
 from support.waiting import until
 from unibus import Bus, Message, PublishRefused, Retry, Topic
+from unibus._api.routing import filter_for
+from unibus._api.topic import reply_topic
+from unibus._codec.wire import identity
 from unibus.bus import engine_of
 from unibus.driver import (
     Envelope,
@@ -20,9 +23,6 @@ from unibus.driver import (
     partition_for,
     unfold_headers,
 )
-from unibus.routing import filter_for
-from unibus.topic import reply_topic
-from unibus.wire import identity
 from unibus_memory.transport import MemoryTransport
 
 TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z"
@@ -260,7 +260,7 @@ class TestLargePayloads:
     async def test_a_new_publisher_knows_a_mount_point_from_fstab(self, bus, store, monkeypatch):
         fstab = store.with_name("fstab")
         fstab.write_text(f"# Volumes\n\n/dev/a / ext4 rw 0 1\nnas:/blobs\t{store} nfs rw 0 0\n")
-        monkeypatch.setattr("unibus.folder_store.FSTAB", fstab)
+        monkeypatch.setattr("unibus._stores.folder.FSTAB", fstab)
         async with bus:
             with pytest.raises(PublishRefused, match="not mounted"):
                 await bus.publish("t", "refused")

@@ -1,8 +1,8 @@
 """A payload's way from `publish` to a handler, without a bus."""
 
 from unibus import Outgoing
+from unibus._codec import decoder_for
 from unibus._engine.publish.envelopes import to_envelope
-from unibus.codec import decoder_for
 from unibus.driver import Clock
 
 

@@ -10,23 +10,23 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from unibus import wire
+from unibus._api.message import Outgoing, identified
+from unibus._api.middleware import Middleware, add_headers, overriding, publish_through
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic, encodes_async
+from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
-from unibus._engine.consume.injection import Injector
 from unibus._engine.listening import Listener
 from unibus._engine.publish.envelopes import to_envelope, to_envelopes, to_envelopes_async
 from unibus._engine.registry import Registry
 from unibus._engine.runtime import Runtime
 from unibus._engine.shared_runtime import SharedRuntime
+from unibus._engine.steps.injection import Injector
+from unibus._telemetry import Telemetry
+from unibus._util.logs import log
 from unibus.driver import Clock, uninterrupted
 from unibus.errors import ConfigError
-from unibus.logs import log
-from unibus.message import Outgoing, identified
-from unibus.middleware import Middleware, add_headers, overriding, publish_through
 from unibus.settings import Settings, load_settings
-from unibus.subscription import Subscription
-from unibus.telemetry import Telemetry
-from unibus.topic import Topic, encodes_async
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider

@@ -7,12 +7,12 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
+from unibus._api.handlers import Handler
+from unibus._api.message import Message
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic
 from unibus._engine.registry import check_subscription
 from unibus._engine.runtime import Runtime
-from unibus.handlers import Handler
-from unibus.message import Message
-from unibus.subscription import Subscription
-from unibus.topic import Topic
 
 
 class Listener:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import inspect
 
-from unibus import wire
+from unibus._codec import Decoder, explain, wire
+from unibus._codec.labels import GZIP
 from unibus._engine.runtime import Runtime
-from unibus.codec import Decoder, explain
-from unibus.codec.labels import GZIP
 from unibus.driver import Envelope, digest
 from unibus.driver.headers import Header
 from unibus.errors import ConfigError, InvalidMessage, NotFound

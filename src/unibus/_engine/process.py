@@ -12,9 +12,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from unibus._util.logs import enable_logs, log
 from unibus.driver.executor import DaemonExecutor
 from unibus.driver.tasks import cancel_and_wait
-from unibus.logs import enable_logs, log
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _replaced: dict[object, dict[signal.Signals, Any]] = {}

@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic, spec_of, types_of
+from unibus._codec import Decoder, decoder_for
+from unibus._codec.events import name_of
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
-from unibus.codec import Decoder, decoder_for
+from unibus._util.logs import log
+from unibus._util.text import suggest
 from unibus.errors import ConfigError, TopicMismatch
-from unibus.events import name_of
-from unibus.logs import log
-from unibus.subscription import Subscription
-from unibus.text import suggest
-from unibus.topic import Topic, spec_of, types_of
 
 
 class Registry:

@@ -11,18 +11,17 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from unibus import wire
+from unibus._api.handlers import Handler
+from unibus._api.message import Message
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic, reply_topic
+from unibus._codec import BINARY, decoder_for, explain, wire
 from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.subscriber import Subscriber, group_spec
 from unibus._engine.services import Services
-from unibus.codec import BINARY, decoder_for, explain
+from unibus._util.text import printable
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import NotOpen, RequestTimeout, ResponderError
-from unibus.handlers import Handler
-from unibus.message import Message
-from unibus.subscription import Subscription
-from unibus.text import printable
-from unibus.topic import Topic, reply_topic
 
 _reply_name = functools.lru_cache(256)(lambda topic: reply_topic(topic).name)
 

@@ -8,14 +8,19 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unibus._api.status import Health
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic, reply_topic
 from unibus._engine.connection.backend import Backend
-from unibus._engine.consume.injection import Injector
 from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.keeper import SeveralBrokers
-from unibus._engine.consume.presence import Presence
 from unibus._engine.consume.subscriber import Subscriber, group_spec
+from unibus._engine.control.presence import Presence
 from unibus._engine.requests import Requests
 from unibus._engine.services import Services
+from unibus._engine.steps.injection import Injector
+from unibus._telemetry import Telemetry
+from unibus._util.logs import log
 from unibus.driver import (
     GroupSpec,
     Rewindable,
@@ -27,12 +32,7 @@ from unibus.driver import (
     uninterrupted,
 )
 from unibus.errors import ConfigError
-from unibus.health import Health
-from unibus.logs import log
 from unibus.settings import Settings
-from unibus.subscription import Subscription
-from unibus.telemetry import Telemetry
-from unibus.topic import Topic, reply_topic
 
 _STOP_TIMEOUT = 30.0
 

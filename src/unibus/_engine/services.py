@@ -9,9 +9,9 @@ from unibus._engine.connection.topic_cache import TopicCache
 from unibus._engine.publish.publisher import Publisher
 from unibus._engine.state.store import StateStore
 from unibus._engine.warnings import Warnings
-from unibus.blobs import Blobs
+from unibus._stores.blobs import Blobs
+from unibus._telemetry import Telemetry
 from unibus.settings import Settings
-from unibus.telemetry import Telemetry
 
 
 class Services:

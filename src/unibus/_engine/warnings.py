@@ -6,10 +6,10 @@ import logging
 import math
 import time
 
+from unibus._telemetry import Telemetry
+from unibus._util.logs import log
+from unibus._util.text import printable
 from unibus.driver import GroupSpec, Notices, TopicSpec
-from unibus.logs import log
-from unibus.telemetry import Telemetry
-from unibus.text import printable
 
 RECENT = 600.0
 """For how many seconds a warning about a past event stands after the latest of its kind."""

@@ -17,7 +17,7 @@ from typing import Any
 import typer
 
 from unibus import Bus, Topic, UnibusError
-from unibus.admin.application import Application, redirect
+from unibus._admin.application import Application, redirect
 from unibus.cli.options import Url, joined
 from unibus.cli.output import CommandError, err
 

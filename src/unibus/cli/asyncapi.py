@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from unibus._admin.schema.asyncapi import describe
 from unibus.cli.application import load
 from unibus.cli.options import App, Namespace, Url
 from unibus.cli.output import CommandError
-from unibus.schema.asyncapi import describe
 
 
 def asyncapi(

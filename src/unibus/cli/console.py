@@ -13,13 +13,13 @@ from typing import Annotated
 
 import typer
 
-from unibus.admin.application import Application
-from unibus.admin.process import run_until_signalled
+from unibus._admin.application import Application
+from unibus._admin.process import run_until_signalled
+from unibus._util.text import unquoted
+from unibus._util.validators import seconds
 from unibus.cli.application import load, operator_bus
 from unibus.cli.options import FromApp, Namespace, Url
 from unibus.cli.output import CommandError, err, log_like_a_service, out
-from unibus.text import unquoted
-from unibus.validators import seconds
 
 TOKEN_VARIABLE = "UNIBUS_CONSOLE_TOKEN"
 

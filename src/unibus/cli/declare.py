@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from unibus.admin import application as operations
+from unibus._admin import application as operations
 from unibus.cli.application import load
 from unibus.cli.options import App, Json, Namespace, Url
 from unibus.cli.output import CommandError, counted, emit, err, out, table

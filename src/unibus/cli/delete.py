@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from unibus.admin import topics
+from unibus._admin import topics
+from unibus._util.validators import checked_name
 from unibus.cli.application import operator_bus
 from unibus.cli.options import AnyGroup, FromApp, Namespace, TopicName, Url, Yes
 from unibus.cli.output import cell, confirm, out, require_terminal
 from unibus.cli.signals import run_open
-from unibus.validators import checked_name
 
 
 def delete(

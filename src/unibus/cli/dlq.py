@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from unibus import NotFound, UnibusError
-from unibus.admin.dead_letters import export_record, plain_body
-from unibus.admin.groups import group_names
-from unibus.admin.stats import Count
-from unibus.admin.stats import count as count_groups
+from unibus._admin.dead_letters import export_record, plain_body
+from unibus._admin.groups import group_names
+from unibus._admin.stats import Count
+from unibus._admin.stats import count as count_groups
+from unibus._util.validators import checked_name
 from unibus.cli.application import load, operator_bus
 from unibus.cli.dlq_selection import Chosen, redrive_file
 from unibus.cli.options import (
@@ -40,7 +41,6 @@ from unibus.cli.output import (
     require_terminal,
 )
 from unibus.cli.signals import run_async, run_open
-from unibus.validators import checked_name
 
 dlq = typer.Typer(help="List, show, export, redrive or purge a group's dead letters.")
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unibus import Bus, DeadLetter
-from unibus.admin.causes import Causes
-from unibus.admin.dead_letters import Selection, export_record
-from unibus.admin.edits import mend, read_edits
+from unibus._admin.causes import Causes
+from unibus._admin.dead_letters import Selection, export_record
+from unibus._admin.edits import mend, read_edits
+from unibus._util.validators import seconds
 from unibus.cli.output import (
     CommandError,
     counted,
@@ -21,7 +22,6 @@ from unibus.cli.output import (
     table,
 )
 from unibus.cli.signals import run_open
-from unibus.validators import seconds
 
 
 class Chosen(Selection):

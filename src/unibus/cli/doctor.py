@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from unibus import Bus, UnibusError
-from unibus.admin.application import Application
-from unibus.admin.doctor import Check, bad_settings, examine
+from unibus._admin.application import Application
+from unibus._admin.doctor import Check, bad_settings, examine
+from unibus._util.validators import seconds
 from unibus.cli.application import load
 from unibus.cli.options import FromApp, Json, Namespace, Url, joined
 from unibus.cli.output import CommandError, emit, out
 from unibus.cli.signals import run_async
-from unibus.validators import seconds
 
 
 def doctor(

@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from unibus.admin import find as finding
-from unibus.admin.dead_letters import body_fields, export_record
-from unibus.admin.topics import replay_start
+from unibus._admin import find as finding
+from unibus._admin.dead_letters import body_fields, export_record
+from unibus._admin.topics import replay_start
+from unibus._util.validators import seconds
 from unibus.cli.application import load, operator_bus
 from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Key, Namespace, Url
 from unibus.cli.output import CommandError, body_text, counted, emit, err, out, shortened, table
 from unibus.cli.signals import run_open
-from unibus.validators import seconds
 
 
 def find(

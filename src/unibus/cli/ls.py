@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from unibus import Stats
-from unibus.admin.groups import GroupStatus, overview
-from unibus.admin.stats import Count
+from unibus._admin.groups import GroupStatus, overview
+from unibus._admin.stats import Count
+from unibus._util.validators import checked_name
 from unibus.cli.application import operator_bus
 from unibus.cli.options import AnyTopic, FromApp, Json, Namespace, Url
 from unibus.cli.output import emit, err, out, table
 from unibus.cli.signals import run_open
-from unibus.validators import checked_name
 
 
 def ls(

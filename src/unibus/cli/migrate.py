@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from unibus import UnibusError
-from unibus.admin.drain import Finding
-from unibus.admin.migration import Migration
+from unibus._admin.drain import Finding
+from unibus._admin.migration import Migration
+from unibus._util.validators import seconds
 from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url
 from unibus.cli.output import CommandError, counted, emit, err, out, table
 from unibus.cli.signals import run_async
 from unibus.cli.stats import choose
-from unibus.validators import seconds
 
 migrate = typer.Typer(help="Leave a broker: the last one in the list of URLs.")
 

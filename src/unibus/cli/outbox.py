@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from unibus import Bus
-from unibus.admin.application import redirect
-from unibus.admin.dead_letters import body_fields
-from unibus.admin.process import run_until_signalled
+from unibus._admin.application import redirect
+from unibus._admin.dead_letters import body_fields
+from unibus._admin.process import run_until_signalled
+from unibus._util.logs import log
 from unibus.cli import output
 from unibus.cli.application import export_settings, import_module
 from unibus.cli.options import Json, Namespace, Url, Yes, joined
 from unibus.cli.output import CommandError, counted, emit, out
 from unibus.cli.signals import run_async
-from unibus.logs import log
 
 if TYPE_CHECKING:
     from unibus.outbox import Outbox

@@ -16,8 +16,8 @@ from typing import TextIO
 
 import typer
 
+from unibus._util.text import printable
 from unibus.errors import UnibusError
-from unibus.text import printable
 
 
 class CommandError(UnibusError):

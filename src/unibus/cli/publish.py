@@ -19,14 +19,14 @@ from unibus import (
     Outgoing,
     PublishManyError,
 )
-from unibus.admin import topics
+from unibus._admin import topics
+from unibus._codec import JsonBytes
+from unibus._util.validators import seconds
 from unibus.cli.application import operator_bus
 from unibus.cli.lines import BadLine, parsed, read_lines, trimmed
 from unibus.cli.options import FromApp, Json, Namespace, TopicName, Url
 from unibus.cli.output import CommandError, counted, emit, err, out
 from unibus.cli.signals import run_async
-from unibus.codec import JsonBytes
-from unibus.validators import seconds
 
 _BATCH = 500
 

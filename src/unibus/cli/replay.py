@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from unibus.admin.topics import replay_start
+from unibus._admin.topics import replay_start
 from unibus.cli.application import operator_bus
 from unibus.cli.options import FromApp, GroupName, Json, Namespace, TopicName, Url
 from unibus.cli.output import emit, out

@@ -15,14 +15,14 @@ from typing import Annotated
 import typer
 
 from unibus import Health
-from unibus.admin.application import Application
-from unibus.admin.process import run_until_signalled
+from unibus._admin.application import Application
+from unibus._admin.process import run_until_signalled
+from unibus._api.subscription import Subscription
 from unibus.cli import json_logs, probes
 from unibus.cli.application import find
 from unibus.cli.options import App, Namespace, Url, joined
 from unibus.cli.output import CommandError, err, log_like_a_service
 from unibus.cli.workers import Supervised, Supervisor
-from unibus.subscription import Subscription
 
 
 class Level(StrEnum):

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from unibus._admin.schema.asyncapi import describe
+from unibus._admin.schema.changes import breaking_changes
+from unibus._util.text import describe_error
 from unibus.cli.application import load
 from unibus.cli.options import App, Json, Namespace, Url
 from unibus.cli.output import CommandError, counted, emit, out
-from unibus.schema.asyncapi import describe
-from unibus.schema.changes import breaking_changes
-from unibus.text import describe_error
 
 schema = typer.Typer(help="Check an application's models against an earlier version.")
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from unibus import Bus, Stats, UnibusError
-from unibus.admin.application import Group
-from unibus.admin.groups import group_names
-from unibus.admin.stats import Count, count, paused
+from unibus._admin.application import Group
+from unibus._admin.groups import group_names
+from unibus._admin.stats import Count, count, paused
+from unibus._util.validators import checked_name
 from unibus.cli.application import load
 from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url, joined
 from unibus.cli.output import CommandError, emit, err, out, span, table
 from unibus.cli.signals import run_open
-from unibus.validators import checked_name
 
 
 def stats(

@@ -12,14 +12,14 @@ from typing import Annotated
 import typer
 
 from unibus import Message
-from unibus.admin.dead_letters import body_fields
-from unibus.admin.process import run_until_signalled
-from unibus.admin.topics import tailing
+from unibus._admin.dead_letters import body_fields
+from unibus._admin.process import run_until_signalled
+from unibus._admin.topics import tailing
+from unibus._util.text import printable
+from unibus._util.validators import checked_name
 from unibus.cli.application import operator_bus
 from unibus.cli.options import FromApp, Json, Key, Namespace, TopicName, Url
 from unibus.cli.output import CommandError, body_text, emit, err, out
-from unibus.text import printable
-from unibus.validators import checked_name
 
 
 def tail(

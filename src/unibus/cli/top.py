@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unibus import Bus
-from unibus.admin.application import Group
-from unibus.admin.process import run_until_signalled
-from unibus.admin.stats import watch
-from unibus.admin.trend import HISTORY, Trend
+from unibus._admin.application import Group
+from unibus._admin.process import run_until_signalled
+from unibus._admin.stats import watch
+from unibus._admin.trend import HISTORY, Trend
+from unibus._util.text import printable
+from unibus._util.validators import seconds
 from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url
 from unibus.cli.output import cell, emit, span
 from unibus.cli.stats import age_fields, choose, oldest, retention_warning
-from unibus.text import printable
-from unibus.validators import seconds
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -18,10 +18,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from unibus import Health
-from unibus.admin.process import on_signals
+from unibus._admin.process import on_signals
+from unibus._util.logs import log
 from unibus.cli import probes
 from unibus.driver import spawn, wait_for
-from unibus.logs import log
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 _STABLE_AFTER = 60.0

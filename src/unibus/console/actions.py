@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 from unibus import Bus, DeadLetter
-from unibus.admin.application import Group
-from unibus.admin.dead_letters import Selection
-from unibus.admin.edits import Edit, mend
+from unibus._admin.application import Group
+from unibus._admin.dead_letters import Selection
+from unibus._admin.edits import Edit, mend
+from unibus._util.text import printable
 from unibus.console.readings import Readings
 from unibus.console.sampler import Row, Sampler
 from unibus.console.tasks import Tasks, explained, log
-from unibus.text import printable
 
 _KEPT = 50
 _IDS_LOGGED = 10

@@ -17,9 +17,9 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from unibus import ConfigError
+from unibus._util.text import printable
 from unibus.console.rendering import refusal
 from unibus.console.tasks import log
-from unibus.text import printable
 
 Verdict: TypeAlias = bool | str | Response | None
 Authorize: TypeAlias = Callable[[Request], Verdict | Awaitable[Verdict]]

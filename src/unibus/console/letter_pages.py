@@ -17,8 +17,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from unibus import DeadLetter, InvalidMessage
-from unibus.admin.dead_letters import export_record, plain_body
-from unibus.admin.edits import Edit
+from unibus._admin.dead_letters import export_record, plain_body
+from unibus._admin.edits import Edit
 from unibus.console import bodies
 from unibus.console.actions import record
 from unibus.console.readings import MAX_ENTRIES, PAGE, Filter, Reading, ref_of

@@ -20,9 +20,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from unibus import Bus, DeadLetter
-from unibus.admin.application import Group
-from unibus.admin.causes import Causes
-from unibus.admin.dead_letters import Selection, plain_body
+from unibus._admin.application import Group
+from unibus._admin.causes import Causes
+from unibus._admin.dead_letters import Selection, plain_body
 from unibus.console.bodies import without_logins, without_secrets
 from unibus.console.tasks import Tasks, explained
 

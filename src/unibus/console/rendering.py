@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from unibus._util.text import printable
 from unibus.console import bodies, charts
-from unibus.text import printable
 
 _MAX_FORM = 4 * 2**20
 

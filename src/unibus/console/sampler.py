@@ -8,10 +8,10 @@ import time
 from collections.abc import Mapping, Sequence
 
 from unibus import Bus, Disconnected, UnibusError
-from unibus.admin.application import Group
-from unibus.admin.groups import GroupStatus, overview
-from unibus.admin.trend import Trend
-from unibus.admin.turns import being_read
+from unibus._admin.application import Group
+from unibus._admin.groups import GroupStatus, overview
+from unibus._admin.trend import Trend
+from unibus._admin.turns import being_read
 from unibus.console.charts import History
 from unibus.console.tasks import explained
 from unibus.driver import cancel_and_wait, spawn, wait_for

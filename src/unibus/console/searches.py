@@ -7,8 +7,8 @@ import dataclasses
 import time
 
 from unibus import Bus, Busy, DeadLetter
-from unibus.admin.dead_letters import plain_body
-from unibus.admin.find import Place, find
+from unibus._admin.dead_letters import plain_body
+from unibus._admin.find import Place, find
 from unibus.console.sampler import Sampler
 from unibus.console.tails import Seen
 from unibus.console.tasks import Tasks, explained

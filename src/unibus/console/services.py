@@ -10,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from unibus import Bus
-from unibus.admin.application import Application
+from unibus._admin.application import Application
+from unibus._util.text import suggest
 from unibus.console.actions import Actions
 from unibus.console.options import Options
 from unibus.console.readings import Readings
@@ -20,7 +21,6 @@ from unibus.console.searches import Searches
 from unibus.console.tails import Tails
 from unibus.console.tasks import Tasks, explained
 from unibus.driver import uninterrupted
-from unibus.text import suggest
 
 PATIENCE = 0.3
 """Seconds for which a page waits for slow work, before it appears without and fills in later."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from unibus import Bus, Busy, Message
-from unibus.admin.application import Application
-from unibus.admin.topics import tailing
+from unibus._admin.application import Application
+from unibus._admin.topics import tailing
 from unibus.console.bodies import without_secrets
 from unibus.console.tasks import Tasks, explained
 

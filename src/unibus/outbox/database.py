@@ -12,9 +12,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from unibus._util.text import describe_error
 from unibus.errors import ConfigError, UnibusError, Unsupported
 from unibus.outbox.tables import tables_in
-from unibus.text import describe_error
 
 T = TypeVar("T")
 

@@ -20,18 +20,18 @@ from sqlalchemy import event, orm
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
-from unibus.batch import Batch
+from unibus._api.batch import Batch
+from unibus._api.depends import annotation_of, name_of
+from unibus._api.handlers import Handler
+from unibus._api.message import Message
+from unibus._codec.wire import identity
+from unibus._util.faults import FaultLog
+from unibus._util.logs import log
+from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of
-from unibus.depends import annotation_of, name_of
 from unibus.errors import ConfigError
-from unibus.faults import FaultLog
-from unibus.handlers import Handler
-from unibus.logs import log
-from unibus.message import Message
 from unibus.outbox.database import AnyEngine, Database, begin_writing
 from unibus.outbox.tables import FORMAT
-from unibus.validators import Duration, seconds
-from unibus.wire import identity
 
 R = TypeVar("R")
 

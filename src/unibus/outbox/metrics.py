@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
+from unibus._telemetry import conventions as names
+from unibus._telemetry.instruments import instruments_for
 from unibus.outbox.store import OutboxStats
-from unibus.telemetry import conventions as names
-from unibus.telemetry.instruments import instruments_for
 
 LAG = "unibus.outbox.lag"
 ROWS = "unibus.outbox.rows"

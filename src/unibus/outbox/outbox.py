@@ -9,27 +9,27 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from opentelemetry import propagate
 
-from unibus import wire
-from unibus._engine.publish.envelopes import check_publishable, to_envelope
-from unibus.bus import Bus, engine_of
-from unibus.driver import Envelope, TopicSpec
-from unibus.errors import ConfigError, InvalidMessage
-from unibus.message import Outgoing, PublishOptions, identified
-from unibus.middleware import (
+from unibus._api.message import Outgoing, PublishOptions, identified
+from unibus._api.middleware import (
     Middleware,
     add_headers,
     checked_middleware,
     overriding,
     publish_through,
 )
+from unibus._api.retry import Retry
+from unibus._api.topic import Topic, spec_of
+from unibus._codec import wire
+from unibus._engine.publish.envelopes import check_publishable, to_envelope
+from unibus._util.validators import Duration, count, seconds
+from unibus.bus import Bus, engine_of
+from unibus.driver import Envelope, TopicSpec
+from unibus.errors import ConfigError, InvalidMessage
 from unibus.outbox.database import AnyEngine, Database
 from unibus.outbox.relay import Relay, RelaySettings
 from unibus.outbox.rows import to_row
 from unibus.outbox.store import FailedRow, OutboxStats, Store
 from unibus.outbox.writing import write
-from unibus.retry import Retry
-from unibus.topic import Topic, spec_of
-from unibus.validators import Duration, count, seconds
 
 T = TypeVar("T")
 

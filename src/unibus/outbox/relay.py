@@ -15,21 +15,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from unibus import wire
+from unibus._api.retry import Retry
+from unibus._codec import wire
 from unibus._engine.runtime import Runtime
+from unibus._util.faults import Backoff, FaultLog
+from unibus._util.logs import log
+from unibus._util.text import describe_error, printable
 from unibus.bus import engine_of
 from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
 from unibus.errors import Disconnected, UnibusError
-from unibus.faults import Backoff, FaultLog
-from unibus.logs import log
 from unibus.outbox import listening
 from unibus.outbox.metrics import gauges_for
 from unibus.outbox.rows import Row
 from unibus.outbox.sending import BatchResult, is_refusal
 from unibus.outbox.store import RowFailure, Store
 from unibus.outbox.tables import FAILING, READY, SET_ASIDE
-from unibus.retry import Retry
-from unibus.text import describe_error, printable
 
 if TYPE_CHECKING:
     from unibus.bus import Bus

@@ -7,13 +7,13 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from unibus import wire
+from unibus._api.topic import Topic
+from unibus._codec import wire
+from unibus._util.text import describe_error, printable
 from unibus.driver import Envelope, digest
 from unibus.driver.headers import from_json, to_json
 from unibus.errors import InvalidMessage
 from unibus.outbox.tables import FORMAT, READY
-from unibus.text import describe_error, printable
-from unibus.topic import Topic
 
 
 def to_row(namespace: str, reference: Topic[Any] | str, envelope: Envelope) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.publish.publisher import Publisher
 from unibus.driver.tasks import gather_or_cancel

@@ -16,12 +16,12 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from unibus import wire
+from unibus._codec import wire
+from unibus._util.text import printable
 from unibus.driver.headers import from_json
 from unibus.outbox.database import Database
 from unibus.outbox.rows import Row
 from unibus.outbox.tables import FAILING, HELD, READY, SET_ASIDE
-from unibus.text import printable
 
 _BATCH_BYTES = 8 * 2**20
 _IDS_AT_ONCE = 1000

@@ -14,21 +14,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from unibus import wire
+from unibus._api.message import Message, received
+from unibus._api.topic import Topic
+from unibus._codec import decoder_for, wire
 from unibus._engine.connection.backend import Backend
+from unibus._engine.dead_letters import DeadLetter
 from unibus._engine.engine import engines
+from unibus._stores.dedup import Dedup
+from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of
-from unibus.codec import decoder_for
-from unibus.dead_letters import DeadLetter
-from unibus.dedup import Dedup
 from unibus.errors import UnibusError
-from unibus.message import Message, received
 from unibus.testing.blocking import in_background
 from unibus.testing.clock import VirtualClock
 from unibus.testing.loops import BusUnderTest, on_loop
 from unibus.testing.traffic import Traffic, WatchedBackend
-from unibus.topic import Topic
-from unibus.validators import Duration, seconds
 
 T = TypeVar("T")
 

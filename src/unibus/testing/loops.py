@@ -14,12 +14,12 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from unibus._engine.consume.injection import Injector
+from unibus._api.subscription import Subscription
 from unibus._engine.runtime import Runtime
 from unibus._engine.shared_runtime import SharedRuntime
+from unibus._engine.steps.injection import Injector
 from unibus.bus import Bus, engine_of
 from unibus.errors import ConfigError
-from unibus.subscription import Subscription
 from unibus.testing.traffic import Traffic
 
 T = TypeVar("T")

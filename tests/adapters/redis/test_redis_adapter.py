@@ -14,8 +14,9 @@ import pytest
 import redis
 
 from support.waiting import until
-from unibus import AccessDenied, Bus, ConfigError, Message, PublishRefused, Reject, Topic, plugins
+from unibus import AccessDenied, Bus, ConfigError, Message, PublishRefused, Reject, Topic
 from unibus._engine.connection.backend import Backend
+from unibus._util import plugins
 from unibus.driver import Clock, Envelope, GroupSpec, TopicSpec
 from unibus.settings import load_settings
 from unibus.testing import contract

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.rig import take
-from unibus import wire
+from unibus._codec import wire
 from unibus.driver import Envelope, GroupSpec, NotFound, Shelf, Stats, TopicSpec, partition_for
 
 

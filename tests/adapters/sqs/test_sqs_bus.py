@@ -17,7 +17,7 @@ from adapters.sqs.support import attributes, collect, endpoint_of, fail
 from support.fault_proxy import FaultProxy, Refuse
 from support.waiting import until
 from unibus import Bus, Outgoing, Reject, Retry, Topic
-from unibus._engine.consume import presence
+from unibus._engine.control import presence
 from unibus_sqs.state import SqsState
 
 pytestmark = pytest.mark.backends("sqs")

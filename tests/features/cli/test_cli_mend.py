@@ -6,7 +6,7 @@ import json
 import pytest
 
 from unibus import Outgoing
-from unibus.codec.labels import JsonBytes
+from unibus._codec.labels import JsonBytes
 
 GROUP = "orders", "billing"
 APP = """

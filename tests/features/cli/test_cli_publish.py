@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from support.waiting import until_sync
-from unibus import Bus, Topic, wire
+from unibus import Bus, Topic
+from unibus._codec import wire
 from unibus.bus import engine_of
 from unibus.cli import lines as reader
 from unibus_sqlite import ADAPTER

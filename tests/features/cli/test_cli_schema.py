@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from localbrokers.node import node, npm
 from support.prerequisites import required
 from unibus import Bus, Topic
-from unibus.schema.asyncapi import describe
-from unibus.schema.changes import breaking_changes
+from unibus._admin.schema.asyncapi import describe
+from unibus._admin.schema.changes import breaking_changes
 
 PARSER = "3.6.6"
 PARSE = """

@@ -9,9 +9,10 @@ import re
 import pytest
 
 from support.waiting import until
-from unibus import Outgoing, wire
-from unibus.admin import turns
-from unibus.admin.dead_letters import Selection
+from unibus import Outgoing
+from unibus._admin import turns
+from unibus._admin.dead_letters import Selection
+from unibus._codec import wire
 from unibus.console import bodies, readings
 from unibus.driver import GroupSpec, SideQueue, TopicSpec
 

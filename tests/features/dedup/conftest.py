@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from unibus import Dedup
-from unibus.dedup import store_of
+from unibus._stores.dedup import store_of
 
 # Each server starts once, in the one test process that runs its group.
 KINDS = [

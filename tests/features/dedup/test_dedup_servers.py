@@ -10,7 +10,7 @@ import trustme
 
 from support.waiting import until
 from unibus import AccessDenied, BrokerError, Bus, ConfigError, Dedup, Disconnected, Message, Retry
-from unibus.dedup.store import Claim
+from unibus._stores.dedup.store import Claim
 
 pytestmark = pytest.mark.xdist_group("dedup-private")
 

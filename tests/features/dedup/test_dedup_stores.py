@@ -14,7 +14,7 @@ import redis
 
 from support.waiting import until
 from unibus import ConfigError
-from unibus.dedup.store import Claim
+from unibus._stores.dedup.store import Claim
 
 LONG, SHORT = 60, 0.05
 
@@ -138,7 +138,7 @@ async def test_new_stores_race_to_set_up_and_one_wins_each_claim(new_store, stor
 
 CHILD = """
 import asyncio, sys
-from unibus.dedup import store_of
+from unibus._stores.dedup import store_of
 from unibus import Dedup
 
 async def main(url, token, *entries):

@@ -7,7 +7,8 @@ import threading
 import pytest
 
 from support.waiting import until
-from unibus import BrokerError, Bus, Reject, Topic, cli, wire
+from unibus import BrokerError, Bus, Reject, Topic, cli
+from unibus._codec import wire
 from unibus.bus import engine_of
 from unibus.driver import Envelope, Stats
 

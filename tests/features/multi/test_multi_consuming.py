@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from support.waiting import until
-from unibus import Bus, Disconnected, Message, Reject, Retry, Stats, Topic, wire
+from unibus import Bus, Disconnected, Message, Reject, Retry, Stats, Topic
+from unibus._codec import wire
 from unibus._engine.multi.order import Barrier
 from unibus.bus import engine_of
 from unibus.driver import partition_for

@@ -12,9 +12,9 @@ from sqlalchemy import orm
 import localbrokers
 from support.waiting import until
 from unibus import Bus, Busy, Message, PublishRefused, Retry, Topic
+from unibus._api.topic import spec_of
 from unibus.bus import engine_of
 from unibus.outbox import Outbox
-from unibus.topic import spec_of
 
 events = Topic("events", int, ordered=True, partitions=3)
 QUICK = Retry(attempts=3, delay=0.01)

@@ -10,7 +10,7 @@ from importlib.metadata import EntryPoint
 
 from pydantic import ValidationError
 
-from unibus import plugins
+from unibus._util import plugins
 from unibus.driver import (
     Adapter,
     Capabilities,

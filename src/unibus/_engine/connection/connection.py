@@ -12,11 +12,11 @@ from pydantic import SecretStr
 
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.lag import RECENT, LoopLag
+from unibus._util.faults import Backoff, FaultLog
+from unibus._util.text import describe_error
 from unibus.driver import Capabilities, Notices, uninterrupted
 from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
 from unibus.errors import BrokerError, Busy, Disconnected, NotOpen, UnibusError, Unsupported
-from unibus.faults import Backoff, FaultLog
-from unibus.text import describe_error
 
 T = TypeVar("T")
 

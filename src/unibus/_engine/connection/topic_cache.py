@@ -8,12 +8,12 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from unibus._api.topic import Topic, spec_of
 from unibus._engine.connection.connection import Connection
+from unibus._util.logs import log
+from unibus._util.text import suggest
 from unibus.driver import Destination, GroupSpec, SideQueue, TopicSpec, topic_of
 from unibus.errors import AccessDenied, NotFound, TopicMismatch
-from unibus.logs import log
-from unibus.text import suggest
-from unibus.topic import Topic, spec_of
 
 
 class TopicCache:

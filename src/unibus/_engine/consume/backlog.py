@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Iterable
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.job import Job
 from unibus._engine.services import Services

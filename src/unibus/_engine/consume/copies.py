@@ -6,20 +6,20 @@ import asyncio
 import traceback
 from typing import Any
 
-from unibus import wire
+from unibus._api.dead_letter import DeadLetter, read_entry
+from unibus._api.message import Outgoing
+from unibus._api.topic import reply_topic
+from unibus._codec import wire
 from unibus._engine.consume.job import Job
-from unibus._engine.consume.steps.attempt import Attempt, Dead, Park, Reply
 from unibus._engine.publish.envelopes import copy_envelope, to_envelope
 from unibus._engine.services import Services
+from unibus._engine.steps.attempt import Attempt, Dead, Park, Reply
 from unibus._engine.warnings import RECENT
-from unibus.dead_letter import DeadLetter, read_entry
+from unibus._util.faults import Backoff, FaultLog
+from unibus._util.logs import log
+from unibus._util.text import describe_error, printable
 from unibus.driver import Delivery, Destination, Envelope, GroupSpec, SideQueue
 from unibus.errors import REFUSED, InvalidMessage, PublishError, UnibusError
-from unibus.faults import Backoff, FaultLog
-from unibus.logs import log
-from unibus.message import Outgoing
-from unibus.text import describe_error, printable
-from unibus.topic import reply_topic
 
 _MAX_ERROR = 2048
 _MAX_TRACEBACK = 6144

@@ -15,15 +15,15 @@ import asyncio
 import math
 from dataclasses import dataclass, field
 
-from unibus import wire
+from unibus._api.subscription import Subscription
+from unibus._codec import wire
 from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.job import Job
 from unibus._engine.consume.markers import MAX_MARKED, Marker, Markers
-from unibus._engine.consume.steps.attempt import Cohort, Dead
 from unibus._engine.services import Services
+from unibus._engine.steps.attempt import Cohort, Dead
+from unibus._util.logs import log
 from unibus.driver import GroupSpec, cancel_and_wait, spawn
-from unibus.logs import log
-from unibus.subscription import Subscription
 
 _SECOND_LOOK = 3.0
 # Each death divides a batch of suspects by this. A smaller number costs deaths, a larger one turns.

@@ -11,25 +11,25 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from unibus import wire
+from unibus._api.subscription import Subscription
+from unibus._codec import wire
 from unibus._engine.consume.copies import CopyWriter
 from unibus._engine.consume.crashes import CrashDetector
 from unibus._engine.consume.fences import Fences, is_fence
-from unibus._engine.consume.filters import Filters
 from unibus._engine.consume.finished import FinishedLate
-from unibus._engine.consume.gates import Gates
 from unibus._engine.consume.hooks import DeadLetterHooks
 from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.job import FORWARDING, QUEUED, RUNNING, SETTLING, WAITING, Job
 from unibus._engine.consume.lanes import Lanes
 from unibus._engine.consume.reports import Reporter
 from unibus._engine.consume.session import ReceiverSession
-from unibus._engine.consume.steps.attempt import Attempt, Dead, Outcome, Park, Reply, Skip, Step
 from unibus._engine.consume.window import Window
+from unibus._engine.control.filters import Filters
+from unibus._engine.control.gates import Gates
 from unibus._engine.services import Services
+from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Park, Reply, Skip, Step
+from unibus._util.text import describe_error
 from unibus.driver import Delivery, GroupSpec, cancel_and_wait, spawn, wait_for
-from unibus.subscription import Subscription
-from unibus.text import describe_error
 
 # A parked message that comes back less early than this waits here rather than on the broker.
 _WAIT_IN_PROCESS = 1.0

@@ -6,7 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from unibus import wire
+from unibus._codec import wire
 from unibus.driver import Delivery, Invocable, Receiver, Record
 
 

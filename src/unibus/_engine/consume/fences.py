@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.consume.job import Job
 from unibus.driver import Delivery, Envelope
 

@@ -6,13 +6,13 @@ import asyncio
 import contextvars
 import inspect
 
+from unibus._api.dead_letter import DeadLetter
+from unibus._api.middleware import Middleware, overriding
+from unibus._api.subscription import Subscription
 from unibus._engine.services import Services
 from unibus._engine.warnings import RECENT
-from unibus.dead_letter import DeadLetter
+from unibus._util.text import describe_error
 from unibus.driver import cancel_and_wait, spawn
-from unibus.middleware import Middleware, overriding
-from unibus.subscription import Subscription
-from unibus.text import describe_error
 
 _TIMEOUT = 30.0
 

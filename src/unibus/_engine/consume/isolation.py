@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from unibus import wire
+from unibus._codec import wire
 
 
 class IsolationLock:

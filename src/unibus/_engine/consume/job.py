@@ -7,10 +7,10 @@ import hashlib
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from unibus import wire
-from unibus._engine.consume.steps.attempt import Attempt
+from unibus._api.subscription import Subscription
+from unibus._codec import wire
+from unibus._engine.steps.attempt import Attempt
 from unibus.driver import Delivery, digest
-from unibus.subscription import Subscription
 
 if TYPE_CHECKING:
     from unibus._engine.consume.session import ReceiverSession

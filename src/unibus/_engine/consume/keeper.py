@@ -10,9 +10,9 @@ from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topic_cache import TopicCache
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.session import Ordering, ReceiverSession
+from unibus._util.faults import Backoff, FaultLog
 from unibus.driver import KEY_WINDOW, Receiver, cancel_and_wait, spawn, uninterrupted, wait_for
 from unibus.errors import Disconnected, UnibusError
-from unibus.faults import Backoff, FaultLog
 
 # A session that lasts this long has worked, and its failure starts the backoff afresh.
 _SETTLED_AFTER = 5.0

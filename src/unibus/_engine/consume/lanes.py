@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.consume.job import Job
 
 

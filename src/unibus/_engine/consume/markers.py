@@ -7,12 +7,12 @@ import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.services import Services
 from unibus._engine.warnings import RECENT
+from unibus._util.faults import Backoff
 from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, cancel_and_wait, spawn, wait_for
 from unibus.errors import NotFound, UnibusError
-from unibus.faults import Backoff
 
 _WORKER = "unibus-worker"
 _TURN = "unibus-turn"

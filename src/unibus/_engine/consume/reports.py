@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from unibus import wire
-from unibus._engine.consume.steps.attempt import Attempt, Dead, Park, Skip
+from unibus._api.subscription import Subscription
+from unibus._codec import wire
 from unibus._engine.services import Services
+from unibus._engine.steps.attempt import Attempt, Dead, Park, Skip
 from unibus._engine.warnings import RECENT
-from unibus.logs import log
-from unibus.subscription import Subscription
-from unibus.text import describe_error, printable
+from unibus._util.logs import log
+from unibus._util.text import describe_error, printable
 
 _MAX_LOGGED = 500
 _MANY_DEAD = 10

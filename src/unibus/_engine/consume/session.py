@@ -10,11 +10,11 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
+from unibus._api.subscription import Subscription
 from unibus._engine.connection.connection import Connection
 from unibus._engine.consume.job import Job
 from unibus.driver import Delivery, GroupSpec, Receiver, cancel_and_wait, spawn, wait_for
 from unibus.errors import BrokerError, UnibusError
-from unibus.subscription import Subscription
 
 _FLUSH_TIMEOUT = 2.0
 _CLOSE_TIMEOUT = 5.0

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.job import RUNNING, WAITING, Job
 from unibus._engine.consume.lanes import Lanes

@@ -7,31 +7,35 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from unibus import wire
+from unibus._api.batch import Batch
+from unibus._api.handlers import Handler
+from unibus._api.middleware import overriding
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic
+from unibus._codec import wire
 from unibus._engine.consume.backlog import watch_backlog
-from unibus._engine.consume.controls import Controls
 from unibus._engine.consume.dispatcher import Dispatcher
-from unibus._engine.consume.injection import Injector
 from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.keeper import SessionKeeper, SeveralBrokers
-from unibus._engine.consume.steps.attempt import Step
-from unibus._engine.consume.steps.batch import Batcher
-from unibus._engine.consume.steps.blob import load_blob
-from unibus._engine.consume.steps.breaker import BreakerState
-from unibus._engine.consume.steps.dedup import Deduplicator
-from unibus._engine.consume.steps.dependencies import with_dependencies
-from unibus._engine.consume.steps.django import own_connections
-from unibus._engine.consume.steps.handler import call_handler
-from unibus._engine.consume.steps.reply import reply
-from unibus._engine.consume.steps.retry import retry
-from unibus._engine.consume.steps.tracing import trace_attempt
-from unibus._engine.consume.steps.types import choose_handler, screen_types
-from unibus._engine.consume.steps.user import user_middleware
-from unibus._engine.consume.steps.validation import validate
 from unibus._engine.consume.stuck_keys import watch_keys
+from unibus._engine.control.controls import Controls
 from unibus._engine.services import Services
-from unibus.batch import Batch
-from unibus.dedup import store_of
+from unibus._engine.steps.attempt import Step
+from unibus._engine.steps.batch import Batcher
+from unibus._engine.steps.blob import load_blob
+from unibus._engine.steps.breaker import BreakerState
+from unibus._engine.steps.dedup import Deduplicator
+from unibus._engine.steps.dependencies import with_dependencies
+from unibus._engine.steps.django import own_connections
+from unibus._engine.steps.handler import call_handler
+from unibus._engine.steps.injection import Injector
+from unibus._engine.steps.reply import reply
+from unibus._engine.steps.retry import retry
+from unibus._engine.steps.tracing import trace_attempt
+from unibus._engine.steps.types import choose_handler, screen_types
+from unibus._engine.steps.user import user_middleware
+from unibus._engine.steps.validation import validate
+from unibus._stores.dedup import store_of
 from unibus.driver import (
     DaemonExecutor,
     GroupSpec,
@@ -43,11 +47,7 @@ from unibus.driver import (
     uninterrupted,
 )
 from unibus.errors import Disconnected
-from unibus.handlers import Handler
-from unibus.middleware import overriding
 from unibus.settings import Settings
-from unibus.subscription import Subscription
-from unibus.topic import Topic
 
 
 def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings) -> GroupSpec:

@@ -6,10 +6,10 @@ import asyncio
 import math
 from collections.abc import Sequence
 
-from unibus._engine.consume.gates import Gates
+from unibus._api.subscription import Subscription
 from unibus._engine.consume.job import Job
+from unibus._engine.control.gates import Gates
 from unibus.driver import Delivery
-from unibus.subscription import Subscription
 
 # How many delayed messages may be on their way back to the broker, besides the window.
 _PASSING = 1024

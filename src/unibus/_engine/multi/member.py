@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topic_cache import TopicCache
+from unibus._util.faults import Backoff, FaultLog
 from unibus.driver import GroupSpec, Notices, TopicSpec
 from unibus.driver.tasks import cancel_and_wait, spawn
 from unibus.errors import Busy, Disconnected, UnibusError
-from unibus.faults import Backoff, FaultLog
 from unibus.settings import Settings
 
 # How long a broker that has just failed a send, or just come back, is the last choice.

@@ -13,15 +13,15 @@ import functools
 import math
 from collections.abc import Sequence
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.consume.fences import fence
 from unibus._engine.consume.job import Job
 from unibus._engine.multi.member import Member
 from unibus._engine.multi.sender import CLOCK_SKEW
+from unibus._util.faults import FaultLog
 from unibus.driver import KEY_WINDOW, GroupSpec, Stats
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import UnibusError
-from unibus.faults import FaultLog
 
 _POLL = 0.2
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from unibus import wire
+from unibus._codec import wire
 from unibus._engine.multi.fanout import ask, named
 from unibus._engine.multi.member import Member
 from unibus.driver import Destination, Envelope, SideQueue, TopicSpec, topic_of

@@ -7,7 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol, TypeVar
 
-from unibus import wire
+from unibus._api.message import Outgoing
+from unibus._api.routing import checked_route
+from unibus._api.topic import Encoded, Topic, encode, encode_async
+from unibus._codec import wire
+from unibus._codec.events import CLASS, MAX_TYPE, is_type_name
+from unibus._util.validators import seconds
 from unibus.driver import Capabilities, Clock, Envelope, TopicSpec, headers_size, is_route
 from unibus.errors import (
     ConfigError,
@@ -17,11 +22,6 @@ from unibus.errors import (
     PublishManyError,
     PublishRefused,
 )
-from unibus.events import CLASS, MAX_TYPE, is_type_name
-from unibus.message import Outgoing
-from unibus.routing import checked_route
-from unibus.topic import Encoded, Topic, encode, encode_async
-from unibus.validators import seconds
 
 T = TypeVar("T")
 R = TypeVar("R")

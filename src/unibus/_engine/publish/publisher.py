@@ -7,17 +7,17 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from unibus import wire
+from unibus._api.topic import Topic
+from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topic_cache import TopicCache
 from unibus._engine.publish.envelopes import check_all, check_publishable
 from unibus._engine.publish.send_queue import Errors, SendQueue
-from unibus.blobs import Blobs
+from unibus._stores.blobs import Blobs
+from unibus._telemetry import Telemetry
 from unibus.driver import Destination, Envelope, TopicSpec, partition_for
 from unibus.errors import BrokerError, MessageTooLarge, NotOpen, PublishManyError, PublishRefused
 from unibus.settings import Settings
-from unibus.telemetry import Telemetry
-from unibus.topic import Topic
 
 _CLOSE_TIMEOUT = 3.0
 # The user's headers, and the core's own however long the names, the key and the id are.

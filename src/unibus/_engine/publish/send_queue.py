@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topic_cache import TopicCache
+from unibus._util.faults import Backoff
 from unibus.driver import Destination, Envelope, GroupSpec, SideQueue, topic_of
 from unibus.driver.tasks import cancel_and_wait, spawn
 from unibus.errors import (
@@ -23,7 +24,6 @@ from unibus.errors import (
     PublishUnknown,
     UnibusError,
 )
-from unibus.faults import Backoff
 
 # While the broker confirms nothing, publishes beyond these are refused at once.
 MAX_WAITING = 10_000

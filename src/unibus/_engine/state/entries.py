@@ -9,9 +9,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ValidationError
 
+from unibus._api.status import Health, WorkerInfo
 from unibus.driver import SharedState, digest
-from unibus.groups import WorkerInfo
-from unibus.health import Health
 
 GROUP = "group/"
 PAUSED = "paused/"

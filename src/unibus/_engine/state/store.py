@@ -10,14 +10,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TypeAlias, TypeVar
 
-from unibus import wire
+from unibus._api.status import GroupInfo
+from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
 from unibus._engine.state.entries import GROUP, PAUSED, WORKER, Snapshot
+from unibus._util.logs import log
+from unibus._util.text import suggest
 from unibus.driver import GroupSpec, SharedState, Stats, cancel_and_wait, spawn
 from unibus.errors import AccessDenied, ConfigError, NotFound, UnibusError, Unsupported
-from unibus.groups import GroupInfo
-from unibus.logs import log
-from unibus.text import suggest
 
 T = TypeVar("T")
 

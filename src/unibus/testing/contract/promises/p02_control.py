@@ -7,8 +7,8 @@ import os
 import time
 
 from unibus import Bus, Message, NotFound, Outgoing, Topic, Unsupported
+from unibus._api.status import GroupInfo
 from unibus.bus import engine_of
-from unibus.groups import GroupInfo
 from unibus.testing.contract.checks import check, equal, raises, same_items
 from unibus.testing.contract.harness import GROUP, Harness, numbered
 from unibus.testing.contract.registry import case

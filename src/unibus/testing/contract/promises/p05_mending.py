@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unibus import Dedup, Message, Reject
-from unibus.admin.find import find
+from unibus._admin.find import find
 from unibus.testing.contract.checks import check, equal
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.registry import case

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from unibus import Message, Outgoing, Retry, Topic, event
-from unibus.codec import JsonBytes
+from unibus._codec import JsonBytes
 from unibus.testing.contract.checks import equal
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.registry import case

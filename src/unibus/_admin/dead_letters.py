@@ -1,0 +1,140 @@
+"""Picking some of a group's dead letters, and their form in an export."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Collection
+from datetime import UTC, datetime
+
+from unibus._admin.causes import Causes, mentions
+from unibus._admin.turns import turn
+from unibus._codec.explaining import InvalidPayload
+from unibus._codec.labels import decompressed
+from unibus._engine.dead_letters import DeadLetter
+from unibus.bus import Bus
+
+
+class Selection:
+    """The dead letters that pass every filter given. Ages are in seconds, as of its making."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        topic: str,
+        group: str,
+        *,
+        ids: Collection[str] | None = None,
+        key: str | None = None,
+        error: str | None = None,
+        older_than: float | None = None,
+        newer_than: float | None = None,
+        type: str | None = None,
+        on_pick: Callable[[DeadLetter], None] | None = None,
+    ) -> None:
+        """`on_pick` hears of each entry as a pass picks it, which shows the pass's progress."""
+        self.bus, self.topic, self.group = bus, topic, group
+        self.filtered = any(each is not None for each in (key, error, older_than, newer_than, type))
+        """Whether anything but ids narrows it."""
+        self._letters = bus.dead_letters(topic, group)
+        self._ids = None if ids is None else set(ids)
+        self._error, self._least, self._most = error, older_than, newer_than
+        self._key = key
+        self._type = type
+        self._on_pick = on_pick
+        self._now = datetime.now(UTC)
+        self._seen: set[str] = set()
+
+    @property
+    def missing_ids(self) -> list[str]:
+        """After a pass, the message or entry ids that were asked for and are not there."""
+        return sorted((self._ids or set()) - self._seen)
+
+    def age(self, when: datetime) -> float:
+        return (self._now - when).total_seconds()
+
+    async def __aiter__(self) -> AsyncIterator[DeadLetter]:
+        entries = aiter(self._letters)
+        async with turn(self.bus, self.topic, self.group):
+            entry = await anext(entries, None)  # The whole pass comes before the first entry.
+        while entry is not None:
+            if self._picks(entry):
+                yield entry
+            entry = await anext(entries, None)
+
+    async def first(self, limit: int) -> tuple[list[DeadLetter], bool]:
+        """Up to `limit` entries, oldest first, and whether there are more."""
+        async with turn(self.bus, self.topic, self.group):
+            entries = await self._letters.list(limit + 1, where=self._picks)
+        if more := len(entries) > limit:
+            self._seen |= self._ids or set()  # The rest may be further on.
+        return sorted(entries[:limit], key=lambda entry: entry.failed_at), more
+
+    async def survey(self) -> tuple[set[str], Causes]:
+        """The entry ids of all that are picked, and their causes. Holds no bodies."""
+        entry_ids, causes = set(), Causes()
+
+        def note(entry: DeadLetter) -> None:
+            entry_ids.add(entry.entry_id)
+            causes.add(entry)
+
+        await self.visit(note)
+        return entry_ids, causes
+
+    async def visit(self, note: Callable[[DeadLetter], None]) -> None:
+        """Pass on each that is picked, as it is read. An error from `note` ends the pass."""
+
+        def keeps(entry: DeadLetter) -> bool:
+            if self._picks(entry):
+                note(entry)
+            return False
+
+        async with turn(self.bus, self.topic, self.group):
+            await self._letters.list(where=keeps)
+
+    async def redrive(self, rate: float | None = None) -> int:
+        async with turn(self.bus, self.topic, self.group):
+            return await self._letters.redrive(self._ids, where=self._picks, rate=rate)
+
+    async def purge(self, surveyed: Collection[str] | None = None) -> int:
+        """Delete them. Given a survey's entry ids, it spares any that have arrived since."""
+        ids = self._ids if surveyed is None else surveyed
+        async with turn(self.bus, self.topic, self.group):
+            return await self._letters.purge(ids, where=self._picks)
+
+    def _picks(self, entry: DeadLetter) -> bool:
+        if self._ids is not None:
+            if not (named := self._ids & {entry.id, entry.entry_id}):
+                return False
+            self._seen |= named
+        age = self.age(entry.failed_at)
+        picked = (
+            self._key in (None, entry.key)
+            and (self._error is None or mentions(entry.error, self._error))
+            and (self._type is None or entry.type == self._type)
+            and (self._least is None or age >= self._least)
+            and (self._most is None or age <= self._most)
+        )
+        if picked and self._on_pick is not None:
+            self._on_pick(entry)
+        return picked
+
+
+def export_record(entry: DeadLetter, *, decompress: bool = False) -> dict[str, object]:
+    return dataclasses.asdict(entry) | body_fields(plain_body(entry) if decompress else entry.body)
+
+
+def plain_body(entry: DeadLetter) -> bytes:
+    """The body to read or edit: without its gzip, unless that is damaged or gives over 16 MiB."""
+    try:
+        return decompressed(entry.body, entry.headers, 2**24)
+    except InvalidPayload:
+        return entry.body
+
+
+def body_fields(body: bytes) -> dict[str, str]:
+    """A body in a form that JSON can hold, and that gives back the same bytes."""
+    try:
+        return {"body": body.decode(), "body_encoding": "utf-8"}
+    except UnicodeDecodeError:
+        return {"body": base64.b64encode(body).decode(), "body_encoding": "base64"}

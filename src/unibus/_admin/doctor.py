@@ -1,0 +1,272 @@
+"""Checking the settings, the connection, the rights and a round trip."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from unibus._admin.application import Application
+from unibus._admin.remedies import remedy
+from unibus._api.message import Message
+from unibus._api.retry import Retry
+from unibus._api.topic import Topic, spec_of
+from unibus._codec import wire
+from unibus._util.logs import log
+from unibus.bus import Bus, engine_of
+from unibus.driver import GroupSpec, Hints, TopicSpec
+from unibus.errors import AccessDenied, Disconnected, NotFound, Reject, UnibusError
+
+_GROUP = "doctor"
+
+Status = Literal["ok", "warning", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Check:
+    check: str
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+def bad_settings(error: UnibusError) -> Check:
+    """The result for settings that no bus can be made from."""
+    return Check("settings", "failed", str(error), remedy("settings", error, Hints()))
+
+
+async def examine(
+    application: Application, timeout: float, on_check: Callable[[Check], None]
+) -> list[Check]:
+    """Run every check on a bus of its own, each within `timeout`, and pass each on as it ends."""
+    try:
+        bus = application.bare_bus()
+        engine_of(application.bus).check_support()
+        engine_of(bus).backend.transport()
+    except UnibusError as error:
+        on_check(failure := bad_settings(error))
+        return [failure]
+    report = _Report(engine_of(bus).backend.adapter.hints, timeout, on_check)
+    report.add("settings", "ok", f"{bus.backend} at {bus.url}, namespace {bus.namespace}")
+    await _examine(bus, application, report)
+    return report.checks
+
+
+class _Report:
+    """Runs checks, and collects their results."""
+
+    def __init__(self, hints: Hints, timeout: float, on_check: Callable[[Check], None]) -> None:
+        self.checks: list[Check] = []
+        self.timeout = timeout
+        self._hints = hints
+        self._on_check = on_check
+
+    def add(self, check: str, status: Status, detail: str, fix: str | None = None) -> None:
+        self.checks.append(Check(check, status, detail, fix))
+        self._on_check(self.checks[-1])
+
+    def fail(self, check: str, error: UnibusError, fix: str | None = None) -> None:
+        self.add(check, "failed", str(error), fix or remedy(check, error, self._hints))
+
+    def add_health_warnings(self, bus: Bus) -> None:
+        for subject, text in engine_of(bus).runtime().warnings.current().items():
+            self.add("health", "warning", f"{subject}: {text}")
+
+    async def check(
+        self, name: str, action: Callable[[], Awaitable[str]], fix: str | None = None
+    ) -> bool:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self.timeout):
+                detail = await action()
+        except TimeoutError:
+            self.fail(name, UnibusError(f"Not done within {self.timeout:g} s."), fix)
+        except UnibusError as error:
+            self.fail(name, error, fix)
+        else:
+            self.add(name, "ok", f"{detail} ({(time.monotonic() - began) * 1000:,.0f} ms)")
+            return True
+        return False
+
+
+async def _examine(bus: Bus, application: Application, report: _Report) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def connect() -> str:
+            await stack.enter_async_context(bus)
+            connection = engine_of(bus).runtime().connection
+            await connection.call(connection.transport.check)
+            # Of several brokers, one that answers is enough for the check above.
+            if reasons := (await bus.health()).reasons:
+                raise Disconnected(" ".join(reasons.values()))
+            return "the broker answers"
+
+        if not await report.check("connection", connect):
+            return
+        for flag, reason in engine_of(bus).runtime().connection.transport.lacks.items():
+            report.add("server", "warning", f"It lacks {flag.replace('_', ' ')}. {reason}")
+        await _inspect(bus, application, report)
+        if engine_of(bus).settings.provision:
+            await _RoundTrip(bus).run(report)
+        else:
+            report.add_health_warnings(bus)
+            hint = " Add --app to check an application's topics and groups." * (
+                not application.name
+            )
+            report.add("round trip", "skipped", f"Provisioning is off, and it needs a topic.{hint}")
+
+
+async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
+    """Check what the application needs, reading only."""
+    topics, provision = engine_of(bus).runtime().topics, engine_of(bus).settings.provision
+    existing: list[TopicSpec | GroupSpec] = []
+
+    async def look(name: str, group: str | None) -> str:
+        label = name if group is None else f"{name}/{group}"
+        try:
+            found = await topics.existing(name)
+            if group is not None:
+                await bus.stats(name, group)
+                existing.extend(
+                    [found, *(g for g in application.group_specs(found) if g.name == group)]
+                )
+                return f"{label} exists"
+            existing.append(found)
+            topics.compare(spec_of(application.topics[name]), found)
+        except NotFound as error:
+            if not provision:
+                raise NotFound(f"{label}: {error}") from None
+            return f"{label} will be created at the first start"
+        except AccessDenied:
+            if provision:
+                raise
+            raise _NotAllowed(f"This account may not look at {label}.") from None
+        return f"{label} agrees with the broker"
+
+    for target in (*((name, None) for name in application.topics), *application.groups):
+        kind = "topic" if target[1] is None else "group"
+        try:
+            await report.check(kind, functools.partial(look, *target))
+        except _NotAllowed as reason:
+            report.add(kind, "skipped", str(reason))
+    for spec in dict.fromkeys(existing):
+        await _advise(bus, spec, report)
+
+
+async def _advise(bus: Bus, target: TopicSpec | GroupSpec, report: _Report) -> None:
+    connection = engine_of(bus).runtime().connection
+    label = f"{target.topic.name}/{target.name}" if isinstance(target, GroupSpec) else target.name
+    try:
+        advice = await connection.once(lambda: connection.transport.advise(target), report.timeout)
+    except UnibusError as error:
+        advice = [f"Cannot ask the broker for advice. {error}"]
+    for text in advice:
+        report.add("advice", "warning", f"{label}: {text}")
+
+
+class _NotAllowed(Exception):
+    """An account that only sends and receives need not be able to look things up."""
+
+
+class _RoundTrip:
+    """Takes one message through everything that can happen to it, in a throwaway topic."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._topic = Topic(f"unibus-doctor-{wire.new_id()[:8]}", partitions=1)
+        self._body = wire.new_id().encode()
+        self._runs: asyncio.Queue[Message[bytes]] = asyncio.Queue()
+        self._redriven = False
+        self._stack = contextlib.AsyncExitStack()
+
+    async def run(self, report: _Report) -> None:
+        steps = {
+            "declare": self._declare,
+            "publish": self._publish,
+            "receive": self._receive,
+            "retry": self._retry,
+            "dead letters": self._dead_letter,
+            "redrive": self._redrive,
+            "stats": self._stats,
+        }
+        self._bus.subscribe(self._topic, group=_GROUP, retry=Retry(2, delay=1))(self._handle)
+        # The round trip fails its message on purpose, and the log of that would alarm.
+        with _unlogged():
+            try:
+                async with self._stack:
+                    passed = True
+                    for name, step in steps.items():
+                        if passed:
+                            passed = await report.check(name, step)
+                        else:
+                            report.add(name, "skipped", "It needs the check that failed.")
+                    report.add_health_warnings(self._bus)
+            finally:
+                fix = f'With an account that may delete, run "unibus delete {self._topic.name}".'
+                await report.check("clean up", self._delete, fix)
+
+    async def _handle(self, message: Message[bytes]) -> None:
+        self._runs.put_nowait(message)
+        if not self._redriven:
+            raise RuntimeError("a drill") if message.attempt == 1 else Reject("a drill")
+
+    async def _next_run(self, attempt: int) -> None:
+        while (message := await self._runs.get()).attempt != attempt:
+            pass  # A repeated delivery is allowed.
+        if message.body != self._body:
+            raise UnibusError("The message came back with another body.")
+
+    async def _declare(self) -> str:
+        runtime = engine_of(self._bus).runtime()
+        await runtime.declare(self._bus.subscriptions, {self._topic.name: self._topic})
+        return f"made {self._topic.name} and a group"
+
+    async def _publish(self) -> str:
+        await self._bus.publish(self._topic, self._body)
+        return "confirmed"
+
+    async def _receive(self) -> str:
+        await self._stack.enter_async_context(self._bus.running())
+        await self._next_run(1)
+        return "the message arrived intact"
+
+    async def _retry(self) -> str:
+        await self._next_run(2)
+        return "it came again after a wait of 1 s"
+
+    async def _dead_letter(self) -> str:
+        while not await self._bus.dead_letters(self._topic, _GROUP).list(1):
+            await asyncio.sleep(0.1)
+        return "it was stored and listed"
+
+    async def _redrive(self) -> str:
+        self._redriven = True
+        while not await self._bus.dead_letters(self._topic, _GROUP).redrive():
+            await asyncio.sleep(0.1)
+        await self._next_run(1)
+        return "it was handled"
+
+    async def _stats(self) -> str:
+        await self._bus.stats(self._topic, _GROUP)
+        return "the group can be counted"
+
+    async def _delete(self) -> str:
+        await self._bus.delete_topic(self._topic)
+        return f"deleted {self._topic.name}"
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    def keep(record: logging.LogRecord) -> bool:
+        return "a drill" not in record.getMessage()
+
+    log.addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)

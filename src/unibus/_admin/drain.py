@@ -1,0 +1,160 @@
+"""Leaving a broker: telling whether it is drained, and moving its dead letters.
+
+Both work on a connection to that broker alone, so nothing here can be answered by another.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+from typing import Literal
+
+from unibus._api.dead_letter import read_entry
+from unibus._codec import wire
+from unibus._engine.consume.fences import is_fence
+from unibus._engine.runtime import Runtime
+from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, Stats, TopicSpec
+from unibus.errors import NotFound, UnibusError
+
+_PAGE = 100
+_POLL = 0.25
+# For how long the workers' markers are given to pass, before they count as messages.
+_FENCE_WAIT = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """What a broker still has of one group."""
+
+    state: Literal["drained", "not drained", "unknown"]
+    stats: Stats = dataclasses.field(default_factory=Stats)
+    reason: str | None = None
+
+
+async def examine(
+    runtime: Runtime, topic: str, name: str, watch: float, *, detached: bool
+) -> Finding:
+    """Count a group until it has anything, or has had nothing for `watch` seconds.
+
+    `detached` is the operator's word that no worker uses this broker, so that none holds anything.
+    """
+    connection, loop = runtime.connection, runtime.loop
+    try:
+        group = await runtime.group(topic, name)
+        until = None
+        while True:
+            began = loop.time()
+            stats = await _count(runtime, group, detached=detached)
+            if left := [f"{n:,} {what}" for what, n in _counts(stats).items() if n]:
+                return Finding("not drained", stats, f"It has {', '.join(left)}.")
+            until = until or loop.time() + watch
+            if began >= until:
+                break
+            await asyncio.sleep(max(_POLL, watch / 20))
+    except NotFound as error:
+        return Finding("unknown", reason=f"{error} Check the name and the namespace.")
+    except UnibusError as error:
+        return Finding("unknown", reason=str(error))
+    blind = [what for what, n in _counts(stats).items() if n is None]
+    if blind and not (detached and blind == ["in flight"]):
+        hint = " Take it out of every worker's list, then add --detached."
+        reason = f"{connection.backend.adapter.name} cannot count what is {' or '.join(blind)}."
+        return Finding("unknown", stats, reason + hint * (blind == ["in flight"]))
+    return Finding("drained", stats)
+
+
+def _counts(stats: Stats) -> dict[str, int | None]:
+    return {
+        "ready": stats.ready,
+        "in flight": stats.in_flight,
+        "delayed": stats.delayed,
+        "dead": stats.dead,
+    }
+
+
+async def _count(runtime: Runtime, group: GroupSpec, *, detached: bool) -> Stats:
+    """A group's counts, without the markers that workers use to keep order across brokers."""
+    connection = runtime.connection
+    count = functools.partial(connection.call, functools.partial(connection.transport.stats, group))
+    stats = await count()
+    if stats.ready and stats.in_flight is None and group.topic.ordered:
+        if detached:
+            await _remove_fences(runtime, group)
+        deadline = runtime.loop.time() + _FENCE_WAIT
+        while (stats := await count()).ready and runtime.loop.time() < deadline:
+            await asyncio.sleep(_POLL / 5)
+    return stats
+
+
+async def _remove_fences(runtime: Runtime, group: GroupSpec) -> None:
+    """Take the markers that the last worker left behind. Any message goes back untouched."""
+    connection, size = runtime.connection, runtime.connection.capabilities.max_batch
+    receiver = await connection.call(lambda: connection.transport.receiver(group, size))
+    try:
+        messages: list[Delivery] = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FENCE_WAIT):
+                while not messages:
+                    page = await connection.once(lambda: receiver.receive(size))
+                    messages = [delivery for delivery in page if not is_fence(delivery)]
+                    if fences := list(filter(is_fence, page)):
+                        await connection.once(functools.partial(receiver.ack, fences))
+        if messages:
+            await connection.once(lambda: receiver.release(messages))
+    finally:
+        await connection.once(receiver.close)
+
+
+async def move_dead_letters(
+    old: Runtime, new: Runtime, topic: str, name: str
+) -> tuple[int, list[str]]:
+    """Move a group's entries as they are. Returns how many, and why any others stayed.
+
+    An entry is removed only after the new broker has confirmed it. After an interruption, one that
+    both have is not copied again.
+    """
+    source = await old.group(topic, name)
+    new.connection.backend.require_topic(source.topic)
+    target = dataclasses.replace(source, topic=await _same_topic(new, source))
+    moved, stayed = 0, []
+    async with old.side_queues.browse(SideQueue(source)) as browser:
+        present = None
+        while page := await browser.next(_PAGE):
+            if present is None:
+                await new.topics.declare(target)
+                present = await _entry_ids(new, target)
+            copies = {d: _copy(d) for d in page if read_entry(d).entry_id not in present}
+            errors = (
+                await new.publisher.send(SideQueue(target), list(copies.values())) if copies else []
+            )
+            failed = {d: error for d, error in zip(copies, errors, strict=True) if error}
+            if done := [delivery for delivery in page if delivery not in failed]:
+                await browser.remove(done)
+            moved += len(done)
+            stayed += [f"Entry {read_entry(d).entry_id}: {error}" for d, error in failed.items()]
+            if failed and not new.connection.up.is_set():
+                break
+    return moved, stayed
+
+
+async def _same_topic(new: Runtime, source: GroupSpec) -> TopicSpec:
+    await new.topics.restore(source.topic)
+    return await new.topics.existing(source.topic.name)
+
+
+async def _entry_ids(runtime: Runtime, group: GroupSpec) -> set[str]:
+    found: set[str] = set()
+    async with runtime.side_queues.browse(SideQueue(group)) as browser:
+        while page := await browser.next(_PAGE):
+            found.update(read_entry(delivery).entry_id for delivery in page)
+    return found
+
+
+def _copy(delivery: Delivery) -> Envelope:
+    # An entry that the broker made has its ids from the broker, and would get others.
+    entry = read_entry(delivery)
+    headers = {**delivery.headers, wire.ENTRY: entry.entry_id, wire.ID: entry.id}
+    # A fresh token, or a broker that the entry is moved back to might drop it as a repeat.
+    return Envelope(delivery.body, headers, wire.new_id(), entry.key)

@@ -1,0 +1,1 @@
+"""The values and options that applications hold. `unibus` exports the public ones."""

@@ -1,0 +1,152 @@
+"""`Depends`, and reading from a function's signature what it needs."""
+
+from __future__ import annotations
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeAlias
+
+from unibus._api.message import Message
+from unibus._util.text import suggest
+from unibus.errors import ConfigError
+
+_SCOPES = ("message", "bus")
+_FORM = "Annotated[TYPE, unibus.Depends(FUNCTION)]"
+
+
+@dataclass(frozen=True)
+class Depends:
+    """In `Annotated`, says that a parameter gets what `provider` returns or yields.
+
+    The provider is a function or a generator, async or plain, and may have dependencies itself.
+    With the scope "message" it runs once for each call of a handler, and is closed before the
+    acknowledgement. With "bus" it runs once at start-up, and is closed at the stop.
+    """
+
+    provider: Callable[..., Any]
+    scope: Literal["message", "bus"] = "message"
+
+    def __post_init__(self) -> None:
+        if not callable(self.provider):
+            raise ConfigError(
+                f"Depends takes a function, not a {type(self.provider).__name__}. Pass it without "
+                "calling it."
+            )
+        if self.scope not in _SCOPES:
+            raise ConfigError(f"Unknown scope {self.scope!r}.{suggest(str(self.scope), _SCOPES)}")
+
+
+class GivenBus:
+    """The base of `Bus`. A parameter that is annotated with it gets the running bus."""
+
+
+@dataclass(frozen=True)
+class Dependency:
+    """A provider, with what its own parameters need."""
+
+    provider: Callable[..., Any]
+    scope: str
+    needs: Needs
+
+
+Needs: TypeAlias = Mapping[str, Dependency | Literal["bus", "message"]]
+"""What to pass for each parameter, by name."""
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def annotation_of(function: Callable[..., Any], annotation: Any, scope: Mapping[str, Any]) -> Any:
+    """One of a function's annotations, evaluated. `scope` has the local names that it may use."""
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    target = inspect.unwrap(getattr(function, "func", function))
+    module = inspect.getmodule(target)
+    names = getattr(target, "__globals__", vars(module) if module else {})
+    return typing.get_type_hints(holder, names, scope, include_extras=True)["value"]
+
+
+def needs_of(
+    function: Callable[..., Any],
+    parameters: Iterable[inspect.Parameter],
+    scope: Mapping[str, Any],
+    within: tuple[Depends, ...] = (),
+) -> Needs:
+    """What some parameters of a function need. `within` are the dependencies that led to it."""
+    needs: dict[str, Dependency | Literal["bus", "message"]] = {}
+    for parameter in parameters:
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            need = _need(function, parameter, scope, within)
+            if need is not None:
+                needs[parameter.name] = need
+    return needs
+
+
+def dependency(
+    depends: Depends, scope: Mapping[str, Any], within: tuple[Depends, ...] = ()
+) -> Dependency:
+    provider = depends.provider
+    if any(provider == outer.provider for outer in within):
+        raise ConfigError(f"The dependency {name_of(provider)} depends on itself.")
+    try:
+        parameters = list(inspect.signature(provider).parameters.values())
+    except ValueError:  # A built-in, such as dict.
+        parameters = []
+    needs = needs_of(provider, parameters, scope, (*within, depends))
+    return Dependency(provider, depends.scope, needs)
+
+
+def wants_message(needs: Needs) -> bool:
+    return any(
+        wants_message(need.needs) if isinstance(need, Dependency) else need == "message"
+        for need in needs.values()
+    )
+
+
+def _need(
+    function: Callable[..., Any],
+    parameter: inspect.Parameter,
+    scope: Mapping[str, Any],
+    within: tuple[Depends, ...],
+) -> Dependency | Literal["bus", "message"] | None:
+    who = f'The parameter "{parameter.name}" of {name_of(function)}'
+    optional = parameter.default is not parameter.empty
+    try:
+        annotation = annotation_of(function, parameter.annotation, scope)
+    except Exception as error:
+        if not optional or "Depends" in str(parameter.annotation):
+            raise ConfigError(
+                f"{who} has an annotation that cannot be read ({error}). Import or define what it "
+                "names before the function, and not only under TYPE_CHECKING."
+            ) from None
+        annotation = None
+    kind, *notes = typing.get_args(annotation) if _is_annotated(annotation) else (annotation,)
+    for note in (*notes, parameter.default):
+        if type(note).__module__.partition(".")[0] in ("fastapi", "fast_depends"):
+            raise ConfigError(f"{who} has another library's {name_of(note)}. Write {_FORM}.")
+    if isinstance(parameter.default, Depends) or any(note is Depends for note in notes):
+        raise ConfigError(f"{who} must be written {_FORM}.")
+    depends = next((note for note in reversed(notes) if isinstance(note, Depends)), None)
+    if depends is None and optional:
+        return None
+    if parameter.kind is parameter.POSITIONAL_ONLY:
+        raise ConfigError(f"{who} is positional only, and unibus passes it by name.")
+    if depends is None and isinstance(kind, type) and issubclass(kind, GivenBus):
+        return "bus"
+    if depends is None and (typing.get_origin(kind) or kind) is not Message:
+        raise ConfigError(
+            f"{who} gets nothing: a handler takes one positional argument. Write {_FORM}, annotate "
+            "it as Bus, or give it a default."
+        )
+    if within and within[-1].scope == "bus" and (depends is None or depends.scope == "message"):
+        raise ConfigError(
+            f'{who} lasts for one message, but its function has scope="bus". Give both one scope.'
+        )
+    return "message" if depends is None else dependency(depends, scope, within)
+
+
+def _is_annotated(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is Annotated

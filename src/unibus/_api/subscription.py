@@ -1,0 +1,171 @@
+"""A subscription: a handler, and the options that it was registered with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from unibus._api.batch import Batch
+from unibus._api.handlers import Handler, HandlersByType
+from unibus._api.middleware import Middleware
+from unibus._api.retry import Breaker, Retry
+from unibus._api.routing import Filter, filter_for
+from unibus._api.topic import Topic
+from unibus._codec import Decoder, decoder_for
+from unibus._stores.dedup import Dedup
+from unibus._util.text import suggest
+from unibus._util.validators import Duration, checked_name, count, per_second, seconds, since
+from unibus.driver import GroupSpec
+from unibus.errors import ConfigError
+
+ONCE = Retry(attempts=1)
+_DELIVERIES = ("at-least-once", "at-most-once")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subscription:
+    """What `Bus.subscribe` recorded."""
+
+    topic: Topic[Any] | str
+    group: str | None
+    """None for a temporary subscription."""
+    handler: Handler
+    concurrency: int = 16
+    prefetch: int = 16
+    prefetch_bytes: int = GroupSpec.prefetch_bytes
+    retry: Retry = ONCE
+    breaker: Breaker | None = None
+    timeout: float | None = None
+    dedup: Dedup | None = None
+    lease: float = 30.0
+    max_lease: float = 12 * 3600.0
+    max_crashes: int = 3
+    middleware: tuple[Middleware, ...] = ()
+    accepts: Filter | None = None
+    batch_size: int = 1
+    batch_wait: float = 0.0
+    at_most_once: bool = False
+    start: float | None = None
+    responds: bool = False
+    rate: float | None = None
+    """Handler starts a second, for the whole group."""
+    by_type: HandlersByType | None = None
+    """The handlers of a `group()`, of which `handler` is the first."""
+
+    @classmethod
+    def checked(
+        cls,
+        handler: Handler | None,
+        *,
+        topic: Topic[Any] | str,
+        group: str | None,
+        middleware: tuple[Middleware, ...],
+        concurrency: int | None = None,
+        prefetch: int | None = None,
+        prefetch_bytes: int = prefetch_bytes,
+        retry: Retry | None = None,
+        breaker: Breaker | None = None,
+        timeout: Duration | None = None,
+        dedup: Dedup | None = None,
+        lease: Duration = lease,
+        max_lease: Duration = max_lease,
+        max_crashes: int = max_crashes,
+        route: str | Iterable[str] | None = None,
+        where: Mapping[str, str | Iterable[str]] | None = None,
+        batch_size: int | None = None,
+        batch_wait: Duration | None = None,
+        delivery: str = "at-least-once",
+        start: str | datetime | None = None,
+        responds: bool = False,
+        rate: str | None = None,
+    ) -> Subscription:
+        """A subscription from what a user passed, with the defaults filled in.
+
+        With no handler yet, this only checks the options.
+        """
+        if handler is None:
+            single = batch_size is None and batch_wait is None
+            handler = Handler(print, False, None if single else Batch, None)
+        for name, value, kind in (
+            ("retry", retry, Retry),
+            ("breaker", breaker, Breaker),
+            ("dedup", dedup, Dedup),
+        ):
+            if not (value is None or isinstance(value, kind)):
+                raise ConfigError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
+        if delivery not in _DELIVERIES:
+            raise ConfigError(
+                f"Unknown delivery {delivery!r}.{suggest(str(delivery), _DELIVERIES)}"
+            )
+        at_most_once, batches = delivery == "at-most-once", handler.wants is Batch
+        if at_most_once and retry is not None and retry.attempts > 1:
+            raise ConfigError("An at-most-once group cannot retry.")
+        if at_most_once and breaker is not None:
+            raise ConfigError("An at-most-once group cannot have a breaker, which retries.")
+        if batches and responds:
+            raise ConfigError(f"The responder {handler.name} must take one request, not a Batch.")
+        if not batches and not (batch_size is None and batch_wait is None):
+            raise ConfigError(f"batch_size and batch_wait need {handler.name} to take a Batch[T].")
+        if concurrency is None:
+            concurrency = 2 if batches else 16
+        if batch_size is None:
+            batch_size = 100 if batches else 1
+        count(concurrency, "concurrency")
+        return cls(
+            topic=topic if isinstance(topic, Topic) else checked_name(topic, "topic"),
+            group=None if group is None else checked_name(group, "group"),
+            handler=handler,
+            concurrency=concurrency,
+            batch_size=count(batch_size, "batch_size"),
+            batch_wait=0.1 if batch_wait is None else seconds(batch_wait, "batch_wait", zero=True),
+            prefetch=concurrency if prefetch is None else count(prefetch, "prefetch", least=0),
+            prefetch_bytes=count(prefetch_bytes, "prefetch_bytes"),
+            retry=retry or (ONCE if at_most_once or responds else Retry()),
+            breaker=breaker,
+            timeout=None if timeout is None else seconds(timeout, "timeout"),
+            dedup=dedup,
+            lease=seconds(lease, "lease"),
+            max_lease=seconds(max_lease, "max_lease"),
+            max_crashes=count(max_crashes, "max_crashes"),
+            middleware=middleware,
+            accepts=filter_for(route, where),
+            at_most_once=at_most_once,
+            start=None if start is None else since(start, "start"),
+            responds=responds,
+            rate=None if rate is None else per_second(rate, "rate"),
+        )
+
+    @property
+    def handlers(self) -> list[Handler]:
+        if self.by_type is None:
+            return [self.handler]
+        return list({id(handler): handler for handler in self.by_type.handlers.values()}.values())
+
+    @property
+    def slots(self) -> int:
+        """How many messages may be with the handler at once."""
+        return self.concurrency * self.batch_size
+
+    @property
+    def keeps_failures(self) -> bool:
+        """Whether it has dead letters, and looks for messages that kill workers."""
+        return self.group is not None and not self.at_most_once
+
+    @property
+    def topic_name(self) -> str:
+        return self.topic if isinstance(self.topic, str) else self.topic.name
+
+    @property
+    def label(self) -> str:
+        """The subscription's name in logs and in `Health.reasons`."""
+        return f"{self.topic_name}/{self.group or '(temporary)'}"
+
+    def model(self, topic: Topic[Any]) -> Any:
+        """The type that validates this subscription's messages, if any."""
+        return topic.model if self.by_type or self.handler.model is None else self.handler.model
+
+    def decoder(self, topic: Topic[Any], limit: int = 0) -> Decoder:
+        """What turns a body into the handler's payload. `limit` is `max_body_bytes`."""
+        return decoder_for(self.model(topic), topic.codec, topic.name, limit)

@@ -1,0 +1,234 @@
+"""Topics."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
+
+from pydantic import BaseModel
+
+from unibus._codec import BINARY, JSON, AnyCodec, CodecWriter, JsonBytes, JsonWriter, explain
+from unibus._codec.events import EventTypes, name_of
+from unibus._codec.explaining import without_values
+from unibus._util.text import suggest
+from unibus._util.validators import Duration, checked_name, count, seconds
+from unibus.driver import TopicSpec, digest
+from unibus.errors import CodecUnavailable, ConfigError, InvalidMessage, PublishRefused
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
+
+Encoded: TypeAlias = tuple[bytes, str, str | None, str, Mapping[str, str] | None]
+"""A body, its content type, its key, its type, and any further headers."""
+
+MAX_PARTITIONS = 1024
+_RAW = (bytes, bytearray, memoryview)
+
+
+class Topic(Generic[T]):
+    """A named stream of messages of one type, or of a union of types.
+
+    `key` is the name of a field, or a function of the payload. On an `ordered` topic, messages
+    with one key are handled one at a time, in publish order. With `durable=False` a message
+    may be lost, and the broker takes its fastest path.
+    """
+
+    @overload
+    def __init__(
+        self: Topic[Any],
+        name: str,
+        model: None = ...,
+        *,
+        key: str | Callable[[Any], str] | None = ...,
+        ordered: bool = ...,
+        partitions: int = ...,
+        retention: Duration = ...,
+        durable: bool = ...,
+        codec: AnyCodec | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        name: str,
+        model: type[T],
+        *,
+        key: str | Callable[[T], str] | None = ...,
+        ordered: bool = ...,
+        partitions: int = ...,
+        retention: Duration = ...,
+        durable: bool = ...,
+        codec: AnyCodec | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        name: str,
+        model: TypeForm[T],
+        *,
+        key: str | Callable[[T], str] | None = ...,
+        ordered: bool = ...,
+        partitions: int = ...,
+        retention: Duration = ...,
+        durable: bool = ...,
+        codec: AnyCodec | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: Topic[Any],
+        name: str,
+        model: object,
+        *,
+        key: str | Callable[[Any], str] | None = ...,
+        ordered: bool = ...,
+        partitions: int = ...,
+        retention: Duration = ...,
+        durable: bool = ...,
+        codec: AnyCodec | None = ...,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        name: str,
+        model: Any = None,
+        *,
+        key: str | Callable[[Any], str] | None = None,
+        ordered: bool = False,
+        partitions: int = 8,
+        retention: Duration = timedelta(days=7),
+        durable: bool = True,
+        codec: AnyCodec | None = None,
+    ) -> None:
+        self.name = checked_name(name, "topic")
+        self.model = model
+        self.key = key
+        self.ordered = bool(ordered)
+        self.partitions = count(partitions, f'Topic "{name}": partitions')
+        self.retention = seconds(retention, f'Topic "{name}": retention')
+        self.durable = bool(durable)
+        self.codec = codec
+        if ordered and not durable:
+            raise ConfigError(f'Topic "{name}": an ordered topic has to be durable.')
+        if partitions > MAX_PARTITIONS:
+            raise ConfigError(f'Topic "{name}": partitions can be at most {MAX_PARTITIONS}.')
+        if not (key is None or isinstance(key, str) or callable(key)):
+            raise ConfigError(f'Topic "{name}": key must be the name of a field, or a function.')
+        self._class = model if isinstance(model, type) and issubclass(model, BaseModel) else None
+        self._types = EventTypes(model, name)
+        for cls in self._types.classes if isinstance(key, str) else ():
+            # The member of a union may be one that is only read, unless it is an event.
+            if issubclass(cls, BaseModel) and (cls is model or name_of(cls)):
+                _require_field(name, cls, str(key))
+        self._writer = (
+            JsonWriter(model, self._types)
+            if codec is None
+            else CodecWriter(model, self._types, codec)
+        )
+        self._spec = TopicSpec(name, self.ordered, self.partitions, self.retention, self.durable)
+
+    def __repr__(self) -> str:
+        return f"Topic({self.name!r}{', ordered=True' if self.ordered else ''})"
+
+
+def _require_field(topic: str, model: type[BaseModel], key: str) -> None:
+    fields = model.model_fields
+    if not (key in fields or hasattr(model, key) or model.model_config.get("extra")):
+        raise ConfigError(
+            f'Topic "{topic}": {model.__name__} has no field "{key}".{suggest(key, fields)}'
+        )
+
+
+def spec_of(topic: Topic[Any]) -> TopicSpec:
+    """A topic as the port knows it."""
+    return topic._spec
+
+
+def types_of(topic: Topic[Any]) -> EventTypes:
+    """A topic's events. `types_of(topic).class_of(headers)` tells what a message is."""
+    return topic._types
+
+
+def encodes_async(topic: Topic[Any]) -> bool:
+    """Whether its payloads need `encode_async`."""
+    return isinstance(topic._writer, CodecWriter) and topic._writer.is_async
+
+
+def encode(
+    topic: Topic[Any], payload: Any, key: str | None, name: str | None, headers: Mapping[str, str]
+) -> Encoded:
+    """Validate and serialise a payload. `key`, `name` (its type) and `headers` are the user's."""
+    if type(payload) is not topic._class and isinstance(payload, _RAW):
+        label = topic.codec.content_type if topic.codec else BINARY
+        label = JSON if isinstance(payload, JsonBytes) else label
+        return bytes(payload), label, key, name or topic.name, None
+    if topic.codec is not None and encodes_async(topic):
+        raise ConfigError(
+            f'The codec of "{topic.name}" is async, and outbox.add cannot wait for it. Give the '
+            "codec a plain encode, or add the bytes of `await codec.encode(...)`, with their key."
+        )
+    try:
+        payload, body, label, name, added = topic._writer.write(payload, name, headers)
+    except Exception as error:
+        # Not chained: pydantic's own message quotes the payload.
+        raise _refusal(topic, error) from None
+    if key is None and topic.key is not None:
+        key = _key_of(topic.name, payload, topic.key)
+    return body, label, key, name, added
+
+
+async def encode_async(
+    topic: Topic[Any], payload: Any, key: str | None, name: str | None, headers: Mapping[str, str]
+) -> Encoded:
+    """The same for a topic whose codec is async."""
+    if isinstance(payload, _RAW) or not isinstance(topic._writer, CodecWriter):
+        return encode(topic, payload, key, name, headers)
+    try:
+        payload, body, label, name, added = await topic._writer.write_async(payload, name, headers)
+    except Exception as error:
+        raise _refusal(topic, error) from None
+    if key is None and topic.key is not None:
+        key = _key_of(topic.name, payload, topic.key)
+    return body, label, key, name, added
+
+
+def _refusal(topic: Topic[Any], error: Exception) -> PublishRefused:
+    if isinstance(error, CodecUnavailable):
+        return PublishRefused(
+            f'Refused: a message for "{topic.name}" was not sent. {explain(error)}'
+        )
+    return InvalidMessage(f'Cannot publish to "{topic.name}": {explain(error)}')
+
+
+def _key_of(topic: str, payload: Any, source: str | Callable[[Any], str]) -> Any:
+    try:
+        if not isinstance(source, str):
+            return source(payload)
+        value = payload[source] if isinstance(payload, Mapping) else getattr(payload, source)
+    except Exception as error:
+        reason = f"it has no {source!r}" if isinstance(source, str) else without_values(error)
+        raise InvalidMessage(
+            f'Cannot publish to "{topic}": no key in the payload ({reason}).'
+        ) from None
+    if isinstance(value, Enum):
+        value = value.value
+    return str(value) if isinstance(value, int | uuid.UUID) else value
+
+
+def reply_topic(name: str) -> Topic[Any]:
+    """Where the replies to a topic's requests go."""
+    topic = Topic(
+        f"{name[:150].rstrip('.')}.replies-{digest(name)}",
+        partitions=1,
+        retention=600,
+        durable=False,
+    )
+    assert isinstance(topic._writer, JsonWriter)
+    topic._writer.names_classes = True
+    return topic

@@ -1,0 +1,212 @@
+"""A group's dead letters."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import pickle
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from unibus._api.dead_letter import DeadLetter as DeadLetter
+from unibus._api.dead_letter import read_entry
+from unibus._codec import Decoder, decoder_for, wire
+from unibus._engine.mending import Mender
+from unibus._engine.publish.envelopes import copy_envelope
+from unibus._engine.runtime import Runtime
+from unibus._util.validators import count
+from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, partition_for
+from unibus.errors import ConfigError, PublishError, UnibusError
+
+_PAGE = 100
+_UNTYPED = functools.partial(decoder_for, None, None, "")
+
+
+Where: TypeAlias = Callable[[DeadLetter], bool]
+Transform: TypeAlias = Callable[[DeadLetter], bytes]
+_Page: TypeAlias = list[tuple[DeadLetter, Delivery]]
+
+
+class DeadLetters:
+    """From `Bus.dead_letters`. Listing and iterating consume nothing, and have no order."""
+
+    def __init__(
+        self,
+        connection: Callable[[], Runtime],
+        topic: str,
+        group: str,
+        decoder: Callable[[int], Decoder] = _UNTYPED,
+    ) -> None:
+        self._runtime = connection
+        self._topic = topic
+        self._group = group
+        self._decoder = decoder
+
+    async def __aiter__(self) -> AsyncIterator[DeadLetter]:
+        # Some brokers hide entries for as long as a pass lasts, which would keep the loop's own
+        # body from redriving or purging them. So the pass ends first, with the entries on disk.
+        with tempfile.SpooledTemporaryFile(2**22) as spool:
+            total = 0
+            async with contextlib.aclosing(self._entries(_PAGE)) as entries:
+                async for entry in entries:
+                    pickle.dump(entry, spool)
+                    total += 1
+            spool.seek(0)
+            for _ in range(total):
+                yield pickle.load(spool)
+
+    async def redrive(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        where: Where | None = None,
+        rate: float | None = None,
+        transform: Transform | None = None,
+        dry_run: bool = False,
+    ) -> int:
+        """Send entries to this group again, with fresh attempts, and return how many.
+
+        `ids` are message or entry ids, and `where` is a further test. `rate` is in messages a
+        second. An entry is removed only after its copy has been confirmed.
+
+        `transform` returns an entry's new body. If that differs, it is validated, and goes out
+        with a new id and with the old one as `edited_from`. `dry_run` does all but the sending.
+        """
+        if rate is not None and not rate > 0:
+            raise ConfigError(f"The rate of a redrive must be above zero, not {rate!r}.")
+        runtime, run = self._runtime(), wire.new_id()
+        shelf, chosen = await self._shelf(), self._chooser(ids, where)
+        size = _PAGE if rate is None else max(1, min(_PAGE, int(rate / 10)))
+        total, started = 0, runtime.loop.time()
+        async with runtime.side_queues.browse(shelf) as browser:
+            while deliveries := await browser.next(size):
+                # A worker whose clock is behind makes a new entry look old; the mark tells.
+                page = [p for p in chosen(deliveries) if p[1].headers.get(wire.REDRIVE) != run]
+                if not page:
+                    continue
+                copies = [_redriven(shelf.group, *pair, run) for pair in page]
+                if transform is not None:
+                    try:
+                        await self._mend(shelf.group, page, copies, transform, dry_run)
+                    except Exception as problem:
+                        sent_before = 0 if dry_run else total
+                        problem.add_note(f"The redrive stopped after {sent_before}; the rest stay.")
+                        raise
+                if dry_run:
+                    total += len(page)
+                    continue
+                if rate is not None:
+                    await asyncio.sleep(started + total / rate - runtime.loop.time())
+                errors = await runtime.publisher.send(shelf.group, copies)
+                sent = [pair[1] for pair, error in zip(page, errors, strict=True) if not error]
+                if sent:
+                    await browser.remove(sent)
+                total += len(sent)
+                for copy, error in zip(copies, errors, strict=True):
+                    if error is None:
+                        runtime.telemetry.moved(
+                            "redrive", self._topic, self._group, copy.headers, {}
+                        )
+                failure: PublishError | None = next(filter(None, errors), None)
+                if failure is not None:
+                    raise type(failure)(
+                        f"The redrive stopped after {total}; the rest stay. {failure}"
+                    ) from failure
+        return total
+
+    async def purge(self, ids: Iterable[str] | None = None, *, where: Where | None = None) -> int:
+        """Delete entries for good, and return how many. Takes `ids` and `where` like `redrive`."""
+        chosen, total = self._chooser(ids, where), 0
+        async with self._runtime().side_queues.browse(await self._shelf()) as browser:
+            while deliveries := await browser.next(_PAGE):
+                if page := chosen(deliveries):
+                    await browser.remove([delivery for _, delivery in page])
+                    total += len(page)
+        return total
+
+    async def _mend(
+        self,
+        group: GroupSpec,
+        page: _Page,
+        copies: Sequence[Envelope],
+        transform: Transform,
+        dry_run: bool,
+    ) -> None:
+        runtime = self._runtime()
+        mender = Mender(runtime, self._decoder(runtime.settings.max_body_bytes))
+        for (entry, _), copy in zip(page, copies, strict=True):
+            old = await mender.body(copy)
+            body: object = transform(dataclasses.replace(entry, body=old))
+            if not isinstance(body, bytes):
+                raise ConfigError(
+                    f"transform must return bytes, and for {entry.id!r} returned "
+                    f"{type(body).__name__}."
+                )
+            # An export shows a blob that it could not fetch as empty, which is no edit.
+            if body != old and (body or wire.BLOB not in copy.headers):
+                await mender.replace(copy, entry.entry_id, body)
+                await runtime.publisher.fit(group.topic, copy, dry_run=dry_run)
+
+    def _read(self, delivery: Delivery) -> DeadLetter:
+        return read_entry(delivery, self._topic, self._group)
+
+    async def _shelf(self) -> SideQueue:
+        return SideQueue(await self._runtime().group(self._topic, self._group))
+
+    async def _entries(self, size: int) -> AsyncGenerator[DeadLetter, None]:
+        async with self._runtime().side_queues.browse(await self._shelf()) as browser:
+            while deliveries := await browser.next(size):
+                for delivery in deliveries:
+                    yield await self._with_body(self._read(delivery), delivery)
+
+    async def _with_body(self, entry: DeadLetter, delivery: Delivery) -> DeadLetter:
+        """An entry with its body from the blob store, if it is there and can be had."""
+        blobs = self._runtime().blobs
+        if blobs is not None and wire.BLOB in delivery.headers:
+            with contextlib.suppress(UnibusError):
+                return dataclasses.replace(entry, body=await blobs.fetch(delivery.headers))
+        return entry
+
+    def _chooser(
+        self, ids: Iterable[str] | None, where: Where | None
+    ) -> Callable[[Sequence[Delivery]], _Page]:
+        """Picks the entries that are asked for, among those that exist at this moment."""
+        wanted = None if ids is None else {ids} if isinstance(ids, str) else set(ids)
+        now = self._runtime().clock.now() + 0.001
+
+        def is_chosen(entry: DeadLetter) -> bool:
+            by_entry = wanted is not None and entry.entry_id in wanted
+            asked = wanted is None or entry.id in wanted
+            present = by_entry or (asked and entry.failed_at.timestamp() <= now)
+            return present and (where is None or where(entry))
+
+        def choose(deliveries: Sequence[Delivery]) -> _Page:
+            return [(entry, d) for d in deliveries if is_chosen(entry := self._read(d))]
+
+        return choose
+
+    # Last, because within the class this name hides the built-in.
+    async def list(self, limit: int = 100, *, where: Where | None = None) -> list[DeadLetter]:
+        """Up to `limit` entries, of those that pass `where`."""
+        found: list[DeadLetter] = []
+        if count(limit, "The limit", least=0):
+            async with contextlib.aclosing(self._entries(min(limit, _PAGE))) as entries:
+                async for entry in entries:
+                    if where is None or where(entry):
+                        found.append(entry)
+                    if len(found) == limit:
+                        break
+        return found
+
+
+def _redriven(group: GroupSpec, entry: DeadLetter, delivery: Delivery, run: str) -> Envelope:
+    headers = {**wire.for_copy(delivery.headers), wire.ID: entry.id, wire.REDRIVE: run}
+    # Whoever redrives a message wants it handled, however old it is.
+    headers.pop(wire.EXPIRES, None)
+    copy = copy_envelope(delivery.body, headers)
+    if group.topic.ordered:
+        copy.partition = partition_for(entry.key or "", group.topic.partitions)
+    return copy

@@ -1,0 +1,164 @@
+"""Gather attempts into one call of the handler. Each keeps its own count, lease and outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opentelemetry import trace
+
+from unibus._api.batch import Batch
+from unibus._api.message import Message
+from unibus._api.subscription import Subscription
+from unibus._engine.steps.attempt import Attempt, CallStep, Cohort, Outcome
+from unibus._telemetry import Telemetry
+from unibus.driver import cancel_and_wait, wait_for
+from unibus.errors import HandlerTimeout
+
+# Long enough for the keys that one acknowledgement frees to meet in one batch again.
+_LINGER = 0.005
+
+
+class _BatchCall:
+    """One call of the handler: gathering until `batch` is set, then running."""
+
+    def __init__(self, cohort: Cohort | None) -> None:
+        self.cohort = cohort
+        self.attempts: dict[Attempt, trace.SpanContext] = {}
+        self.full = asyncio.Event()
+        self.finished = asyncio.Event()
+        self.cut_short: asyncio.TimerHandle | None = None
+        self.batch: Batch[Any] | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.error: BaseException | None = None
+        self.abandoned = False
+        self.not_awaited = False
+        self.completed = False
+        self.result: Any = None
+
+    def argument(self, wants_message: bool) -> Any:
+        return self.batch
+
+    def messages(self) -> Sequence[Message[Any]]:
+        return self.batch or ()
+
+
+class Batcher:
+    def __init__(
+        self,
+        subscription: Subscription,
+        telemetry: Telemetry,
+        inner: CallStep,
+        hurried: Callable[[], bool],
+    ) -> None:
+        """While `hurried` is true, no batch waits to fill."""
+        self._hurried = hurried
+        self._subscription = subscription
+        self._telemetry = telemetry
+        self._inner = inner
+        self._context = contextvars.copy_context()
+        self._slots = asyncio.Semaphore(subscription.concurrency)
+        self._gathering: dict[Cohort | None, _BatchCall] = {}
+        self._calls: set[_BatchCall] = set()
+        self._wait = subscription.batch_wait
+        self.end_batch: Callable[[], None] = self.flush
+        """How to let a batch go early, so that the gates know of it."""
+
+    async def step(self, attempt: Attempt) -> Outcome:
+        while True:
+            call = self._join(attempt)
+            try:
+                await call.finished.wait()
+            except asyncio.CancelledError:
+                await self._leave(call, attempt)
+                if not attempt.abandoned:
+                    raise HandlerTimeout("the handler ran past max_lease") from None
+                if not (call.completed and call.finished.is_set()):
+                    raise
+            # If another of its messages was lost, the call was cancelled through no fault of ours.
+            if call.completed or not call.abandoned:
+                break
+            attempt.forget_message()
+        assert call.batch is not None
+        if (error := call.batch.error(attempt.message()) or call.error) is not None:
+            raise error
+        attempt.completed = call.completed
+        return None
+
+    def hurry(self) -> None:
+        """Stop waiting for batches to fill."""
+        self._wait = 0.0
+        self.flush()
+
+    def hurry_with(self, attempt: Attempt) -> None:
+        """The batch that has this attempt, or will have it, does not wait to fill."""
+        attempt.holds_back = True
+        call = self._gathering.get(None)
+        if call and attempt in call.attempts and not (call.cut_short or call.full.is_set()):
+            call.cut_short = asyncio.get_running_loop().call_later(_LINGER, self.end_batch)
+
+    def flush(self) -> None:
+        """Let the batches that are gathering go."""
+        for call in self._gathering.values():
+            call.full.set()
+
+    async def close(self) -> None:
+        for call in self._calls:
+            call.abandoned = call.not_awaited = True
+        await cancel_and_wait([call.task for call in self._calls], 0.1)
+
+    def _join(self, attempt: Attempt) -> _BatchCall:
+        cohort = attempt.cohort
+        if (call := self._gathering.get(cohort)) is None:
+            call = self._gathering[cohort] = _BatchCall(cohort)
+            self._calls.add(call)
+            call.task = asyncio.create_task(self._run(call), context=self._context.copy())
+        call.attempts[attempt] = trace.get_current_span().get_span_context()
+        if len(call.attempts) in (self._subscription.batch_size, cohort and cohort.size):
+            del self._gathering[cohort]
+            call.full.set()
+        elif attempt.holds_back:
+            self.hurry_with(attempt)
+        return call
+
+    async def _leave(self, call: _BatchCall, attempt: Attempt) -> None:
+        if call.batch is None:
+            del call.attempts[attempt]
+            return
+        if not call.abandoned:
+            call.abandoned = True
+            for message in call.batch:
+                message.lost = True
+        # A thread keeps its messages' keys until it returns.
+        while not call.finished.is_set():
+            call.not_awaited = call.not_awaited or attempt.not_awaited
+            if call.task is not None:
+                call.task.cancel()
+            if attempt.not_awaited:
+                return
+            with contextlib.suppress(asyncio.CancelledError):
+                await call.finished.wait()
+
+    async def _run(self, call: _BatchCall) -> None:
+        try:
+            await wait_for(call.full, 0 if self._hurried() else self._wait)
+            if call.cut_short is not None:
+                call.cut_short.cancel()
+            async with self._slots:
+                if self._gathering.get(call.cohort) is call:
+                    del self._gathering[call.cohort]
+                call.batch = Batch(attempt.message() for attempt in call.attempts)
+                if call.attempts:
+                    topic, group = self._subscription.topic_name, self._subscription.group
+                    with self._telemetry.batch(topic, group, list(call.attempts.values())):
+                        await self._inner(call)
+        except BaseException as error:
+            call.error = error
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        finally:
+            self._calls.discard(call)
+            call.finished.set()

@@ -1,0 +1,138 @@
+"""Handle each id once: claim it, renew the claim while the handler runs, then complete it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from unibus._codec import wire
+from unibus._engine.steps.attempt import Attempt, Outcome, Park, Skip, Step
+from unibus._stores.dedup.store import Claim, Store
+from unibus._util.faults import Backoff, FaultLog
+from unibus._util.text import describe_error
+from unibus.driver import Clock, GroupSpec
+from unibus.errors import AccessDenied, ConfigError, UnibusError
+
+T = TypeVar("T")
+
+_TWIN_WAIT = 1.0
+_CALL_TIMEOUT = 5.0
+_SWEEP_INTERVAL = 60.0
+
+
+class Deduplicator:
+    """One subscription's use of a dedup store."""
+
+    def __init__(
+        self, store: Store, window: float, namespace: str, group: GroupSpec, clock: Clock
+    ) -> None:
+        self._store = store
+        self._window = window
+        self._scope = (namespace, group.topic.name, group.name)
+        self._lease = group.lease
+        self._clock = clock
+        self._claims: dict[Attempt, tuple[str, str]] = {}
+        self.fault = FaultLog(f"The dedup store {store.url}")
+
+    def wrap(self, inner: Step) -> Step:
+        async def step(attempt: Attempt) -> Outcome:
+            entry = wire.identity(*self._scope, attempt.headers.get(wire.SOURCE, ""), attempt.id)
+            token = wire.new_id()
+            store, handled = self._store, False
+            try:
+                claim = await self._persist(lambda: store.claim(entry, token, self._lease))
+                if claim is Claim.COMPLETED:
+                    return Skip("duplicate")
+                if claim is Claim.HELD:
+                    # The twin may yet fail, so this copy can be neither run nor acknowledged.
+                    return Park(self._clock.now() + _TWIN_WAIT, attempt.number)
+                self._claims[attempt] = entry, token
+                try:
+                    await inner(attempt)
+                    handled = True
+                finally:
+                    del self._claims[attempt]
+                await self._persist(lambda: store.complete(entry, self._window))
+            except BaseException:
+                # If this fails, the claim runs out by itself.
+                with contextlib.suppress(UnibusError):
+                    if handled:
+                        # The delivery was lost after the work was done. A twin must not repeat it.
+                        await self._try(lambda: store.complete(entry, self._window), _CALL_TIMEOUT)
+                    else:
+                        await self._try(lambda: store.release(entry, token), 1.0)
+                raise
+            return None
+
+        return step
+
+    async def start(self) -> None:
+        """Raise if the store can never work. If it is merely down, messages wait for it."""
+        try:
+            await self._try(self._store.check, _CALL_TIMEOUT)
+        except (AccessDenied, ConfigError):
+            raise
+        except UnibusError:
+            pass
+
+    async def probe(self) -> None:
+        """Bring `fault` up to date."""
+        with contextlib.suppress(UnibusError):
+            await self._try(self._store.check, _CALL_TIMEOUT)
+
+    async def keep(self) -> None:
+        """Renew claims and remove old entries, until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._renew_claims())
+                while True:
+                    with contextlib.suppress(UnibusError):
+                        await self._try(self._store.sweep, _SWEEP_INTERVAL)
+                    await asyncio.sleep(_SWEEP_INTERVAL)
+        finally:
+            await self._store.close()
+
+    async def _renew_claims(self) -> None:
+        while True:
+            await asyncio.sleep(self._lease / 3)
+            # While the store is down no twin can claim either, so the handlers go on.
+            if self._claims:
+                with contextlib.suppress(UnibusError):
+                    await self._try(self._renew, _CALL_TIMEOUT)
+
+    async def _renew(self) -> None:
+        claims = dict(self._claims)
+        held = await self._store.renew(list(claims.values()), self._lease)
+        for (attempt, claim), kept in zip(claims.items(), held, strict=True):
+            if kept or self._claims.get(attempt) is not claim:
+                continue
+            # The claim lapsed. Take it again, or stop the handler if a twin has it.
+            answer = await self._store.claim(*claim, self._lease)
+            if answer is not Claim.GRANTED and self._claims.get(attempt) is claim:
+                attempt.abandon()
+
+    async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
+        backoff = Backoff()
+        while True:
+            try:
+                return await self._try(call, _CALL_TIMEOUT)
+            except UnibusError:
+                await backoff.wait()
+
+    async def _try(self, call: Callable[[], Awaitable[T]], timeout: float) -> T:
+        try:
+            async with asyncio.timeout(timeout):
+                result = await call()
+        except Exception as error:
+            if isinstance(error, UnibusError):
+                failure = error
+            elif isinstance(error, TimeoutError):
+                failure = UnibusError(f"No answer within {timeout:g} s.")
+            else:
+                failure = UnibusError(describe_error(error))
+            self.fault.report(failure)
+            raise failure from None
+        self.fault.clear()
+        return result

@@ -1,0 +1,1 @@
+"""Where unibus keeps data beside the broker: dedup records and large payloads."""

@@ -1,0 +1,90 @@
+"""Dedup entries in this process. Stores with the same URL share them."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import threading
+from collections.abc import Sequence
+
+from unibus._stores.dedup.store import Claim, Store
+from unibus.driver import Url
+from unibus.errors import ConfigError
+
+_SWEEP_STEP = 1000
+
+
+class _Table:
+    def __init__(self) -> None:
+        # Buses on several threads may share it.
+        self.lock = threading.Lock()
+        self.entries: dict[str, tuple[str | None, float]] = {}
+        """The token, or None once completed, and when the entry expires."""
+        self.expiries: list[tuple[float, str]] = []
+
+    def put(self, entry: str, token: str | None, expires: float) -> None:
+        self.entries[entry] = token, expires
+        heapq.heappush(self.expiries, (expires, entry))
+
+    def live(self, entry: str, now: float) -> tuple[str | None, float] | None:
+        found = self.entries.get(entry)
+        return found if found is not None and found[1] > now else None
+
+
+_tables: dict[str, _Table] = {}
+
+
+class MemoryStore(Store):
+    def __init__(self, url: Url, text: str) -> None:
+        super().__init__(url, text)
+        if url.query:
+            raise ConfigError("The memory dedup store takes no options.")
+        self._table = _tables.setdefault(str(url), _Table())
+
+    async def check(self) -> None:
+        """It always answers."""
+
+    async def claim(self, entry: str, token: str, lease: float) -> Claim:
+        table, now = self._table, self.clock.now()
+        with table.lock:
+            found = table.live(entry, now)
+            if found is not None and found[0] != token:
+                return Claim.COMPLETED if found[0] is None else Claim.HELD
+            table.put(entry, token, now + lease)
+            return Claim.GRANTED
+
+    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
+        table, now = self._table, self.clock.now()
+        held = []
+        with table.lock:
+            for entry, token in claims:
+                found = table.live(entry, now)
+                held.append(found is not None and found[0] == token)
+                if held[-1]:
+                    table.put(entry, token, now + lease)
+        return held
+
+    async def complete(self, entry: str, window: float) -> None:
+        with self._table.lock:
+            self._table.put(entry, None, self.clock.now() + window)
+
+    async def release(self, entry: str, token: str) -> None:
+        table = self._table
+        with table.lock:
+            if entry in table.entries and table.entries[entry][0] == token:
+                del table.entries[entry]
+
+    async def sweep(self) -> None:
+        table, now = self._table, self.clock.now()
+        while True:
+            with table.lock:
+                for _ in range(_SWEEP_STEP):
+                    if not table.expiries or table.expiries[0][0] > now:
+                        return
+                    _, entry = heapq.heappop(table.expiries)
+                    if table.live(entry, now) is None:
+                        table.entries.pop(entry, None)
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        """The entries stay, for the next store with this URL."""

@@ -1,0 +1,150 @@
+"""Dedup entries in a SQLite file, which may also hold the bus and the application's tables."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from sqlite3 import Connection
+from typing import TypeVar
+
+from unibus._stores.dedup.store import Claim, Store
+from unibus._util.text import suggest
+from unibus.driver import SqliteFile, SqliteSchema, Url
+from unibus.errors import Busy, ConfigError, UnibusError
+
+T = TypeVar("T")
+
+_SCHEMA = SqliteSchema(
+    "dedup",
+    1,
+    (
+        "CREATE TABLE unibus_dedup (entry BLOB PRIMARY KEY, token TEXT, expires REAL NOT NULL)"
+        " WITHOUT ROWID",
+        "CREATE INDEX unibus_dedup_expires ON unibus_dedup (expires)",
+    ),
+)
+_PUT = "INSERT OR REPLACE INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)"
+_EXPIRED = "SELECT entry FROM unibus_dedup WHERE expires <= ? LIMIT 500"
+# The last two mean nothing here, and are allowed so that the bus's own URL can be given.
+_OPTIONS = ("synchronous", "poll_interval", "busy_timeout")
+# Less than the caller's deadline, so that health names the lock rather than a timeout.
+_BUSY_TIMEOUT = 3.0
+
+
+class SqliteStore(Store):
+    def __init__(self, url: Url, text: str) -> None:
+        super().__init__(url, text)
+        for name in url.query:
+            if name not in _OPTIONS:
+                raise ConfigError(
+                    f'The SQLite dedup store has no option "{name}".{suggest(name, _OPTIONS)}'
+                )
+        synchronous = url.query.get("synchronous", "full").lower()
+        if synchronous not in ("full", "normal"):
+            raise ConfigError('The option synchronous must be "full" or "normal".')
+        self._file = SqliteFile(url, _SCHEMA, synchronous=synchronous, busy_timeout=_BUSY_TIMEOUT)
+        self._open = False
+        self._completions: dict[object, tuple[bytes, float]] = {}
+
+    async def check(self) -> None:
+        with self._watching():
+            await self._file.open()
+            await self._file.check()
+
+    async def claim(self, entry: str, token: str, lease: float) -> Claim:
+        key = bytes.fromhex(entry)
+
+        def claim(db: Connection) -> Claim:
+            # Only completions are synced: a claim's holder does not outlive a power cut either.
+            with self._file.transaction(db, sync=False):
+                now = time.time()
+                row = db.execute(
+                    "SELECT token FROM unibus_dedup WHERE entry = ? AND expires > ?", (key, now)
+                ).fetchone()
+                if row is not None and row[0] != token:
+                    return Claim.COMPLETED if row[0] is None else Claim.HELD
+                db.execute(_PUT, (key, token, now + lease))
+                return Claim.GRANTED
+
+        return await self._run(claim)
+
+    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
+        def renew(db: Connection) -> list[bool]:
+            with self._file.transaction(db, sync=False):
+                now = time.time()
+                return [
+                    db.execute(
+                        "UPDATE unibus_dedup SET expires = ?"
+                        " WHERE entry = ? AND token = ? AND expires > ?",
+                        (now + lease, bytes.fromhex(entry), token, now),
+                    ).rowcount
+                    > 0
+                    for entry, token in claims
+                ]
+
+        return await self._run(renew)
+
+    async def complete(self, entry: str, window: float) -> None:
+        ticket = object()
+
+        def complete(db: Connection) -> None:
+            # The first job to run commits all that are waiting, so that they share one sync.
+            batch = self._completions.copy()
+            if ticket in batch:
+                with self._file.transaction(db):
+                    now = time.time()
+                    db.executemany(_PUT, [(key, None, now + wait) for key, wait in batch.values()])
+                for done in batch:
+                    self._completions.pop(done, None)
+
+        self._completions[ticket] = bytes.fromhex(entry), window
+        try:
+            await self._run(complete)
+        finally:
+            self._completions.pop(ticket, None)
+
+    async def release(self, entry: str, token: str) -> None:
+        def release(db: Connection) -> None:
+            with self._file.transaction(db, sync=False):
+                db.execute(
+                    "DELETE FROM unibus_dedup WHERE entry = ? AND token = ?",
+                    (bytes.fromhex(entry), token),
+                )
+
+        await self._run(release)
+
+    async def sweep(self) -> None:
+        now = time.time()
+
+        def step(db: Connection) -> bool:
+            if not db.execute(f"SELECT EXISTS ({_EXPIRED})", (now,)).fetchone()[0]:
+                return False
+            with self._file.transaction(db, sync=False):
+                db.execute(f"DELETE FROM unibus_dedup WHERE entry IN ({_EXPIRED})", (now,))
+            return True
+
+        while await self._run(step):
+            pass
+        with self._watching():
+            await self._file.shrink()
+
+    async def close(self) -> None:
+        self._open = False
+        await self._file.close()
+
+    async def _run(self, job: Callable[[Connection], T]) -> T:
+        with self._watching():
+            if not self._open:
+                await self._file.open()
+                self._open = True
+            return await self._file.read(job)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """After a failure the connection may be gone, so the next call opens the file again."""
+        try:
+            yield
+        except UnibusError as error:
+            self._open = self._open and isinstance(error, Busy)
+            raise

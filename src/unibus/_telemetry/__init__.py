@@ -1,0 +1,232 @@
+"""Spans and metrics, through the OpenTelemetry API alone. With no SDK, none of this runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from opentelemetry import context, metrics, propagate, trace
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+
+from unibus._codec import wire
+from unibus._telemetry import conventions as names
+from unibus._telemetry.instruments import instruments_for
+from unibus._util.text import describe_error
+from unibus.driver import Envelope, Service, Stats
+
+_LOOK_FOR_SDK_INTERVAL = 1.0
+_MAX_LINKS = 128
+_MAX_DESCRIPTION = 500
+
+
+class Telemetry:
+    """One open bus's tracer and instruments."""
+
+    def __init__(
+        self,
+        service: Callable[[str | None], Service],
+        namespace: str,
+        tracer_provider: trace.TracerProvider | None,
+        meter_provider: metrics.MeterProvider | None,
+    ) -> None:
+        self._tracer_provider = tracer_provider
+        self._meter_provider = meter_provider
+        self.tracer = trace.get_tracer("unibus", None, tracer_provider, names.SCHEMA_URL)
+        self.instruments = instruments_for(meter_provider)
+        self._service = functools.lru_cache(maxsize=1024)(service)
+        self._namespace = namespace
+        self._look_for_sdk()
+
+    def _look_for_sdk(self) -> None:
+        # The API's own providers, proxy and no-op alike, live in its own modules.
+        tracing = type(self._tracer_provider or trace.get_tracer_provider())
+        metering = type(self._meter_provider or metrics.get_meter_provider())
+        self.tracing = not tracing.__module__.startswith("opentelemetry.trace")
+        self.metering = not metering.__module__.startswith("opentelemetry.metrics")
+        self.on = self.tracing or self.metering
+
+    async def watch(self) -> None:
+        """Notice an SDK that is configured after the bus has opened."""
+        while not (self.tracing and self.metering):
+            await asyncio.sleep(_LOOK_FOR_SDK_INTERVAL)
+            self._look_for_sdk()
+
+    def attributes(
+        self, topic: str, group: str | None = None, operation: str | None = None, kind: str = ""
+    ) -> dict[str, Any]:
+        """Attributes of bounded cardinality, for spans and metrics alike."""
+        service = self._service(topic if operation in ("send", "create") else None)
+        attributes: dict[str, Any] = {
+            names.SYSTEM: service.system,
+            names.NAMESPACE: self._namespace,
+            names.DESTINATION: topic,
+        }
+        if service.address is not None:
+            attributes[names.SERVER_ADDRESS] = service.address
+        if service.port is not None:
+            attributes[names.SERVER_PORT] = service.port
+        if group is not None:
+            attributes[names.GROUP] = group
+        if operation is not None:
+            attributes[names.OPERATION_NAME] = operation
+            attributes[names.OPERATION_TYPE] = kind or operation
+        return attributes
+
+    @contextlib.contextmanager
+    def publishing(self, topic: str, envelopes: Sequence[Envelope]) -> Iterator[None]:
+        """Give each envelope a trace context, and time the block that sends them."""
+        attributes = self.attributes(topic, operation="send")
+        span: Span = trace.INVALID_SPAN
+        if self.tracing and len(envelopes) == 1:
+            span = self._send(attributes, envelopes[0])
+        elif self.tracing:
+            links, creating = [], self.attributes(topic, operation="create")
+            for envelope in envelopes:
+                if (created := _callers_span(envelope.headers)) is None:
+                    created = self._create("create", creating, envelope)
+                    created.end()
+                links.append(Link(created.get_span_context()))
+            batch = {**attributes, names.BATCH_COUNT: len(envelopes)}
+            span = self.tracer.start_span(
+                f"send {topic}", None, SpanKind.CLIENT, batch, links[:_MAX_LINKS]
+            )
+        started = time.perf_counter()
+        try:
+            yield
+        except BaseException as error:
+            attributes[names.ERROR_TYPE] = fail(span, error)
+            raise
+        finally:
+            span.end()
+            if self.metering:
+                self.instruments.sent.add(len(envelopes), attributes)
+                self.instruments.sending.record(time.perf_counter() - started, attributes)
+
+    def _send(self, attributes: dict[str, Any], envelope: Envelope) -> Span:
+        if (own := _callers_span(envelope.headers)) is None:
+            return self._create("send", attributes, envelope)
+        # The message keeps the caller's context, so this span is not its producer.
+        current = trace.get_current_span()
+        return self.tracer.start_span(
+            f"send {attributes[names.DESTINATION]}",
+            trace.set_span_in_context(current if current.get_span_context().is_valid else own),
+            SpanKind.CLIENT,
+            {**attributes, names.MESSAGE_ID: envelope.headers[wire.ID]},
+            [Link(own.get_span_context())],
+        )
+
+    def _create(self, operation: str, attributes: dict[str, Any], envelope: Envelope) -> Span:
+        headers = envelope.headers
+        # A context that the message already has, from an outbox or another broker, is the parent.
+        parent = propagate.extract(headers) if "traceparent" in headers else None
+        span = self.tracer.start_span(
+            f"{operation} {attributes[names.DESTINATION]}",
+            parent,
+            SpanKind.PRODUCER,
+            {**attributes, names.MESSAGE_ID: headers[wire.ID]},
+        )
+        propagate.inject(headers, trace.set_span_in_context(span, parent))
+        return span
+
+    @contextlib.contextmanager
+    def batch(
+        self, topic: str, group: str | None, members: Sequence[trace.SpanContext]
+    ) -> Iterator[None]:
+        """A span for one call of a batch handler, linked to the span of each message in it."""
+        if not self.tracing:
+            yield
+            return
+        attributes = self.attributes(topic, group, "process")
+        attributes[names.BATCH_COUNT] = len(members)
+        links = [Link(member) for member in members[:_MAX_LINKS]]
+        span = self.tracer.start_span(
+            f"process {topic}", None, SpanKind.CONSUMER, attributes, links
+        )
+        with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
+            try:
+                yield
+            except Exception as error:
+                fail(span, error)
+                raise
+
+    def died(
+        self, topic: str, group: str | None, headers: Mapping[str, str], reason: str, attempt: int
+    ) -> None:
+        """Record a dead letter that the broker has confirmed."""
+        if self.on:
+            why = {names.REASON: reason}
+            self.instruments.dead.add(1, {**self.attributes(topic, group), **why})
+            self.moved("dead-letter", topic, group, headers, {**why, names.ATTEMPT: attempt})
+
+    def skipped(self, topic: str, group: str | None, reason: str) -> None:
+        """Record a message that is acknowledged without its handler."""
+        if self.metering:
+            self.instruments.skipped.add(1, {**self.attributes(topic, group), names.REASON: reason})
+
+    def cancelled(self, topic: str, group: str | None, reason: str) -> None:
+        """Record a running handler that is given up."""
+        self.instruments.cancelled.add(1, {**self.attributes(topic, group), names.REASON: reason})
+
+    def lost(self, topic: str, group: str | None, count: int) -> None:
+        """Record messages that the broker removed before a group had handled them."""
+        self.instruments.lost.add(count, self.attributes(topic, group))
+
+    def moved(
+        self,
+        operation: str,
+        topic: str,
+        group: str | None,
+        headers: Mapping[str, str],
+        extra: Mapping[str, Any],
+    ) -> None:
+        """Mark in a message's own trace that it went into the dead letters, or out of them."""
+        if self.tracing:
+            attributes = self.attributes(topic, group, operation, "send")
+            attributes |= {**extra, names.MESSAGE_ID: headers.get(wire.ID, "")}
+            parent = propagate.extract(headers, context.Context())
+            self.tracer.start_span(
+                f"{operation} {topic}", parent, SpanKind.CLIENT, attributes
+            ).end()
+
+    @contextlib.contextmanager
+    def backlog(self, topic: str, group: str) -> Iterator[Callable[[Stats], None]]:
+        """Within the block, the gauges show the latest counts that the function was given."""
+        backlogs, key, attributes = (
+            self.instruments.backlogs,
+            object(),
+            self.attributes(topic, group),
+        )
+
+        def report(stats: Stats) -> None:
+            backlogs[key] = attributes, stats
+
+        try:
+            yield report
+        finally:
+            backlogs.pop(key, None)
+
+
+def _callers_span(headers: Mapping[str, str]) -> Span | None:
+    """The span of a valid `traceparent` that the caller passed among its own headers."""
+    if wire.USER not in headers or "traceparent" not in wire.user_headers(headers):
+        return None
+    span = trace.get_current_span(propagate.extract(headers, context.Context()))
+    return span if span.get_span_context().is_valid else None
+
+
+def fail(span: Span, error: BaseException) -> str:
+    """Mark a span as failed, and return the error's type."""
+    kind = type(error).__qualname__
+    set_error(span, kind, describe_error(error).partition(": ")[2])
+    span.record_exception(error)
+    return kind
+
+
+def set_error(span: Span, kind: str, message: str) -> None:
+    """The conventions want the description to say what `error.type` does not."""
+    span.set_attribute(names.ERROR_TYPE, kind)
+    span.set_status(StatusCode.ERROR, message.removeprefix(f"{kind}: ")[:_MAX_DESCRIPTION] or None)
