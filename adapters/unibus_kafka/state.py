@@ -8,8 +8,7 @@ from typing import Any
 
 from aiokafka import TopicPartition
 
-from unibus.driver import GroupSpec, Resource, SharedState, gather_all
-from unibus_kafka.client import admin
+from unibus.driver import Resource, SharedState, gather_all
 from unibus_kafka.client.cluster import Cluster
 from unibus_kafka.client.tasks import ClientTasks
 from unibus_kafka.errors import translating
@@ -112,9 +111,6 @@ class KafkaState(SharedState):
         for topic, group in filter(None, map(self._names.parse, names)):
             found.setdefault(topic, []).extend([group] if group else [])
         return found
-
-    async def consumers(self, group: GroupSpec) -> int:
-        return await admin.count_members(self._cluster, self._names.group(group).consumers)
 
 
 def _mark(record: Any) -> tuple[int, int, bytes]:

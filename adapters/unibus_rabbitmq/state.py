@@ -18,7 +18,6 @@ from aiormq.abc import DeliveredMessage
 from unibus.driver import (
     Busy,
     Config,
-    GroupSpec,
     Header,
     Resource,
     SharedState,
@@ -30,7 +29,6 @@ from unibus_rabbitmq.catalog import CONTENT_TYPE
 from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.layout import state_streams
-from unibus_rabbitmq.names import GroupNames, partitions
 from unibus_rabbitmq.plan import plan_state
 from unibus_rabbitmq.settings import RabbitOptions
 from unibus_rabbitmq.streams import OFFSET, PREFETCH, SILENCE, append
@@ -91,14 +89,6 @@ class RabbitState(SharedState):
 
         parts = await gather_all([one(lasting.name, None), one(heartbeats.name, _RECENT_BEATS)])
         return {key: text for part in parts for key, text in part.items()}
-
-    async def consumers(self, group: GroupSpec) -> int | None:
-        names = GroupNames.of(self._config, group.topic.name, group.name)
-        async with self._topology().control.borrow() as channel:
-            found = await channel.queue_declare(
-                names.queue(partitions(group.topic)[0]), passive=True
-            )
-        return found.consumer_count
 
 
 async def _append(connection: AmqpConnection, stream: str, record: Mapping[str, object]) -> None:

@@ -66,15 +66,14 @@ class SqsState(SharedState):
     @repeatable
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
         queue = await self._lookup.queue(self._name)
-        answer = await queue.call(
-            "receive_message",
-            MaxNumberOfMessages=limits.BATCH,
-            WaitTimeSeconds=_WAIT_SECONDS,
-            VisibilityTimeout=_HIDE_SECONDS if changes else 0,
-        )
-        messages = answer.get("Messages", [])
-        if not messages and any((await queue.counts()).values()):
-            raise Busy(f"Another process is writing to the queue {queue.name}.")
+        if not (messages := await _receive(queue, hide=bool(changes))):
+            # The counts lag, so none is no proof that the queue is empty. An empty document is
+            # harmless, and the queue gives it out only behind any that a writer is holding.
+            if not any((await queue.counts()).values()):
+                await _send(queue, {})
+                messages = await _receive(queue, hide=bool(changes))
+            if not messages:
+                raise Busy(f"Another process is writing to the queue {queue.name}.")
         document, now = _merged(messages), time.time()
         if changes:
             for key, text in changes.items():
@@ -96,6 +95,16 @@ class SqsState(SharedState):
             if owner := names.owner_of(self._namespace, queue):
                 found.setdefault(owner[0], []).append(owner[1])
         return found
+
+
+async def _receive(queue: Queue, *, hide: bool) -> Sequence[Json]:
+    answer = await queue.call(
+        "receive_message",
+        MaxNumberOfMessages=limits.BATCH,
+        WaitTimeSeconds=_WAIT_SECONDS,
+        VisibilityTimeout=_HIDE_SECONDS if hide else 0,
+    )
+    return list(answer.get("Messages", []))
 
 
 async def _send(queue: Queue, document: Document) -> None:

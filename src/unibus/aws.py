@@ -12,9 +12,8 @@ from typing import Any, Protocol
 
 from opentelemetry import metrics, trace
 
-from unibus._api.topic import Topic
+from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.event_receiver import EventReceiver
-from unibus._engine.consume.isolation import IsolationLock
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.steps.injection import Injector
 from unibus._util.logs import log
@@ -55,7 +54,6 @@ class LambdaHandler:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._engine = engine_of(bus)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._application = contextlib.AsyncExitStack()
         self._injector: Injector | None = None
@@ -99,7 +97,7 @@ class LambdaHandler:
                 while any(fed.busy or each.dispatcher.jobs for each, fed in receivers.items()):
                     await asyncio.sleep(_TICK)
                     for subscriber in receivers:
-                        subscriber.flush_batch()  # Nothing more will come to fill it.
+                        subscriber.dispatcher.steps.flush_batch()  # Nothing more will come.
         except TimeoutError:
             if not timer.expired():
                 raise
@@ -125,7 +123,7 @@ class LambdaHandler:
         return transport.response([record for record in records if record.delivery in left])
 
     async def _prepare(self) -> tuple[Invocable, list[GroupSpec]]:
-        engine = self._engine
+        engine = engine_of(self._bus)
         subscriptions = engine.registry.subscriptions
         if not subscriptions or any(subscription.group is None for subscription in subscriptions):
             raise ConfigError("In Lambda a bus needs subscriptions, and each needs a group.")
@@ -156,13 +154,11 @@ class LambdaHandler:
         self, transport: Invocable, groups: Sequence[GroupSpec], records: Sequence[Record]
     ) -> dict[Subscriber, EventReceiver]:
         """One for each subscription that the event has records for."""
-        runtime, registry = self._engine.runtime(), self._engine.registry
-        isolation, found = IsolationLock(), {}
+        runtime, registry = engine_of(self._bus).runtime(), engine_of(self._bus).registry
+        isolation, found = Isolation(), {}
         for subscription, group in zip(registry.subscriptions, groups, strict=True):
             if own := [record for record in records if record.group == group]:
-                topic = subscription.topic
-                if isinstance(topic, str):
-                    topic = registry.topics.get(topic) or Topic(topic)
+                topic = subscription.definition(registry.topics)
                 receiver = EventReceiver(transport, own, subscription.retry.attempts)
                 parts = runtime, subscription, topic, group, isolation, self._injector
                 found[Subscriber(*parts, receiver)] = receiver
@@ -170,7 +166,7 @@ class LambdaHandler:
 
     def _export(self, until: float) -> None:
         """Lambda freezes the process once it has answered, and with it the exporters' threads."""
-        tracing, metering = self._engine.providers
+        tracing, metering = engine_of(self._bus).providers
         providers = tracing or trace.get_tracer_provider(), metering or metrics.get_meter_provider()
         for provider in providers:
             millis = int((until - time.monotonic()) * 1000)

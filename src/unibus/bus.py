@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
@@ -52,6 +51,8 @@ class Bus(Router, GivenBus):
     and left after the last has ended.
     """
 
+    _engine: Engine
+
     def __init__(
         self,
         url: str | Sequence[str] | None = None,
@@ -85,16 +86,9 @@ class Bus(Router, GivenBus):
         )
         chain = checked_middleware(middleware)
         Router.__init__(self, middleware=chain)
-        self._engine = Engine(settings, chain, lifespan, tracer_provider, meter_provider)
-        register_with(self, self._engine)
-        self.sync = SyncBus(self._twin)
+        use_engine(self, Engine(settings, chain, lifespan, tracer_provider, meter_provider))
+        self.sync = SyncBus(lambda: self._engine.twin())
         """Publishing for code that is not async."""
-
-    def _twin(self) -> Bus:
-        """This bus, with a connection of its own."""
-        twin = copy.copy(self)
-        twin._engine = self._engine.twin()
-        return twin
 
     def __repr__(self) -> str:
         return f"Bus({self.url!r}, namespace={self.namespace!r})"
@@ -249,21 +243,16 @@ class Bus(Router, GivenBus):
         Raises `ResponderError` if the responder fails, and `RequestTimeout` if no reply comes.
         """
         limit = seconds(timeout, "timeout")
-
-        async def send(token: str) -> None:
-            # It expires with the caller's patience, so a backlog of stale requests is skipped.
-            item = Outgoing(payload, **{**options, "ttl": limit})
-            await self._engine.publish(topic, (item,), request=token)
-
-        async with self._engine.for_one_call():
-            return await self._engine.runtime().requests.ask(_name(topic), send, reply, limit)
+        return await self._engine.request(topic, payload, reply, limit, **options)
 
     # Operating
 
     def dead_letters(self, topic: Topic[Any] | str, group: str) -> DeadLetters:
         """A group's dead letters. The group may belong to another application."""
         name, decoder = _name(topic), self._engine.registry.decoder(topic, group)
-        return DeadLetters(self._engine.runtime, name, checked_name(group, "group"), decoder)
+        return DeadLetters(
+            lambda: self._engine.runtime(), name, checked_name(group, "group"), decoder
+        )
 
     async def stats(self, topic: Topic[Any] | str, group: str) -> Stats:
         """Count a group's messages. A broker's counts may lag by some seconds."""
@@ -297,17 +286,17 @@ class Bus(Router, GivenBus):
     async def health(self) -> Health:
         """Whether the broker answers now, and every running subscription is receiving."""
         try:
-            return await self._engine.runtime().health()
+            return await self._engine.health()
         except NotOpen as error:
             return Health({"connection": str(error)})
 
     async def delete_group(self, topic: Topic[Any] | str, group: str) -> None:
         """Remove a group with its messages and dead letters. Stop its other workers first."""
-        await self._engine.runtime().delete(_name(topic), checked_name(group, "group"))
+        await self._engine.delete(_name(topic), checked_name(group, "group"))
 
     async def delete_topic(self, topic: Topic[Any] | str) -> None:
         """Remove a topic with all of its groups. Stop their other workers first."""
-        await self._engine.runtime().delete(_name(topic), None)
+        await self._engine.delete(_name(topic), None)
 
 
 def _name(topic: Topic[Any] | str) -> str:
@@ -317,3 +306,8 @@ def _name(topic: Topic[Any] | str) -> str:
 def engine_of(bus: Bus) -> Engine:
     """What is behind a bus, for the library's own modules. It may change in any release."""
     return bus._engine
+
+
+def use_engine(bus: Bus, engine: Engine) -> None:
+    bus._engine = engine
+    register_with(bus, engine)

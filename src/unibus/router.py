@@ -20,7 +20,7 @@ from typing import (
 )
 
 from unibus._api.batch import Batch
-from unibus._api.handlers import Handler, HandlersByType
+from unibus._api.handlers import UNKNOWN_WAIT, Handler, HandlersByType
 from unibus._api.message import Message
 from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
 from unibus._api.retry import Breaker, Retry
@@ -183,7 +183,7 @@ class Router:
         name: str | None,
         *,
         unknown: Literal["wait", "skip", "dead"] = "wait",
-        unknown_wait: Duration = timedelta(hours=1),
+        unknown_wait: Duration = timedelta(seconds=UNKNOWN_WAIT),
         **options: Unpack[GroupOptions],
     ) -> Group:
         """One subscription with a handler for each type, which `@group.on` registers.

@@ -12,16 +12,14 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from unibus._api.message import Outgoing, PublishOptions, outgoing_items
 from unibus._api.topic import Topic
+from unibus._engine.engine import Engine
 from unibus._util.validators import Duration, seconds
 from unibus.driver.executor import DaemonExecutor
 from unibus.errors import Disconnected, NotOpen, PublishRefused, PublishUnknown
-
-if TYPE_CHECKING:
-    from unibus.bus import Bus
 
 T = TypeVar("T")
 
@@ -38,7 +36,7 @@ class SyncBus:
     its thread's locks. Each process connects again when it next publishes.
     """
 
-    def __init__(self, twin: Callable[[], Bus]) -> None:
+    def __init__(self, twin: Callable[[], Engine]) -> None:
         self._twin = twin
 
     @overload
@@ -51,7 +49,8 @@ class SyncBus:
 
     def publish(self, topic: Any, payload: Any, **options: Any) -> str:
         """Like `Bus.publish`, blocking until the broker has confirmed."""
-        return self._call(lambda bus: bus.publish(topic, payload, **options))
+        item = Outgoing(payload, **options)
+        return self._call(lambda engine: engine.publish(topic, (item,)))[0]
 
     @overload
     def publish_many(
@@ -65,7 +64,7 @@ class SyncBus:
         """Like `Bus.publish_many`."""
         # Here, because the items may come from a database cursor that belongs to this thread.
         outgoing = outgoing_items(items)
-        return self._call(lambda bus: bus.publish_many(topic, outgoing))
+        return self._call(lambda engine: engine.publish(topic, outgoing, many=True))
 
     def request(
         self,
@@ -77,16 +76,16 @@ class SyncBus:
         **options: Any,
     ) -> Any:
         """Like `Bus.request`."""
+        limit = seconds(timeout, "timeout")
         return self._call(
-            lambda bus: bus.request(topic, payload, reply=reply, timeout=timeout, **options),
-            seconds(timeout, "timeout"),
+            lambda engine: engine.request(topic, payload, reply, limit, **options), limit
         )
 
     def close(self) -> None:
         """Wait for calls in progress, and disconnect. The next call connects again."""
         _process().close(self)
 
-    def _call(self, call: Callable[[Bus], Awaitable[T]], timeout: float | None = None) -> T:
+    def _call(self, call: Callable[[Engine], Awaitable[T]], timeout: float | None = None) -> T:
         if _on_bus_thread():
             raise NotOpen("Middleware that runs for bus.sync cannot call bus.sync itself.")
         process = _process()
@@ -108,13 +107,11 @@ class SyncBus:
 class _BusThread:
     """An event loop with a bus of its own, on a thread of the operating system."""
 
-    def __init__(self, bus: Bus) -> None:
-        from unibus.bus import engine_of
-
-        self._bus = bus
-        self._settings = engine_of(bus).settings
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._settings = engine.settings
         self._stopping = asyncio.Event()
-        self._opening: asyncio.Task[Bus] | None = None
+        self._opening: asyncio.Task[None] | None = None
         self._calls: set[asyncio.Future[Any]] = set()
         self._loop: asyncio.AbstractEventLoop
         self._failure: Exception | None = None
@@ -141,7 +138,7 @@ class _BusThread:
     def busy(self) -> bool:
         return bool(self._calls)
 
-    def submit(self, call: Callable[[Bus], Awaitable[T]]) -> concurrent.futures.Future[T]:
+    def submit(self, call: Callable[[Engine], Awaitable[T]]) -> concurrent.futures.Future[T]:
         # The task gets the caller's context, and with it the current span.
         return asyncio.run_coroutine_threadsafe(self._serve(call), self._loop)
 
@@ -193,19 +190,19 @@ class _BusThread:
             ended.set_result(None)
             sys.modules["gevent"].get_hub().destroy()
 
-    async def _serve(self, call: Callable[[Bus], Awaitable[T]]) -> T:
+    async def _serve(self, call: Callable[[Engine], Awaitable[T]]) -> T:
         task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)
         try:
             # Callers share one attempt to connect, and the first after its failure makes the next.
             if self._opening is None or (self._opening.done() and self._opening.exception()):
-                self._opening = self._loop.create_task(self._bus.__aenter__())
+                self._opening = self._loop.create_task(self._engine.open())
             try:
                 await asyncio.shield(self._opening)
             except Disconnected as error:
                 raise PublishRefused(f"Refused: nothing was sent. {error}") from error
-            return await call(self._bus)
+            return await call(self._engine)
         finally:
             self._calls.discard(task)
 
@@ -215,7 +212,7 @@ class _BusThread:
         if self._opening is not None:
             await asyncio.wait([self._opening, *self._calls])
             if self._opening.exception() is None:
-                await self._bus.__aexit__()
+                await self._engine.close()
 
 
 class _Process:

@@ -101,17 +101,6 @@ async def test_a_group_that_has_no_entry_is_listed_by_the_broker(rig, backend):
         assert [(info.topic, info.group) for info in await bus.groups()] == [("a.b", group.name)]
 
 
-@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
-async def test_pause_tells_of_a_worker_that_cannot_obey(rig, backend, caplog):
-    transport = await rig.declared(GROUP)
-    await rig.send(transport, GROUP.topic, b"held")
-    await rig.take(await rig.join(transport, GROUP), 1)
-    async with rig.bus() as bus:
-        await bus.pause(GROUP.topic.name, GROUP.name)
-    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
-    assert any("a worker that will not pause" in text for text in warnings)
-
-
 @pytest.mark.backends("rabbitmq", "kafka", "nats", "sqs")
 async def test_deleting_the_last_topic_leaves_no_state(rig, backend):
     bus = rig.bus()

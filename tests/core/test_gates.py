@@ -11,7 +11,7 @@ from unibus.testing import BusTest
 class Shut(Gate):
     fetching = False
 
-    def opens_at(self):
+    def opens_at(self, ahead):
         return math.inf
 
 
@@ -19,15 +19,15 @@ class OneAMinute(Gate):
     def __init__(self, clock):
         self.clock, self.next = clock, 0.0
 
-    def opens_at(self):
-        return self.next
+    def opens_at(self, ahead):
+        return math.inf if ahead else self.next
 
-    def passed(self, job):
-        self.next = self.clock.now() + 60
+    def take(self):
+        self.next = self.clock.monotonic() + 60
 
 
 def gates_of(bus):
-    return next(iter(engine_of(bus).runtime().subscribers)).dispatcher.gates
+    return next(iter(engine_of(bus).worker().subscribers)).dispatcher.gates
 
 
 async def test_held_messages_keep_their_order_and_do_not_delay_a_stop():

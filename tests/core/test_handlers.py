@@ -27,6 +27,7 @@ from unibus import (
     Retry,
     Topic,
 )
+from unibus._engine.consume.job import STARTING
 from unibus._stores.dedup.memory import MemoryStore
 from unibus.bus import engine_of
 
@@ -264,7 +265,9 @@ async def test_stopping_runs_a_batch_that_was_still_gathering(bus):
 
     async with bus.running():
         await bus.publish_many("t", [1, 2])
-        await until(lambda: engine_of(bus).runtime().subscribers[0].dispatcher.running == 2)
+        await until(
+            lambda: engine_of(bus).worker().subscribers[0].dispatcher.window.jobs[STARTING] == 2
+        )
     assert got == [1, 2]
 
 
@@ -273,7 +276,7 @@ async def test_work_is_recorded_as_done_even_if_its_delivery_is_lost_just_after(
 
     async def lose_the_delivery_first(self, entry, window):
         monkeypatch.setattr(MemoryStore, "complete", complete)
-        engine_of(bus).runtime().subscribers[0].keepers[0].session.fail(Disconnected("cut"))
+        engine_of(bus).worker().subscribers[0].keepers[0].session.fail(Disconnected("cut"))
         await asyncio.Event().wait()
 
     monkeypatch.setattr(MemoryStore, "complete", lose_the_delivery_first)

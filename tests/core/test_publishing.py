@@ -86,7 +86,7 @@ async def test_the_error_lists_each_item_as_accepted_refused_or_unknown(memory_u
 async def test_a_send_that_hangs_is_unknown_by_the_deadline_and_leaves_no_task(memory_url, answers):
     before = asyncio.all_tasks()
     async with Bus(memory_url, publish_timeout=0.5) as bus:
-        await engine_of(bus).runtime().topics.topic("t")
+        await engine_of(bus).runtime().topology.topic("t")
         answers.gate.clear()
         with pytest.raises(PublishUnknown):
             await bus.publish("t", 1)

@@ -40,7 +40,7 @@ def worker(namespace):
 class StoppedClock(Clock):
     time = 0.0
 
-    def now(self):
+    def monotonic(self):
         return self.time
 
 
@@ -54,10 +54,10 @@ def simulate(rate, loads):
         for n, pacer in enumerate(pacers):
             if tick % 100 == n:
                 said[n] = pacer.demand()
-                pacer.divide(said[n], said[:n] + said[n + 1 :])
+                pacer.divide(said[n], said[:n] + said[n + 1 :], 10)
             waiting[n] += loads[n] * step
-            while waiting[n] >= 1 and pacer.opens_at() <= clock.time:
-                pacer.passed(None)
+            while waiting[n] >= 1 and pacer.opens_at(0) <= clock.time:
+                pacer.take()
                 waiting[n] -= 1
                 started[n] += tick >= 2000
     return [count / 20 for count in started]
@@ -146,7 +146,7 @@ async def test_a_new_handler_for_a_type_is_safe_in_a_rolling_deploy(namespace):
     async with new:
         async with old.running(), new.running():
             await new.publish_many(topic, [Paid()] * 20)
-            await until(lambda: "orders/billing" in engine_of(old).runtime().warnings.current())
+            await until(lambda: "orders/billing" in engine_of(old).runtime().conditions.warnings())
         async with new.running():
             await until(lambda: len(seen) == 20)
 
@@ -165,7 +165,7 @@ async def test_the_entries_of_dead_workers_are_removed(worker):
         state = engine_of(bus).runtime().state
         await state.exchange(lambda: {"worker/dead": json.dumps(dead), "worker/odd": "{"})
         async with bus.running():
-            assert "worker/dead" not in state.snapshot.entries
+            await until(lambda: "worker/dead" not in state.snapshot.entries)
 
 
 @pytest.fixture(params=["denied", "no port"])
@@ -199,18 +199,48 @@ async def test_without_the_state_only_what_needs_it_is_refused(worker, lacking, 
             pass
 
 
-@pytest.mark.parametrize("hangs", [False, True])
-async def test_trouble_with_the_state_stops_no_message(worker, monkeypatch, hangs):
-    async def broken(self, changes):
-        if hangs:
-            await asyncio.Event().wait()
-        raise Busy("No leader.")
+@pytest.fixture
+def outage(monkeypatch):
+    """Set `.now` to "hangs" or "fails" for an outage of the state."""
+    exchange = MemoryState.exchange
 
-    monkeypatch.setattr(MemoryState, "exchange", broken)
-    monkeypatch.setattr(presence, "_FIRST_READ_PATIENCE", 0.05)
+    async def troubled(self, changes):
+        while troubled.now == "hangs":
+            await asyncio.sleep(0.01)
+        if troubled.now == "fails":
+            troubled.failures += 1
+            raise Busy("No leader.")
+        return await exchange(self, changes)
+
+    troubled.now, troubled.failures = None, 0
+    monkeypatch.setattr(MemoryState, "exchange", troubled)
+    monkeypatch.setattr(MemoryState, "interval", 0.02)
+    monkeypatch.setattr(presence, "_SLACK", 0.05)
     monkeypatch.setattr(store, "_ENROL_PATIENCE", 0.05)
+    return troubled
+
+
+@pytest.mark.parametrize("kind", ["hangs", "fails"])
+async def test_trouble_with_the_state_stops_no_running_worker(worker, outage, kind):
     bus, seen = worker()
     async with bus.running():
+        await until(bus.health)
+        outage.now = kind
         await bus.publish("orders", 1)
         await until(lambda: seen)
         assert (await bus.health()).ok
+        outage.now = None
+
+
+@pytest.mark.parametrize("kind", ["hangs", "fails"])
+async def test_a_worker_that_cannot_tell_whether_it_is_paused_waits_and_says_so(
+    worker, outage, kind
+):
+    (bus, seen), outage.now = worker(), kind
+    async with bus.running():
+        await bus.publish("orders", 1)
+        assert "in case of a pause" in (await bus.health()).reasons["shared state"]
+        assert seen == []
+        outage.now = None
+        await until(lambda: seen)
+        await until(bus.health)

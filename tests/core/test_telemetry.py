@@ -375,7 +375,7 @@ async def test_cancelled_handlers_are_counted_and_share_a_line_of_the_log(metere
     async with bus.running():
         await bus.publish_many("t", [Outgoing(n, id=f"m{n}") for n in range(7)])
         await until(lambda: len(running) == 7)
-        (subscriber,) = engine_of(bus).runtime().subscribers
+        (subscriber,) = engine_of(bus).worker().subscribers
         if reason == "lost":
             await subscriber.keepers[0].session._receiver.close()
             await until(lambda: len(running) == 14)

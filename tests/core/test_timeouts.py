@@ -6,9 +6,10 @@ import time
 import pytest
 
 from unibus import Bus, PublishUnknown
+from unibus._engine.conditions import Conditions
 from unibus._engine.connection import connection as module
 from unibus._engine.connection.backend import Backend
-from unibus.driver import Clock, Disconnected, Notices
+from unibus.driver import Clock, Disconnected
 from unibus.settings import Settings
 from unibus_memory.transport import MemoryTransport
 
@@ -17,7 +18,9 @@ OWN_FAULT = "too slow itself"
 
 @pytest.fixture
 async def connection():
-    connection = module.Connection(Backend.choose(Settings(url="memory://"), Clock()), 5, Notices())
+    connection = module.Connection(
+        Backend.choose(Settings(url="memory://"), Clock()), 5, Conditions()
+    )
     await connection.open()
     yield connection
     await connection.close()

@@ -20,7 +20,7 @@ async def warning(bus, subject):
 
 async def test_a_backlog_near_its_retention_is_warned_of_until_it_has_gone(bus, monkeypatch):
     topic, go = Topic("t", retention=1000), asyncio.Event()
-    monkeypatch.setattr("unibus._engine.consume.backlog._COUNT_INTERVAL", 0.01)
+    monkeypatch.setattr("unibus._engine.consume.monitor._COUNT_INTERVAL", 0.01)
 
     @bus.subscribe(topic, group="g", lease=3600)
     async def handler(number: int):

@@ -6,7 +6,7 @@ import pytest
 
 from support.waiting import until
 from unibus import Batch, ConfigError, Message, Outgoing, Retry, Topic
-from unibus._engine.consume import copies, stuck_keys
+from unibus._engine.consume import copies, monitor
 from unibus_memory.receiver import MemoryReceiver
 
 
@@ -105,7 +105,7 @@ async def test_a_batch_does_not_wait_for_a_partition_whose_window_is_full(bus, m
 
 
 async def test_a_failing_key_is_named_and_a_slow_one_that_holds_up_nothing_is_not(bus, monkeypatch):
-    monkeypatch.setattr(stuck_keys, "STUCK_AFTER", 0.05)
+    monkeypatch.setattr(monitor, "STUCK_AFTER", 0.05)
     monkeypatch.setattr(MemoryReceiver, "partition_window", 2)
     topic, mended = Topic("t", ordered=True, partitions=1), asyncio.Event()
 

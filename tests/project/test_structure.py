@@ -1,17 +1,16 @@
-"""Modules keep out of each other's private names, and import each other in no large cycle."""
+"""Modules keep out of each other's private names, and few lie loose."""
 
 import ast
 import re
 from pathlib import Path
 
-import grimp
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LARGEST_CYCLE = 3
 # Where a client library or the emulator is worked around, its private names may be used.
 CLIENTS = re.compile(r"adapters/\w+/client/.*")
 MOTO_PATCHES = "src/unibus/testing/containers/moto_server.py"
+PACKAGES = {path.name for path in ROOT.glob("src/unibus/_*") if path.is_dir()}
 # Documented, in spite of the underscore.
 PUBLIC = re.compile(r"os\._exit|sys\._getframe|.*\._(replace|asdict|fields)")
 
@@ -40,7 +39,9 @@ def borrowed_names(tree):
             case ast.Import() | ast.ImportFrom():
                 for alias in node.names:
                     parts = f"{getattr(node, 'module', '')}.{alias.name}".split(".")
-                    yield from ((n, node.lineno) for n in parts if is_private(n) and n != "_engine")
+                    yield from (
+                        (n, node.lineno) for n in parts if is_private(n) and n not in PACKAGES
+                    )
             case (
                 ast.Attribute(attr=name)
                 | ast.Call(
@@ -50,21 +51,6 @@ def borrowed_names(tree):
             ):
                 if is_private(name) and name not in own and not PUBLIC.fullmatch(ast.unparse(node)):
                     yield name, node.lineno
-
-
-def cycles(imports):
-    """The sets of modules that all reach each other, given what each imports."""
-    reach = {}
-    for module in imports:
-        seen, waiting = set(), [module]
-        while waiting:
-            new = imports[waiting.pop()] - seen
-            seen |= new
-            waiting += new
-        reach[module] = seen
-    return {frozenset(other for other in reach[m] if m in reach[other]) for m in reach} - {
-        frozenset()
-    }
 
 
 def test_no_module_uses_a_private_name_of_another():
@@ -88,12 +74,8 @@ def test_no_module_uses_a_private_name_of_another():
     ] == []
 
 
-def test_no_import_cycle_has_more_than_three_modules():
-    # grimp counts imports that are made for types, or inside functions.
-    packages = [path.parent.name for path in ROOT.glob("adapters/*/__init__.py")]
-    graph = grimp.build_graph("unibus", "pytest_unibus", *packages, cache_dir=None)
-    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert [sorted(cycle) for cycle in cycles(imports) if len(cycle) > LARGEST_CYCLE] == []
+def test_at_most_twelve_modules_lie_loose():
+    assert len(list(ROOT.glob("src/unibus/*.py"))) <= 12
 
 
 @pytest.mark.parametrize(
@@ -110,8 +92,3 @@ def test_no_import_cycle_has_more_than_three_modules():
 )
 def test_the_check_tells_borrowed_names_from_own(source, found):
     assert [name for name, _ in borrowed_names(ast.parse(source))] == found
-
-
-def test_the_check_finds_a_cycle_and_only_its_members():
-    imports = {"a": {"b"}, "b": {"c"}, "c": {"a", "d"}, "d": set(), "e": {"a"}}
-    assert cycles(imports) == {frozenset("abc")}

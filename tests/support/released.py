@@ -23,7 +23,7 @@ from pathlib import Path
 from localbrokers import Unavailable
 from support.prerequisites import required
 
-COMMIT = "33db458"
+FORMAT_1, FORMAT_2 = COMMITS = "33db458", "ec6b05a"
 REPOSITORY = Path(__file__).parents[2]
 
 # Runs what follows as `python` would, once it is sure which unibus it has.
@@ -46,21 +46,21 @@ else:
 """
 
 
-def tree():
+def tree(commit=FORMAT_1):
     """A folder with the release's files. Without git history, skips the test or fails it in CI."""
     with required():
-        return export(REPOSITORY)
+        return export(REPOSITORY, commit)
 
 
 @functools.cache
-def export(repository):
+def export(repository, commit=FORMAT_1):
     try:
         archive = subprocess.run(
-            ["git", "archive", COMMIT], cwd=repository, capture_output=True, check=True
+            ["git", "archive", commit], cwd=repository, capture_output=True, check=True
         )
     except (FileNotFoundError, subprocess.CalledProcessError):
         raise Unavailable(
-            f"This test runs the release, so it needs git and the history back to {COMMIT}. "
+            f"This test runs the release, so it needs git and the history back to {commit}. "
             "Use a full clone, or run `git fetch --unshallow`."
         ) from None
     folder = Path(tempfile.mkdtemp(prefix="unibus-release-")).resolve()
@@ -84,20 +84,20 @@ def _write_metadata(folder):
     (info / "entry_points.txt").write_text("\n".join(lines))
 
 
-def command(*arguments):
+def command(*arguments, commit=FORMAT_1):
     """The command for a script, or for "-m" and a module. Run it with `environment()`."""
-    return [sys.executable, str(tree() / "launch.py"), *map(str, arguments)]
+    return [sys.executable, str(tree(commit) / "launch.py"), *map(str, arguments)]
 
 
-def environment(base=os.environ):
-    path = [str(tree() / part) for part in ("src", "adapters", "metadata")]
+def environment(base=os.environ, commit=FORMAT_1):
+    path = [str(tree(commit) / part) for part in ("src", "adapters", "metadata")]
     return {**base, "PYTHONPATH": os.pathsep.join(filter(None, [*path, base.get("PYTHONPATH")]))}
 
 
-async def start(*arguments, env=os.environ, **options):
+async def start(*arguments, env=os.environ, commit=FORMAT_1, **options):
     """Start a program with the release. The caller ends it and waits for it."""
     return await asyncio.create_subprocess_exec(
-        *command(*arguments), env=environment(env), **options
+        *command(*arguments, commit=commit), env=environment(env, commit), **options
     )
 
 

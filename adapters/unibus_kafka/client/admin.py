@@ -135,11 +135,6 @@ async def delete_group(cluster: Cluster, group: str) -> None:
     raise Busy(f"Cannot {doing}: its workers keep joining it. Stop them first.")
 
 
-async def count_members(cluster: Cluster, group: str) -> int:
-    async with cluster.coordinator(group, f'list the members of "{group}"') as connection:
-        return len(await _members(connection, group))
-
-
 async def has_successor(cluster: Cluster, group: str, instance: str, member: str) -> bool:
     """Whether another member has taken the place of this static one."""
     async with cluster.coordinator(group, f'list the members of "{group}"') as connection:

@@ -9,7 +9,9 @@ from typing import Any
 
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, reply_topic, spec_of
-from unibus._engine.consume.subscriber import group_spec
+from unibus._engine.control.filters import Filters
+from unibus._engine.runtime import group_spec
+from unibus._engine.state.entries import Interest
 from unibus._engine.state.store import StateStore, needs_state
 from unibus._util.faults import Backoff
 from unibus._util.logs import log
@@ -88,19 +90,25 @@ async def declare(application: Application) -> Mapping[str, list[str]]:
     async with _provisioner(application) as bus:
         runtime = engine_of(bus).runtime()
         for topic in topics.values():
-            await runtime.topics.topic(topic)
+            await runtime.topology.topic(topic)
         await runtime.declare(application.bus.subscriptions, topics)
-        await _declare_state(runtime.state)
+        await _declare_state(runtime.state, _filters(application))
     names = sorted([*topics, *application.undefined_topics])
     return {name: [group for topic, group in groups if topic == name] for name in names}
 
 
-async def _declare_state(state: StateStore) -> None:
+def _filters(application: Application) -> dict[str, Interest]:
+    durable = [each for each in application.bus.subscriptions if each.group is not None]
+    return {each.label: Filters(each, each.definition(application.topics)).own for each in durable}
+
+
+async def _declare_state(state: StateStore, filters: Mapping[str, Interest]) -> None:
     """A worker does without it quietly, but this is the step that is meant to create it."""
     deadline, backoff = time.monotonic() + _STATE_PATIENCE, Backoff()
-    while state.port is not None and state.port.plan():
+    while state.port is not None and filters:
         try:
-            return await state.finish_enrolling()
+            await state.finish_enrolling()
+            return await state.make_newest(filters)
         except Unsupported as error:
             log.warning("%s", needs_state("A pause or a rate", error))
             break

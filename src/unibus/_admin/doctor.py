@@ -74,7 +74,7 @@ class _Report:
         self.add(check, "failed", str(error), fix or remedy(check, error, self._hints))
 
     def add_health_warnings(self, bus: Bus) -> None:
-        for subject, text in engine_of(bus).runtime().warnings.current().items():
+        for subject, text in engine_of(bus).runtime().conditions.warnings().items():
             self.add("health", "warning", f"{subject}: {text}")
 
     async def check(
@@ -123,7 +123,7 @@ async def _examine(bus: Bus, application: Application, report: _Report) -> None:
 
 async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
     """Check what the application needs, reading only."""
-    topics, provision = engine_of(bus).runtime().topics, engine_of(bus).settings.provision
+    topics, provision = engine_of(bus).runtime().topology, engine_of(bus).settings.provision
     existing: list[TopicSpec | GroupSpec] = []
 
     async def look(name: str, group: str | None) -> str:

@@ -13,7 +13,7 @@ from typing import Literal
 
 from unibus._api.dead_letter import read_entry
 from unibus._codec import wire
-from unibus._engine.consume.fences import is_fence
+from unibus._engine.consume.holds import is_fence
 from unibus._engine.runtime import Runtime
 from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, Stats, TopicSpec
 from unibus.errors import NotFound, UnibusError
@@ -123,7 +123,7 @@ async def move_dead_letters(
         present = None
         while page := await browser.next(_PAGE):
             if present is None:
-                await new.topics.declare(target)
+                await new.topology.declare(target)
                 present = await _entry_ids(new, target)
             copies = {d: _copy(d) for d in page if read_entry(d).entry_id not in present}
             errors = (
@@ -140,8 +140,8 @@ async def move_dead_letters(
 
 
 async def _same_topic(new: Runtime, source: GroupSpec) -> TopicSpec:
-    await new.topics.restore(source.topic)
-    return await new.topics.existing(source.topic.name)
+    await new.topology.restore(source.topic)
+    return await new.topology.existing(source.topic.name)
 
 
 async def _entry_ids(runtime: Runtime, group: GroupSpec) -> set[str]:

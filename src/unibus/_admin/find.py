@@ -165,7 +165,7 @@ class _Search:
         if not broker.capabilities.replay:
             raise Unsupported(f"{broker.backend.adapter.name} keeps no history.")
         broker.require("A search asks for the topic's history", lambda has: has.replay)
-        topic = await self._runtime.topics.existing(place.topic)
+        topic = await self._runtime.topology.existing(place.topic)
         group = GroupSpec(topic, f"tmp-{wire.new_id()}", temporary=True, start=since)
         receiver = await broker.once(lambda: broker.transport.receiver(group, _WINDOW))
         matches, size = 0, broker.capabilities.max_batch

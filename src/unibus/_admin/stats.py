@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from unibus._admin.application import Group
 from unibus._admin.trend import Trend
-from unibus._engine.consume.backlog import NEAR_RETENTION
+from unibus._engine.consume.monitor import NEAR_RETENTION
 from unibus.bus import Bus, engine_of
 from unibus.driver import Stats
 from unibus.errors import NotFound, UnibusError

@@ -58,7 +58,7 @@ async def destination(bus: Bus, topic: str) -> TopicSpec | None:
 
 async def create(bus: Bus, topic: str) -> None:
     """Make a plain topic, unless there is one of that name."""
-    await engine_of(bus).runtime().topics.topic(topic)
+    await engine_of(bus).runtime().topology.topic(topic)
 
 
 def largest_body(bus: Bus) -> int:

@@ -15,6 +15,8 @@ from unibus._codec.events import EventTypes, members_of
 from unibus._codec.events import name_of as event_name
 from unibus.errors import ConfigError
 
+UNKNOWN_WAIT = 3600.0
+
 
 @dataclass(frozen=True)
 class Handler:

@@ -162,6 +162,11 @@ class Subscription:
         """The subscription's name in logs and in `Health.reasons`."""
         return f"{self.topic_name}/{self.group or '(temporary)'}"
 
+    def definition(self, topics: Mapping[str, Topic[Any]]) -> Topic[Any]:
+        """Its topic. A name stands for the one of `topics` that has it, if there is one."""
+        topic = self.topic
+        return topic if isinstance(topic, Topic) else topics.get(topic) or Topic(topic)
+
     def model(self, topic: Topic[Any]) -> Any:
         """The type that validates this subscription's messages, if any."""
         return topic.model if self.by_type or self.handler.model is None else self.handler.model

@@ -38,7 +38,9 @@ EXPIRES = "unibus-expires"
 REQUEST = "unibus-request"
 ATTEMPT = "unibus-attempt"
 NOT_BEFORE = "unibus-not-before"
+WAITING_FOR = "unibus-waiting-for"
 WAITING_SINCE = "unibus-waiting-since"
+WAITING = WAITING_FOR, WAITING_SINCE
 REDRIVE = "unibus-redrive"
 EDITED = "unibus-edited"
 """On a mended message, the id that it had before its first edit."""
@@ -57,7 +59,7 @@ METADATA_ROOM = 12 * 1024
 """Kept free in every published message, for what a retry or a dead letter adds."""
 
 _METADATA = frozenset({SPEC_VERSION, ID, SOURCE, TYPE, TIME, KEY, CONTENT_TYPE, *TRACE})
-_OF_ONE_COPY = frozenset({ATTEMPT, NOT_BEFORE, WAITING_SINCE, ENTRY, ERROR, TRACEBACK, FAILED_AT})
+_OF_ONE_COPY = frozenset({ATTEMPT, NOT_BEFORE, *WAITING, ENTRY, ERROR, TRACEBACK, FAILED_AT})
 _PUNCTUATION = re.compile(r"\s*[{,:]\s*")
 _HEADER_NAME = re.compile(r"[ -~]+")
 
@@ -209,7 +211,10 @@ def unwrapped(headers: dict[str, str], body: bytes, limit: int) -> tuple[dict[st
         }
         if content_type is not None:
             attributes[CONTENT_TYPE] = content_type
-        "".join(attributes.values()).encode()  # JSON can spell lone surrogates; headers cannot.
+        # JSON can spell lone surrogates, and headers cannot. A waiting message keeps its headers
+        # in memory, so they must not be what unpacks to megabytes.
+        if len("".join([*attributes, *attributes.values()]).encode()) > len(body) + 2**16:
+            return headers, body
     except (ValueError, TypeError, KeyError, RecursionError):
         return headers, body
     # These describe the event as a whole, and not its data.

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 import inspect
+import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from unibus._api.message import Outgoing, identified
 from unibus._api.middleware import Middleware, add_headers, overriding, publish_through
+from unibus._api.status import Health
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, encodes_async
 from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
+from unibus._engine.consume.keeper import SeveralBrokers
+from unibus._engine.consume.worker import Worker
 from unibus._engine.listening import Listener
 from unibus._engine.publish.envelopes import to_envelope, to_envelopes, to_envelopes_async
 from unibus._engine.registry import Registry
+from unibus._engine.requests import Requests
 from unibus._engine.runtime import Runtime
-from unibus._engine.shared_runtime import SharedRuntime
 from unibus._engine.steps.injection import Injector
 from unibus._telemetry import Telemetry
 from unibus._util.logs import log
-from unibus.driver import Clock, uninterrupted
-from unibus.errors import ConfigError
+from unibus.driver import Clock, gather_or_cancel, uninterrupted
+from unibus.errors import ConfigError, NotOpen
 from unibus.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -36,26 +40,20 @@ if TYPE_CHECKING:
 Lifespan: TypeAlias = Callable[[Any], contextlib.AbstractAsyncContextManager[object]]
 
 
-class Test(Protocol):
-    """A test that is running the bus."""
-
-    def opened(self) -> contextlib.AbstractAsyncContextManager[None]: ...
-
-    def joined(
-        self, subscriptions: list[Subscription]
-    ) -> contextlib.AbstractAsyncContextManager[None]: ...
-
-
-class Relay(Protocol):
-    """A running relay of an outbox, which a test waits for."""
-
-    loop: asyncio.AbstractEventLoop
-
-    async def unsent(self) -> int: ...
-
-
 engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 """Those of every bus, so that the pytest plugin can undo a test's dependency overrides."""
+
+
+@dataclass
+class Opened:
+    runtime: Runtime
+    worker: Worker
+    requests: Requests
+    running: bool = False
+
+
+_inherited: list[Opened] = []
+"""From before a fork. Collecting one could close sockets that the parent still uses."""
 
 
 def _checked_lifespan(lifespan: Any) -> Lifespan | None:
@@ -103,15 +101,18 @@ class Engine:
         self.lifespan = _checked_lifespan(lifespan)
         self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         self.providers = tracer_provider, meter_provider
-        self.test: Test | None = None
-        self.relays: set[Relay] = set()
         engines.add(self)
         self.registry = Registry()
-        self.shared = SharedRuntime()
         self.lists_groups = True
         """False where no task may run between calls, as in AWS Lambda."""
         self._publish_middleware = overriding(middleware, "publish")
         self._header_middleware = overriding(middleware, "publish_headers")
+        self._reset()
+
+    def _reset(self) -> None:
+        self._open: Opened | None = None
+        self._users = 0
+        self._lock: tuple[int, asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     def reconfigure(self, **arguments: Any) -> None:
         """Override settings of a bus that is not open. None leaves one as it is."""
@@ -120,33 +121,20 @@ class Engine:
         self.backend = choose_backend(settings, Clock())
         self.arguments, self.settings = merged, settings
 
-    @contextlib.contextmanager
-    def overridden(
-        self,
-        settings: Settings,
-        backend: Backend,
-        subscriptions: list[Subscription],
-        shared: SharedRuntime,
-    ) -> Iterator[None]:
-        """Use a test's settings, backend, subscriptions and runtimes within a block."""
-        own = self.settings, self.backend, self.registry.subscriptions, self.shared
-        self.settings, self.backend, self.registry.subscriptions = settings, backend, subscriptions
-        self.shared = shared
-        try:
-            yield
-        finally:
-            self.settings, self.backend, self.registry.subscriptions, self.shared = own
-
     def add(self, subscription: Subscription) -> None:
         self.registry.add(subscription)
 
     def is_running(self) -> bool:
-        return self.shared.running
+        return self._open is not None and self._open.running
+
+    def is_open(self) -> bool:
+        return self._open is not None
 
     def twin(self) -> Engine:
-        """This engine, with a runtime of its own."""
-        twin = copy.copy(self)
-        twin.shared, twin.test = SharedRuntime(), None
+        """This engine, with a connection of its own."""
+        twin = Engine.__new__(Engine)
+        vars(twin).update(vars(self))
+        twin._reset()
         return twin
 
     def telemetry(self) -> Telemetry:
@@ -159,36 +147,69 @@ class Engine:
     # Opening and running
 
     def runtime(self) -> Runtime:
+        return self.current().runtime
+
+    def worker(self) -> Worker:
+        return self.current().worker
+
+    def current(self) -> Opened:
         """Raises `NotOpen` unless the bus is open in this process and this event loop."""
-        return self.shared.current()
+        if (current := self._open) is None:
+            raise NotOpen('The bus is not open. Use it inside "async with bus:", or use bus.sync.')
+        if current.runtime.pid != os.getpid():
+            where = "process, before a fork"
+        elif current.runtime.loop is not asyncio.get_running_loop():
+            where = "event loop"
+        else:
+            return current
+        raise NotOpen(f"The bus was opened in another {where}. From here, use bus.sync.")
 
     async def open(self) -> None:
-        await self.shared.enter(self._connect)
+        """Counted, so that blocks can nest and repeat."""
+        async with self._locked():
+            self._open = self._open or await self._connect()
+            self._users += 1
 
     async def close(self) -> None:
-        await self.shared.exit()
+        await uninterrupted(self._close())
 
-    def for_one_call(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """Under test, a bus is open for a publish or a request from any event loop."""
-        return contextlib.nullcontext() if self.test is None else self.test.opened()
+    async def _close(self) -> None:
+        async with self._locked():
+            self._users = max(0, self._users - 1)
+            if not self._users and (closing := self._open) is not None:
+                self._open = None
+                try:
+                    await closing.requests.close()
+                finally:
+                    await closing.runtime.close()
+
+    def _locked(self) -> asyncio.Lock:
+        """The lock on opening and closing, which like a runtime belongs to one event loop."""
+        pid, loop = os.getpid(), asyncio.get_running_loop()
+        if self._lock is None or self._lock[:2] != (pid, loop):
+            if (stale := self._open) is not None:
+                if stale.runtime.pid == pid and not stale.runtime.loop.is_closed():
+                    raise NotOpen("This bus is open in another event loop.")
+                _inherited.append(stale)
+            self._open, self._users, self._lock = None, 0, (pid, loop, asyncio.Lock())
+        return self._lock[2]
 
     def running(
         self, bus: object, groups: Iterable[str] | None
     ) -> contextlib.AbstractAsyncContextManager[object]:
-        chosen = self.registry.select(groups)
-        return self.started(bus, chosen) if self.test is None else self.test.joined(chosen)
+        return self.started(bus, self.registry.select(groups))
 
     @contextlib.asynccontextmanager
     async def started(
         self, bus: object, subscriptions: Sequence[Subscription]
     ) -> AsyncIterator[Injector]:
         async with self.application(bus, subscriptions) as injector:
-            runtime = self.runtime()
-            subscribers = await runtime.start(subscriptions, self.registry.topics, injector)
+            worker = self.worker()
+            subscribers = await worker.start(subscriptions, self.registry.topics, injector)
             try:
                 yield injector
             finally:
-                await runtime.stop(subscribers, self.settings.grace)
+                await worker.stop(subscribers, self.settings.grace)
 
     @contextlib.asynccontextmanager
     async def application(
@@ -198,14 +219,14 @@ class Engine:
         async with contextlib.AsyncExitStack() as stack:
             await self.open()
             stack.push_async_callback(self.close)
-            runtime = self.runtime()
-            if runtime.running:
+            current = self.current()
+            if current.running:
                 raise ConfigError("This bus is running already.")
-            runtime.running = True
-            stack.callback(setattr, runtime, "running", False)
+            current.running = True
+            stack.callback(setattr, current, "running", False)
             # Handlers may have been registered since an outer block opened the bus.
             self.check_support()
-            await runtime.declare(self.registry.subscriptions, self.registry.topics)
+            await current.runtime.declare(self.registry.subscriptions, self.registry.topics)
             if self.lifespan is not None:
                 await stack.enter_async_context(self.lifespan(bus))
             injector = Injector(bus, self.overrides)
@@ -219,13 +240,13 @@ class Engine:
         await self.open()
         try:
             async with listener.listening(
-                self.runtime(), reference, middleware=self.middleware, **options
+                self.runtime(), self.worker(), reference, middleware=self.middleware, **options
             ):
                 yield listener
         finally:
             await self.close()
 
-    async def _connect(self) -> Runtime:
+    async def _connect(self) -> Opened:
         if self.settings.url is None:
             log.warning(
                 "No broker URL is set, so unibus is using SQLite in ./.unibus/. "
@@ -241,9 +262,40 @@ class Engine:
         except BaseException:
             await uninterrupted(runtime.close())
             raise
-        return runtime
+        return Opened(runtime, Worker(runtime), Requests(runtime))
+
+    # Operating
+
+    async def health(self) -> Health:
+        runtime, worker = self.runtime(), self.worker()
+        probes: list[Coroutine[Any, Any, Any]] = [worker.probe(), runtime.connection.probe()]
+        if isinstance(transport := runtime.connection.transport, SeveralBrokers):
+            probes.append(transport.probe())
+        unstarted, *_ = await gather_or_cancel(probes)
+        return Health(unstarted | runtime.conditions.reasons(), runtime.conditions.warnings())
+
+    async def delete(self, topic: str, group: str | None) -> None:
+        """Delete a group, or a topic with all of its groups."""
+        current = self.current()
+        # A running subscriber would declare its group again.
+        running = [s for s in current.worker.subscribers if s.group.topic.name == topic]
+        await current.worker.stop([s for s in running if group in (None, s.group.name)], grace=0)
+        if group is None:
+            await current.requests.forget([topic])
+        await current.runtime.delete(topic, group)
 
     # Publishing
+
+    async def request(
+        self, topic: Topic[Any] | str, payload: Any, reply: Any, timeout: float, **options: Any
+    ) -> Any:
+        async def send(token: str) -> None:
+            # It expires with the caller's patience, so a backlog of stale requests is skipped.
+            item = Outgoing(payload, **{**options, "ttl": timeout})
+            await self.publish(topic, (item,), request=token)
+
+        name = self.registry.resolve(topic)[0].name
+        return await self.current().requests.ask(name, send, reply, timeout)
 
     async def publish(
         self,
@@ -257,19 +309,7 @@ class Engine:
 
         With `many`, failures come as one `PublishManyError`. `request` is a request's token.
         """
-        if self.test is None:
-            return await self._publish(topic, items, many, request)
-        async with self.for_one_call():
-            return await self._publish(topic, items, many, request)
-
-    async def _publish(
-        self,
-        topic: Topic[Any] | str,
-        items: Sequence[Outgoing[Any]],
-        many: bool,
-        request: str | None,
-    ) -> list[str]:
-        runtime = self.shared.current()
+        runtime = self.current().runtime
         definition, reference = self.registry.resolve(topic)
 
         async def send() -> list[str]:

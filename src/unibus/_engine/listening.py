@@ -11,6 +11,7 @@ from unibus._api.handlers import Handler
 from unibus._api.message import Message
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic
+from unibus._engine.consume.worker import Worker
 from unibus._engine.registry import check_subscription
 from unibus._engine.runtime import Runtime
 
@@ -25,7 +26,7 @@ class Listener:
 
     @contextlib.asynccontextmanager
     async def listening(
-        self, runtime: Runtime, topic: Topic[Any] | str, **options: Any
+        self, runtime: Runtime, worker: Worker, topic: Topic[Any] | str, **options: Any
     ) -> AsyncIterator[None]:
         subscription = Subscription.checked(
             Handler(self._offer, is_async=True, wants=Message, model=None),
@@ -37,7 +38,7 @@ class Listener:
         )
         check_subscription(runtime.connection, subscription)
         topics = {} if isinstance(topic, str) else {topic.name: topic}
-        (subscriber,) = await runtime.start([subscription], topics)
+        (subscriber,) = await worker.start([subscription], topics)
         grace = 0.0
         try:
             yield
@@ -45,7 +46,7 @@ class Listener:
             grace = runtime.settings.grace if self._finish() else 0.0
         finally:
             self._closed = True
-            await runtime.stop([subscriber], grace)
+            await worker.stop([subscriber], grace)
 
     def __aiter__(self) -> Listener:
         return self

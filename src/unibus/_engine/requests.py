@@ -16,9 +16,9 @@ from unibus._api.message import Message
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, reply_topic
 from unibus._codec import BINARY, decoder_for, explain, wire
-from unibus._engine.consume.isolation import IsolationLock
-from unibus._engine.consume.subscriber import Subscriber, group_spec
-from unibus._engine.services import Services
+from unibus._engine.consume.crashes import Isolation
+from unibus._engine.consume.subscriber import Subscriber
+from unibus._engine.runtime import Runtime, group_spec
 from unibus._util.text import printable
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import NotOpen, RequestTimeout, ResponderError
@@ -39,8 +39,8 @@ class _Labels:
 
 
 class Requests:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._pending: dict[str, asyncio.Future[Message[Any] | None]] = {}
         self._listeners: dict[str, asyncio.Task[Subscriber]] = {}
         self._decoder = functools.lru_cache(256)(decoder_for)
@@ -49,7 +49,7 @@ class Requests:
         self, topic: str, send: Callable[[str], Awaitable[object]], model: Any, timeout: float
     ) -> Any:
         """Publish through `send(token)`, and return the validated reply."""
-        self._services.connection.require(
+        self._runtime.connection.require(
             f'A request on "{topic}" needs a temporary group', lambda has: has.temporary_groups
         )
         decode, token = self._decoder(model, None, _reply_name(topic)), wire.new_id()
@@ -105,10 +105,10 @@ class Requests:
             prefetch=256,
             accepts=lambda headers: headers.get(wire.ID) in self._pending,
         )
-        services = self._services
-        group = group_spec(await services.topics.topic(replies), subscription, services.settings)
+        runtime = self._runtime
+        group = group_spec(await runtime.topology.topic(replies), subscription, runtime.settings)
         unread = Topic(replies.name, codec=_Labels())
-        subscriber = Subscriber(services, subscription, unread, group, IsolationLock())
+        subscriber = Subscriber(runtime, subscription, unread, group, Isolation())
         try:
             await subscriber.start()
         except BaseException:

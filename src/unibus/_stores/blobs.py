@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import re
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from unibus._codec import wire
 from unibus._util import plugins
-from unibus._util.faults import FaultLog
+from unibus._util.faults import Fault
 from unibus._util.text import describe_error
 from unibus.driver import BlobStore, Envelope, Url
 from unibus.errors import BrokerError, MessageTooLarge, NotFound, UnibusError
@@ -23,14 +23,14 @@ _GET_TIMEOUT = 120.0
 
 
 class Blobs:
-    def __init__(self, store_url: str, settings: Settings) -> None:
+    def __init__(self, store_url: str, settings: Settings, fault: Callable[[str], Fault]) -> None:
         url = Url.parse(store_url)
         stores = plugins.registered("unibus.blob_stores")
         self._store: BlobStore = plugins.load(stores, url.scheme, "blob store")(url)
         self._namespace = settings.namespace
         self._limit = settings.max_blob_bytes
         self.threshold = settings.blob_threshold
-        self.fault = FaultLog(f"The blob store {url}")
+        self.fault = fault(f"The blob store {url}")
 
     def check_size(self, envelope: Envelope) -> None:
         if (size := len(envelope.body)) > self._limit:

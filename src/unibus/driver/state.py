@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from unibus.driver.model import GroupSpec, Resource
+from unibus.driver.model import Resource
 
 
 class SharedState(ABC):
@@ -56,8 +56,4 @@ class SharedState(ABC):
         This finds those that have no entry, so it must work without the state's resources. It may
         leave some out. None if the broker cannot be asked.
         """
-        return None
-
-    async def consumers(self, group: GroupSpec) -> int | None:
-        """At least how many workers the broker sees in a group, or None if it cannot tell."""
         return None

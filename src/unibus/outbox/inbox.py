@@ -25,7 +25,7 @@ from unibus._api.depends import annotation_of, name_of
 from unibus._api.handlers import Handler
 from unibus._api.message import Message
 from unibus._codec.wire import identity
-from unibus._util.faults import FaultLog
+from unibus._util.faults import Fault
 from unibus._util.logs import log
 from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of
@@ -80,7 +80,7 @@ class Inbox:
         oldest = oldest.limit(_SWEEP_SIZE).with_for_update(skip_locked=True)
         self._sweep = table.delete().where(table.c.entry.in_(oldest))
         self._sweep_at, self._unswept = 0.0, 0
-        self._sweep_trouble = FaultLog("Removing the inbox's old records")
+        self._sweep_trouble = Fault("Removing the inbox's old records")
         # SQLite has one writer, and its own way of waiting is to poll and then give up.
         self._thread_turn = contextlib.nullcontext() if database.is_postgres else threading.Lock()
         self._task_turns: weakref.WeakKeyDictionary[object, asyncio.Lock]

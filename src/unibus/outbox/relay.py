@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from unibus._api.retry import Retry
 from unibus._codec import wire
 from unibus._engine.runtime import Runtime
-from unibus._util.faults import Backoff, FaultLog
+from unibus._util.faults import Backoff, Fault
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
 from unibus.bus import engine_of
@@ -50,6 +50,10 @@ class RelaySettings:
     notify: bool
 
 
+running: dict[Relay, Bus] = {}
+"""This process's relays, each with its bus."""
+
+
 class Relay:
     def __init__(self, bus: Bus, store: Store, settings: RelaySettings) -> None:
         self.loop = asyncio.get_running_loop()
@@ -66,8 +70,8 @@ class Relay:
         self._unanswered_rounds = 0
         self._telemetry = engine_of(bus).telemetry()
         self._gauges = gauges_for(engine_of(bus).providers[1])
-        self._database_trouble = FaultLog("The outbox's database")
-        self._send_trouble = FaultLog("Sending from the outbox")
+        self._database_trouble = Fault("The outbox's database")
+        self._send_trouble = Fault("Sending from the outbox")
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -88,11 +92,11 @@ class Relay:
         if settings.notify and store.database.engine.driver in listening.DRIVERS:
             helpers.append(spawn(self._listen()))
         loops = [spawn(self._repeat(functools.partial(self._send_loop, s))) for s in self._wake]
-        engine_of(self._bus).relays.add(self)
+        running[self] = self._bus
         try:
             yield
         finally:
-            engine_of(self._bus).relays.discard(self)
+            del running[self]
             await self._stop(loops, helpers)
 
     async def unsent(self) -> int:
@@ -194,7 +198,7 @@ class Relay:
         if not failures:
             self._unanswered_rounds = 0
             self._send_trouble.clear()
-        elif await runtime.connection.probe() is not None:
+        elif not await runtime.connection.probe():
             # An outage, which the connection logs. It is no row's fault.
             await asyncio.sleep(_PAUSE)
         else:
@@ -233,7 +237,7 @@ class Relay:
 
     async def _listen(self) -> None:
         database = self._store.database
-        fault = FaultLog("Listening for new rows, without which the relay polls,")
+        fault = Fault("Listening for new rows, without which the relay polls,")
 
         def wake() -> None:
             fault.clear()

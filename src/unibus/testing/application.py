@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import inspect
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Coroutine, Iterable, Iterator
@@ -22,11 +23,11 @@ from unibus._engine.dead_letters import DeadLetter
 from unibus._engine.engine import engines
 from unibus._stores.dedup import Dedup
 from unibus._util.validators import Duration, seconds
-from unibus.bus import Bus, engine_of
+from unibus.bus import Bus, engine_of, use_engine
 from unibus.errors import UnibusError
 from unibus.testing.blocking import in_background
 from unibus.testing.clock import VirtualClock
-from unibus.testing.loops import BusUnderTest, on_loop
+from unibus.testing.loops import EngineUnderTest, on_loop
 from unibus.testing.traffic import Traffic, WatchedBackend
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class BusTest:
         self._groups = None if groups is None else list(groups)
         self._clock = VirtualClock()
         self._traffic = Traffic(self._clock)
-        self._tested: list[BusUnderTest] = []
+        self._tested: list[EngineUnderTest] = []
         self._stack = contextlib.AsyncExitStack()
         self._background = contextlib.ExitStack()
 
@@ -63,8 +64,8 @@ class BusTest:
                 self._tested.append(self._redirect(bus, folder, stack))
                 await stack.enter_async_context(bus)
             stack.push_async_callback(self._clean_up)
-            for tested in self._tested:
-                await stack.enter_async_context(tested.started(self._groups))
+            for bus, tested in zip(self._buses, self._tested, strict=True):
+                await stack.enter_async_context(tested.testing(bus, self._groups))
             self._stack = stack.pop_all()
         return self
 
@@ -129,21 +130,23 @@ class BusTest:
     ) -> list[DeadLetter]:
         """The dead letters of every group, or of one topic or group, oldest first."""
         name = topic.name if isinstance(topic, Topic) else topic
-        shelves = {
+        queues = {
             (s.topic_name, s.group): bus.dead_letters(s.topic_name, s.group)
             for bus in self._buses
             for s in bus.subscriptions
             if s.group is not None and name in (None, s.topic_name) and group in (None, s.group)
         }
-        if not shelves and (topic or group):
+        if not queues and (topic or group):
             raise UnibusError(f"No subscription has the topic {name!r} and the group {group!r}.")
-        entries = [entry for shelf in shelves.values() async for entry in shelf]
+        entries = [entry for queue in queues.values() async for entry in queue]
         return sorted(entries, key=lambda entry: entry.failed_at)
 
-    def _redirect(self, bus: Bus, folder: Path, stack: contextlib.AsyncExitStack) -> BusUnderTest:
+    def _redirect(
+        self, bus: Bus, folder: Path, stack: contextlib.AsyncExitStack
+    ) -> EngineUnderTest:
         """Point a bus at the test's backend until the stack unwinds."""
         engine = engine_of(bus)
-        if engine.shared.open:
+        if engine.is_open():
             raise UnibusError("Start the test before the application opens its bus.")
         bus.sync.close()
         own = engine.settings
@@ -168,8 +171,10 @@ class BusTest:
             )
             for s in bus.subscriptions
         ]
-        tested = BusUnderTest(bus, self._traffic)
-        stack.enter_context(engine.overridden(settings, watched, subscriptions, tested.runtimes))
+        use_engine(
+            bus, tested := EngineUnderTest(engine, settings, watched, subscriptions, self._traffic)
+        )
+        stack.callback(use_engine, bus, engine)
         stack.callback(setattr, bus, "dependency_overrides", dict(bus.dependency_overrides))
         stack.callback(bus.sync.close)
         return tested
@@ -184,7 +189,7 @@ class BusTest:
         for tested in self._tested:
             await tested.settle()
         for bus in self._buses:
-            await engine_of(bus).runtime().presence.refresh()  # Another may have paused a group.
+            await engine_of(bus).worker().presence.refresh()  # Another may have paused a group.
         while True:
             # Messages that are already here should reach their batch before it is cut short.
             for _ in range(20):
@@ -211,8 +216,10 @@ class BusTest:
     async def _relaying(self) -> list[str]:
         """What is busy, given that no subscription was a moment ago."""
         changes = self._traffic.changes
-        for relay in [relay for bus in self._buses for relay in list(engine_of(bus).relays)]:
-            if await on_loop(relay.loop, relay.unsent()):
+        # Not imported, since it needs SQLAlchemy.
+        relays = getattr(sys.modules.get("unibus.outbox.relay"), "running", {})
+        for relay, bus in list(relays.items()):
+            if bus in self._buses and await on_loop(relay.loop, relay.unsent()):
                 return ["the outbox"]
         # A row that went during the count may have led to another.
         return ["the outbox"] if changes != self._traffic.changes else self._busy()
@@ -221,10 +228,10 @@ class BusTest:
         """The subscriptions that have something to do without any time passing."""
         busy = []
         for worker in [
-            worker for bus in self._buses for worker in engine_of(bus).runtime().subscribers
+            worker for bus in self._buses for worker in engine_of(bus).worker().subscribers
         ]:
-            worker.flush_batch()
             dispatcher = worker.dispatcher
+            dispatcher.steps.flush_batch()
             # What is owed may be held up on the broker by a job that waits, or by a gate.
             owed = self._traffic.owed[worker.group.topic.name, worker.group.name]
             if dispatcher.working or (owed and not dispatcher.jobs and dispatcher.gates.fetching):

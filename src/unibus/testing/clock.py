@@ -19,6 +19,12 @@ class VirtualClock(Clock):
     def now(self) -> float:
         return time.time() + self.skipped
 
+    def monotonic(self) -> float:
+        return time.monotonic() + self.skipped
+
+    async def sleep(self, seconds: float) -> None:
+        await self.sleep_until(self.now() + seconds)
+
     async def sleep_until(self, when: float) -> None:
         alarm = asyncio.Event()
         self._sleepers[alarm] = when, asyncio.get_running_loop()

@@ -10,16 +10,17 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from unibus._api.subscription import Subscription
-from unibus._engine.runtime import Runtime
-from unibus._engine.shared_runtime import SharedRuntime
+from unibus._engine.connection.backend import Backend
+from unibus._engine.engine import Engine, Opened
 from unibus._engine.steps.injection import Injector
-from unibus.bus import Bus, engine_of
 from unibus.errors import ConfigError
+from unibus.settings import Settings
 from unibus.testing.traffic import Traffic
 
 T = TypeVar("T")
@@ -29,69 +30,84 @@ async def on_loop(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T])
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, loop))
 
 
-class RuntimePerLoop(SharedRuntime):
-    """Is itself the test's loop's, and keeps one more for each other loop."""
+class EngineUnderTest(Engine):
+    """Takes the place of a bus's engine. It is itself the test's loop's, and runs the handlers."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.home = asyncio.get_running_loop()
-        self._guests: dict[asyncio.AbstractEventLoop, SharedRuntime] = {}
-
-    def guest(self) -> SharedRuntime | None:
-        loop = asyncio.get_running_loop()
-        return None if loop is self.home else self._guests.setdefault(loop, SharedRuntime())
-
-    async def enter(self, connect: Callable[[], Awaitable[Runtime]]) -> None:
-        await SharedRuntime.enter(self.guest() or self, connect)
-
-    async def exit(self) -> None:
-        await SharedRuntime.exit(self.guest() or self)
-
-    def current(self) -> Runtime:
-        return SharedRuntime.current(self.guest() or self)
-
-
-class BusUnderTest:
-    """Runs a bus for a test, and stands in when the application asks to run it too."""
-
-    def __init__(self, bus: Bus, traffic: Traffic) -> None:
-        self.runtimes = RuntimePerLoop()
-        self._bus, self._engine, self._traffic = bus, engine_of(bus), traffic
-        self._own: list[Subscription] = []
+    def __init__(
+        self,
+        own: Engine,
+        settings: Settings,
+        backend: Backend,
+        subscriptions: list[Subscription],
+        traffic: Traffic,
+    ) -> None:
+        vars(self).update(vars(own.twin()))
+        self.settings, self.backend, self.registry = settings, backend, copy.copy(own.registry)
+        self.registry.subscriptions = subscriptions
+        self._traffic = traffic
+        self._home = asyncio.get_running_loop()
+        self._guests: dict[asyncio.AbstractEventLoop, Engine] = {}
+        self._own: list[Subscription] | None = None
+        """What the test itself runs, while it does."""
         self._injector: Injector
         self._joined = threading.Lock()
-        self._turn = asyncio.Lock()
+        self._changing = asyncio.Lock()
         self._added = contextlib.AsyncExitStack()
         self._changes: list[concurrent.futures.Future[None]] = []
 
-    @contextlib.asynccontextmanager
-    async def started(self, groups: Iterable[str] | None) -> AsyncIterator[None]:
-        engine = self._engine
-        self._own = engine.registry.select(groups)
-        async with engine.started(self._bus, self._own) as self._injector, self._added:
-            engine.test = self
-            try:
-                yield
-            finally:
-                engine.test = None
-                await self.settle()
+    def _here(self) -> Engine:
+        if (loop := asyncio.get_running_loop()) is self._home:
+            return self
+        return self._guests.get(loop) or self._guests.setdefault(loop, self.twin())
+
+    def current(self) -> Opened:
+        return Engine.current(self._here())
+
+    async def open(self) -> None:
+        await Engine.open(self._here())
+
+    async def close(self) -> None:
+        await Engine.close(self._here())
+
+    async def publish(self, *arguments: Any, **options: Any) -> list[str]:
+        async with self._opened():
+            return await super().publish(*arguments, **options)
+
+    async def request(self, *arguments: Any, **options: Any) -> Any:
+        async with self._opened():
+            return await super().request(*arguments, **options)
 
     @contextlib.asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
+    async def _opened(self) -> AsyncIterator[None]:
         """Open the bus for one call from another loop, which may end with that call."""
-        async with self._bus if self.runtimes.guest() else contextlib.nullcontext():
+        async with contextlib.AsyncExitStack() as stack:
+            if self._here() is not self:
+                await self.open()
+                stack.push_async_callback(self.close)
             yield
 
     @contextlib.asynccontextmanager
-    async def joined(self, subscriptions: list[Subscription]) -> AsyncIterator[None]:
+    async def testing(self, bus: object, groups: Iterable[str] | None) -> AsyncIterator[None]:
+        own = self.registry.select(groups)
+        async with self.started(bus, own) as self._injector, self._added:
+            self._own = own
+            try:
+                yield
+            finally:
+                self._own = None
+                await self.settle()
+
+    @contextlib.asynccontextmanager
+    async def running(self, bus: object, groups: Iterable[str] | None) -> AsyncIterator[None]:
         """The application's own `running()`. It adds only the handlers that the test left out."""
-        if not self._joined.acquire(blocking=False):
+        chosen = self.registry.select(groups)
+        if (own := self._own) is None or not self._joined.acquire(blocking=False):
             raise ConfigError("This bus is running already.")
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._joined.release)
-            await stack.enter_async_context(self.opened())
-            if added := [s for s in subscriptions if not any(s is own for own in self._own)]:
-                # Now, since the application may publish before the test's loop gets a turn.
+            await stack.enter_async_context(self._opened())
+            if added := [s for s in chosen if not any(s is each for each in own)]:
+                # Now, since the application may publish before the test's loop runs again.
                 self._traffic.running.update((s.topic_name, s.group or "") for s in added)
                 stack.push_async_callback(self._change_to, [])
                 await self._change_to(added)
@@ -103,17 +119,16 @@ class BusUnderTest:
             await asyncio.wrap_future(self._changes.pop(0))
 
     async def _change_to(self, added: list[Subscription]) -> None:
-        if self._engine.test is self:
-            home = self.runtimes.home
-            self._changes.append(asyncio.run_coroutine_threadsafe(self._run_only(added), home))
-            if not self.runtimes.guest():
+        if self._own is not None:
+            change = asyncio.run_coroutine_threadsafe(self._run_only(added), self._home)
+            self._changes.append(change)
+            if self._here() is self:
                 await self.settle()
 
     async def _run_only(self, added: list[Subscription]) -> None:
-        engine = self._engine
-        async with self._turn:
+        async with self._changing:
             await self._added.aclose()
             await self._injector.prepare(h.needs for each in added for h in each.handlers)
-            runtime = engine.runtime()
-            subscribers = await runtime.start(added, engine.registry.topics, self._injector)
-            self._added.push_async_callback(runtime.stop, subscribers, engine.settings.grace)
+            worker = self.worker()
+            subscribers = await worker.start(added, self.registry.topics, self._injector)
+            self._added.push_async_callback(worker.stop, subscribers, self.settings.grace)

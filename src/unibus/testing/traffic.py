@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus.driver import (
     Browser,
@@ -17,7 +18,6 @@ from unibus.driver import (
     Envelope,
     GroupSpec,
     Header,
-    Notices,
     Receiver,
     Resource,
     Rewindable,
@@ -230,7 +230,7 @@ class WatchedTransport(Transport):
 class WatchedBackend(Backend):
     traffic: Traffic
 
-    def transport(self, notices: Notices | None = None) -> Transport:
+    def transport(self, conditions: Conditions | None = None) -> Transport:
         # Only the core lives in virtual time. In the broker, a jump would run leases out.
         real = dataclasses.replace(self.config, clock=Clock())
-        return WatchedTransport(Backend(self.adapter, real).transport(notices), self.traffic)
+        return WatchedTransport(Backend(self.adapter, real).transport(conditions), self.traffic)

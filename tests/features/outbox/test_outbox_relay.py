@@ -200,7 +200,7 @@ async def test_a_relay_that_knows_only_names_creates_the_topic_as_it_was_defined
     add(db, outbox, "k", [2], "defined")
     async with Outbox(twin(bus), db.engine).relaying() as relay:
         await until(lambda: not db.count())
-        assert await engine_of(relay.bus).runtime().topics.existing("defined") == spec_of(topic)
+        assert await engine_of(relay.bus).runtime().topology.existing("defined") == spec_of(topic)
 
 
 async def test_a_relay_leaves_other_namespaces_alone_and_says_so(db, bus, outbox, caplog):

@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoint
 
 from pydantic import ValidationError
 
+from unibus._engine.conditions import Conditions
 from unibus._util import plugins
 from unibus.driver import (
     Adapter,
@@ -68,7 +69,7 @@ class Backend:
         )
         return cls(adapter, config)
 
-    def transport(self, notices: Notices | None = None) -> Transport:
+    def transport(self, conditions: Conditions | None = None) -> Transport:
         """A new transport, not yet open."""
         if any(target.count("/") < 2 for target in self.config.resources):
             self.require(
@@ -88,7 +89,7 @@ class Backend:
                 f"The {self.adapter.name} backend needs the module {error.name}, which is not "
                 f'installed. Install the extra "{self.adapter.requirement}".'
             ) from None
-        return factory(dataclasses.replace(self.config, notices=notices or Notices()))
+        return factory(dataclasses.replace(self.config, notices=conditions or Notices()))
 
     def service(self, topic: str | None) -> Service:
         """See `Adapter.service`."""

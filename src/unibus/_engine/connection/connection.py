@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from pydantic import SecretStr
 
+from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.lag import RECENT, LoopLag
-from unibus._util.faults import Backoff, FaultLog
+from unibus._util.faults import Backoff
 from unibus._util.text import describe_error
-from unibus.driver import Capabilities, Notices, uninterrupted
+from unibus.driver import Capabilities, uninterrupted
 from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
 from unibus.errors import BrokerError, Busy, Disconnected, NotOpen, UnibusError, Unsupported
 
@@ -34,12 +35,18 @@ _CROWD = 50
 class Connection:
     """Owns the transport."""
 
-    def __init__(self, backend: Backend, connect_timeout: float, notices: Notices) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        connect_timeout: float,
+        conditions: Conditions,
+        subject: str = "connection",
+    ) -> None:
         self.backend = backend
         self.capabilities = backend.adapter.capabilities
-        self.transport = backend.transport(notices)
-        self.notices = notices
-        self.fault = FaultLog(f"The connection to {backend.config.url}")
+        self.transport = backend.transport(conditions)
+        self.conditions, self.subject = conditions, subject
+        self.fault = conditions.fault(subject, f"The connection to {backend.config.url}")
         self.up = asyncio.Event()
         self.on_reset: set[Callable[[UnibusError], None]] = set()
         """Called when the transport is torn down, and every delivery with it."""
@@ -158,16 +165,17 @@ class Connection:
                     raise
             await backoff.wait()
 
-    async def probe(self) -> str | None:
-        """Why the connection is not healthy at this moment, if it is not."""
-        if not self.up.is_set():
-            return self.fault.reason
+    async def probe(self) -> bool:
+        """Bring `fault` up to date, and say whether the broker answers."""
         try:
-            await self.once(self.transport.check, _CHECK_TIMEOUT)
+            if self.up.is_set():
+                await self.once(self.transport.check, _CHECK_TIMEOUT)
         except UnibusError as error:
             self.fault.report(error)
-            return self.fault.reason
-        return None
+            return False
+        if self.up.is_set():
+            self.fault.clear()
+        return self.up.is_set()
 
     async def _watch(self) -> None:
         silent = 0

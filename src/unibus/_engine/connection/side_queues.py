@@ -13,7 +13,7 @@ from unibus.errors import UnibusError
 
 
 class SideQueues:
-    """Passes over one queue take turns: on some brokers one hides entries from another."""
+    """Passes over one queue run one at a time: on some brokers one hides entries from another."""
 
     def __init__(
         self,
@@ -23,12 +23,12 @@ class SideQueues:
         """`naming` rewords the error for a group that does not exist."""
         self._connection = connection
         self._naming = naming
-        self._turns: defaultdict[tuple[str, str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[tuple[str, str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @contextlib.asynccontextmanager
     async def browse(self, queue: SideQueue) -> AsyncIterator[Browser]:
         connection, names = self._connection, (queue.group.topic.name, queue.group.name)
-        async with self._turns[*names, queue.kind]:
+        async with self._locks[*names, queue.kind]:
             async with self._naming(*names) if queue.kind == "dead" else contextlib.nullcontext():
                 browser = _Guarded(
                     connection, await connection.call(lambda: connection.transport.browse(queue))

@@ -10,12 +10,12 @@ from unibus._api.dead_letter import DeadLetter, read_entry
 from unibus._api.message import Outgoing
 from unibus._api.topic import reply_topic
 from unibus._codec import wire
+from unibus._engine.conditions import RECENT
 from unibus._engine.consume.job import Job
 from unibus._engine.publish.envelopes import copy_envelope, to_envelope
-from unibus._engine.services import Services
-from unibus._engine.steps.attempt import Attempt, Dead, Park, Reply
-from unibus._engine.warnings import RECENT
-from unibus._util.faults import Backoff, FaultLog
+from unibus._engine.runtime import Runtime
+from unibus._engine.steps.attempt import Attempt, Dead, Reply, Wait
+from unibus._util.faults import Backoff
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
 from unibus.driver import Delivery, Destination, Envelope, GroupSpec, SideQueue
@@ -29,30 +29,28 @@ _AFTER_REFUSAL = 5.0
 class CopyWriter:
     """Waits for the broker's confirmation through an outage of any length."""
 
-    def __init__(self, services: Services, group: GroupSpec, label: str) -> None:
-        self._services = services
+    def __init__(self, runtime: Runtime, group: GroupSpec, label: str) -> None:
+        self._runtime = runtime
         self._group = group
         self._label = label
         self._replies = reply_topic(group.topic.name)
-        self.fault = FaultLog(f"Storing retries and dead letters for {label}")
+        self.fault = runtime.conditions.fault(
+            label, f"Storing retries and dead letters for {label}"
+        )
 
-    async def park(self, job: Job, park: Park) -> bool:
+    async def park(self, job: Job, wait: Wait) -> bool:
         """Store a copy for this group, due later. False if the broker will never take it."""
-        headers = park.noted_in(_headers(job))
-        headers[wire.ATTEMPT] = str(park.attempt)
-        return await self._send_later(job, headers, park.until)
-
-    async def pass_on(self, job: Job, until: float) -> bool:
-        """As `park`, for a message that no filter has accepted yet, so it keeps its attempt."""
-        return await self._send_later(job, job.delivery.headers | _headers(job), until)
-
-    async def _send_later(self, job: Job, headers: dict[str, str], until: float) -> bool:
+        attempt, now = job.attempt, self._runtime.clock.now()
+        headers, until = _headers(job) | wait.headers(attempt, now), now + (wait.delay or 0)
+        # A copy with an attempt passes every filter, so one that no filter has accepted has none.
+        if not attempt.refused:
+            headers[wire.ATTEMPT] = str(attempt.number + (wait.reason == "retry"))
         headers[wire.NOT_BEFORE] = wire.format_time(until + 1e-6)
         copy = copy_envelope(job.delivery.body, headers)
         copy.not_before = until
         if (refusal := await self._send(self._group, copy)) is not None:
             text = f"Message {job.attempt.id!r} waits in this worker, not on the broker. {refusal}"
-            self._services.warnings.show(self._label, "not parked", text, RECENT)
+            self._runtime.conditions.show(self._label, "not parked", text, RECENT)
         return refusal is None
 
     async def dead_letter(self, job: Job, dead: Dead) -> DeadLetter:
@@ -62,7 +60,7 @@ class CopyWriter:
         full = original | {
             wire.ATTEMPT: str(job.attempt.number),
             wire.ENTRY: entry,
-            wire.FAILED_AT: wire.format_time(self._services.clock.now()),
+            wire.FAILED_AT: wire.format_time(self._runtime.clock.now()),
             wire.ERROR: wire.clipped(dead.error, _MAX_ERROR),
             wire.TRACEBACK: wire.clipped(trace, _MAX_TRACEBACK, keep_end=True),
         }
@@ -80,7 +78,7 @@ class CopyWriter:
                 self.fault.report(UnibusError(f"Message {job.attempt.id!r} is held. {refusal}"))
                 await asyncio.sleep(_AFTER_REFUSAL)
         finally:
-            self.fault.error = None
+            self.fault.drop()
 
     async def reply(self, attempt: Attempt, reply: Reply) -> None:
         """Tries once. The caller then times out, since running it again could repeat effects."""
@@ -91,10 +89,10 @@ class CopyWriter:
                 headers[wire.REPLY_ERROR] = error = wire.clipped(error, _MAX_ERROR)
                 log.error("Request %r failed. %s", attempt.id, printable(error), extra=fields)
             item = Outgoing(payload, id=reply.token, headers=headers)
-            envelope = to_envelope(self._replies, services.settings.source, item, services.clock)
-            await services.publisher.publish(self._replies, [envelope])
+            envelope = to_envelope(self._replies, runtime.settings.source, item, runtime.clock)
+            await runtime.publisher.publish(self._replies, [envelope])
 
-        services, fields = self._services, attempt.log_fields()
+        runtime, fields = self._runtime, attempt.log_fields()
         try:
             try:
                 await send(reply.result, reply.error)
@@ -108,7 +106,7 @@ class CopyWriter:
         backoff = Backoff()
         try:
             while True:
-                (error,) = await self._services.publisher.send(destination, [envelope])
+                (error,) = await self._runtime.publisher.send(destination, [envelope])
                 if error is None:
                     self.fault.clear()
                 if error is None or isinstance(error.__cause__, REFUSED):
@@ -116,7 +114,7 @@ class CopyWriter:
                 self.fault.report(error)
                 await backoff.wait()
         except asyncio.CancelledError:
-            self.fault.error = None  # If the fault lasts, the next copy reports it again.
+            self.fault.drop()  # If the fault lasts, the next copy reports it again.
             raise
 
 

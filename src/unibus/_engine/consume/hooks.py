@@ -9,8 +9,8 @@ import inspect
 from unibus._api.dead_letter import DeadLetter
 from unibus._api.middleware import Middleware, overriding
 from unibus._api.subscription import Subscription
-from unibus._engine.services import Services
-from unibus._engine.warnings import RECENT
+from unibus._engine.conditions import RECENT
+from unibus._engine.runtime import Runtime
 from unibus._util.text import describe_error
 from unibus.driver import cancel_and_wait, spawn
 
@@ -20,9 +20,9 @@ _TIMEOUT = 30.0
 class DeadLetterHooks:
     """Each call has a task, so a slow one holds up neither an acknowledgement nor a key."""
 
-    def __init__(self, services: Services, subscription: Subscription) -> None:
+    def __init__(self, runtime: Runtime, subscription: Subscription) -> None:
         self.running: set[asyncio.Task[None]] = set()
-        self._warnings = services.warnings
+        self._conditions = runtime.conditions
         self._label = subscription.label
         self._middleware = overriding(subscription.middleware, "dead_letter")
 
@@ -49,4 +49,4 @@ class DeadLetterHooks:
                 f"{type(middleware).__name__}.dead_letter did not finish for message "
                 f"{entry.id!r}, which is stored all the same. {describe_error(error)[:500]}"
             )
-            self._warnings.show(self._label, "dead_letter", text, RECENT, error)
+            self._conditions.show(self._label, "dead_letter", text, RECENT, error)

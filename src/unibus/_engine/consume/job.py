@@ -5,91 +5,116 @@ from __future__ import annotations
 import enum
 import hashlib
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
 
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
-from unibus._engine.steps.attempt import Attempt
-from unibus.driver import Delivery, digest
-
-if TYPE_CHECKING:
-    from unibus._engine.consume.session import ReceiverSession
+from unibus._engine.consume.session import ReceiverSession
+from unibus._engine.steps.attempt import Attempt, Wait
+from unibus.driver import Clock, Delivery, digest
 
 
-class Phase(enum.IntEnum):
-    QUEUED = enum.auto()
-    """Waiting for a slot, or behind its key. It has no task."""
-    WAITING = enum.auto()
-    """Its task waits for a time, for an older broker, or for its turn as a suspect."""
-    RUNNING = enum.auto()
-    FORWARDING = enum.auto()
-    """Its task is storing a copy: a retry or a dead letter."""
-    SETTLING = enum.auto()
-    """Being acknowledged or released, or gone."""
+class State(enum.IntEnum):
+    """Where a job stands. docs/architecture.md draws the moves, which `Window.move` makes."""
+
+    WAITING = 0
+    """Behind its key, or in a hold that can last. It takes no room in the window."""
+    QUEUED = 1
+    """In a short hold, or waiting for a slot and for the gates."""
+    STARTING = 2
+    """It has a slot, and is being decoded, claimed or gathered into a batch."""
+    RUNNING = 3
+    """Its handler has been called."""
+    STORING = 4
+    """Its copy is being stored: a retry, a dead letter or a reply."""
+    PASSING = 5
+    """It came before its time, and is going back to the broker. Fresh jobs may pass it."""
+    SETTLING = 6
+    """Being acknowledged or released."""
+    GONE = 7
 
 
-QUEUED, WAITING, RUNNING, FORWARDING, SETTLING = Phase
+WAITING, QUEUED, STARTING, RUNNING, STORING, PASSING, SETTLING, GONE = State
 
 
 class Job:
     """A delivery, with where it stands in this worker and its current attempt."""
 
     __slots__ = (
+        "__weakref__",
+        "_max_body_bytes",
         "abandoned",
         "attempt",
         "delivery",
-        "for_another",
-        "in_window",
+        "due",
         "lane",
-        "phase",
+        "packed",
         "received_at",
         "session",
         "started_at",
+        "state",
+        "stays",
     )
 
     def __init__(
         self,
         subscription: Subscription,
-        session: ReceiverSession,
+        session: ReceiverSession[Job],
         delivery: Delivery,
-        received_at: float,
+        clock: Clock,
         max_body_bytes: int,
     ) -> None:
         self.session = session
         self.delivery = delivery
-        self.received_at = received_at
-        self.phase: Phase = QUEUED
+        self.received_at = clock.now()
+        self.state: State = GONE
         self.started_at = 0.0
-        """When its latest attempt began, by `time.monotonic`."""
+        """When its latest attempt got its slot, by `time.monotonic`."""
         self.lane: Hashable = None
-        self.in_window = False
-        """It takes up room that another delivery could have."""
-        self.for_another = False
-        """This worker would skip it, and another of the group wants it."""
         self.abandoned = False
         """The dispatcher has given it up."""
-        headers, body = delivery.headers, delivery.body
+        self.stays = False
+        """It has begun a wait in this worker, and not on the broker."""
+        self.due = 0.0
+        """When it may run, by `Clock.monotonic`. Zero for at once."""
+        self._max_body_bytes = max_body_bytes
+        headers = delivery.headers
+        if wire.NOT_BEFORE in headers and (due := wire.parse_time(headers[wire.NOT_BEFORE])):
+            self.due = due.timestamp() - self.received_at + clock.monotonic()
         number = wire.attempt(headers) if wire.ATTEMPT in headers else 1
-        if wire.SPEC_VERSION not in headers and len(body) <= max_body_bytes:
-            headers, body = wire.unwrapped(headers, body, max_body_bytes)
+        headers, body = self._read()
         id = headers.get(wire.ID) or delivery.broker_id or wire.new_id()
         self.attempt = Attempt(subscription, id, headers, body, number, delivery.partition)
 
+    def _read(self) -> tuple[dict[str, str], bytes]:
+        headers, body = self.delivery.headers, self.delivery.body
+        self.packed = False
+        """Its body is larger once unwrapped, which waits for `unpack` so that memory is bounded."""
+        if wire.SPEC_VERSION in headers or len(body) > self._max_body_bytes:
+            return headers, body
+        headers, data = wire.unwrapped(headers, body, self._max_body_bytes)
+        self.packed = len(data) > len(body)
+        return headers, body if self.packed else data
+
+    def unpack(self) -> None:
+        delivery = self.delivery
+        _, self.attempt.body = wire.unwrapped(delivery.headers, delivery.body, self._max_body_bytes)
+
+    def stay(self, wait: Wait, clock: Clock) -> None:
+        """Get ready for the next run in this worker, letting go of what the last one decoded."""
+        last, (headers, body) = self.attempt, self._read()
+        headers = {name: value for name, value in headers.items() if name not in wire.WAITING}
+        headers |= wait.headers(last, clock.now())
+        number = last.number + (wait.reason == "retry")
+        self.attempt = new = Attempt(
+            last.subscription, last.id, headers, body, number, last.partition
+        )
+        new.trace, new.refused, new.holds_back = last.trace, last.refused, last.holds_back
+        self.due, self.stays = clock.monotonic() + (wait.delay or 0), True
+
     def on_change(self) -> None:
         """The adapter has lost or recalled the delivery."""
-        if self.delivery.lost or self.phase <= WAITING:
+        if self.delivery.lost or self.state < RUNNING:
             self.session.owner.abandon(self)
-
-    def due(self) -> float | None:
-        """When a parked or delayed message may run, in seconds since the epoch."""
-        return self._time(wire.NOT_BEFORE)
-
-    def waiting_since(self) -> float | None:
-        return self._time(wire.WAITING_SINCE)
-
-    def _time(self, header: str) -> float | None:
-        when = wire.parse_time(self.delivery.headers.get(header))
-        return when.timestamp() if when else None
 
     def fingerprint(self) -> str:
         """The same for every delivery of one copy, even if the message has no id."""

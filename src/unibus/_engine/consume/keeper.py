@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from unibus._engine.connection.connection import Connection
-from unibus._engine.connection.topic_cache import TopicCache
+from unibus._engine.connection.topology import Topology
 from unibus._engine.consume.dispatcher import Dispatcher
-from unibus._engine.consume.session import Ordering, ReceiverSession
-from unibus._util.faults import Backoff, FaultLog
+from unibus._engine.consume.job import Job
+from unibus._engine.consume.session import ReceiverSession
+from unibus._util.faults import Backoff
 from unibus.driver import KEY_WINDOW, Receiver, cancel_and_wait, spawn, uninterrupted, wait_for
 from unibus.errors import Disconnected, UnibusError
 
@@ -25,22 +26,21 @@ class SessionKeeper:
         self,
         dispatcher: Dispatcher,
         connection: Connection,
-        topics: TopicCache,
+        topology: Topology,
         origin: str | None = None,
-        ordering: Ordering | None = None,
         receiver: Receiver | None = None,
     ) -> None:
         """`receiver` stands in for the broker's, where messages come with an event."""
         self._given = receiver
-        self.session: ReceiverSession | None = None
-        where = "" if origin is None else f" on {origin}"
-        self.fault = FaultLog(f"The subscription {dispatcher.subscription.label}{where}")
+        self.session: ReceiverSession[Job] | None = None
+        label = dispatcher.subscription.label
+        subject, where = (label, "") if origin is None else (connection.subject, f" on {origin}")
+        self.fault = connection.conditions.fault(subject, f"The subscription {label}{where}")
         self._dispatcher = dispatcher
         self.group = dispatcher.group
         self._connection = connection
-        self._topics = topics
+        self._topology = topology
         self._origin = origin
-        self._ordering = ordering
         self._supervisor: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -55,22 +55,15 @@ class SessionKeeper:
 
     async def close(self) -> None:
         await cancel_and_wait([self._supervisor], 10.0)
+        self.fault.drop()
         if self.session is not None:
             await self.session.close()
-
-    def problem(self) -> str | None:
-        """Why nothing is being received, if that is so."""
-        if self.session is None:
-            return self.fault.reason or "It has not started."
-        if self.session.error is not None:
-            self.fault.report(self.session.error, quietly=True)
-        return self.fault.reason
 
     async def first_join(self) -> None:
         await self._connection.call(self.join)
 
     async def restore(self) -> None:
-        await self._topics.restore(self.group)
+        await self._topology.restore(self.group)
 
     async def join(self) -> None:
         group, window = self.group, self._dispatcher.window.size
@@ -78,7 +71,7 @@ class SessionKeeper:
             window = max(window, KEY_WINDOW)
         receiver = self._given or await self._connection.transport.receiver(group, window)
         self.session = ReceiverSession(
-            self._dispatcher, self._connection, receiver, window, self._origin, self._ordering
+            self._dispatcher, self._connection, receiver, window, self._origin
         )
 
     async def _supervise(self) -> None:
@@ -114,5 +107,5 @@ class SeveralBrokers(Protocol):
     def keepers(self, dispatcher: Dispatcher) -> Sequence[SessionKeeper]:
         """One for each broker."""
 
-    async def problems(self) -> dict[str, str]:
-        """A reason for each broker that is not well."""
+    async def probe(self) -> None:
+        """Bring each broker's faults up to date."""

@@ -1,4 +1,4 @@
-"""Lanes: the jobs of one key take turns, in the order they came."""
+"""Lanes: the jobs of one key run one at a time, in the order they came."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from unibus._codec import wire
+from unibus._engine.consume.holds import is_fence
 from unibus._engine.consume.job import Job
 
 
@@ -22,8 +23,8 @@ class Lanes:
     def join(self, job: Job) -> Job:
         """Add a job, and return the first of its lane."""
         # Another producer's message may have no key. Its partition keeps it in order.
-        key = job.attempt.headers.get(wire.KEY) or job.delivery.partition
-        job.lane = job.session.origin, key
+        key = None if is_fence(job.delivery) else job.attempt.headers.get(wire.KEY)
+        job.lane = job.session.origin, key or job.delivery.partition
         lane = self._lanes.setdefault(job.lane, deque())
         lane.append(job)
         self._partitions[_partition(job)] += 1
@@ -43,7 +44,7 @@ class Lanes:
         return followers
 
     def leave(self, job: Job) -> Job | None:
-        """Remove a job, and return the one whose turn that makes it."""
+        """Remove a job, and return the one that is now the first of its lane."""
         lane = self._lanes[job.lane]
         was_first = lane[0] is job
         lane.remove(job)

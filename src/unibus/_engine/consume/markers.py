@@ -8,15 +8,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from unibus._codec import wire
-from unibus._engine.services import Services
-from unibus._engine.warnings import RECENT
+from unibus._engine.conditions import RECENT
+from unibus._engine.runtime import Runtime
 from unibus._util.faults import Backoff
 from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, cancel_and_wait, spawn, wait_for
 from unibus.errors import NotFound, UnibusError
 
 _WORKER = "unibus-worker"
-_TURN = "unibus-turn"
-"""How many suspects shared the turn, on a marker of suspects that take turns."""
+_ALONE = "unibus-turn"
+"""Is "1" on the marker of a suspect that runs alone."""
 _SUSPECT = "unibus-suspect"
 """The one fingerprint of a marker without a list. Its message ran alone."""
 
@@ -36,7 +36,7 @@ class Marker:
     entry: str
     worker: str
     fingerprints: frozenset[str]
-    turn: int | None
+    alone: bool
     written_at: float
 
 
@@ -47,8 +47,8 @@ class Markers:
     every message that a worker holds. So one task scans, and each scan serves all who wait for it.
     """
 
-    def __init__(self, services: Services, group: GroupSpec, label: str, worker: str, ttl: float):
-        self._services = services
+    def __init__(self, runtime: Runtime, group: GroupSpec, label: str, worker: str, ttl: float):
+        self._runtime = runtime
         self._queue = SideQueue(group, "trial")
         self._label = label
         self._worker = worker
@@ -63,18 +63,18 @@ class Markers:
         self._scanned_at = 0.0
         self._failed_at = -_REST_AFTER_FAILURE
 
-    async def write(self, entry: str, fingerprints: Collection[str], turn: int | None) -> None:
+    async def write(self, entry: str, fingerprints: Collection[str], alone: bool) -> None:
         """Store a marker if the broker takes it soon. A full broker needs its workers to go on."""
-        services, loop = self._services, asyncio.get_running_loop()
+        runtime, loop = self._runtime, asyncio.get_running_loop()
         if loop.time() - self._failed_at < _REST_AFTER_FAILURE:
             return
-        now = wire.format_time(services.clock.now())
+        now = wire.format_time(runtime.clock.now())
         headers = {wire.ENTRY: entry, _WORKER: self._worker, wire.TIME: now}
-        if turn is not None:
-            headers[_TURN] = str(turn)
+        if alone:
+            headers[_ALONE] = "1"
         envelope = Envelope(" ".join(fingerprints).encode(), headers, entry)
         deadline = loop.time() + _WRITE_TIMEOUT
-        (error,) = await services.publisher.send(self._queue, [envelope], deadline)
+        (error,) = await runtime.publisher.send(self._queue, [envelope], deadline)
         if error is not None:
             self._failed_at = loop.time()
             self._warn(error)
@@ -100,7 +100,7 @@ class Markers:
 
     async def close(self) -> None:
         """Give the last markers a moment to be removed."""
-        if self._spent and self._services.connection.up.is_set():
+        if self._spent and self._runtime.connection.up.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_TIMEOUT):
                     while self._spent:
@@ -116,11 +116,11 @@ class Markers:
         while True:
             await self._wanted.wait()
             await wait_for(self._urgent, _SWEEP_DELAY)
-            await self._services.connection.up.wait()
+            await self._runtime.connection.up.wait()
             self._wanted.clear()
             self._urgent.clear()
             waiters, self._waiters = self._waiters, []
-            began, failed = self._services.clock.now(), False
+            began, failed = self._runtime.clock.now(), False
             try:
                 async with asyncio.timeout(_SCAN_TIMEOUT):
                     self._found = await self._scan(began)
@@ -143,7 +143,7 @@ class Markers:
     async def _scan(self, now: float) -> dict[str, list[Marker]]:
         found: dict[str, list[Marker]] = {}
         due = list(self._spent)
-        async with self._services.side_queues.browse(self._queue) as browser:
+        async with self._runtime.side_queues.browse(self._queue) as browser:
             while page := await browser.next(100):
                 markers = {delivery: _read(delivery, now) for delivery in page}
                 gone = [
@@ -170,19 +170,17 @@ class Markers:
             "Redelivered messages run without the search for one that kills its worker. "
             f"{str(error) or 'The broker did not answer.'}"
         )
-        self._services.warnings.show(self._label, "markers", text, RECENT / 10)
+        self._runtime.conditions.show(self._label, "markers", text, RECENT / 10)
 
 
 def _read(delivery: Delivery, now: float) -> Marker:
     headers = delivery.headers
-    names, turn = delivery.body.decode(errors="replace"), headers.get(_TURN, "")
-    if _SUSPECT in headers:
-        names, turn = headers[_SUSPECT], "1"
+    names = headers.get(_SUSPECT) or delivery.body.decode(errors="replace")
     written = wire.parse_time(headers.get(wire.TIME))
     return Marker(
         headers.get(wire.ENTRY, ""),
         headers.get(_WORKER, ""),
         frozenset(names.split()),
-        int(turn) if turn.isdecimal() else None,
+        _SUSPECT in headers or headers.get(_ALONE) == "1",
         written.timestamp() if written else now,
     )

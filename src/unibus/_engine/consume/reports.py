@@ -11,9 +11,9 @@ from typing import Any
 
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
-from unibus._engine.services import Services
-from unibus._engine.steps.attempt import Attempt, Dead, Park, Skip
-from unibus._engine.warnings import RECENT
+from unibus._engine.conditions import RECENT
+from unibus._engine.runtime import Runtime
+from unibus._engine.steps.attempt import LONGEST_DELAY, Attempt, Dead, Skip, Wait
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
 
@@ -28,19 +28,21 @@ _CANCELLED_BECAUSE = {
 class Reporter:
     """Speaks for one subscription."""
 
-    def __init__(self, services: Services, subscription: Subscription) -> None:
-        self._services = services
+    def __init__(self, runtime: Runtime, subscription: Subscription) -> None:
+        self._runtime = runtime
         self._subscription = subscription
         self._label = subscription.label
-        self.verbose = False
+        self._verbose = False
         """DEBUG is on. Successes look here, since asking the logger each time is slow."""
         self._deaths: Counter[type[BaseException]] = Counter()
         self._counting_since = -math.inf
         self._cancelled: dict[str, list[Attempt]] = {}
+        self._waiting: dict[str, str] = {}
+        """For each reason with a warning, the id of the latest message to wait for it."""
         self._hinted = bool(subscription.breaker) or not subscription.keeps_failures
 
     def check_level(self) -> None:
-        self.verbose = log.isEnabledFor(logging.DEBUG)
+        self._verbose = log.isEnabledFor(logging.DEBUG)
 
     def debug(self, attempt: Attempt, outcome: str) -> None:
         """One line for each outcome, so that a search of the log by key or id finds them all."""
@@ -51,22 +53,36 @@ class Reporter:
                 extra=self._fields(attempt),
             )
 
-    def retrying(self, attempt: Attempt, park: Park) -> None:
-        if park.warning is not None:
-            self._services.warnings.show(self._label, "waiting", park.warning, RECENT / 10)
-        wait = max(0.0, park.until - self._services.clock.now())
-        self.debug(attempt, f"{'has failed and ' * (park.cause is not None)}waits {wait:.1f} s")
-        if park.cause is not None and park.attempt > attempt.number:
+    def handled(self, attempt: Attempt) -> None:
+        if self._waiting:
+            self._stops_waiting(attempt)
+        if self._verbose:
+            self.debug(attempt, "is handled")
+
+    def waits(self, attempt: Attempt, wait: Wait) -> None:
+        delay = wait.delay or 0.0
+        if wait.warning is not None:
+            # Another worker may get the message next, so the warning has to end by itself as well.
+            self._waiting[wait.reason], stands = attempt.id, 2 * LONGEST_DELAY
+            self._runtime.conditions.show(self._label, wait.reason, wait.warning, stands)
+        self.debug(attempt, f"{'has failed and ' * (wait.cause is not None)}waits {delay:.1f} s")
+        if wait.cause is not None and wait.reason == "retry":
             log.warning(
                 "%s: attempt %d of message %r failed; retrying in %.1f s. %s",
-                *(self._label, attempt.number, attempt.id, wait),
-                printable(describe_error(park.cause)[:_MAX_LOGGED]),
-                exc_info=park.cause,
+                *(self._label, attempt.number, attempt.id, delay),
+                printable(describe_error(wait.cause)[:_MAX_LOGGED]),
+                exc_info=wait.cause,
                 extra=self._fields(attempt),
             )
 
+    def _stops_waiting(self, attempt: Attempt) -> None:
+        for reason in [reason for reason, id in self._waiting.items() if id == attempt.id]:
+            del self._waiting[reason]
+            self._runtime.conditions.hide(self._label, reason)
+
     def died(self, attempt: Attempt, dead: Dead) -> None:
         """Call it once the broker has confirmed the dead letter."""
+        self._stops_waiting(attempt)
         subscription = self._subscription
         fate = "is dead-lettered" if subscription.keeps_failures else "is dropped"
         log.error(
@@ -76,7 +92,7 @@ class Reporter:
             extra=self._fields(attempt),
         )
         headers = {**attempt.headers, **(attempt.trace or {}), wire.ID: attempt.id}
-        self._services.telemetry.died(
+        self._runtime.telemetry.died(
             subscription.topic_name, subscription.group, headers, dead.reason, attempt.number
         )
         self.debug(attempt, f"{fate}: {dead.reason}")
@@ -84,6 +100,8 @@ class Reporter:
             self._hint_at_breaker(type(dead.cause))
 
     def skipped(self, attempt: Attempt, skip: Skip) -> None:
+        if self._waiting:
+            self._stops_waiting(attempt)
         expired = skip.reason == "expired"
         self.debug(attempt, f"is not handled: {skip.reason}")
         if expired:
@@ -92,7 +110,7 @@ class Reporter:
                 "%s: message %r is not handled: expired.", self._label, attempt.id, extra=fields
             )
         subscription = self._subscription
-        self._services.telemetry.skipped(subscription.topic_name, subscription.group, skip.reason)
+        self._runtime.telemetry.skipped(subscription.topic_name, subscription.group, skip.reason)
         if skip.warning is not None:
             self._warn(skip.reason, skip.warning)
         if expired:
@@ -106,7 +124,7 @@ class Reporter:
     def cancelled(self, attempt: Attempt, reason: str) -> None:
         """A running handler is given up. Those that go together share a line of the log."""
         subscription = self._subscription
-        self._services.telemetry.cancelled(subscription.topic_name, subscription.group, reason)
+        self._runtime.telemetry.cancelled(subscription.topic_name, subscription.group, reason)
         self.debug(attempt, f"is cancelled: {reason}")
         if not self._cancelled:
             asyncio.get_running_loop().call_soon(self._log_cancelled)
@@ -137,10 +155,10 @@ class Reporter:
             f"An error outside the handler counts as a failed attempt of message {attempt.id!r}. "
             f"{describe_error(error)[:_MAX_LOGGED]}"
         )
-        self._services.warnings.show(self._label, "error", text, RECENT, error)
+        self._runtime.conditions.show(self._label, "error", text, RECENT, error)
 
     def _hint_at_breaker(self, cause: type[BaseException]) -> None:
-        if (now := self._services.clock.now()) - self._counting_since > RECENT:
+        if (now := self._runtime.clock.monotonic()) - self._counting_since > RECENT:
             self._deaths.clear()
             self._counting_since = now
         self._deaths[cause] += 1
@@ -153,11 +171,11 @@ class Reporter:
             )
 
     def _warn(self, cause: str, text: str) -> None:
-        self._services.warnings.show(self._label, cause, text, RECENT)
+        self._runtime.conditions.show(self._label, cause, text, RECENT)
 
     def _fields(self, attempt: Attempt) -> dict[str, Any]:
         fields = attempt.log_fields()
-        if self._services.settings.log_payloads:
+        if self._runtime.settings.log_payloads:
             fields["payload"] = attempt.body[:4096].decode(errors="backslashreplace")
         return fields
 

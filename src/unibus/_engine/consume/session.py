@@ -8,11 +8,10 @@ import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from unibus._api.subscription import Subscription
 from unibus._engine.connection.connection import Connection
-from unibus._engine.consume.job import Job
 from unibus.driver import Delivery, GroupSpec, Receiver, cancel_and_wait, spawn, wait_for
 from unibus.errors import BrokerError, UnibusError
 
@@ -22,11 +21,18 @@ _CLOSE_TIMEOUT = 5.0
 _BILLED_LINGER = 0.05
 
 
+class _Job(Protocol):
+    delivery: Delivery
+
+
+Job = TypeVar("Job", bound=_Job)
+
+
 class Room(Protocol):
     async def room(self, least: int) -> int: ...
 
 
-class Owner(Protocol):
+class Owner(Protocol[Job]):
     """What a session needs of the dispatcher, which describes each."""
 
     subscription: Subscription
@@ -35,40 +41,29 @@ class Owner(Protocol):
     @property
     def window(self) -> Room: ...
 
-    def admit(self, session: ReceiverSession, deliveries: Sequence[Delivery]) -> None: ...
+    def admit(self, session: ReceiverSession[Job], deliveries: Sequence[Delivery]) -> None: ...
 
     def abandon(self, job: Job) -> None: ...
 
     def retire(self, jobs: Sequence[Job]) -> None: ...
 
-    def lapsed(self, session: ReceiverSession, lease: float) -> None: ...
+    def lapsed(self, session: ReceiverSession[Job], lease: float) -> None: ...
 
 
-class Ordering(Protocol):
-    """Keeps an ordered group's order across several brokers."""
-
-    def must_wait(self, job: Job) -> bool: ...
-
-    async def wait(self, job: Job) -> None:
-        """Return once no other broker can hold an earlier message of the job's key."""
-
-
-class ReceiverSession:
+class ReceiverSession(Generic[Job]):
     """Moves deliveries between one receiver, on one broker, and the dispatcher."""
 
     def __init__(
         self,
-        owner: Owner,
+        owner: Owner[Job],
         connection: Connection,
         receiver: Receiver,
         window: int,
         origin: str | None = None,
-        ordering: Ordering | None = None,
     ) -> None:
         self.owner = owner
         self.origin = origin
         """The broker's label, if the bus has several."""
-        self.ordering = ordering
         self.partition_window = receiver.partition_window or window
         self.jobs: dict[Job, None] = {}
         """Every job whose delivery the broker still counts as ours."""
@@ -104,12 +99,14 @@ class ReceiverSession:
         elif count == self._max_batch:
             self._batch_full.set()
 
-    async def flush(self) -> None:
-        """Try to make the acknowledgements of retired jobs outlast this process."""
+    async def flush(self) -> bool:
+        """Make the acknowledgements of retired jobs outlast this process, and say if they do."""
         async with self._settling:
             if self.error is None:
                 with contextlib.suppress(UnibusError):
                     await self._connection.once(self._receiver.flush, _FLUSH_TIMEOUT)
+                    return True
+        return False
 
     def fail(self, error: UnibusError) -> None:
         """Give up every delivery."""

@@ -4,71 +4,82 @@ from __future__ import annotations
 
 import math
 
-from unibus._engine.consume.dispatcher import Dispatcher
-from unibus._engine.control.gates import Gate
+from unibus._api.subscription import Subscription
+from unibus._engine.control.filters import Filters
+from unibus._engine.control.gates import Gate, Gates
 from unibus._engine.control.pacing import Pacer
-from unibus._engine.services import Services
+from unibus._engine.control.peers import Peers
+from unibus._engine.runtime import Runtime
 from unibus._engine.state.entries import Role, Snapshot
 from unibus._util.logs import log
 
 
-class _Closed(Gate):
-    fetching = False
+class _Shut(Gate):
+    fetching = whole_batches = False
 
-    def opens_at(self) -> float:
+    def opens_at(self, ahead: int) -> float:
         return math.inf
 
 
 class Controls:
-    def __init__(self, services: Services, dispatcher: Dispatcher) -> None:
-        self.label = dispatcher.subscription.label
-        self._warnings = services.warnings
-        self._gates = dispatcher.gates
-        self._pause, self._unread = _Closed(), _Closed()
-        self._filters = dispatcher.filters
-        self._pacer: Pacer | None = None
+    def __init__(
+        self, runtime: Runtime, subscription: Subscription, gates: Gates, filters: Filters
+    ) -> None:
+        self.label = subscription.label
+        self.filters = filters
+        self.pacer = None if subscription.rate is None else Pacer(subscription.rate, runtime.clock)
+        self.joined = False
+        """The group has been found on the broker."""
+        self.informed = False
+        """The state has been read, or this deployment is known to have none."""
         self.awaited = False
         """Another worker may still skip what this one wants, as it has not heard of it yet."""
-        if (rate := dispatcher.subscription.rate) is not None:
-            self._pacer = Pacer(rate, services.clock)
-            self._gates.add(self._pacer)
-
-    @property
-    def depends_on_others(self) -> bool:
-        return self._pacer is not None or self._filters.own.selective
+        self._conditions = runtime.conditions
+        self._gates = gates
+        self._pause, self._unread = _Shut(), _Shut()
+        if self.pacer is not None:
+            gates.add(self.pacer)
 
     def hold(self) -> None:
-        """Start nothing until `release`: what the state says is not known yet."""
+        """Start nothing until `release`, since the group may be paused."""
+        self.filters.sure_until = -math.inf
         self._gates.add(self._unread)
 
     def release(self) -> None:
-        self._gates.remove(self._unread)
+        if self.informed:
+            self._gates.remove(self._unread)
+
+    def do_without(self) -> None:
+        """This deployment has no state, so it has no pause and no other filter."""
+        if not self.informed:
+            self.informed, self.filters.sure_until = True, math.inf
 
     def role(self) -> Role:
-        demand = self._pacer.demand() if self._pacer else 0.0
-        return Role(wants=self._filters.own, knows=sorted(self._filters.others), demand=demand)
+        demand = self.pacer.demand() if self.pacer else 0.0
+        return Role(wants=self.filters.own, knows=sorted(self.filters.others), demand=demand)
 
-    def apply(self, snapshot: Snapshot, own_key: str) -> None:
-        roles = {key: worker.roles[self.label] for key, worker in snapshot.live(self.label).items()}
-        own, wants = roles.pop(own_key, None), self._filters.own
-        self._filters.learn(role.wants for role in roles.values())
-        self.awaited = any(
+    def apply(self, snapshot: Snapshot, peers: Peers, sure_until: float) -> None:
+        label, wants = self.label, self.filters.own
+        roles = [beat.roles[label] for beat in peers.live.values() if label in beat.roles]
+        self.filters.learn(snapshot, (role.wants for role in roles), sure_until)
+        self.awaited = not self.filters.recorded(snapshot) or any(
             role.wants.selective and role.wants != wants and wants.digest() not in role.knows
-            for role in roles.values()
+            for role in roles
         )
-        demands = [role.demand for role in roles.values()]
-        if self._pacer is not None and self._pacer.divide(own.demand if own else None, demands):
-            self._gates.changed()
-        label = self.label
+        if self.pacer is not None:
+            own = peers.own and peers.own.roles.get(label)
+            demands = [role.demand for role in roles]
+            if self.pacer.divide(own.demand if own else None, demands, peers.in_touch_for):
+                self._gates.changed()
         if snapshot.paused(label):
             self._gates.add(self._pause)
             text = f'The group is paused, until "unibus resume {label.replace("/", " ")}".'
-            self._warnings.show(label, "paused", text)
+            self._conditions.show(label, "paused", text)
         else:
             self._gates.remove(self._pause)
-            if self._warnings.hide(label, "paused"):
+            if self._conditions.hide(label, "paused"):
                 log.info("%s is resumed.", label)
+        self.informed = True
 
     def close(self) -> None:
-        for cause in ("paused", "filters"):
-            self._warnings.hide(self.label, cause)
+        self._conditions.hide(self.label, "paused")

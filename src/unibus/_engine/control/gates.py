@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 
-from unibus._api.subscription import Subscription
-from unibus._engine.consume.job import QUEUED, Job
 from unibus.driver import Clock, cancel_and_wait, spawn
 
 
 class Gate(ABC):
-    """Says when the next call of the handler may start. A batch is one call.
-
-    The jobs that it holds stay in the ready queue, in order and with their leases renewed. They
-    have no task and no crash marker yet, `max_lease` is not running, and a stop hands them back.
-    """
+    """Says when the next call of the handler may start. A batch is one call."""
 
     fetching = True
     """Whether the worker goes on filling its window meanwhile."""
@@ -27,32 +19,29 @@ class Gate(ABC):
     """If not, a call that it lets start gets a single message."""
 
     @abstractmethod
-    def opens_at(self) -> float:
-        """When a call may start, by the bus's clock: a past time for now, `math.inf` for never.
+    def opens_at(self, ahead: int) -> float:
+        """When a call may start if so many others start first, by `Clock.monotonic`.
 
-        Asked only while a job has a slot and waits for nothing else. Call `Gates.changed` when
-        the answer becomes an earlier one.
+        A past time is now, and `math.inf` is not yet known. Call `Gates.changed` when the answer
+        becomes an earlier one.
         """
 
-    def passed(self, job: Job) -> None:  # noqa: B027
-        """A call is starting, with this job as its first."""
-
-    def refund(self) -> None:  # noqa: B027
-        """A job that passed by itself was skipped, so its call never reached the handler."""
+    def take(self) -> None:  # noqa: B027
+        """A call is starting."""
 
 
 class Gates:
-    """The gates of one subscription. With none, the dispatcher does not come here at all."""
+    """The gates of one subscription. A gate is here only while it has something to say.
 
-    def __init__(self, subscription: Subscription, clock: Clock, wake: Callable[[], None]) -> None:
+    The dispatcher asks `allow` before it gives a job a slot, which costs nothing, and `take` at the
+    call itself. So a message that never reaches the handler uses up no token and no probe.
+    """
+
+    def __init__(self, batch_size: int, clock: Clock, wake: Callable[[], None]) -> None:
         self.active: list[Gate] = []
-        self.flush_batch: Callable[[], None] = lambda: None
-        self._subscription = subscription
+        self._batch_size = batch_size
         self._clock = clock
         self._wake = wake
-        self._places = 0
-        """How many more jobs fit into the batch that was let through last."""
-        self._gathers_until = 0.0
         self._timers: set[asyncio.Task[None]] = set()
         self._timer_due = math.inf
         self._stopped = False
@@ -62,15 +51,18 @@ class Gates:
         return all(gate.fetching for gate in self.active)
 
     @property
-    def holding(self) -> bool:
-        """Whether a job that is ready would have to wait."""
-        return any(gate.opens_at() > self._clock.now() for gate in self.active)
+    def whole_batches(self) -> bool:
+        return all(gate.whole_batches for gate in self.active)
+
+    @property
+    def shut(self) -> bool:
+        """Whether a call would have to wait."""
+        return self._opens_at(0) > self._clock.monotonic()
 
     def add(self, gate: Gate) -> None:
-        """A batch that is already gathering goes now, rather than long after a pause began."""
         if gate not in self.active and not self._stopped:
             self.active.append(gate)
-            self.end_batch()
+            self.changed()
 
     def remove(self, gate: Gate) -> None:
         if gate in self.active:
@@ -78,41 +70,25 @@ class Gates:
             self.changed()
 
     def changed(self) -> None:
-        """Look again at every gate's `opens_at` and `fetching`."""
+        """Look again at every gate."""
         self._set_timer(math.inf)
         self._wake()
 
-    def end_batch(self) -> None:
-        """Let the batch that is gathering go. The next job begins another call."""
-        self._places = 0
-        self.flush_batch()
+    def allow(self, starting: int) -> bool:
+        """Whether there is a call for one more job, after so many. If not, wake when there is."""
+        due = self._opens_at(starting // self._batch_size if self.whole_batches else starting)
+        if due <= self._clock.monotonic():
+            return True
+        self._set_timer(due)
+        return False
 
-    def take(self, ready: deque[Job]) -> Job | None:
-        """Remove and return the next job if it may start. Otherwise wake when it may."""
-        while ready and ready[0].phase is not QUEUED:
-            ready.popleft()
-        if not ready:
-            return None
-        if self._places and time.monotonic() <= self._gathers_until:
-            self._places -= 1
-            return ready.popleft()
-        if (due := max(gate.opens_at() for gate in self.active)) > self._clock.now():
-            self._set_timer(due)
-            return None
-        whole = all(gate.whole_batches for gate in self.active)
-        self._places = self._subscription.batch_size - 1 if whole else 0
-        # Even without a wait, jobs that are ready together share a call.
-        self._gathers_until = time.monotonic() + max(self._subscription.batch_wait, 0.01)
-        job = ready.popleft()
-        for gate in list(self.active):
-            gate.passed(job)
-        return job
-
-    def refund(self) -> None:
-        if self.active and self._subscription.batch_size == 1:
-            for gate in list(self.active):
-                gate.refund()
-            self.changed()
+    def take(self, messages: int) -> bool:
+        """Let a call with so many messages start now, if every gate agrees."""
+        if self.shut or (messages > 1 and not self.whole_batches):
+            return False
+        for gate in self.active:
+            gate.take()
+        return True
 
     def stop(self) -> None:
         """Open for good. Only at-most-once jobs are left by now, and this is their last chance."""
@@ -122,6 +98,9 @@ class Gates:
 
     async def close(self) -> None:
         await cancel_and_wait(list(self._timers))
+
+    def _opens_at(self, ahead: int) -> float:
+        return max((gate.opens_at(ahead) for gate in self.active), default=-math.inf)
 
     def _set_timer(self, due: float) -> None:
         if due == self._timer_due:
@@ -134,5 +113,5 @@ class Gates:
             timer.add_done_callback(self._timers.discard)
 
     async def _wake_at(self, due: float) -> None:
-        await self._clock.sleep_until(due)
+        await self._clock.sleep(due - self._clock.monotonic())
         self.changed()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from unibus._engine.consume.job import Job
 from unibus._engine.control.gates import Gate
 from unibus.driver import Clock
 
@@ -32,21 +31,19 @@ class Pacer(Gate):
         self._rate = self._share = rate
         self._clock = clock
         self._tokens = 1.0
-        self._filled_at = self._measured_at = clock.now()
+        self._filled_at = self._measured_at = clock.monotonic()
         self._offered = self._taken = 0.0
         self._demand: float | None = None
+        self._equal_share, self._share_until = rate, math.inf
 
-    def opens_at(self) -> float:
-        if self._tokens >= 1:
+    def opens_at(self, ahead: int) -> float:
+        if (missing := ahead + 1 - self._tokens) <= 0:
             return -math.inf
-        return min(self._filled_at, self._clock.now()) + (1 - self._tokens) / self._share
+        return self._filled_at + missing / self._share if ahead + 1 <= self._capacity else math.inf
 
-    def passed(self, job: Job) -> None:
+    def take(self) -> None:
         self._fill()
         self._tokens -= 1
-
-    def refund(self) -> None:
-        self._tokens = min(self._tokens + 1, self._capacity)
 
     def demand(self) -> float | None:
         """The starts a second that this worker has needed lately. None: all that it could get."""
@@ -60,12 +57,19 @@ class Pacer(Gate):
             self._measured_at, self._offered, self._taken = self._filled_at, 0.0, 0.0
         return self._demand
 
-    def divide(self, own: float | None, others: Sequence[float | None]) -> bool:
-        """Take a share, given the demands that are published. Says whether it has changed."""
+    def divide(self, own: float | None, others: Sequence[float | None], seconds: float) -> bool:
+        """Take a share, given the demands that are published. Says whether it has changed.
+
+        After `seconds` without news each worker falls back to an equal share, which is within the
+        rate whatever the others have come to need.
+        """
+        self._equal_share = self._rate / (len(others) + 1)
+        self._share_until = self._clock.monotonic() + seconds
         share = fair_share(self._rate, others)
         if own is not None:
             # Idle workers that all get work at once must not each take the whole rate.
-            share = min(share, max(self._rate / (len(others) + 1), 2 * own))
+            share = min(share, max(self._equal_share, 2 * own))
+        share = share if seconds > 0 else self._equal_share
         self._fill()
         changed, self._share = share != self._share, share
         self._tokens = min(self._tokens, self._capacity)
@@ -76,7 +80,9 @@ class Pacer(Gate):
         return 1 + self._share * _BURST
 
     def _fill(self) -> None:
-        now = self._clock.now()
+        now = self._clock.monotonic()
+        if now > self._share_until:
+            self._share = self._equal_share
         offered = max(0.0, now - self._filled_at) * self._share
         taken = min(offered, self._capacity - self._tokens)
         self._tokens, self._filled_at = self._tokens + taken, now

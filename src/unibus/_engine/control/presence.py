@@ -13,18 +13,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from unibus._codec import wire
-from unibus._engine.consume.subscriber import Subscriber
-from unibus._engine.services import Services
-from unibus._engine.state.entries import GROUP, WORKER, Worker
+from unibus._engine.control.controls import Controls
+from unibus._engine.control.peers import Peers
+from unibus._engine.runtime import Runtime
+from unibus._engine.state.entries import GROUP, WORKER, Heartbeat
 from unibus._engine.state.store import Changes, needs_state
 from unibus._util.logs import log
 from unibus.driver import cancel_and_wait, spawn, wait_for
 from unibus.errors import UnibusError, Unsupported
 
 _HEARTBEAT = 5.0
-_MISSED_BEATS = 4
-_FIRST_READ_PATIENCE = 5.0
-_ANSWER_PATIENCE = 4.0
+_SLACK = 3.0
 _GOODBYE_TIMEOUT = 1.5
 # Brokers log every refusal, so an account without the rights asks rarely.
 _WHEN_LACKING = 60.0
@@ -33,70 +32,67 @@ _MAX_TEXT = 500
 
 
 class Presence:
-    """One task for all of a bus's durable subscriptions. Its failures stop nothing.
+    """One task for all of a bus's durable subscriptions.
 
-    While the state cannot be read, what was read last stands.
+    None of them starts a handler before the state has been read. After that, what was read last
+    stands for as long as it cannot be read again.
     """
 
-    def __init__(self, services: Services, subscribers: Callable[[], Sequence[Subscriber]]) -> None:
-        self._services = services
-        self._store = store = services.state
-        self._all = subscribers
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = store = runtime.state
+        self._controls: list[Controls] = []
         self._key = WORKER + wire.new_id()
         self._interval = store.port.interval if store.port else math.inf
         self._write_interval = store.port.write_interval if store.port else math.inf
         self._heartbeat = max(_HEARTBEAT, self._write_interval)
-        self._said: Worker | None = None
+        self._trusted_for = 2 * self._interval + _SLACK
+        """How long a read of the filters holds, and so how long a new one takes to count."""
+        self._peers = Peers(self._key, self._heartbeat)
+        self._said: Heartbeat | None = None
         self._said_at = self._write_after = -math.inf
-        self._tried = asyncio.Event()
+        self._tried = False
+        """Since the latest start, this worker has tried to write."""
         self._news = asyncio.Event()
         self._heard = asyncio.Event()
         self._lacking: Unsupported | None = None
+        self._error: UnibusError | None = None
+        self._unread = runtime.conditions.fault("shared state", "Reading the shared state")
         self._task: asyncio.Task[None] | None = None
 
-    @property
-    def _subscribers(self) -> list[Subscriber]:
-        return _durable(self._all())
-
-    def begin(self, started: Sequence[Subscriber]) -> None:
-        """Call it before these subscribers start, and `announce` afterwards."""
-        if not (started := _durable(started)):
+    def begin(self, started: Sequence[Controls]) -> None:
+        """Call it before these subscriptions start, and `announce` afterwards."""
+        if not started:
             return
         if self._store.port is None:
             self._lacking = self._store.no_port()
             self._refuse_rates(started)
             return
-        self._store.on_read = self._apply
-        if fresh := time.monotonic() - self._store.read_at < self._interval:
+        if self._task is None:
+            self._peers, self._store.on_read = Peers(self._key, self._heartbeat), self._apply
+            self._task = spawn(self._keep())
+        for controls in started:
+            controls.hold()
+        self._controls += started
+        self._write_after, self._tried, self._lacking = -math.inf, False, None
+        if self._age() < self._interval:
             self._apply()
-        for subscriber in started:
-            if not fresh or subscriber.controls.depends_on_others:
-                subscriber.controls.hold()
-        self._write_after, self._tried, self._lacking = -math.inf, asyncio.Event(), None
         self._news.set()
-        self._task = self._task or spawn(self._keep())
 
-    async def announce(self, started: Sequence[Subscriber]) -> None:
+    async def announce(self, started: Sequence[Controls]) -> None:
         """Return once the state has been tried, and other workers know of a new filter.
 
         Neither is waited for long. Raises `Unsupported` for a rate that cannot be shared.
         """
-        if self._store.port is None or not (started := _durable(started)):
+        if self._task is None or not started:
             return
-        await wait_for(self._tried, _FIRST_READ_PATIENCE)
+        await self._until(lambda: self._tried)
         self._refuse_rates(started)
-        for subscriber in started:
-            subscriber.controls.release()
-        # By then a live worker has read the state, whether or not it has said so.
-        deadline = time.monotonic() + self._interval + _ANSWER_PATIENCE
-        while any(s.controls.awaited for s in started) and time.monotonic() < deadline:
-            self._heard.clear()
-            await wait_for(self._heard, deadline - time.monotonic())
-
-    def _refuse_rates(self, started: Sequence[Subscriber]) -> None:
-        for subscriber in started:
-            if self._lacking and subscriber.subscription.rate is not None:
-                raise needs_state(f"The rate of {subscriber.subscription.label}", self._lacking)
+        for controls in started:
+            controls.release()
+        self._report_unread()
+        # By then every other worker has either read the state or stopped skipping messages.
+        await self._until(lambda: bool(self._error) or not any(c.awaited for c in started))
 
     async def refresh(self) -> None:
         """Hear of changes now, and not at the next exchange."""
@@ -104,107 +100,153 @@ class Presence:
             with contextlib.suppress(UnibusError):
                 await self._store.exchange()
 
-    async def leave(self) -> None:
-        """Call it when subscribers have stopped. With the last of them, this worker is gone."""
-        if self._task is None or self._subscribers:
+    async def leave(self, stopped: Sequence[Controls]) -> None:
+        """With the last of its subscriptions, this worker is gone."""
+        self._controls = [controls for controls in self._controls if controls not in stopped]
+        if self._task is None or self._controls:
             return
         task, said, self._task, self._said = self._task, self._said, None, None
         await cancel_and_wait([task])
-        self._services.warnings.hide("connection", "state")
-        if said and self._store.snapshot.declared and self._services.connection.up.is_set():
+        self._unread.drop()
+        for cause in ("state", "clock"):
+            self._runtime.conditions.hide("connection", cause)
+        if said and self._store.snapshot.declared and self._runtime.connection.up.is_set():
             with contextlib.suppress(UnibusError, TimeoutError):  # The entry expires as well.
                 async with asyncio.timeout(_GOODBYE_TIMEOUT):
                     await self._store.exchange(lambda: {self._key: None})
+
+    def _age(self) -> float:
+        return time.monotonic() - self._store.read_at
+
+    async def _until(self, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._trusted_for
+        while not done() and time.monotonic() < deadline:
+            self._heard.clear()
+            await wait_for(self._heard, deadline - time.monotonic())
+
+    def _refuse_rates(self, started: Sequence[Controls]) -> None:
+        for controls in started:
+            if self._lacking and controls.pacer:
+                raise needs_state(f"The rate of {controls.label}", self._lacking)
 
     def _apply(self) -> None:
         # A broker that is starting may deny that the state exists, which must not end a pause.
         if not self._store.snapshot.declared:
             return
-        for subscriber in self._subscribers:
-            subscriber.controls.apply(self._store.snapshot, self._key)
+        self._peers.update(self._store.snapshot)
+        sure_until = self._store.read_at + self._trusted_for
+        for controls in self._controls:
+            controls.apply(self._store.snapshot, self._peers, sure_until)
+            if controls.pacer is None:
+                controls.release()
+        self._check_clocks()
         self._heard.set()
 
     async def _keep(self) -> None:
         while True:
-            await self._services.connection.up.wait()
-            began, wait, tried = time.monotonic(), self._interval, self._tried
+            await self._runtime.connection.up.wait()
             self._news.clear()
-            try:
-                await self._store.exchange(functools.partial(self._changes, began))
-            except UnibusError as error:
-                if isinstance(error, Unsupported):
-                    self._lacking, wait = error, _WHEN_LACKING
-                self._report(error)
+            # Reading may work where writing does not, and a pause needs no more.
+            if not self._tried and self._age() >= self._interval:
+                await self._exchange(dict)
+            began, wait = time.monotonic(), self._interval
+            if not await self._exchange(functools.partial(self._changes, began)):
+                if self._lacking:
+                    # One that has worked is likely to work again soon, as when a disk comes back.
+                    wait = min(max(wait, self._age() / 10), _WHEN_LACKING)
+                    wait = wait if self._store.snapshot.declared else _WHEN_LACKING
                 if self._said_at >= began:
-                    # Reading may work where writing does not, and a pause needs no more.
                     self._said_at = -math.inf
-                    self._write_after = time.monotonic() + max(wait, self._heartbeat)
-                    if not tried.is_set():
-                        continue
-                    wait = self._interval
-            else:
-                self._services.warnings.hide("connection", "state")
-            tried.set()
-            for subscriber in self._subscribers if tried is self._tried else ():
-                if not (self._lacking and subscriber.subscription.rate):
-                    subscriber.controls.release()
+                    rest = _WHEN_LACKING if self._lacking and not self._peers.own else wait
+                    self._write_after = time.monotonic() + max(rest, self._heartbeat)
+            if not self._news.is_set():
+                self._tried = True
+                for controls in self._controls:
+                    if not (self._lacking and controls.pacer):
+                        controls.release()
+                self._report_unread()
+                self._heard.set()
             await wait_for(self._news, wait)
 
-    def _report(self, error: UnibusError) -> None:
-        store = self._store
-        log.debug("Cannot use the shared state. %s", error)
-        expected = store.snapshot.declared or any(s.subscription.rate for s in self._subscribers)
-        if expected and time.monotonic() - store.read_at > _TROUBLE_AFTER and not self._lacking:
-            text = f"Cannot read the shared state, so no pause or share of a rate changes. {error}"
-            self._services.warnings.show("connection", "state", text)
+    async def _exchange(self, changes: Callable[[], Changes]) -> bool:
+        try:
+            await self._store.exchange(changes)
+        except UnibusError as error:
+            log.debug("Cannot use the shared state. %s", error)
+            self._error, self._lacking = error, error if isinstance(error, Unsupported) else None
+            for controls in self._controls if self._lacking else ():
+                controls.do_without()
+            if self._store.snapshot.declared and self._age() > _TROUBLE_AFTER:
+                text = f"Cannot read the shared state, so no pause begins or ends. {error}"
+                self._runtime.conditions.show("connection", "state", text)
+            return False
+        self._error = self._lacking = None
+        self._runtime.conditions.hide("connection", "state")
+        return True
+
+    def _report_unread(self) -> None:
+        if all(controls.informed for controls in self._controls):
+            self._unread.clear()
+        else:
+            why = self._error or "It has not answered."
+            self._unread.report(UnibusError(f"No handler starts, in case of a pause. {why}"))
+
+    def _check_clocks(self) -> None:
+        skews = self._peers.skews
+        key = max(skews, key=lambda key: abs(skews[key]), default=None)
+        if key is None or abs(skews[key]) < self._peers.life + _TROUBLE_AFTER / 3:
+            self._runtime.conditions.hide("connection", "clock")
+            return
+        text = (
+            f"This worker's clock is {abs(skews[key]):,.0f} s "
+            f"{'behind' if skews[key] > 0 else 'ahead of'} that of one on "
+            f"{self._peers.live[key].host[:100]}, so delays, retries and ttls are off by as much."
+        )
+        self._runtime.conditions.show("connection", "clock", text)
 
     def _changes(self, now: float) -> Changes:
         """Nothing, unless there is news or a heartbeat is due."""
-        snapshot, subscribers = self._store.snapshot, self._subscribers
-        if now < self._write_after or not subscribers:
+        snapshot, lasting = self._store.snapshot, dict[str, str | None]()
+        if now < self._write_after or not self._controls:
             return {}
-        joined = [s.subscription.label for s in subscribers if any(k.session for k in s.keepers)]
-        unlisted = {GROUP + n: "{}" for n in joined if GROUP + n not in snapshot.entries}
-        own = self._describe(subscribers)
-        due = now - self._said_at >= self._heartbeat or self._key not in snapshot.entries
-        if not (due or unlisted or own != self._said):
+        if snapshot.declared and self._age() < self._trusted_for:
+            for controls in self._controls:
+                lasting |= controls.filters.changes(snapshot, sure_of_workers=self._peers.sure)
+                if controls.joined and GROUP + controls.label not in snapshot.entries:
+                    lasting[GROUP + controls.label] = "{}"
+        own, rested = self._describe(), now - self._said_at
+        news = own != self._said or self._key not in snapshot.entries
+        if (
+            self._tried
+            and not lasting
+            and rested < (self._write_interval if news else self._heartbeat)
+        ):
             return {}
-        self._said, self._said_at = own, time.monotonic()
-        self._write_after = now + self._write_interval
-        life = self._heartbeat * _MISSED_BEATS
-        entry = own.model_copy(update={"until": round(time.time() + life, 1)})
-        dead = [
-            key for key, worker in snapshot.workers.items() if worker.until < time.time() - life
-        ]
+        self._said, self._said_at = own, now
+        entry = own.model_copy(update={"until": round(time.time() + self._peers.life, 1)})
         return {
-            **dict.fromkeys(dead),
-            **(unlisted if self._store.read_at > -math.inf else {}),
+            **dict.fromkeys(self._peers.long_dead()),
+            **lasting,
             self._key: entry.model_dump_json(exclude_defaults=True),
         }
 
-    def _describe(self, subscribers: Sequence[Subscriber]) -> Worker:
+    def _describe(self) -> Heartbeat:
         # Only what is known already: asking would cost requests, and could hang.
-        reasons = {s.subscription.label: s.known_problem() for s in subscribers}
-        reasons["connection"] = self._services.connection.fault.reason
-        return Worker(
+        conditions = self._runtime.conditions
+        return Heartbeat(
             host=socket.gethostname(),
             pid=os.getpid(),
             version=_version(),
-            roles={s.subscription.label: s.controls.role() for s in subscribers},
-            reasons=_clipped(reasons),
-            warnings=_clipped(self._services.warnings.current()),
+            roles={controls.label: controls.role() for controls in self._controls},
+            reasons=_clipped(conditions.reasons()),
+            warnings=_clipped(conditions.warnings()),
         )
 
 
-def _durable(subscribers: Sequence[Subscriber]) -> list[Subscriber]:
-    return [subscriber for subscriber in subscribers if not subscriber.group.temporary]
-
-
-def _clipped(texts: Mapping[str, str | None]) -> dict[str, str]:
+def _clipped(texts: Mapping[str, str]) -> dict[str, str]:
     return {
         subject: text[:_MAX_TEXT].encode(errors="backslashreplace").decode()
         for subject, text in texts.items()
-        if text
     }
 
 

@@ -6,9 +6,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
-from unibus.driver import Adapter, Capabilities, Clock, Notices, Options, TopicSpec, Transport, Url
-from unibus.errors import ConfigError, Unsupported
+from unibus._engine.multi.transport import MultiTransport, require_policy
+from unibus.driver import Adapter, Capabilities, Clock, Options, TopicSpec, Transport, Url
+from unibus.errors import ConfigError
 from unibus.settings import Settings
 
 
@@ -53,10 +55,9 @@ class MultiBackend(Backend):
         )
         return cls(adapter, config, tuple(members), labels, settings)
 
-    def transport(self, notices: Notices | None = None) -> Transport:
-        from unibus._engine.multi.transport import MultiTransport
-
-        return MultiTransport(self, notices or Notices())
+    def transport(self, conditions: Conditions | None = None) -> Transport:
+        backends = dict(zip(self.labels, self.members, strict=True))
+        return MultiTransport(self.config, backends, self.settings, conditions or Conditions())
 
     def require(self, request: str, has: Callable[[Capabilities], bool]) -> None:
         for member in self.members:
@@ -64,14 +65,7 @@ class MultiBackend(Backend):
 
     def require_topic(self, topic: TopicSpec) -> None:
         super().require_topic(topic)
-        self.require_policy(topic)
-
-    def require_policy(self, topic: TopicSpec) -> None:
-        if topic.ordered and (policy := self.settings.publish_policy) != "first":
-            raise Unsupported(
-                f'Topic "{topic.name}" asks for order, which publish_policy="{policy}" cannot '
-                'keep: it puts one key\'s messages on several brokers. Use "first".'
-            )
+        require_policy(self.settings, topic)
 
 
 def _intersection(members: Sequence[Capabilities]) -> Capabilities:

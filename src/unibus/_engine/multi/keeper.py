@@ -19,22 +19,19 @@ class MemberKeeper(SessionKeeper):
         group = dispatcher.group
         # A temporary group cannot be counted, so it has each broker's order and no more.
         ordered = group.topic.ordered and not group.temporary
-        self._barrier = Barrier(group, older) if ordered else None
+        self._barrier = Barrier(group, member, older) if ordered and older else None
+        if self._barrier is not None:
+            dispatcher.holds.insert(0, self._barrier.hold)
         self._member = member
-        super().__init__(dispatcher, member, member.topics, member.label, self._barrier)
+        super().__init__(dispatcher, member, member.topology, member.label)
 
     async def close(self) -> None:
-        self._member.faults.discard(self.fault)
         if self._barrier is not None:
             await self._barrier.close()
         await super().close()
 
-    def problem(self) -> str | None:
-        return None
-
     async def first_join(self) -> None:
         member = self._member
-        member.faults.add(self.fault)
         try:
             member.require_up()
             await member.prepare(self.group.topic.name)
@@ -51,5 +48,5 @@ class MemberKeeper(SessionKeeper):
         self._member.partition_windows[name] = self.session.partition_window
 
     async def restore(self) -> None:
-        self._member.forget(self.group.topic.name)
+        self._member.topology.forget(self.group.topic.name)
         await self._member.prepare(self.group.topic.name)

@@ -6,13 +6,12 @@ import asyncio
 import functools
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
 
+from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
-from unibus._engine.connection.topic_cache import TopicCache
-from unibus._util.faults import Backoff, FaultLog
-from unibus.driver import GroupSpec, Notices, TopicSpec
+from unibus._engine.connection.topology import Declared, Topology
+from unibus._util.faults import Backoff
 from unibus.driver.tasks import cancel_and_wait, spawn
 from unibus.errors import Busy, Disconnected, UnibusError
 from unibus.settings import Settings
@@ -27,14 +26,6 @@ def count_lag(backend: Backend, settings: Settings) -> float:
     return own if settings.count_lag is None else settings.count_lag
 
 
-@dataclass
-class DesiredTopology:
-    """A topic that the bus uses and the groups that it declared, which every member must have."""
-
-    topic: TopicSpec
-    groups: dict[str, GroupSpec] = field(default_factory=dict)
-
-
 class Member(Connection):
     """A connection that may be down from the start, and declares what it missed once it is up."""
 
@@ -43,23 +34,20 @@ class Member(Connection):
         backend: Backend,
         label: str,
         settings: Settings,
-        wanted: dict[str, DesiredTopology],
-        notices: Notices,
+        wanted: dict[str, Declared],
+        conditions: Conditions,
     ) -> None:
-        super().__init__(backend, settings.connect_timeout, notices)
+        super().__init__(backend, settings.connect_timeout, conditions, f"broker {label}")
         self.label = label
         self.lag = count_lag(backend, settings)
         self.tried = asyncio.Event()
         """The first attempt to connect has ended."""
-        self.faults: set[FaultLog] = set()
-        """Of the work on this broker, as opposed to the connection."""
         self.partition_windows: dict[tuple[str, str], int] = {}
         """By topic and group, as this process last joined them."""
-        self.sending = FaultLog(f"Sending to {label}")
-        self._declaring = FaultLog(f"Declaring topics and groups on {label}")
-        self.topics = TopicCache(self)
+        self.sending = conditions.fault(self.subject, f"Sending to {label}")
+        self._declaring = conditions.fault(self.subject, f"Declaring topics and groups on {label}")
+        self.topology = Topology(self)
         self._wanted = wanted
-        self._declared: dict[str, set[str]] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._behind = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
@@ -75,7 +63,7 @@ class Member(Connection):
         await super().close()
         self.up.clear()
         self.tried.clear()
-        self._declared.clear()
+        self.topology.declared.clear()
 
     @property
     def well(self) -> bool:
@@ -99,13 +87,12 @@ class Member(Connection):
         if not self.up.is_set():
             raise Disconnected(self.why_down())
 
-    async def problem(self) -> str | None:
-        if not self.up.is_set():
-            return self.why_down()
+    async def probe(self) -> bool:
+        if not (self.up.is_set() or self.fault.error):
+            self.fault.report(Disconnected("It has not answered yet."), quietly=True)
         if time.monotonic() - self._failed_at >= REST:
             self.sending.clear()
-        faults = (self._declaring, self.sending, *self.faults)
-        return await self.probe() or next(filter(None, (t.reason for t in faults)), None)
+        return await super().probe()
 
     async def prepare(self, topic: str) -> None:
         """Return once a topic and every known group of it have been declared here."""
@@ -120,35 +107,30 @@ class Member(Connection):
             self.catch_up()
             raise
 
-    def forget(self, topic: str) -> None:
-        """Have a topic and its groups declared again before they are next used."""
-        self._declared.pop(topic, None)
-
     async def unwant(self, topic: str) -> None:
         """Wait out a declaration under way, which would bring back what is being deleted."""
         async with self._locks[topic]:
-            self.forget(topic)
+            self.topology.forget(topic)
 
     def catch_up(self) -> None:
         """Declare in the background whatever is still missing."""
         self._behind.set()
 
-    def _has(self, wanted: DesiredTopology) -> bool:
-        declared = self._declared.get(wanted.topic.name)
-        return declared is not None and wanted.groups.keys() <= declared
+    def _has(self, wanted: Declared) -> bool:
+        declared = self.topology.declared.get(wanted.topic.name)
+        return declared is not None and wanted.groups.keys() <= declared.groups.keys()
 
-    async def _declare_next(self, wanted: DesiredTopology) -> None:
-        if (declared := self._declared.get(wanted.topic.name)) is None:
-            await self.topics.restore(wanted.topic)
-            self._declared[wanted.topic.name] = set()
+    async def _declare_next(self, wanted: Declared) -> None:
+        if (declared := self.topology.declared.get(wanted.topic.name)) is None:
+            await self.topology.restore(wanted.topic)
             return
-        group = next(spec for name, spec in wanted.groups.items() if name not in declared)
+        group = next(spec for name, spec in wanted.groups.items() if name not in declared.groups)
         try:
             await self.once(functools.partial(self.transport.declare_group, group))
         except UnibusError:
-            self.forget(wanted.topic.name)  # It may be the topic that is missing.
+            self.topology.forget(wanted.topic.name)  # It may be the topic that is missing.
             raise
-        declared.add(group.name)
+        declared.groups[group.name] = group
 
     async def _keep(self) -> None:
         await self._connect()
@@ -196,6 +178,6 @@ class Member(Connection):
 
     def _came_back(self) -> None:
         # It may have come back empty.
-        self._declared.clear()
+        self.topology.declared.clear()
         self._returned_at = time.monotonic()
         self.catch_up()

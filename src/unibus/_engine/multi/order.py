@@ -14,11 +14,11 @@ import math
 from collections.abc import Sequence
 
 from unibus._codec import wire
-from unibus._engine.consume.fences import fence
-from unibus._engine.consume.job import Job
+from unibus._engine.consume.holds import Hold, fence
+from unibus._engine.consume.job import WAITING, Job, State
 from unibus._engine.multi.member import Member
 from unibus._engine.multi.sender import CLOCK_SKEW
-from unibus._util.faults import FaultLog
+from unibus._util.faults import Fault
 from unibus.driver import KEY_WINDOW, GroupSpec, Stats
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import UnibusError
@@ -38,18 +38,21 @@ def _published_by(job: Job) -> float:
 class Barrier:
     """Stands before one member's deliveries of one ordered group."""
 
-    def __init__(self, group: GroupSpec, older: Sequence[Member]) -> None:
+    def __init__(self, group: GroupSpec, member: Member, older: Sequence[Member]) -> None:
+        self.hold = Hold(self._applies, self._wait)
+        self._origin = member.label
         self._group = group
         self._older = older
-        self._clear_until = -math.inf if older else math.inf
+        self._clear_until = -math.inf
         """Whatever the older brokers had stored by this time has been handled."""
         self._look: asyncio.Task[None] | None = None
 
-    def must_wait(self, job: Job) -> bool:
-        return _published_by(job) > self._clear_until
+    def _applies(self, job: Job) -> State | None:
+        early = job.session.origin == self._origin and _published_by(job) > self._clear_until
+        return WAITING if early else None
 
-    async def wait(self, job: Job) -> None:
-        while self.must_wait(job):
+    async def _wait(self, job: Job) -> None:
+        while self._applies(job) is not None:
             # One look at the older brokers serves all that wait.
             if self._look is None or self._look.done():
                 self._look = spawn(self._look_at_older())
@@ -63,11 +66,11 @@ class Barrier:
 
     async def _wait_out(self, member: Member) -> float:
         """Wait until a member has finished all that it held at some time, and return that time."""
-        fault = FaultLog(
+        fault = member.conditions.fault(
+            member.subject,
             f"{self._group.topic.name}/{self._group.name} waits for an older broker to keep its "
-            f"order, and counting on {member.label}"
+            f"order, and counting on {member.label}",
         )
-        member.faults.add(fault)
         try:
             while True:
                 try:
@@ -77,9 +80,9 @@ class Barrier:
                     fault.report(error)
                 await asyncio.sleep(_POLL)
         finally:
-            member.faults.discard(fault)
+            fault.drop()
 
-    async def _watch(self, member: Member, fault: FaultLog) -> float:
+    async def _watch(self, member: Member, fault: Fault) -> float:
         loop = asyncio.get_running_loop()
         poll = max(_POLL, member.lag / 10)
         empty_since: tuple[float, float] | None = None

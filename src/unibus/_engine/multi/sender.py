@@ -41,7 +41,7 @@ class Sender:
         self._policy = settings.publish_policy
         self._cutover = cutover_time(settings)
         self._clock = members[0].backend.config.clock
-        self._turn = 0
+        self._rotation = 0
         # So that a silent broker leaves the others time within a publish's deadline.
         self.patience = settings.publish_timeout / (len(members) + 1)
 
@@ -65,9 +65,9 @@ class Sender:
         if self._policy == "mirror":
             return await self._mirror(targets, destination, batch)
         if self._policy == "spread":
-            self._turn += 1
+            self._rotation += 1
             best = [m for m in targets if m.well and not m.just_returned] or targets
-            chosen = best[self._turn % len(best)]
+            chosen = best[self._rotation % len(best)]
             targets = [chosen, *(member for member in targets if member is not chosen)]
         ranked = sorted(targets, key=lambda member: (not member.well, member.just_returned))
         return await self._in_turn(ranked, destination, batch)
@@ -164,7 +164,7 @@ class Sender:
         if (first := next(filter(None, results), None)) is None:
             member.sending.clear()
         elif any(isinstance(result, NotFound) for result in results):
-            member.forget(topic)
+            member.topology.forget(topic)
         elif not isinstance(first, PublishRefused | PublishUnknown):
             member.failed_to_send(first)
         elif self._policy == "mirror":

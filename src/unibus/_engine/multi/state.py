@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from unibus._engine.multi.fanout import ask, named
 from unibus._engine.multi.member import Member
-from unibus.driver import GroupSpec, Resource, SharedState
+from unibus.driver import Resource, SharedState
 from unibus.errors import AccessDenied, ConfigError, NotFound, UnibusError, Unsupported
 
 _LACKING = (NotFound, AccessDenied, ConfigError, Unsupported)
@@ -55,8 +55,8 @@ class MultiState(SharedState):
         lasting = [text for key, text in changes.items() if not key.startswith(self.HEARTBEAT)]
         members = list(self._ports)
         # A silent broker must not delay the news, but a first read and a pause wait for it.
-        hurry = bool(self._last) and not lasting
-        answers = await ask(members, one, enough=lambda _: hurry, patience=_PATIENCE)
+        brief = bool(self._last) and not lasting
+        answers = await ask(members, one, enough=lambda _: brief, patience=_PATIENCE)
         fresh: dict[Member, Mapping[str, str]] = {}
         outages, lacks = [], []
         for member, answer in zip(members, answers, strict=True):
@@ -81,7 +81,3 @@ class MultiState(SharedState):
         names = {topic for each in lists for topic in each}
         merged = {t: [group for each in lists for group in each.get(t, ())] for t in names}
         return merged if lists else None
-
-    async def consumers(self, group: GroupSpec) -> int | None:
-        answers = await ask(list(self._ports), lambda member: self._ports[member].consumers(group))
-        return max((answer for answer in answers if isinstance(answer, int)), default=None)

@@ -5,22 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
 
+from unibus._engine.conditions import Conditions
+from unibus._engine.connection.backend import Backend
+from unibus._engine.connection.topology import Declared
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.multi.fanout import ask, named
 from unibus._engine.multi.keeper import MemberKeeper
-from unibus._engine.multi.member import DesiredTopology, Member
+from unibus._engine.multi.member import Member
 from unibus._engine.multi.sender import Sender
 from unibus._engine.multi.state import MultiState
 from unibus.driver import (
     Browser,
+    Config,
     Delivery,
     Destination,
     Envelope,
     GroupSpec,
-    Notices,
     Receiver,
     Resource,
     Rewindable,
@@ -32,9 +35,7 @@ from unibus.driver import (
 )
 from unibus.driver.tasks import gather_or_cancel
 from unibus.errors import Busy, Disconnected, NotFound, TopicMismatch, UnibusError, Unsupported
-
-if TYPE_CHECKING:
-    from unibus._engine.multi.backend import MultiBackend
+from unibus.settings import Settings
 
 T = TypeVar("T")
 
@@ -44,14 +45,20 @@ _CLOSE_TIMEOUT = 5.0
 class MultiTransport(Transport):
     """Up for as long as any member is. Each member watches and mends its own connection."""
 
-    def __init__(self, backend: MultiBackend, notices: Notices) -> None:
-        super().__init__(backend.config)
-        self._backend = backend
-        self._settings = settings = backend.settings
-        self._wanted: dict[str, DesiredTopology] = {}
+    def __init__(
+        self,
+        config: Config,
+        backends: Mapping[str, Backend],
+        settings: Settings,
+        conditions: Conditions,
+    ) -> None:
+        super().__init__(config)
+        self._settings = settings
+        self._wanted: dict[str, Declared] = {}
+        """What every member must have."""
         self._members = [
-            Member(member, label, settings, self._wanted, notices)
-            for member, label in zip(backend.members, backend.labels, strict=True)
+            Member(backend, label, settings, self._wanted, conditions)
+            for label, backend in backends.items()
         ]
         self._sender = Sender(self._members, settings)
         self._opened = False
@@ -99,11 +106,8 @@ class MultiTransport(Transport):
         if not any(member.up.is_set() for member in self._members):
             raise Disconnected(" ".join(member.why_down() for member in self._members))
 
-    async def problems(self) -> dict[str, str]:
-        """A reason for each member that is not well."""
-        reasons = await gather_or_cancel(member.problem() for member in self._members)
-        pairs = zip(self._members, reasons, strict=True)
-        return {f"broker {member.label}": reason for member, reason in pairs if reason}
+    async def probe(self) -> None:
+        await gather_or_cancel(member.probe() for member in self._members)
 
     # Topics and groups
 
@@ -117,16 +121,16 @@ class MultiTransport(Transport):
             return found  # The core objects. Creating it elsewhere would make brokers disagree.
         self._want(topic)
         for member in self._members:
-            member.forget(topic.name)
+            member.topology.forget(topic.name)
         await self._prepare(topic.name, self._sender.patience)
         return topic
 
     async def declare_group(self, group: GroupSpec) -> None:
-        self._backend.require_policy(group.topic)
+        require_policy(self._settings, group.topic)
         groups = self._want(group.topic).groups
         if group.name in groups:
             for member in self._members:
-                member.forget(group.topic.name)
+                member.topology.forget(group.topic.name)
         groups[group.name] = group
         await self._prepare(group.topic.name, None)
 
@@ -156,13 +160,13 @@ class MultiTransport(Transport):
         self, destination: Destination, batch: Sequence[Envelope]
     ) -> Sequence[UnibusError | None]:
         topic = topic_of(destination)
-        self._backend.require_policy(topic)
+        require_policy(self._settings, topic)
         self._want(topic)
         return await self._sender.send(destination, batch)
 
     def keepers(self, dispatcher: Dispatcher) -> list[MemberKeeper]:
         """A subscription has a session on each member, and one window for them all."""
-        self._backend.require_policy(dispatcher.group.topic)
+        require_policy(self._settings, dispatcher.group.topic)
         self._want(dispatcher.group.topic)
         members = self._members
         return [MemberKeeper(dispatcher, m, members[n + 1 :]) for n, m in enumerate(members)]
@@ -209,12 +213,12 @@ class MultiTransport(Transport):
         """The member that nothing can be published without, if the policy has one."""
         return self._sender.targets()[0] if self._settings.publish_policy == "first" else None
 
-    def _want(self, topic: TopicSpec) -> DesiredTopology:
+    def _want(self, topic: TopicSpec) -> Declared:
         wanted = self._wanted.get(topic.name)
         if wanted is None or (wanted.topic is not topic and not wanted.topic.fits(topic)):
-            wanted = self._wanted[topic.name] = DesiredTopology(topic)
+            wanted = self._wanted[topic.name] = Declared(topic)
             for member in self._members:
-                member.forget(topic.name)
+                member.topology.forget(topic.name)
         return wanted
 
     def _require_all(self) -> None:
@@ -273,6 +277,14 @@ class MultiTransport(Transport):
         if not good:
             raise next(answer for answer in answers if isinstance(answer, NotFound))
         return good
+
+
+def require_policy(settings: Settings, topic: TopicSpec) -> None:
+    if topic.ordered and (policy := settings.publish_policy) != "first":
+        raise Unsupported(
+            f'Topic "{topic.name}" asks for order, which publish_policy="{policy}" cannot '
+            'keep: it puts one key\'s messages on several brokers. Use "first".'
+        )
 
 
 class _Chain(Browser):

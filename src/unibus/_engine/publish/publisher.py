@@ -10,7 +10,7 @@ from typing import Any
 from unibus._api.topic import Topic
 from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
-from unibus._engine.connection.topic_cache import TopicCache
+from unibus._engine.connection.topology import Topology
 from unibus._engine.publish.envelopes import check_all, check_publishable
 from unibus._engine.publish.send_queue import Errors, SendQueue
 from unibus._stores.blobs import Blobs
@@ -31,13 +31,13 @@ class Publisher:
     def __init__(
         self,
         connection: Connection,
-        topics: TopicCache,
+        topology: Topology,
         telemetry: Telemetry,
         blobs: Blobs | None,
         settings: Settings,
     ) -> None:
         self._connection = connection
-        self._topics = topics
+        self._topology = topology
         self._telemetry = telemetry
         self._blobs = blobs
         self._clock = connection.backend.config.clock
@@ -57,7 +57,7 @@ class Publisher:
         with telemetry.publishing(name, envelopes) if telemetry.on else _UNOBSERVED:
             deadline = self._loop.time() + self._timeout
             try:
-                spec = self._topics.known(topic) or await self._find(topic, name, deadline)
+                spec = self._topology.known(topic) or await self._find(topic, name, deadline)
                 if many:
                     large = check_all(lambda e: self._address(spec, e), envelopes, _ids(envelopes))
                 else:
@@ -84,7 +84,7 @@ class Publisher:
         if self._closed:
             raise NotOpen("The bus has closed.")
         if (queue := self._queues.get(destination)) is None:
-            queue = SendQueue(self._connection, self._topics, destination, self._timeout)
+            queue = SendQueue(self._connection, self._topology, destination, self._timeout)
             self._queues[destination] = queue
         return queue.submit(envelopes, deadline)
 
@@ -100,7 +100,7 @@ class Publisher:
     async def _find(self, topic: Topic[Any] | str, name: str, deadline: float) -> TopicSpec:
         try:
             async with asyncio.timeout_at(deadline):
-                return await self._topics.topic(topic, publishing=True)
+                return await self._topology.topic(topic, publishing=True)
         except (TimeoutError, BrokerError) as error:
             reason = str(error) or self._connection.fault.reason or "The broker did not answer."
             raise PublishRefused(

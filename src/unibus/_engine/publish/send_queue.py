@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from unibus._engine.connection.connection import Connection
-from unibus._engine.connection.topic_cache import TopicCache
+from unibus._engine.connection.topology import Topology
 from unibus._util.faults import Backoff
 from unibus.driver import Destination, Envelope, GroupSpec, SideQueue, topic_of
 from unibus.driver.tasks import cancel_and_wait, spawn
@@ -64,10 +64,10 @@ class SendQueue:
     """Sends whatever has gathered while earlier sends were under way. Never waits to fill up."""
 
     def __init__(
-        self, connection: Connection, topics: TopicCache, destination: Destination, timeout: float
+        self, connection: Connection, topology: Topology, destination: Destination, timeout: float
     ) -> None:
         self._connection = connection
-        self._topics = topics
+        self._topology = topology
         self._destination = destination
         self._timeout = timeout
         self._capabilities = connection.capabilities
@@ -214,7 +214,7 @@ class SendQueue:
                 missing = missing or isinstance(result, NotFound)
         if missing:
             try:
-                await self._topics.restore(self._destination)
+                await self._topology.restore(self._destination)
             except FINAL as error:
                 for item in again:
                     self._finish(item, str(error), error)

@@ -14,6 +14,7 @@ from unibus.driver import SharedState, digest
 
 GROUP = "group/"
 PAUSED = "paused/"
+FILTER = "filter/"
 WORKER = SharedState.HEARTBEAT
 
 
@@ -23,13 +24,31 @@ class Interest(BaseModel):
     route: list[str] | None = None
     where: dict[str, list[str]] | None = None
     types: list[str] | None = None
+    ignores: list[str] = []
+    """The types that it knows, and has no handler for."""
 
     @property
     def selective(self) -> bool:
         return not (self.route is None and self.where is None and self.types is None)
 
     def digest(self) -> str:
-        return digest(json.dumps([self.route, self.where, self.types], sort_keys=True))
+        return digest(json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True))
+
+
+class FilterRecord(BaseModel):
+    """A filter that a group has had. The one with the highest rank is the newest."""
+
+    wants: Interest = Interest()
+    rank: int
+    unused_since: float | None = None
+    """When it was first seen to have no worker, in seconds since the epoch."""
+
+    @staticmethod
+    def key(label: str, digest: str) -> str:
+        return f"{FILTER}{label}/{digest}"
+
+    def text(self, **changes: object) -> str:
+        return self.model_copy(update=changes).model_dump_json(exclude_defaults=True)
 
 
 class Role(BaseModel):
@@ -42,7 +61,7 @@ class Role(BaseModel):
     """Handler starts a second that it uses of the group's rate. None: all that it can get."""
 
 
-class Worker(BaseModel):
+class Heartbeat(BaseModel):
     host: str
     pid: int
     version: str
@@ -68,13 +87,30 @@ class Snapshot:
     def __init__(self, entries: Mapping[str, str] | None, before: Snapshot | None = None) -> None:
         self.declared = entries is not None
         self.entries: dict[str, str] = dict(entries or {})
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, Heartbeat] = {}
+        self.filters: dict[str, dict[str, FilterRecord]] = {}
+        """By "topic/group", and then by digest."""
         for key, text in self.entries.items():
-            if before and key in before.workers and before.entries[key] == text:
-                self.workers[key] = before.workers[key]
-            elif key.startswith(WORKER):
-                with contextlib.suppress(ValidationError):
-                    self.workers[key] = Worker.model_validate_json(text)
+            with contextlib.suppress(ValidationError):
+                if before and key in before.workers and before.entries[key] == text:
+                    self.workers[key] = before.workers[key]
+                elif key.startswith(WORKER):
+                    self.workers[key] = Heartbeat.model_validate_json(text)
+                elif key.startswith(FILTER):
+                    label, _, name = key.removeprefix(FILTER).rpartition("/")
+                    record = FilterRecord.model_validate_json(text)
+                    self.filters.setdefault(label, {})[name] = record
+
+    def newest_filter(self, label: str, wants: Interest) -> dict[str, str | None]:
+        """The change that makes a filter its group's newest, if it is not."""
+        records = dict(self.filters.get(label, {}))
+        own = records.pop(wants.digest(), None)
+        rank = max((record.rank for record in records.values()), default=0) + 1
+        if own is not None and own.rank >= rank:
+            return {}
+        return {
+            FilterRecord.key(label, wants.digest()): FilterRecord(wants=wants, rank=rank).text()
+        }
 
     def groups(self) -> set[tuple[str, str]]:
         names = (key.split("/") for key in self.entries if key.startswith((GROUP, PAUSED)))
@@ -83,7 +119,7 @@ class Snapshot:
     def paused(self, label: str) -> bool:
         return PAUSED + label in self.entries
 
-    def live(self, label: str) -> dict[str, Worker]:
-        """A group's workers, by key."""
+    def live(self, label: str) -> dict[str, Heartbeat]:
+        """A group's workers by key, as far as one read and their own clocks can tell."""
         now = time.time()
         return {k: w for k, w in self.workers.items() if w.until > now and label in w.roles}

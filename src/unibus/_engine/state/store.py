@@ -13,10 +13,10 @@ from typing import TypeAlias, TypeVar
 from unibus._api.status import GroupInfo
 from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
-from unibus._engine.state.entries import GROUP, PAUSED, WORKER, Snapshot
+from unibus._engine.state.entries import GROUP, PAUSED, WORKER, Interest, Snapshot
 from unibus._util.logs import log
 from unibus._util.text import suggest
-from unibus.driver import GroupSpec, SharedState, Stats, cancel_and_wait, spawn
+from unibus.driver import GroupSpec, SharedState, cancel_and_wait, spawn
 from unibus.errors import AccessDenied, ConfigError, NotFound, UnibusError, Unsupported
 
 T = TypeVar("T")
@@ -38,16 +38,16 @@ class StateStore:
         self.on_read: Callable[[], None] = lambda: None
         self._connection = connection
         self._config = connection.backend.config
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._unlisted: set[str] = set()
         self._enrolling: set[asyncio.Task[None]] = set()
 
     async def exchange(self, changes: Callable[[], Changes] = dict) -> Snapshot:
-        """Try once to write, and read. `changes` is asked when it is this call's turn.
+        """Try once to write, and read. `changes` is asked once earlier exchanges have ended.
 
         Raises `Unsupported` if this deployment cannot have the state.
         """
-        async with self._turn:
+        async with self._lock:
             return await self._exchange(changes())
 
     async def _exchange(self, changes: Changes) -> Snapshot:
@@ -111,7 +111,7 @@ class StateStore:
 
     async def finish_enrolling(self) -> None:
         """Try once to list what `enrol` has not."""
-        async with self._turn:
+        async with self._lock:
             if labels := set(self._unlisted):
                 # Read first: on some brokers every write of such a key is kept for good.
                 entries = (await self._exchange({})).entries
@@ -183,22 +183,23 @@ class StateStore:
             lambda: self.exchange(lambda: {PAUSED + label: value}),
         )
 
-    async def has_strangers(self, group: GroupSpec, stats: Stats) -> bool:
-        """Whether the broker shows a worker of the group that has not announced itself."""
-        seen, port = None, self._require_port()
-        with contextlib.suppress(UnibusError):
-            seen = await self._connection.once(lambda: port.consumers(group), _EXCHANGE_TIMEOUT)
-        announced = self.snapshot.live(f"{group.topic.name}/{group.name}")
-        return (bool(stats.in_flight) if seen is None else seen) > len(announced)
+    async def make_newest(self, filters: Mapping[str, Interest]) -> None:
+        """Have these count as their groups' newest filters, as after a rollback."""
+        async with self._lock:
+            snapshot, changes = await self._exchange({}), dict[str, str | None]()
+            for label, wants in filters.items():
+                changes |= snapshot.newest_filter(label, wants)
+            if changes:
+                await self._exchange(changes)
 
     async def forget(self, topic: str, group: str | None) -> None:
         """Remove the entries of a group or a topic, and with the last of them the state itself."""
 
         def doomed(label: str) -> bool:
-            return label == f"{topic}/{group}" if group else label.startswith(f"{topic}/")
+            return f"{label}/".startswith(f"{topic}/{group}/" if group else f"{topic}/")
 
         async def remove() -> None:
-            async with self._turn:
+            async with self._lock:
                 self._unlisted = {label for label in self._unlisted if not doomed(label)}
                 snapshot = await self._exchange({})
                 lasting = [key for key in snapshot.entries if not key.startswith(WORKER)]

@@ -3,32 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import random
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol, TypeAlias
 
 from unibus._api.message import Message, received
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
 
-
-@dataclass(frozen=True, slots=True)
-class Park:
-    """Run the message again at `until`, as attempt number `attempt`."""
-
-    until: float
-    attempt: int
-    cause: BaseException | None = None
-    """The failure, unless the message merely has to wait."""
-    warning: str | None = None
-    """Why it has to wait, if an operator should know."""
-    since: float | None = None
-    """When this wait began, for a step that limits it over several copies."""
-
-    def noted_in(self, headers: dict[str, str]) -> dict[str, str]:
-        if self.since is not None:
-            headers[wire.WAITING_SINCE] = wire.format_time(self.since)
-        return headers
+_LEAST_DELAY, LONGEST_DELAY = 0.3, 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +24,47 @@ class Dead:
     """One of "exhausted", "rejected", "invalid", "crashed" and "expired"."""
     error: str
     cause: BaseException | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Run the message again later. Only a "retry" spends an attempt.
+
+    Each reason has its own clock, so time spent waiting for one never counts against another.
+    """
+
+    reason: Literal["retry", "later", "breaker", "worker", "twin", "blob", "codec", "due", "gate"]
+    delay: float | None = None
+    """Seconds. None is a delay that grows with the time waited so far."""
+    limit: float = math.inf
+    """For how many seconds the message may wait for this reason."""
+    overdue: Dead | None = None
+    """What becomes of it at the limit."""
+    cause: BaseException | None = None
+    """The failure, unless the message merely has to wait."""
+    warning: str | None = None
+    """Why it has to wait, if an operator should know."""
+
+    def timed(self, attempt: Attempt, now: float) -> Wait | Dead:
+        """This wait with a fixed delay, or what follows if that would pass the limit."""
+        since = attempt.waiting_since(self.reason)
+        waited, delay = 0.0 if since is None else max(0.0, now - since), self.delay
+        if self.overdue and waited + (delay or 0) >= self.limit:
+            return self.overdue
+        if delay is not None:
+            return self
+        # Varied, since on some brokers the length of a wait decides which worker gets the copy.
+        delay = random.uniform(_LEAST_DELAY, min(max(1.0, waited), LONGEST_DELAY))
+        return replace(self, delay=min(delay, self.limit - waited))
+
+    def headers(self, attempt: Attempt, now: float) -> dict[str, str]:
+        """What the next run must know of this wait."""
+        if self.reason == "retry":
+            return {}
+        # "due" and "gate" only finish a wait that has begun.
+        if self.reason in ("due", "gate") or attempt.waiting_since(self.reason) is not None:
+            return {name: attempt.headers[name] for name in wire.WAITING if name in attempt.headers}
+        return {wire.WAITING_FOR: self.reason, wire.WAITING_SINCE: wire.format_time(now)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +85,11 @@ class Reply:
     error: str | None = None
 
 
-Outcome: TypeAlias = Park | Dead | Skip | Reply | None
+Outcome: TypeAlias = Wait | Dead | Skip | Reply | None
 """None stands for "done"."""
 
-
-@dataclass(eq=False, slots=True)
-class Cohort:
-    """Messages that share a call of a batch handler with no others."""
-
-    size: int
+AT_GATE = Wait("gate", 0.0)
+"""The call may not start after all. The message goes back to the front of the worker's queue."""
 
 
 class Attempt:
@@ -76,8 +98,9 @@ class Attempt:
     __slots__ = (
         "_message",
         "abandoned",
+        "alone",
         "body",
-        "cohort",
+        "called",
         "completed",
         "from_blob",
         "headers",
@@ -87,6 +110,7 @@ class Attempt:
         "number",
         "partition",
         "payload",
+        "refused",
         "result",
         "subscription",
         "task",
@@ -101,7 +125,6 @@ class Attempt:
         body: bytes,
         number: int,
         partition: int | None,
-        trace: dict[str, str] | None = None,
     ) -> None:
         self.subscription = subscription
         self.id = id
@@ -109,12 +132,15 @@ class Attempt:
         self.body = body
         self.number = number
         self.partition = partition
-        self.trace = trace
+        self.trace: dict[str, str] | None = None
         """The trace context for the message's copies, if it came without one."""
         self.from_blob = False
         self.payload: Any = None
         self.result: Any = None
-        self.cohort: Cohort | None = None
+        self.refused = False
+        """This worker's `route` or `where` does not match."""
+        self.alone = False
+        """It may be what kills workers, so it shares its batch with no other."""
         self.holds_back = False
         """Order keeps other messages waiting for this one, or kept it waiting for another."""
         self.task: asyncio.Task[Any] | None = None
@@ -123,18 +149,18 @@ class Attempt:
         """This worker has given the message up, and the outcome will be ignored."""
         self.not_awaited = False
         """The handler is not waited for any longer, even if it is a thread."""
+        self.called = False
+        """It has passed the last gate."""
         self.completed = False
         """The handler has returned, and had not been told to stop."""
         self._message: Message[Any] | None = None
 
-    def following(self, park: Park) -> Attempt:
-        """The next run of this message in this worker."""
-        headers = park.noted_in({n: v for n, v in self.headers.items() if n != wire.WAITING_SINCE})
-        following = Attempt(
-            self.subscription, self.id, headers, self.body, park.attempt, self.partition, self.trace
-        )
-        following.from_blob, following.holds_back = self.from_blob, self.holds_back
-        return following
+    def waiting_since(self, reason: str) -> float | None:
+        """When the message began to wait for a reason, if that is what it last waited for."""
+        if self.headers.get(wire.WAITING_FOR) != reason:
+            return None
+        since = wire.parse_time(self.headers.get(wire.WAITING_SINCE))
+        return since.timestamp() if since else None
 
     def message(self) -> Message[Any]:
         """The user's view of this attempt."""
@@ -146,10 +172,6 @@ class Attempt:
             message.group, message.attempt = self.subscription.group, self.number
             message.lost = self.abandoned
         return self._message
-
-    def forget_message(self) -> None:
-        """Give the next call a message that nobody has marked as lost."""
-        self._message = None
 
     def messages(self) -> Sequence[Message[Any]]:
         return (self.message(),)
@@ -199,3 +221,6 @@ class Call(Protocol):
 
 
 CallStep: TypeAlias = Callable[[Call], Awaitable[None]]
+
+Begin: TypeAlias = Callable[[Sequence[Attempt]], bool]
+"""The last gate. If it says yes, the handler's call for these attempts must follow at once."""

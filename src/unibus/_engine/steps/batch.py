@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry import trace
@@ -13,7 +13,8 @@ from opentelemetry import trace
 from unibus._api.batch import Batch
 from unibus._api.message import Message
 from unibus._api.subscription import Subscription
-from unibus._engine.steps.attempt import Attempt, CallStep, Cohort, Outcome
+from unibus._engine.control.gates import Gates
+from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, CallStep, Outcome
 from unibus._telemetry import Telemetry
 from unibus.driver import cancel_and_wait, wait_for
 from unibus.errors import HandlerTimeout
@@ -25,8 +26,7 @@ _LINGER = 0.005
 class _BatchCall:
     """One call of the handler: gathering until `batch` is set, then running."""
 
-    def __init__(self, cohort: Cohort | None) -> None:
-        self.cohort = cohort
+    def __init__(self) -> None:
         self.attempts: dict[Attempt, trace.SpanContext] = {}
         self.full = asyncio.Event()
         self.finished = asyncio.Event()
@@ -51,59 +51,48 @@ class Batcher:
         self,
         subscription: Subscription,
         telemetry: Telemetry,
+        gates: Gates,
+        begin: Begin,
         inner: CallStep,
-        hurried: Callable[[], bool],
     ) -> None:
-        """While `hurried` is true, no batch waits to fill."""
-        self._hurried = hurried
+        self.wait = subscription.batch_wait
+        self._gates = gates
+        self._begin = begin
         self._subscription = subscription
         self._telemetry = telemetry
         self._inner = inner
         self._context = contextvars.copy_context()
         self._slots = asyncio.Semaphore(subscription.concurrency)
-        self._gathering: dict[Cohort | None, _BatchCall] = {}
+        self._gathering: _BatchCall | None = None
         self._calls: set[_BatchCall] = set()
-        self._wait = subscription.batch_wait
-        self.end_batch: Callable[[], None] = self.flush
-        """How to let a batch go early, so that the gates know of it."""
 
     async def step(self, attempt: Attempt) -> Outcome:
-        while True:
-            call = self._join(attempt)
-            try:
-                await call.finished.wait()
-            except asyncio.CancelledError:
-                await self._leave(call, attempt)
-                if not attempt.abandoned:
-                    raise HandlerTimeout("the handler ran past max_lease") from None
-                if not (call.completed and call.finished.is_set()):
-                    raise
-            # If another of its messages was lost, the call was cancelled through no fault of ours.
-            if call.completed or not call.abandoned:
-                break
-            attempt.forget_message()
-        assert call.batch is not None
+        call = self._join(attempt)
+        try:
+            await call.finished.wait()
+        except asyncio.CancelledError:
+            await self._leave(call, attempt)
+            if not attempt.abandoned:
+                raise HandlerTimeout("the handler ran past max_lease") from None
+            if not (call.completed and call.finished.is_set()):
+                raise
+        # If another of its messages was lost, the call was cancelled through no fault of ours.
+        if call.batch is None or (call.abandoned and not call.completed):
+            return AT_GATE
         if (error := call.batch.error(attempt.message()) or call.error) is not None:
             raise error
         attempt.completed = call.completed
         return None
 
-    def hurry(self) -> None:
-        """Stop waiting for batches to fill."""
-        self._wait = 0.0
-        self.flush()
-
-    def hurry_with(self, attempt: Attempt) -> None:
-        """The batch that has this attempt, or will have it, does not wait to fill."""
-        attempt.holds_back = True
-        call = self._gathering.get(None)
+    def cut_short(self, attempt: Attempt) -> None:
+        """If an attempt is in the batch that is gathering, that does not wait to fill."""
+        call = self._gathering
         if call and attempt in call.attempts and not (call.cut_short or call.full.is_set()):
-            call.cut_short = asyncio.get_running_loop().call_later(_LINGER, self.end_batch)
+            call.cut_short = asyncio.get_running_loop().call_later(_LINGER, call.full.set)
 
     def flush(self) -> None:
-        """Let the batches that are gathering go."""
-        for call in self._gathering.values():
-            call.full.set()
+        if self._gathering is not None:
+            self._gathering.full.set()
 
     async def close(self) -> None:
         for call in self._calls:
@@ -111,17 +100,17 @@ class Batcher:
         await cancel_and_wait([call.task for call in self._calls], 0.1)
 
     def _join(self, attempt: Attempt) -> _BatchCall:
-        cohort = attempt.cohort
-        if (call := self._gathering.get(cohort)) is None:
-            call = self._gathering[cohort] = _BatchCall(cohort)
-            self._calls.add(call)
+        if attempt.alone or (call := self._gathering) is None:
+            self._calls.add(call := _BatchCall())
             call.task = asyncio.create_task(self._run(call), context=self._context.copy())
         call.attempts[attempt] = trace.get_current_span().get_span_context()
-        if len(call.attempts) in (self._subscription.batch_size, cohort and cohort.size):
-            del self._gathering[cohort]
+        full = len(call.attempts) == self._subscription.batch_size
+        if not attempt.alone:
+            self._gathering = None if full else call
+        if full or attempt.alone or not self._gates.whole_batches:
             call.full.set()
         elif attempt.holds_back:
-            self.hurry_with(attempt)
+            self.cut_short(attempt)
         return call
 
     async def _leave(self, call: _BatchCall, attempt: Attempt) -> None:
@@ -144,14 +133,14 @@ class Batcher:
 
     async def _run(self, call: _BatchCall) -> None:
         try:
-            await wait_for(call.full, 0 if self._hurried() else self._wait)
+            await wait_for(call.full, self.wait)
             if call.cut_short is not None:
                 call.cut_short.cancel()
             async with self._slots:
-                if self._gathering.get(call.cohort) is call:
-                    del self._gathering[call.cohort]
-                call.batch = Batch(attempt.message() for attempt in call.attempts)
-                if call.attempts:
+                if self._gathering is call:
+                    self._gathering = None
+                if call.attempts and self._begin(list(call.attempts)):
+                    call.batch = Batch(attempt.message() for attempt in call.attempts)
                     topic, group = self._subscription.topic_name, self._subscription.group
                     with self._telemetry.batch(topic, group, list(call.attempts.values())):
                         await self._inner(call)

@@ -8,11 +8,14 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from unibus._codec import wire
-from unibus._engine.steps.attempt import Attempt, Outcome, Park, Skip, Step
-from unibus._stores.dedup.store import Claim, Store
-from unibus._util.faults import Backoff, FaultLog
+from unibus._engine.conditions import subject_of
+from unibus._engine.runtime import Runtime
+from unibus._engine.steps.attempt import Attempt, Outcome, Skip, Step, Wait
+from unibus._stores.dedup import Dedup, store_of
+from unibus._stores.dedup.store import Claim
+from unibus._util.faults import Backoff
 from unibus._util.text import describe_error
-from unibus.driver import Clock, GroupSpec
+from unibus.driver import GroupSpec
 from unibus.errors import AccessDenied, ConfigError, UnibusError
 
 T = TypeVar("T")
@@ -25,16 +28,14 @@ _SWEEP_INTERVAL = 60.0
 class Deduplicator:
     """One subscription's use of a dedup store."""
 
-    def __init__(
-        self, store: Store, window: float, namespace: str, group: GroupSpec, clock: Clock
-    ) -> None:
-        self._store = store
-        self._window = window
-        self._scope = (namespace, group.topic.name, group.name)
+    def __init__(self, runtime: Runtime, dedup: Dedup, group: GroupSpec) -> None:
+        self._store = store = store_of(dedup)
+        store.clock = runtime.clock
+        self._window = dedup.window
+        self._scope = (runtime.settings.namespace, group.topic.name, group.name)
         self._lease = group.lease
-        self._clock = clock
         self._claims: dict[Attempt, tuple[str, str]] = {}
-        self.fault = FaultLog(f"The dedup store {store.url}")
+        self.fault = runtime.conditions.fault(subject_of(group), f"The dedup store {store.url}")
 
     def wrap(self, inner: Step) -> Step:
         async def step(attempt: Attempt) -> Outcome:
@@ -47,14 +48,16 @@ class Deduplicator:
                     return Skip("duplicate")
                 if claim is Claim.HELD:
                     # The twin may yet fail, so this copy can be neither run nor acknowledged.
-                    return Park(self._clock.now() + _TWIN_WAIT, attempt.number)
+                    return Wait("twin", _TWIN_WAIT)
                 self._claims[attempt] = entry, token
                 try:
-                    await inner(attempt)
-                    handled = True
+                    handled = (outcome := await inner(attempt)) is None
                 finally:
                     del self._claims[attempt]
-                await self._persist(lambda: store.complete(entry, self._window))
+                if handled:
+                    await self._persist(lambda: store.complete(entry, self._window))
+                else:
+                    await self._persist(lambda: store.release(entry, token))
             except BaseException:
                 # If this fails, the claim runs out by itself.
                 with contextlib.suppress(UnibusError):
@@ -64,7 +67,7 @@ class Deduplicator:
                     else:
                         await self._try(lambda: store.release(entry, token), 1.0)
                 raise
-            return None
+            return outcome
 
         return step
 
@@ -92,6 +95,7 @@ class Deduplicator:
                         await self._try(self._store.sweep, _SWEEP_INTERVAL)
                     await asyncio.sleep(_SWEEP_INTERVAL)
         finally:
+            self.fault.drop()
             await self._store.close()
 
     async def _renew_claims(self) -> None:

@@ -1,13 +1,14 @@
-"""Turn a handler's exception into a retry or a dead letter."""
+"""Turn an exception into a wait or a dead letter, and a responder's result into a reply."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 from unibus._api.retry import RetryLater
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
-from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Park, Step
+from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Step, Wait
 from unibus._engine.steps.breaker import BreakerState
 from unibus._util.text import describe_error
 from unibus.driver import Clock
@@ -28,7 +29,7 @@ def retry(
 
     async def step(attempt: Attempt) -> Outcome:
         try:
-            return await inner(attempt)
+            outcome = await inner(attempt)
         except KeyboardInterrupt:
             raise
         # Also SystemExit, GeneratorExit and a cancellation that did not come from the engine: each
@@ -36,33 +37,44 @@ def retry(
         except BaseException as error:
             if attempt.abandoned:
                 raise
-            return failed(attempt, error)
+            outcome = failed(attempt, error)
+        return outcome.timed(attempt, clock.now()) if type(outcome) is Wait else outcome
 
     def failed(attempt: Attempt, error: BaseException) -> Outcome:
         errors = list(_leaves(error))
         waits = [each.after for each in errors if isinstance(each, RetryLater)]
         if len(waits) == len(errors) and not subscription.at_most_once:
-            return put_off(attempt, max(waits), error, failure=False)
+            return put_off("later", max(waits), error)
         if all(isinstance(each, (Reject, *policy.give_up_on)) for each in errors):
             return Dead("rejected", _describe(error), error)
         if breaker is not None and (wait := breaker.failed(attempt, errors)) is not None:
-            return put_off(attempt, wait, error, failure=True)
+            return put_off("breaker", wait, error)
         if not any(isinstance(each, policy.on) for each in errors):
             return Dead("rejected", _describe(error), error)
         if attempt.number >= policy.attempts:
             return Dead("exhausted", _describe(error), error)
-        return Park(clock.now() + policy.backoff(attempt.number), attempt.number + 1, error)
+        return Wait("retry", policy.backoff(attempt.number), cause=error)
 
-    def put_off(attempt: Attempt, wait: float, error: BaseException, *, failure: bool) -> Outcome:
-        """Run the same attempt again, unless it would then have waited past the retention."""
-        now, first = clock.now(), wire.parse_time(attempt.headers.get(wire.WAITING_SINCE))
-        since, until = first.timestamp() if first else now, now + max(wait, _LEAST_WAIT)
-        if until - since > retention:
-            why = f"it would wait past the topic's retention of {retention:,.0f} s"
-            return Dead("expired", f"{_describe(error)} ({why})", error)
-        return Park(until, attempt.number, error if failure else None, since=since)
+    def put_off(reason: Literal["later", "breaker"], delay: float, error: BaseException) -> Wait:
+        why = f"it would wait past the topic's retention of {retention:,.0f} s"
+        overdue = Dead("expired", f"{_describe(error)} ({why})", error)
+        cause = error if reason == "breaker" else None
+        return Wait(reason, max(delay, _LEAST_WAIT), retention, overdue, cause)
 
     return step if breaker is None else breaker.wrap(step)
+
+
+def reply(inner: Step) -> Step:
+    async def step(attempt: Attempt) -> Outcome:
+        outcome = await inner(attempt)
+        # Nobody waits for a message that was merely published, so it fails like any other.
+        if (token := attempt.headers.get(wire.REQUEST)) is None:
+            return outcome
+        if isinstance(outcome, Dead):
+            return Reply(token, b"", outcome.error)
+        return outcome or Reply(token, attempt.result)
+
+    return step
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:

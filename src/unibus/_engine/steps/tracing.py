@@ -67,7 +67,7 @@ def trace_attempt(telemetry: Telemetry, subscription: Subscription, inner: Step)
             elif outcome.cause is not None:
                 result = "dead"
                 if not isinstance(outcome, Dead):
-                    result = "retry" if outcome.attempt > attempt.number else "waiting"
+                    result = "retry" if outcome.reason == "retry" else "waiting"
                 attributes = {**processing, names.ERROR_TYPE: fail(span, outcome.cause)}
             elif isinstance(outcome, Dead):
                 result, attributes = "dead", {**processing, names.ERROR_TYPE: "InvalidMessage"}

@@ -110,7 +110,7 @@ async def a_rate_is_shared_by_the_workers_of_a_group(h: Harness) -> None:
 
     first, history = await h.work(topic, note, rate="4/s", concurrency=1)
     await h.work(topic, note, rate="4/s", concurrency=1, history=history)
-    await engine_of(first.bus).runtime().presence.refresh()
+    await engine_of(first.bus).worker().presence.refresh()
     await h.send(topic, *numbered("m", 200))
     await h.until(within_the_rate, "two workers to start 4 handlers a second between them")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unibus._api.topic import Topic, spec_of
@@ -16,15 +16,23 @@ from unibus.driver import Destination, GroupSpec, SideQueue, TopicSpec, topic_of
 from unibus.errors import AccessDenied, NotFound, TopicMismatch
 
 
-class TopicCache:
-    """Remembers how the broker has each topic that this bus has used."""
+@dataclass
+class Declared:
+    topic: TopicSpec
+    groups: dict[str, GroupSpec] = field(default_factory=dict)
+
+
+class Topology:
+    """The one record of what this bus has declared or found on one broker."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._transport = connection.transport
         self._config = connection.backend.config
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.declared: dict[str, Declared] = {}
         self._found: dict[TopicSpec | str, TopicSpec] = {}
+        """By how the application names or defines it, each topic that agrees with the broker."""
 
     def known(self, topic: Topic[Any] | str) -> TopicSpec | None:
         """The topic on the broker, if it has been looked up and agrees."""
@@ -48,9 +56,20 @@ class TopicCache:
 
     async def declare(self, group: GroupSpec) -> None:
         """Make sure that a group exists, where the bus may provision."""
-        self._connection.notices.clear(group.topic, "unread")
+        self._connection.conditions.clear(group.topic, "unread")
         if self._config.provision and not group.temporary:
             await self._connection.call(lambda: self._transport.declare_group(group))
+        self._record(group)
+
+    def group(self, topic: str, name: str) -> GroupSpec | None:
+        """A group that this bus has declared."""
+        return self.declared[topic].groups.get(name) if topic in self.declared else None
+
+    def _record(self, target: TopicSpec | GroupSpec) -> None:
+        topic = topic_of(target)
+        declared = self.declared.setdefault(topic.name, Declared(topic))
+        if isinstance(target, GroupSpec) and not target.temporary:
+            declared.groups[target.name] = target
 
     async def restore(self, destination: Destination) -> None:
         """Declare again what a destination needs, after some of it went missing."""
@@ -66,8 +85,15 @@ class TopicCache:
                 raise
         if isinstance(target, GroupSpec) and not target.temporary:
             await self._connection.once(lambda: self._transport.declare_group(target))
+        self._record(target)
 
-    def forget(self, name: str) -> None:
+    def forget(self, name: str, group: str | None = None) -> None:
+        """Have a group, or a topic with its groups, declared again when it is next needed."""
+        if group is not None:
+            if name in self.declared:
+                self.declared[name].groups.pop(group, None)
+            return
+        self.declared.pop(name, None)
         for key in [key for key, spec in self._found.items() if spec.name == name]:
             del self._found[key]
 
@@ -100,7 +126,7 @@ class TopicCache:
             "A publish to this name has created the topic. It has no group, so nobody gets its "
             f"messages until one is declared.{hint if hint.endswith('?') else ''}"
         )
-        self._connection.notices.warn(topic, "unread", text)
+        self._connection.conditions.warn(topic, "unread", text)
 
     def compare(self, wanted: TopicSpec, found: TopicSpec) -> None:
         """Raise `TopicMismatch` unless the application's topic can be the broker's."""

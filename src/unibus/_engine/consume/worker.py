@@ -1,0 +1,85 @@
+"""The subscriptions that one open bus is running."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic
+from unibus._engine.consume.crashes import Isolation
+from unibus._engine.consume.subscriber import Subscriber
+from unibus._engine.control.controls import Controls
+from unibus._engine.control.presence import Presence
+from unibus._engine.runtime import Runtime
+from unibus._engine.steps.injection import Injector
+from unibus.driver import cancel_and_wait, gather_or_cancel, spawn, uninterrupted
+
+_STOP_TIMEOUT = 30.0
+
+
+class Worker:
+    def __init__(self, runtime: Runtime) -> None:
+        self.subscribers: list[Subscriber] = []
+        self.presence = Presence(runtime)
+        self._runtime = runtime
+        self._isolation = Isolation()
+
+    async def start(
+        self,
+        subscriptions: Sequence[Subscription],
+        topics: Mapping[str, Topic[Any]],
+        injector: Injector | None = None,
+    ) -> list[Subscriber]:
+        """Start a subscriber for each subscription, or none. The caller stops them."""
+        runtime, started = self._runtime, list[Subscriber]()
+        # Each join has a deadline, which hundreds at once would spend waiting for each other.
+        some_at_once = asyncio.Semaphore(32)
+
+        async def join(subscriber: Subscriber) -> None:
+            async with some_at_once:
+                await subscriber.start()
+
+        try:
+            groups = await runtime.declare(subscriptions, topics)
+            for each, group in zip(subscriptions, groups, strict=True):
+                topic = each.definition(topics)
+                started.append(Subscriber(runtime, each, topic, group, self._isolation, injector))
+            self.subscribers += started
+            self.presence.begin(_controls(started))
+            await gather_or_cancel(map(join, started))
+            await self.presence.announce(_controls(started))
+        except BaseException:
+            await self.stop(started, runtime.settings.grace)
+            raise
+        return started
+
+    async def stop(self, subscribers: Sequence[Subscriber], grace: float) -> None:
+        """Stop those that are still running."""
+        subscribers = [subscriber for subscriber in subscribers if subscriber in self.subscribers]
+        self.subscribers = [other for other in self.subscribers if other not in subscribers]
+        stops = [spawn(subscriber.stop(grace)) for subscriber in subscribers]
+        try:
+            for stop in stops:
+                await asyncio.shield(stop)
+        except BaseException:
+            # This ends their grace. They still hand back what they hold.
+            await uninterrupted(cancel_and_wait(stops, _STOP_TIMEOUT))
+            raise
+        finally:
+            await uninterrupted(self.presence.leave(_controls(subscribers)))
+
+    async def probe(self) -> dict[str, str]:
+        """Bring the subscriptions' faults up to date, and name those that have not started."""
+        subscribers = list(self.subscribers)
+        await gather_or_cancel(subscriber.dispatcher.steps.probe() for subscriber in subscribers)
+        return {
+            each.controls.label: "It has not started."
+            for each in subscribers
+            if not each.controls.joined
+        }
+
+
+def _controls(subscribers: Sequence[Subscriber]) -> list[Controls]:
+    return [subscriber.controls for subscriber in subscribers if not subscriber.group.temporary]

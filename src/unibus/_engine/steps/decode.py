@@ -1,0 +1,71 @@
+"""Fetch, decode and validate a body. What fails is dead-lettered, since a retry cannot help."""
+
+from __future__ import annotations
+
+import inspect
+
+from unibus._codec import Decoder, explain, wire
+from unibus._engine.runtime import Runtime
+from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Skip, Step, Wait
+from unibus._stores.blobs import Blobs
+from unibus.driver import Clock
+from unibus.errors import CodecUnavailable, NotFound, UnibusError
+
+
+def load_blob(blobs: Blobs, inner: Step) -> Step:
+    async def step(attempt: Attempt) -> Outcome:
+        if attempt.headers.get(wire.REQUIRES) == wire.FEATURE_BLOB:
+            try:
+                attempt.body = await blobs.fetch(attempt.headers)
+            except NotFound as error:
+                return Dead("invalid", f"MissingBody: {error}")
+            except UnibusError:
+                return Wait("blob")
+            attempt.headers = {n: v for n, v in attempt.headers.items() if n != wire.REQUIRES}
+            attempt.from_blob = True
+        return await inner(attempt)
+
+    return step
+
+
+def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
+    max_body_bytes, clock = runtime.settings.max_body_bytes, runtime.clock
+    is_async = inspect.iscoroutinefunction(decoder)
+
+    async def step(attempt: Attempt) -> Outcome:
+        headers = attempt.headers
+        if wire.EXPIRES in headers and _expired(headers[wire.EXPIRES], clock):
+            return Skip("expired")
+        if wire.REQUIRES in headers:
+            return Dead("invalid", _unsupported(headers[wire.REQUIRES]))
+        if (size := len(attempt.body)) > max_body_bytes and not attempt.from_blob:
+            return Dead(
+                "invalid",
+                f"MessageTooLarge: the body has {size} bytes, and the setting max_body_bytes "
+                f"allows {max_body_bytes}.",
+            )
+        try:
+            payload = decoder(attempt.body, headers)
+            attempt.payload = await payload if is_async else payload
+        except CodecUnavailable as error:
+            text = "Messages wait, and spend no attempt, until the codec works."
+            return Wait("codec", warning=f"{text} {explain(error)[:500]}")
+        except Exception as error:
+            return Dead("invalid", explain(error))
+        return await inner(attempt)
+
+    return step
+
+
+def _expired(text: str, clock: Clock) -> bool:
+    expires = wire.parse_time(text)
+    return expires is not None and expires.timestamp() < clock.now()
+
+
+def _unsupported(features: str) -> str:
+    if features == wire.FEATURE_BLOB:
+        return "Unsupported: the body is in a blob store. Set blob_store, then redrive it."
+    return (
+        f"Unsupported: the message needs {features!r}, which this version of unibus does not "
+        "have. Upgrade the worker, then redrive it."
+    )

@@ -1,0 +1,142 @@
+"""One subscription's steps, put together, with the parts that they share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from unibus._api.batch import Batch
+from unibus._api.handlers import Handler
+from unibus._api.middleware import Middleware, overriding
+from unibus._api.subscription import Subscription
+from unibus._api.topic import Topic
+from unibus._engine.control.filters import Filters
+from unibus._engine.control.gates import Gates
+from unibus._engine.runtime import Runtime
+from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, Call, CallStep, Outcome, Step
+from unibus._engine.steps.batch import Batcher
+from unibus._engine.steps.breaker import BreakerState
+from unibus._engine.steps.decode import decode, load_blob
+from unibus._engine.steps.dedup import Deduplicator
+from unibus._engine.steps.dependencies import with_dependencies
+from unibus._engine.steps.django import own_connections
+from unibus._engine.steps.handler import call_handler
+from unibus._engine.steps.injection import Injector
+from unibus._engine.steps.retry import reply, retry
+from unibus._engine.steps.screen import choose_handler, screen
+from unibus._engine.steps.tracing import trace_attempt
+from unibus.driver import DaemonExecutor, GroupSpec, cancel_and_wait, spawn
+
+
+class Pipeline:
+    """From the outside in: tracing, reply, retry, screen, blob, decode, dedup, batch, the last
+    gate, and the call, which is the user's middleware, dependencies and handler."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        subscription: Subscription,
+        topic: Topic[Any],
+        group: GroupSpec,
+        injector: Injector | None,
+        gates: Gates,
+        filters: Filters,
+        begin: Begin,
+    ) -> None:
+        self._runtime, self._subscription = runtime, subscription
+        self._injector, self._gates, self._begin = injector, gates, begin
+        self._threads = DaemonExecutor(f"unibus {subscription.label}")
+        self._batcher: Batcher | None = None
+        self._breaker = self._dedup = None
+        if (breaker := subscription.breaker) is not None:
+            ordered = group.topic.ordered
+            self._breaker = BreakerState(runtime, subscription, breaker, gates, ordered=ordered)
+        if subscription.dedup is not None:
+            self._dedup = Deduplicator(runtime, subscription.dedup, group)
+        self._upkeep: asyncio.Task[None] | None = None
+        if (by_type := subscription.by_type) is None:
+            step = self._calling(subscription.handler)
+        else:
+            steps = {cls: self._calling(handler) for cls, handler in by_type.handlers.items()}
+            step = choose_handler(filters, by_type, steps)
+        step = decode(subscription.decoder(topic, runtime.settings.max_body_bytes), runtime, step)
+        if runtime.blobs is not None:
+            step = load_blob(runtime.blobs, step)
+        if subscription.accepts or filters.types:
+            step = screen(filters, by_type, step)
+        step = retry(subscription, group.topic.retention, runtime.clock, self._breaker, step)
+        if subscription.responds:
+            step = reply(step)
+        self.run = trace_attempt(runtime.telemetry, subscription, step)
+
+    def _calling(self, handler: Handler) -> Step:
+        subscription, begin = self._subscription, self._begin
+        if handler.needs:
+            assert self._injector is not None
+            call = with_dependencies(self._injector, subscription, handler, self._threads)
+        else:
+            call = call_handler(subscription, handler, self._threads)
+        for middleware in reversed(overriding(subscription.middleware, "handle")):
+            call = _through(middleware, call)
+        call = own_connections(call)
+
+        def single(attempt: Attempt) -> Awaitable[Outcome]:
+            return call(attempt) if begin((attempt,)) else _turn_back()
+
+        step: Step = single
+        if handler.wants is Batch:
+            self._batcher = Batcher(subscription, self._runtime.telemetry, self._gates, begin, call)
+            step = self._batcher.step
+        return step if self._dedup is None else self._dedup.wrap(step)
+
+    async def start(self) -> None:
+        """Call `close` also if this fails or is cancelled."""
+        if self._dedup is not None:
+            self._upkeep = spawn(self._dedup.keep())
+            await self._dedup.start()
+
+    async def probe(self) -> None:
+        """Bring the faults of what the steps depend on up to date."""
+        if self._dedup is not None:
+            await self._dedup.probe()
+
+    def holds_back(self, attempt: Attempt) -> None:
+        """Other messages wait for this one, so its batch must not wait to fill."""
+        if self._batcher is not None:
+            attempt.holds_back = True
+            self._batcher.cut_short(attempt)
+
+    def flush_batch(self) -> None:
+        """Let the batch that is gathering go."""
+        if self._batcher is not None:
+            self._batcher.flush()
+
+    async def stop_gathering(self) -> None:
+        """Let the batch that is gathering begin, if it can at once, and have no other wait."""
+        if self._batcher is not None:
+            self._batcher.wait = 0.0
+            self._batcher.flush()
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        if self._batcher is not None:
+            await self._batcher.close()
+        if self._breaker is not None:
+            self._breaker.close()
+        await cancel_and_wait([self._upkeep])
+        self._threads.shutdown(wait=not self._threads.busy)
+
+
+async def _turn_back() -> Outcome:
+    return AT_GATE
+
+
+def _through(middleware: Middleware, inner: CallStep) -> CallStep:
+    async def step(call: Call) -> None:
+        async def call_next() -> None:
+            await inner(call)
+
+        await middleware.handle(call.messages(), call_next)
+
+    return step
