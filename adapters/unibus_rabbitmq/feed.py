@@ -30,6 +30,8 @@ class Feed:
     latest: int = 0
     """The tag of the latest delivery."""
     stopped: bool = False
+    suspended: bool = False
+    """It has no consumer until the core asks for messages again."""
     acked: bool = False
     unflushed: bool = False
     delivered: bool = False

@@ -62,7 +62,9 @@ class Prefetch:
                     if sum(waiting[1:]) > self._max_bytes:
                         await feed.cancel()
                         self._cancelled_at = feed.latest
-                    elif not feed.stopped and (more := self._wanted(bool(waiting))):
+                    elif feed.stopped or feed.suspended:
+                        continue
+                    elif more := self._wanted(bool(waiting)):
                         await feed.consume(more)
 
     def _wanted(self, waiting: bool) -> int:

@@ -278,8 +278,6 @@ class RabbitReceiver(Receiver):
         buffer = self._buffer
         if not buffer:
             self._raise_failure()
-            if not self._group.topic.ordered and any(feed.stopped for feed in self._feeds.values()):
-                raise BrokerError("The receiver has handed its messages back, and must be closed.")
             for prefetch in self._prefetches.values():
                 prefetch.starved()
             self._arrived.clear()
@@ -373,14 +371,35 @@ class RabbitReceiver(Receiver):
         if self._group.topic.ordered:
             self._release_partitions([delivery for delivery in deliveries if not delivery.lost])
             return
-        # Nothing is ever recalled, so this is the start of a stop.
-        await gather_all(map(self._stop, self._feeds.values()))
-        buffered = list(self._buffer)
-        self._buffer.clear()
+        if not self._receiving.is_set():
+            # The worker is full or stopping, so other workers should get these, and the buffer.
+            await gather_all(map(self._suspend, self._feeds.values()))
+        if not self._receiving.is_set():
+            deliveries = [*deliveries, *self._buffer]
+            self._buffer.clear()
+            self._uncounted.clear()
         with translating(self._connection.peer):
-            for feed, tags in self._settle([*deliveries, *buffered]).items():
+            for feed, tags in self._settle(deliveries).items():
                 for tag in sorted(tags):
                     await feed.channel.basic_nack(tag, requeue=True, wait=False)
+
+    async def _suspend(self, feed: Feed) -> None:
+        """Take no more until the next `receive`, or what is released would come straight back."""
+        async with feed.lock:
+            if feed.suspended or feed.stopped:
+                return
+            feed.suspended, prefetch = True, feed.prefetch
+            with translating(self._connection.peer):
+                await feed.cancel()
+        self._start_uninterrupted(partial(self._resume, feed, prefetch))
+
+    async def _resume(self, feed: Feed, prefetch: int) -> None:
+        await self._receiving.wait()
+        async with feed.lock:
+            feed.suspended = False
+            if not feed.stopped:
+                with translating(self._connection.peer):
+                    await feed.consume(prefetch or 1)  # To the broker, 0 means no limit.
 
     def _release_partitions(self, deliveries: Sequence[Delivery]) -> None:
         if not all(delivery.recalled for delivery in deliveries):
@@ -453,17 +472,6 @@ class RabbitReceiver(Receiver):
                 with translating(self._connection.peer):
                     await feed.await_acks()
 
-    async def _stop(self, feed: Feed) -> None:
-        """Take no more, or what is handed back would come straight here again."""
-        if feed.stopped:
-            return
-        # Cancelling a partition's consumer would start its standby beside a running handler.
-        if feed.partition is None:
-            async with feed.lock:
-                with translating(self._connection.peer):
-                    await feed.cancel()
-        feed.stopped = True
-
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         self._raise_failure()
         await self._connection.ping()
@@ -481,8 +489,12 @@ class RabbitReceiver(Receiver):
     async def _close_feed(self, feed: Feed) -> None:
         if not self._connection.alive:
             return
-        # The cancel also waits for the queue, which has then applied every acknowledgement.
-        await self._stop(feed)
+        # Cancelling a partition's consumer would start its standby ahead of what is still held.
+        if feed.partition is None and not feed.stopped:
+            async with feed.lock:
+                with translating(self._connection.peer):
+                    await feed.cancel()
+        feed.stopped = True
         await self._leave(feed)
         if self._group.temporary:
             async with self._connection.borrow() as channel:

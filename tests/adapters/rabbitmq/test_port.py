@@ -27,6 +27,10 @@ async def one_pass(transport, shelf, remove=lambda entry: False):
     return bodies
 
 
+async def has_ready(transport, count):
+    return (await transport.stats(GROUP)).ready == count
+
+
 async def test_racing_declarations_agree_on_one_topic(rig):
     specs = [TopicSpec("orders", True, partitions, 60.5) for partitions in range(1, 6)]
     transports = [await rig.open() for _ in specs]
@@ -112,6 +116,28 @@ async def test_acknowledging_out_of_order_leaves_exactly_the_rest(rig):
     await receiver.close()
 
 
+@pytest.mark.parametrize("receiving", [True, False])
+async def test_releasing_one_delivery_leaves_the_others_held(rig, receiving):
+    transport = await rig.declared(GROUP)
+    await send(transport, TOPIC, *range(4))
+    receiver = await rig.join(transport, GROUP, window=8)
+    held = await take(receiver, 4)
+    for _ in range(2):
+        released = held.pop()
+        if receiving:
+            (again,), _ = await asyncio.gather(take(receiver, 1), receiver.release([released]))
+        else:
+            await receiver.release([released])
+            await until(lambda: has_ready(transport, 1))
+            (again,) = await take(receiver, 1)
+        assert again.body == released.body
+        await receiver.ack([again])
+    assert not any(delivery.lost or delivery.recalled for delivery in held)
+    await receiver.ack(held)
+    await receiver.close()
+    assert await has_ready(transport, 0)
+
+
 async def test_a_window_of_messages_that_the_core_has_set_aside_keeps_no_others_out(rig):
     transport = await rig.declared(GROUP)
     await send(transport, TOPIC, *range(30))
@@ -125,13 +151,9 @@ async def test_a_receiver_buffers_by_bytes_and_still_fills_its_window_on_demand(
     transport = await rig.declared(group)
     await send(transport, TOPIC, *[bytes(10_000)] * 100)
     receiver = await rig.join(transport, group, 50)
-
-    async def ready_is(count):
-        return (await transport.stats(group)).ready == count
-
-    await until(lambda: ready_is(96))
+    await until(lambda: has_ready(transport, 96))
     await take(receiver, 50)
-    assert await ready_is(50)
+    assert await has_ready(transport, 50)
 
 
 async def test_a_receiver_takes_no_more_once_large_messages_have_followed_small_ones(rig):
