@@ -15,7 +15,7 @@ from sphinx.application import Sphinx
 project = "unibus"
 release = metadata.version("unibus")
 root_doc = "README"
-include_patterns = ["README.md", "docs/**.md", "examples/*/README.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**.md", "examples/*/README.md"]
 exclude_patterns = [".*", "build"]  # Saves a walk through the virtual environments.
 
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
@@ -58,9 +58,9 @@ def adapt(app: Sphinx, name: str, source: list[str]) -> None:
 def navigation(readme: str) -> str:
     """The side bar: a section for each table under "Documentation", and then the examples."""
     tables = re.findall(r"^\| ([^|]+) \| Covers \|\n((?:\|.*\n)+)", readme, re.M)
-    sections = {
-        caption: re.findall(r"\]\((docs/[\w/-]+)\.md\)", rows) for caption, rows in tables
-    } | {"Examples": ["examples/*/README"]}
+    sections = {caption: re.findall(r"\]\(([\w/-]+)\.md\)", rows) for caption, rows in tables} | {
+        "Examples": ["examples/*/README"]
+    }
     return "".join(
         f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n"
         + "\n".join(pages)
