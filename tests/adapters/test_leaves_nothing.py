@@ -14,7 +14,7 @@ from sentry_sdk.integrations.asyncio import AsyncioIntegration
 
 import localbrokers
 from support.waiting import until
-from unibus.driver import Disconnected, GroupSpec, Shelf, TopicSpec
+from unibus.driver import Disconnected, GroupSpec, SideQueue, TopicSpec
 
 pytestmark = pytest.mark.backends("memory", "sqlite", "nats")
 
@@ -27,7 +27,7 @@ CALLS = {
     "temporary": lambda transport: transport.receiver(
         dataclasses.replace(GROUP, name=os.urandom(8).hex(), temporary=True), 10
     ),
-    "browse": lambda transport: transport.browse(Shelf(GROUP)),
+    "browse": lambda transport: transport.browse(SideQueue(GROUP)),
     "close": lambda transport: transport.close(),
 }
 

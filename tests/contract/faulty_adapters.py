@@ -8,7 +8,7 @@ import dataclasses
 from typing import ClassVar
 
 import unibus_sqlite
-from unibus.driver import AccessDenied, GroupSpec, NotFound, Receiver, Shelf, TopicSpec
+from unibus.driver import AccessDenied, GroupSpec, NotFound, Receiver, SideQueue, TopicSpec
 from unibus_sqlite.transport import SqliteTransport
 
 ADAPTERS = {}
@@ -100,7 +100,7 @@ class RetriesThroughTheTopic(Variant):
 
 class DropsDeadLetters(Variant):
     async def send(self, destination, batch):
-        if isinstance(destination, Shelf):
+        if isinstance(destination, SideQueue):
             return [None] * len(batch)
         return await super().send(destination, batch)
 

@@ -16,7 +16,7 @@ from unibus.bus import engine_of
 from unibus.driver import (
     Envelope,
     GroupSpec,
-    Shelf,
+    SideQueue,
     TopicSpec,
     digest,
     fold_headers,
@@ -165,7 +165,7 @@ async def test_an_entry_that_the_broker_put_in_the_dead_letters_can_be_redriven(
     got = []
     bus.subscribe("t", group="g")(got.append)
     async with bus.running():
-        await inject(bus, Shelf(GroupSpec(TopicSpec("t"), "g")), b"1", {})
+        await inject(bus, SideQueue(GroupSpec(TopicSpec("t"), "g")), b"1", {})
         (entry,) = await bus.dead_letters("t", "g").list()
         assert (entry.attempts, entry.error.partition(":")[0]) == (0, "Undeliverable")
         assert await bus.dead_letters("t", "g").redrive([entry.entry_id]) == 1

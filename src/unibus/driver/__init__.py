@@ -11,7 +11,12 @@ from unibus.driver.adapter import Adapter, Capabilities, Hints, Service
 from unibus.driver.blobs import BlobStore
 from unibus.driver.clock import Clock
 from unibus.driver.config import Config, Options, TlsOptions, Url
-from unibus.driver.deadline import Deadline, until_done
+from unibus.driver.defaults import (
+    BufferedReceiver,
+    HoldingBrowser,
+    PlannedTransport,
+    SideQueueState,
+)
 from unibus.driver.executor import DaemonExecutor
 from unibus.driver.headers import (
     FOLDED,
@@ -30,7 +35,6 @@ from unibus.driver.model import (
     Envelope,
     GroupSpec,
     Resource,
-    Shelf,
     SideQueue,
     Stats,
     TopicSpec,
@@ -39,7 +43,6 @@ from unibus.driver.model import (
 from unibus.driver.naming import digest, partition_for
 from unibus.driver.network import first_reachable, host_port, tls_failure
 from unibus.driver.reporting import Notices, filter_client_logs
-from unibus.driver.state import SharedState
 from unibus.driver.tasks import (
     cancel_and_wait,
     gather_all,
@@ -48,7 +51,7 @@ from unibus.driver.tasks import (
     uninterrupted,
     wait_for,
 )
-from unibus.driver.transport import Browser, Receiver, Rewindable, Transport
+from unibus.driver.transport import Browser, Receiver, Rewindable, SharedState, Transport
 from unibus.errors import (
     AccessDenied,
     BrokerError,
@@ -84,13 +87,13 @@ __all__ = [
     "BlobStore",
     "BrokerError",
     "Browser",
+    "BufferedReceiver",
     "Busy",
     "Capabilities",
     "Clock",
     "Config",
     "ConfigError",
     "DaemonExecutor",
-    "Deadline",
     "Delivery",
     "Destination",
     "Disconnected",
@@ -98,10 +101,12 @@ __all__ = [
     "GroupSpec",
     "Header",
     "Hints",
+    "HoldingBrowser",
     "Invocable",
     "NotFound",
     "Notices",
     "Options",
+    "PlannedTransport",
     "PublishRefused",
     "PublishUnknown",
     "Receiver",
@@ -110,8 +115,8 @@ __all__ = [
     "Rewindable",
     "Service",
     "SharedState",
-    "Shelf",
     "SideQueue",
+    "SideQueueState",
     "SqliteFile",
     "SqliteSchema",
     "Stats",
@@ -139,6 +144,5 @@ __all__ = [
     "topic_of",
     "unfold_headers",
     "uninterrupted",
-    "until_done",
     "wait_for",
 ]

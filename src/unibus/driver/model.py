@@ -81,9 +81,6 @@ class SideQueue:
     kind: Literal["dead", "trial"] = "dead"
 
 
-Shelf = SideQueue
-"""Another name for it."""
-
 Destination: TypeAlias = TopicSpec | GroupSpec | SideQueue
 
 

@@ -30,7 +30,6 @@ from unibus.driver.model import (
     Stats,
     TopicSpec,
 )
-from unibus.driver.state import SharedState
 from unibus.errors import UnibusError
 
 
@@ -136,20 +135,68 @@ class Browser(ABC):
         """End the pass. On return, every entry that was not removed is visible again."""
 
 
+class SharedState(ABC):
+    """Text by key, kept on the broker in resources that belong to the namespace.
+
+    The rules of `Transport` apply. `exchange`, `declare` and `delete` are called one at a time.
+    It connects on first use, so that a bus which only publishes pays nothing, and lets go of
+    everything when its transport closes.
+    """
+
+    HEARTBEAT = "worker/"
+    """A key that begins so is written again every few seconds, and may be dropped after five
+    minutes without that. However often it is written, what is stored must stay bounded."""
+
+    interval: float = 1.0
+    """Seconds between a worker's exchanges."""
+
+    write_interval: float = 1.0
+    """Seconds between those of them that write."""
+
+    @abstractmethod
+    def plan(self) -> Sequence[Resource]:
+        """List what `declare` creates. No I/O, not open."""
+
+    @abstractmethod
+    async def declare(self) -> None:
+        """Create what is missing. Many processes may race.
+
+        Raises `Unsupported`, saying why, if the options rule it out.
+        """
+
+    @abstractmethod
+    async def delete(self) -> None:
+        """Remove the resources. That there are none is no error."""
+
+    @abstractmethod
+    async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
+        """Store the changes, if there are any, and return every entry. None removes a key.
+
+        Keys are names joined by `/`. The last write of a key stands, and writers of different keys
+        never undo each other. The result has these changes, and all that were stored more than a
+        moment before the call. Raises `NotFound` if the resources are missing, and creates none.
+        """
+
+    async def topics(self) -> Mapping[str, Sequence[str]] | None:
+        """The topics that the broker itself can name, each with its durable groups.
+
+        This finds those that have no entry, so it must work without the state's resources. It may
+        leave some out. None if the broker cannot be asked.
+        """
+        return None
+
+
 class Transport(ABC):
     """A connection to one broker, for one namespace. Any methods may run at the same time."""
 
     max_message_bytes: int | None = None
     """Set this when the broker or the options give another limit than the capabilities."""
 
-    sends_in_caller: bool = False
-    """Has no effect: `send` is always called from a task of the core's own."""
-
     lacks: Mapping[str, str] = MappingProxyType({})
     """Set at `open`: the flags of `Capabilities` that this server lacks, each with the reason."""
 
     shared_state: SharedState | None = None
-    """Set in `__init__`, if the adapter has it. Pausing, `rate=` and listing groups need it."""
+    """Set in `__init__`, as to a `SideQueueState`. Pausing, `rate=` and listing groups need it."""
 
     def __init__(self, config: Config) -> None:
         """Raise `ConfigError` if the URL makes no sense for this backend. Open nothing."""
@@ -233,7 +280,7 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    async def browse(self, shelf: SideQueue) -> Browser:
+    async def browse(self, side_queue: SideQueue) -> Browser:
         """Begin a pass over a side queue. Raises `NotFound` if the group does not exist."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ import pytest
 from aiokafka import TopicPartition
 
 from support.waiting import until
-from unibus.driver import BrokerError, GroupSpec, Shelf, Stats, TopicSpec
+from unibus.driver import BrokerError, GroupSpec, SideQueue, Stats, TopicSpec
 from unibus_kafka.client import admin
 
 pytestmark = pytest.mark.backends("kafka")
@@ -227,14 +227,14 @@ async def test_removed_and_expired_dead_letters_are_neither_listed_nor_counted(r
     old = int((time.time() - ONE.dead_retention - 60) * 1000)
     plain = await rig.producer()
     await plain.send_and_wait(rig.names(transport, ONE)[2], b"expired", b"old", timestamp_ms=old)
-    await rig.send(transport, Shelf(ONE), b"", b"removed", b"kept")
+    await rig.send(transport, SideQueue(ONE), b"", b"removed", b"kept")
     assert (await transport.stats(ONE)).dead == 3
-    browser = await transport.browse(Shelf(ONE))
+    browser = await transport.browse(SideQueue(ONE))
     await browser.remove([d for d in await browser.next(10) if d.body == b"removed"])
     await browser.close()
     for reader in (transport, await rig.open()):
         assert (await reader.stats(ONE)).dead == 2
-        browser = await reader.browse(Shelf(ONE))
+        browser = await reader.browse(SideQueue(ONE))
         assert bodies(await browser.next(10)) == [b"", b"kept"]
         assert not await browser.next(10)
         await browser.close()

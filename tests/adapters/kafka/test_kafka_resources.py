@@ -15,7 +15,7 @@ from unibus.driver import (
     GroupSpec,
     NotFound,
     PublishRefused,
-    Shelf,
+    SideQueue,
     TopicSpec,
 )
 
@@ -84,7 +84,7 @@ async def test_a_retry_topic_with_other_partitions_is_named_and_left(rig):
 
 async def test_a_send_to_what_another_process_deleted_is_not_found(rig):
     transport = await rig.declared(GROUP)
-    destinations = [GROUP.topic, GROUP, Shelf(GROUP)]
+    destinations = [GROUP.topic, GROUP, SideQueue(GROUP)]
     for destination in destinations:
         await rig.send(transport, destination, b"first")
     await (await rig.open()).delete_topic("orders")

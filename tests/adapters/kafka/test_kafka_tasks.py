@@ -10,7 +10,7 @@ import pytest
 import sentry_sdk
 from sentry_sdk.integrations.asyncio import AsyncioIntegration
 
-from unibus.driver import GroupSpec, Shelf, TopicSpec
+from unibus.driver import GroupSpec, SideQueue, TopicSpec
 
 pytestmark = pytest.mark.backends("kafka")
 
@@ -63,7 +63,7 @@ CALLS = {
     "open": lambda transport, n: transport.open(),
     "receiver": lambda transport, n: transport.receiver(GROUP, 8),
     "temporary": lambda transport, n: transport.receiver(TEMPORARY, 8),
-    "browse": lambda transport, n: transport.browse(Shelf(GROUP)),
+    "browse": lambda transport, n: transport.browse(SideQueue(GROUP)),
     "declare_topic": lambda transport, n: transport.declare_topic(TopicSpec(f"t{n}", partitions=1)),
     "declare_group": lambda transport, n: transport.declare_group(GroupSpec(GROUP.topic, f"g{n}")),
 }
@@ -95,7 +95,7 @@ async def test_a_call_that_is_cancelled_at_any_turn_leaves_nothing(
 async def work(rig):
     before, transport = asyncio.all_tasks(), await rig.declared(GROUP)
     receivers = [await transport.receiver(group, 8) for group in (GROUP, TEMPORARY)]
-    for destination in (GROUP.topic, Shelf(GROUP)):
+    for destination in (GROUP.topic, SideQueue(GROUP)):
         await rig.send(transport, destination, b"x")
     for receiver in receivers:
         await receiver.ack(await rig.take(receiver, 1))

@@ -10,7 +10,7 @@ import unibus_nats.receiver
 import unibus_nats.schedules
 from support.waiting import until
 from unibus import Message, Retry, Topic
-from unibus.driver import Busy, ConfigError, GroupSpec, PublishRefused, Shelf, TopicSpec
+from unibus.driver import Busy, ConfigError, GroupSpec, PublishRefused, SideQueue, TopicSpec
 
 pytestmark = pytest.mark.xdist_group("nats-private")
 
@@ -108,12 +108,12 @@ async def test_nothing_is_trimmed_while_a_groups_consumer_is_missing(rig, js):
 
 async def test_full_dead_letters_are_kept_and_removing_one_makes_room(rig):
     transport = await rig.declared(PLAIN, max_bytes="64KiB")
-    stored = await fill(rig, transport, Shelf(PLAIN))
-    browser = await transport.browse(Shelf(PLAIN))
+    stored = await fill(rig, transport, SideQueue(PLAIN))
+    browser = await transport.browse(SideQueue(PLAIN))
     page = await browser.next(100)
     assert [int(entry.headers["n"]) for entry in page] == stored
     await browser.remove(page[:1])
-    assert await fill(rig, transport, Shelf(PLAIN)) == [0]
+    assert await fill(rig, transport, SideQueue(PLAIN)) == [0]
 
 
 async def test_a_full_retry_stream_drops_nothing_and_is_emptied_before_the_topic(rig):
@@ -141,7 +141,7 @@ async def test_in_a_full_account_a_worker_drains_and_no_retry_is_stranded(rig, m
     due = time.time() + 1.5
     await rig.send(transport, PLAIN, bytes(8000), headers={"n": "1"}, not_before=due)
     await fill(rig, transport, hog)
-    for destination in (PLAIN.topic, PLAIN, Shelf(PLAIN)):
+    for destination in (PLAIN.topic, PLAIN, SideQueue(PLAIN)):
         await fill(rig, transport, destination)
     receiver = await rig.join(transport, PLAIN)
     assert await finish(rig, receiver, 1) == [0]

@@ -16,7 +16,7 @@ from unibus.driver import (
     Header,
     NotFound,
     PublishRefused,
-    Shelf,
+    SideQueue,
     Stats,
     TopicSpec,
 )
@@ -75,7 +75,7 @@ async def test_the_plan_is_what_is_made_and_deletion_leaves_nothing(rig, js):
     for topic in ("orders", "ledger"):
         await (await rig.open()).delete_topic(topic)
     assert await streams(js, rig.namespace) == []
-    for destination in (TOPIC, GROUP, Shelf(GROUP)):
+    for destination in (TOPIC, GROUP, SideQueue(GROUP)):
         (result,) = await transport.send(destination, [Envelope(b"", {}, "a")])
         assert isinstance(result, NotFound)
 
@@ -297,14 +297,14 @@ async def test_a_group_gets_all_of_a_stream_that_was_made_anew(rig, js):
 async def test_a_pass_over_a_shelf_skips_gaps_and_ends(rig):
     transport = await rig.declared(GROUP)
     for number in range(50):
-        await rig.send(transport, Shelf(GROUP), b"%d" % number, headers={"n": f" {number}é"})
-        await rig.send(transport, Shelf(GROUP, "trial"), b"note")
-    browser = await transport.browse(Shelf(GROUP))
+        await rig.send(transport, SideQueue(GROUP), b"%d" % number, headers={"n": f" {number}é"})
+        await rig.send(transport, SideQueue(GROUP, "trial"), b"note")
+    browser = await transport.browse(SideQueue(GROUP))
     page = await browser.next(45)
     await browser.remove(page[1:])
     await browser.remove(page[1:])
-    browser = await transport.browse(Shelf(GROUP))
-    await rig.send(transport, Shelf(GROUP), b"newer")
+    browser = await transport.browse(SideQueue(GROUP))
+    await rig.send(transport, SideQueue(GROUP), b"newer")
     page = await browser.next(100)
     assert bodies(page) == [b"0", b"45", b"46", b"47", b"48", b"49"]
     assert page[0].headers == {"n": " 0é"}

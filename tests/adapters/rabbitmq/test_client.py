@@ -19,7 +19,7 @@ from pamqp.header import ContentHeader
 import localbrokers
 from support.rig import envelope
 from support.waiting import until
-from unibus.driver import Disconnected, GroupSpec, Shelf, TopicSpec, UnibusError
+from unibus.driver import Disconnected, GroupSpec, SideQueue, TopicSpec, UnibusError
 from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.client.repair import Repairer
 from unibus_rabbitmq.client.sockets import PacedReader, Socket
@@ -97,7 +97,7 @@ def test_the_client_reads_its_socket_in_the_ways_that_the_paced_reader_serves():
 CALLS = {
     "open": lambda transport: transport.open(),
     "receiver": lambda transport: transport.receiver(GROUP, 4),
-    "browse": lambda transport: transport.browse(Shelf(GROUP)),
+    "browse": lambda transport: transport.browse(SideQueue(GROUP)),
     "send": lambda transport: transport.send(TOPIC, [envelope("a"), envelope("b")]),
     "declare_topic": lambda transport: transport.declare_topic(TOPIC),
     "declare_group": lambda transport: transport.declare_group(GROUP),

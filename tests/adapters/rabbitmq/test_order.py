@@ -10,7 +10,7 @@ from support import released
 from support.rig import send, take
 from support.waiting import until
 from unibus import Message, Retry, Topic
-from unibus.driver import GroupSpec, Shelf, Stats, TopicSpec
+from unibus.driver import GroupSpec, SideQueue, Stats, TopicSpec
 from unibus_rabbitmq import handover
 from unibus_rabbitmq import receiver as receiver_module
 
@@ -179,7 +179,7 @@ async def test_the_release_can_only_publish_to_a_windowed_group(rig, url, plain,
     if version >= (4, 3):
         pytest.skip("the release does not run on RabbitMQ 4.3")
     transport = await rig.declared(GROUP)
-    await send(transport, Shelf(GROUP), 1, headers={"ce-id": "1", "ce-partitionkey": "k"})
+    await send(transport, SideQueue(GROUP), 1, headers={"ce-id": "1", "ce-partitionkey": "k"})
     (script := tmp_path / "release.py").write_text(RELEASE)
     outcomes = (await released.run(script, url, rig.namespace)).split()
     assert outcomes == ["NotFound", "NotFound", "ConfigError", "ConfigError", "0"]

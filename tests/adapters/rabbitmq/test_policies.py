@@ -10,7 +10,7 @@ import pytest
 from support.rig import Rig, envelope, send, take
 from support.waiting import until
 from unibus import Message, PublishUnknown
-from unibus.driver import BrokerError, GroupSpec, Header, Shelf, TopicSpec
+from unibus.driver import BrokerError, GroupSpec, Header, SideQueue, TopicSpec
 from unibus_rabbitmq import liveness
 from unibus_rabbitmq import transport as transport_module
 
@@ -108,7 +108,7 @@ async def test_what_a_policy_lets_expire_is_counted(rig, heard):
     transport = await rig.declared(GROUP)
     receiver = await rig.join(transport, GROUP, 1)
     await send(transport, TOPIC, "held", "a", "b")
-    await send(transport, Shelf(GROUP), "dead")
+    await send(transport, SideQueue(GROUP), "dead")
     await take(receiver, 1)
     await until(lambda: heard.total("messages outlasted") == 2)
     await until(lambda: heard.total("dead letters outlasted") == 1)
@@ -146,7 +146,7 @@ async def test_under_a_delivery_limit_a_message_becomes_a_dead_letter_and_stays_
 
     for _ in range(3):  # Each listing is a delivery.
         await until(count)
-        browser = await transport.browse(Shelf(GROUP))
+        browser = await transport.browse(SideQueue(GROUP))
         assert [entry.body for entry in await browser.next(9)] == [b"twice"]
         await browser.close()
     assert "kept as dead letters" in heard.warnings["delivery-limit"]

@@ -9,7 +9,7 @@ import pytest
 import localbrokers
 from support.rig import envelope, send, take
 from support.waiting import until
-from unibus.driver import GroupSpec, NotFound, PublishRefused, Shelf, TopicSpec, Url
+from unibus.driver import GroupSpec, NotFound, PublishRefused, SideQueue, TopicSpec, Url
 
 pytestmark = pytest.mark.backends("rabbitmq")
 
@@ -177,16 +177,16 @@ async def test_a_receiver_takes_no_more_once_large_messages_have_followed_small_
 async def test_nothing_vanishes_at_the_default_delivery_limit(rig):
     transport = await rig.declared(GROUP)
     await transport.send(TOPIC, [envelope("")])
-    await transport.send(Shelf(GROUP), [envelope(b"dead")])
+    await transport.send(SideQueue(GROUP), [envelope(b"dead")])
     for count in range(1, 24):
-        assert await one_pass(transport, Shelf(GROUP)) == [b"dead"]
+        assert await one_pass(transport, SideQueue(GROUP)) == [b"dead"]
         receiver = await transport.receiver(GROUP, 1)
         assert (await take(receiver, 1))[0].count == count
         await receiver.close()
 
 
 async def test_a_pass_covers_more_entries_than_one_consumer_may_hold(rig):
-    transport, shelf = await rig.declared(GROUP), Shelf(GROUP)
+    transport, shelf = await rig.declared(GROUP), SideQueue(GROUP)
     bodies = [b"%d" % number for number in range(2500)]
     for start in range(0, len(bodies), 250):
         await transport.send(shelf, [envelope(body) for body in bodies[start : start + 250]])

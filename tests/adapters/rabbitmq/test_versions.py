@@ -14,7 +14,7 @@ import pytest
 from support import released
 from support.rig import envelope, send, take
 from unibus import Bus, ConfigError, PublishRefused, Unsupported
-from unibus.driver import GroupSpec, NotFound, Shelf, TopicSpec
+from unibus.driver import GroupSpec, NotFound, SideQueue, TopicSpec
 from unibus_rabbitmq import layout
 from unibus_rabbitmq import receiver as receiver_module
 from unibus_rabbitmq.client.connection import AmqpConnection
@@ -131,9 +131,9 @@ async def test_4_3_gets_no_timeout_for_a_classic_queue(rig, pretend, asked):
 async def test_every_delivery_from_a_quorum_queue_has_a_timeout_that_4_3_can_arm(rig, asked):
     """The consumer's value beats the queue's, and a get has none of its own."""
     transport = await rig.declared(GROUP)
-    await send(transport, Shelf(GROUP), "dead")
+    await send(transport, SideQueue(GROUP), "dead")
     await rig.join(transport, GROUP)
-    browser = await transport.browse(Shelf(GROUP))
+    browser = await transport.browse(SideQueue(GROUP))
     await browser.remove(await browser.next(5))
     assert await browser.next(5) == []
     await browser.close()

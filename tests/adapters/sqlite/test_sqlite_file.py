@@ -11,7 +11,15 @@ import pytest
 
 from support.waiting import until
 from unibus import BrokerError, Bus
-from unibus.driver import AccessDenied, Busy, ConfigError, Disconnected, Envelope, NotFound, Shelf
+from unibus.driver import (
+    AccessDenied,
+    Busy,
+    ConfigError,
+    Disconnected,
+    Envelope,
+    NotFound,
+    SideQueue,
+)
 
 CHILD = """
 import asyncio, sys
@@ -247,7 +255,7 @@ async def test_format_1(rig):
     transport = await rig.open(history_bytes=None)
     group = await rig.group(transport, ordered=True, partitions=4, retention=60)
     envelope = Envelope(b"\0\xff", {"ce-id": "1", "Né": ""}, "token", "k", 3)
-    for destination in (group.topic, Shelf(group)):
+    for destination in (group.topic, SideQueue(group)):
         await transport.send(destination, [envelope])
     (delivery,) = await (await transport.receiver(group, 10)).receive(1)
     assert (delivery.body, delivery.headers) == (envelope.body, envelope.headers)

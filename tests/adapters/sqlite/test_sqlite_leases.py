@@ -6,7 +6,7 @@ import pytest
 
 from support.rig import take
 from unibus._codec import wire
-from unibus.driver import Envelope, GroupSpec, NotFound, Shelf, Stats, TopicSpec, partition_for
+from unibus.driver import Envelope, GroupSpec, NotFound, SideQueue, Stats, TopicSpec, partition_for
 
 
 def bodies(deliveries):
@@ -158,7 +158,7 @@ async def test_what_is_deleted_is_not_found(rig):
     await (await rig.open()).delete_topic("t")
     with pytest.raises(NotFound, match='"g"'):
         await waiting
-    for destination in (group.topic, group, Shelf(group)):
+    for destination in (group.topic, group, SideQueue(group)):
         with pytest.raises(NotFound):
             await transport.send(destination, [Envelope(b"", {}, "token")])
 
@@ -174,17 +174,17 @@ async def test_a_topic_stays_as_it_was_first_declared(rig):
 async def test_a_pass_over_a_shelf_ends_though_entries_keep_coming(rig):
     transport = await rig.open()
     group = await rig.group(transport)
-    await rig.send(transport, Shelf(group), *[b"1", b"2"])
-    await rig.send(transport, Shelf(group, "trial"), *[b"note"])
-    browser, seen = await transport.browse(Shelf(group)), []
+    await rig.send(transport, SideQueue(group), *[b"1", b"2"])
+    await rig.send(transport, SideQueue(group, "trial"), *[b"note"])
+    browser, seen = await transport.browse(SideQueue(group)), []
     while page := await browser.next(1):
         seen += bodies(page)
         await browser.remove(page)
-        await rig.send(transport, Shelf(group), *[b"new"])
+        await rig.send(transport, SideQueue(group), *[b"new"])
     assert seen == [b"1", b"2"]
     assert (await transport.stats(group)).dead == 2
     with pytest.raises(NotFound):
-        await transport.browse(Shelf(GroupSpec(group.topic, "unknown")))
+        await transport.browse(SideQueue(GroupSpec(group.topic, "unknown")))
 
 
 async def test_rows_edited_by_hand_do_not_block_a_key(rig):

@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 from support.waiting import until
-from unibus.driver import GroupSpec, Shelf, Stats
+from unibus.driver import GroupSpec, SideQueue, Stats
 from unibus.driver.sqlitefile import WAL_LIMIT
 
 DAY = 86_400
@@ -48,7 +48,7 @@ async def test_deleting_a_group_frees_what_only_it_was_owed(rig):
     slow, fast = await rig.group(transport, "slow"), await rig.group(transport, "fast")
     await rig.send(transport, slow.topic, *[b"x"] * 1300)
     await rig.send(transport, slow, *[b"retry"], not_before=rig.clock.now() + 99)
-    await rig.send(transport, Shelf(slow), *[b"dead"])
+    await rig.send(transport, SideQueue(slow), *[b"dead"])
     await (await transport.receiver(slow, 10)).receive(10)
     await drain(rig, await transport.receiver(fast, 10), 1200)
     await transport.delete_group("t", "slow")
@@ -63,7 +63,7 @@ async def test_retention_is_enforced_and_the_space_is_given_back(rig):
     group = await rig.group(transport)
     await rig.send(transport, group.topic, *[b"x" * 10_000] * 1200)
     await rig.send(transport, group, *[b"retry"], not_before=rig.clock.now() + 3 * DAY)
-    await rig.send(transport, Shelf(group), *[b"dead"])
+    await rig.send(transport, SideQueue(group), *[b"dead"])
     rig.clock.ahead = 7 * DAY + 1
     await until(lambda: rig.rows("messages") == 1)
     assert await transport.stats(group) == Stats(1, 0, 0, 1)
@@ -148,8 +148,8 @@ async def exercise(rig, transport, plain, ordered, priority=0):
             await receiver.extend(held)
             await receiver.release(held)
             await drain(rig, receiver, 1)
-        await rig.send(transport, Shelf(group), *[b"dead"])
-        browser = await transport.browse(Shelf(group))
+        await rig.send(transport, SideQueue(group), *[b"dead"])
+        browser = await transport.browse(SideQueue(group))
         await browser.remove(await browser.next(1))
 
 
@@ -161,7 +161,7 @@ async def test_no_statement_scans_a_table(rig):
     await exercise(rig, transport, plain, ordered, priority=5)
     await transport.stats(plain)
     await transport.rewind(plain, 0)
-    for destination in (plain.topic, plain, Shelf(plain)):
+    for destination in (plain.topic, plain, SideQueue(plain)):
         await rig.send(transport, destination, *[b"old"])
     rig.clock.ahead = 15 * DAY
     await until(lambda: rig.rows("messages", "shelved") == 0 and rig.notices.losses)
@@ -184,7 +184,7 @@ async def steps(rig, name, size):
     for n in range(size // 10):
         await rig.group(transport, f"idle{n}")
     await rig.send(transport, plain, *[b""] * size, not_before=rig.clock.now() + DAY)
-    await rig.send(transport, Shelf(plain), *[b""] * size)
+    await rig.send(transport, SideQueue(plain), *[b""] * size)
     await rig.send(transport, plain.topic, *[b""] * size)
     await rig.send(transport, ordered.topic, *[b""] * size, key="stuck")
     await rig.send(transport, ordered.topic, *[b""], key="last")

@@ -15,7 +15,7 @@ from unibus.testing.traffic import WatchedReceiver, WatchedTransport
 )
 def test_every_part_of_the_port_is_passed_on(port, watched):
     parts = {name for name in vars(port) if not name.startswith("_")}
-    assert parts - set(vars(watched)) <= {"sends_in_caller"}  # Which has no effect.
+    assert parts <= set(vars(watched))
 
 
 async def test_a_replay_reaches_the_backend(tmp_path):

@@ -16,7 +16,7 @@ from unibus.driver import (
     Disconnected,
     GroupSpec,
     Receiver,
-    Shelf,
+    SideQueue,
     UnibusError,
 )
 from unibus_redis import scripts, wire
@@ -80,7 +80,7 @@ class RedisReceiver(Receiver):
 class RedisBrowser(Browser):
     """Reads up to the entry that was the newest when the pass began, and hides nothing."""
 
-    def __init__(self, server: Server, shelf: Shelf, end: bytes) -> None:
+    def __init__(self, server: Server, shelf: SideQueue, end: bytes) -> None:
         self._server = server
         self._shelf = shelf.group.topic.name, shelf.group.name, shelf.kind
         self._start = b"-"

@@ -14,7 +14,7 @@ from unibus.driver import (
     GroupSpec,
     Receiver,
     Resource,
-    Shelf,
+    SideQueue,
     Stats,
     TopicSpec,
     Transport,
@@ -80,7 +80,7 @@ class RedisTransport(Transport):
                 target = destination.name, "", "queue"
             case GroupSpec():
                 target = destination.topic.name, destination.name, "queue"
-            case Shelf():
+            case SideQueue():
                 target = destination.group.topic.name, destination.group.name, destination.kind
         args: list[str | bytes | float] = []
         for envelope in batch:
@@ -94,7 +94,7 @@ class RedisTransport(Transport):
         await self.stats(group)  # Raises NotFound now, and not at the first receive.
         return RedisReceiver(self._server, self.config, group)
 
-    async def browse(self, shelf: Shelf) -> Browser:
+    async def browse(self, shelf: SideQueue) -> Browser:
         group = shelf.group
         end = await self._server.run(scripts.SHELF_END, group.topic.name, group.name, shelf.kind)
         return RedisBrowser(self._server, shelf, end)
