@@ -8,9 +8,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from unibus.driver import BrokerError, Browser, Delivery, Disconnected, UnibusError, cancel_and_wait
+from unibus.driver import (
+    BrokerError,
+    Browser,
+    Busy,
+    Delivery,
+    Disconnected,
+    UnibusError,
+    cancel_and_wait,
+)
 from unibus_sqs import wire
-from unibus_sqs.client.queues import READY, Queue
+from unibus_sqs.client.queues import HIDDEN, READY, Queue
 from unibus_sqs.limits import BATCH, IN_FLIGHT
 
 # Entries are hidden for as long as the pass has lasted, within these bounds: a short pass that dies
@@ -24,9 +32,15 @@ RENEWED_AT_ONCE = 20 * BATCH
 
 
 class SqsBrowser(Browser):
-    """`on_end` is told whether the pass had to leave entries out."""
+    """`on_end` is told whether the pass had to leave entries out.
 
-    def __init__(self, queue: Queue, expected: int, on_end: Callable[[bool], None]) -> None:
+    With `whole`, it raises rather than end while another reader hides entries.
+    """
+
+    def __init__(
+        self, queue: Queue, expected: int, on_end: Callable[[bool], None], *, whole: bool
+    ) -> None:
+        self._whole = whole
         self._on_end = on_end
         self._queue, self._aws = queue, queue.aws
         self._began = time.time()
@@ -59,8 +73,15 @@ class SqsBrowser(Browser):
                         "in one pass. Redrive or purge some, and then go on."
                     )
                 # Neither is proof alone: a poll can miss messages, and the count lags.
-                left = (await self._queue.counts())[READY]
-                self._ended = empty == EMPTY_POLLS or not left
+                counts = await self._queue.counts()
+                # What a killed reader hid can stay hidden for longer than its lock lasts.
+                left, withheld = counts[READY], self._whole and counts[HIDDEN] > len(self._seen)
+                if withheld and empty == EMPTY_POLLS:
+                    raise Busy(
+                        f"Another reader, perhaps one that was killed, hides entries of "
+                        f"{self._queue.name}. They return by themselves: try again later."
+                    )
+                self._ended = empty == EMPTY_POLLS or not (left or withheld)
                 if self._ended and self._queue.fifo:
                     self._on_end(left > 0 and len(self._seen) < self._expected)
         return []

@@ -154,7 +154,8 @@ class SqsTransport(Transport):
         if shelf.kind == "dead" and (source := await self._lookup.undelivered(shelf.group)):
             with suppress(NotFound):
                 expected += await self._shelve_undelivered(shelf.group, source, queue)
-        return SqsBrowser(queue, expected, partial(self._report_pass, shelf.group, queue))
+        report = partial(self._report_pass, shelf.group, queue)
+        return SqsBrowser(queue, expected, report, whole=shelf.kind == "dead")
 
     def _report_pass(self, group: GroupSpec, queue: Queue, incomplete: bool) -> None:
         if incomplete:

@@ -1,6 +1,7 @@
 """One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, SQLite and memory."""
 
 from unibus._api.batch import Batch
+from unibus._api.dead_letter import DeadLetter
 from unibus._api.depends import Depends
 from unibus._api.message import Message, Outgoing
 from unibus._api.middleware import Middleware
@@ -9,7 +10,7 @@ from unibus._api.status import Health
 from unibus._api.topic import Topic
 from unibus._codec import Codec
 from unibus._codec.events import event
-from unibus._engine.dead_letters import DeadLetter, DeadLetters
+from unibus._engine.dead_letters import DeadLetters
 from unibus._stores.dedup import Dedup
 from unibus.bus import Bus
 from unibus.driver import Stats

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -22,6 +21,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from unibus._util.files import BadText, read_document
 from unibus._util.text import suggest, unquoted
 from unibus._util.validators import checked_name, seconds
 from unibus.errors import ConfigError
@@ -176,15 +176,12 @@ def _file_path() -> Path:
 def _read_file() -> dict[str, Any]:
     path = _file_path()
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(read_document(path))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not os.environ.get("UNIBUS_CONFIG"):
             return {}
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise ConfigError(f"Cannot read {path}: save it as UTF-8.") from None
+    except BadText as error:
+        raise ConfigError(f"{path} {error}") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from None

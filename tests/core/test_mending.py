@@ -68,7 +68,7 @@ async def test_a_mend_that_is_cut_short_and_repeated_is_handled_once(monkeypatch
         await bus.publish(notes, "bad")
         await test.idle()
         with monkeypatch.context() as patch, pytest.raises(SystemError):
-            patch.setattr("unibus._engine.connection.side_queues._Guarded.remove", crash)
+            patch.setattr("unibus._engine.side_queues._Guarded.remove", crash)
             await letters.redrive(transform=lambda entry: b'"good"')
         await test.idle()
         assert await letters.redrive(transform=lambda entry: b'"good"') == 1

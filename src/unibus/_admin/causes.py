@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 
-from unibus._engine.dead_letters import DeadLetter
+from unibus._api.dead_letter import DeadLetter
 
 _WORD = re.compile(r"([\w-]+)")
 

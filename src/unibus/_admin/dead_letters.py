@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator, Callable, Collection
 from datetime import UTC, datetime
 
 from unibus._admin.causes import Causes, mentions
-from unibus._admin.turns import turn
+from unibus._api.dead_letter import DeadLetter
 from unibus._codec.explaining import InvalidPayload
 from unibus._codec.labels import decompressed
-from unibus._engine.dead_letters import DeadLetter
 from unibus.bus import Bus
 
 
@@ -54,18 +53,13 @@ class Selection:
         return (self._now - when).total_seconds()
 
     async def __aiter__(self) -> AsyncIterator[DeadLetter]:
-        entries = aiter(self._letters)
-        async with turn(self.bus, self.topic, self.group):
-            entry = await anext(entries, None)  # The whole pass comes before the first entry.
-        while entry is not None:
+        async for entry in self._letters:
             if self._picks(entry):
                 yield entry
-            entry = await anext(entries, None)
 
     async def first(self, limit: int) -> tuple[list[DeadLetter], bool]:
         """Up to `limit` entries, oldest first, and whether there are more."""
-        async with turn(self.bus, self.topic, self.group):
-            entries = await self._letters.list(limit + 1, where=self._picks)
+        entries = await self._letters.list(limit + 1, where=self._picks)
         if more := len(entries) > limit:
             self._seen |= self._ids or set()  # The rest may be further on.
         return sorted(entries[:limit], key=lambda entry: entry.failed_at), more
@@ -89,18 +83,15 @@ class Selection:
                 note(entry)
             return False
 
-        async with turn(self.bus, self.topic, self.group):
-            await self._letters.list(where=keeps)
+        await self._letters.list(where=keeps)
 
     async def redrive(self, rate: float | None = None) -> int:
-        async with turn(self.bus, self.topic, self.group):
-            return await self._letters.redrive(self._ids, where=self._picks, rate=rate)
+        return await self._letters.redrive(self._ids, where=self._picks, rate=rate)
 
     async def purge(self, surveyed: Collection[str] | None = None) -> int:
         """Delete them. Given a survey's entry ids, it spares any that have arrived since."""
         ids = self._ids if surveyed is None else surveyed
-        async with turn(self.bus, self.topic, self.group):
-            return await self._letters.purge(ids, where=self._picks)
+        return await self._letters.purge(ids, where=self._picks)
 
     def _picks(self, entry: DeadLetter) -> bool:
         if self._ids is not None:

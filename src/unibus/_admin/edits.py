@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import base64
 import json
+import pickle
 import re
-from collections.abc import Iterable
+import sqlite3
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from unibus._admin.dead_letters import plain_body
-from unibus._admin.turns import turn
-from unibus._engine.dead_letters import DeadLetter, DeadLetters
+from unibus._api.dead_letter import DeadLetter
+from unibus._engine.dead_letters import DeadLetters
+from unibus._util.files import BadText
 from unibus.bus import Bus, engine_of
-from unibus.errors import InvalidMessage
+from unibus.errors import InvalidMessage, UnibusError
 
 # jq writes values one after another, or as an array. Joined files have several byte-order marks.
-_BETWEEN = re.compile(r"[\s\ufeff,\[\]]*")
+_VALUE = re.compile(r"[^\s\ufeff,\[\]]")
 
 
 @dataclass(frozen=True)
@@ -35,81 +39,144 @@ class Mended:
     """How many were redriven, or would be."""
     edited: int
     """How many of those have a new body."""
-    missing: list[str]
-    """The entry ids that are not in the dead letters."""
+    missing: int
+    """How many of the edits name no dead letter."""
+    missing_example: str | None
 
 
-async def mend(
-    bus: Bus,
-    topic: str,
-    group: str,
-    edits: Iterable[Edit],
-    *,
-    handlers: Bus | None = None,
-    rate: float | None = None,
-    dry_run: bool = False,
-) -> Mended:
-    """Redrive entries with their new bodies. If any is invalid, none is sent.
+class Edits(Mapping[str, Edit]):
+    """Edits by entry id, in a temporary file without a name, which keeps memory bounded."""
 
-    `handlers` is the application's bus, whose models then validate. It need not be open.
-    """
-    registry = engine_of(handlers or bus).registry
-    letters = DeadLetters(engine_of(bus).runtime, topic, group, registry.decoder(topic, group))
-    wanted, changed = {edit.entry_id: edit for edit in edits}, dict[str, bool]()
+    def __init__(self, edits: Iterable[Edit] = ()) -> None:
+        self._db = sqlite3.connect("", check_same_thread=False)  # Any thread may collect it.
+        weakref.finalize(self, self._db.close)
+        self._db.execute("CREATE TABLE edits (id PRIMARY KEY, edit)")
+        self._db.execute("CREATE TABLE seen (id PRIMARY KEY, edited)")
+        for edit in edits:
+            self.add(edit)
 
-    def is_wanted(entry: DeadLetter) -> bool:
-        return entry.entry_id in wanted
+    def __getitem__(self, entry_id: str) -> Edit:
+        for (stored,) in self._run("SELECT edit FROM edits WHERE id = ?", entry_id):
+            return cast(Edit, pickle.loads(stored))
+        raise KeyError(entry_id)
 
-    def transform(entry: DeadLetter) -> bytes:
-        edit = wanted[entry.entry_id]
+    def __iter__(self) -> Iterator[str]:
+        return (json.loads(id) for (id,) in self._db.execute("SELECT id FROM edits"))
+
+    def __len__(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM edits").fetchone()[0])
+
+    def add(self, edit: Edit) -> None:
+        if self.get(edit.entry_id, edit) != edit:
+            raise ValueError("has the entry_id of an earlier record, and differs from it")
+        self._run("INSERT OR IGNORE INTO edits VALUES (?, ?)", edit.entry_id, pickle.dumps(edit))
+
+    async def redrive(
+        self, letters: DeadLetters, rate: float | None = None, *, dry_run: bool = False
+    ) -> Mended:
+        """Redrive the entries with their new bodies. If any is invalid, none is sent."""
+        for checking in (True,) if dry_run else (True, False):
+            self._db.execute("DELETE FROM seen")
+            count = await letters.redrive(
+                self.keys(),
+                where=lambda entry: entry.entry_id in self,
+                rate=rate,
+                transform=self._new_body,
+                dry_run=checking,
+            )
+            if not count:
+                break
+        (edited,) = self._db.execute("SELECT count(*) FROM seen WHERE edited").fetchone()
+        unseen = "SELECT count(*), min(id) FROM edits WHERE id NOT IN (SELECT id FROM seen)"
+        missing, example = self._db.execute(unseen).fetchone()
+        return Mended(count, edited, missing, example and json.loads(example))
+
+    def _new_body(self, entry: DeadLetter) -> bytes:
+        edit = self[entry.entry_id]
         for name, value in edit.fixed.items():
             if value != getattr(entry, name):
                 raise InvalidMessage(
                     f"The edit of {entry.id!r} changes its {name}, and only a body can change."
                 )
-        changed[entry.entry_id] = edit.body not in (entry.body, plain_body(entry))
-        return edit.body if changed[entry.entry_id] else entry.body
+        edited = edit.body not in (entry.body, plain_body(entry))
+        self._run("INSERT OR REPLACE INTO seen VALUES (?, ?)", entry.entry_id, edited)
+        return edit.body if edited else entry.body
 
-    async with turn(bus, topic, group):
-        count = await letters.redrive(
-            wanted, where=is_wanted, rate=rate, transform=transform, dry_run=True
-        )
-        if count and not dry_run:
-            changed.clear()
-            count = await letters.redrive(wanted, where=is_wanted, rate=rate, transform=transform)
-    return Mended(count, sum(changed.values()), sorted(wanted.keys() - changed.keys()))
-
-
-def read_edits(data: bytes, name: str) -> list[Edit]:
-    """The records of an export that is called `name`. Raises `InvalidMessage` for a bad one."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise InvalidMessage(
-            f"{name} is not valid {error.encoding.upper()} at byte {error.start}. Save it as UTF-8."
-        ) from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    decoder, edits, start = json.JSONDecoder(object_pairs_hook=_once_each), dict[str, Edit](), 0
-    while (between := _BETWEEN.match(text, start)) and (start := between.end()) < len(text):
+    def _run(self, sql: str, entry_id: str, *values: object) -> sqlite3.Cursor:
         try:
-            record, end = decoder.raw_decode(text, start)
-            edit = _edit(record)
-            if edits.setdefault(edit.entry_id, edit) != edit:
-                raise ValueError("has the entry_id of an earlier record, and differs from it")
-        except json.JSONDecodeError as error:
-            hint = ' Within a string, a quote is written \\".' * ("delimiter" in error.msg)
-            raise InvalidMessage(
-                f"{name}, line {error.lineno}, column {error.colno}, is not JSON: "
-                f"{error.msg.removesuffix(' at')}.{hint}"
-            ) from None
-        except (ValueError, RecursionError) as error:
-            line = text.count("\n", 0, start) + 1
-            why = error if isinstance(error, ValueError) else "is nested too deeply"
-            raise InvalidMessage(f"{name}, line {line}, {why}.") from None
-        start = end
+            # As JSON, because SQLite refuses text with a lone surrogate.
+            return self._db.execute(sql, (json.dumps(entry_id), *values))
+        except sqlite3.Error as error:
+            raise UnibusError(f"Cannot keep the edits in a temporary file: {error}.") from None
+
+
+def read_edits(pieces: Iterator[str], name: str, longest: int) -> Edits:
+    """The records of an export that is called `name`. Raises `InvalidMessage` for a bad one."""
+    edits, reader = Edits(), _Records(pieces, longest)
+    try:
+        for record in reader:
+            edits.add(_edit(record))
+    except BadText as error:
+        raise InvalidMessage(f"{name} {error}") from None
+    except json.JSONDecodeError as error:
+        line, column = reader.place(error.pos)
+        hint = ' Within a string, a quote is written \\".' * ("delimiter" in error.msg)
+        raise InvalidMessage(
+            f"{name}, line {line}, column {column}, is not JSON: "
+            f"{error.msg.removesuffix(' at')}.{hint}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        why = error if isinstance(error, ValueError) else "is nested too deeply"
+        raise InvalidMessage(f"{name}, line {reader.place(reader.start)[0]}, {why}.") from None
     if not edits:
         raise InvalidMessage(f"{name} has no records.")
-    return list(edits.values())
+    return edits
+
+
+class _Records:
+    """The JSON values in a text, of which little more than one is in memory at a time."""
+
+    def __init__(self, pieces: Iterator[str], longest: int) -> None:
+        self._pieces, self._longest = pieces, longest
+        self._text, self._line, self._column = "", 1, 1
+        self.start = 0
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The line and the column in the file, of an index into the part that is in memory."""
+        lines = self._text.count("\n", 0, index)
+        column = index - self._text.rfind("\n", 0, index) if lines else self._column + index
+        return self._line + lines, column
+
+    def __iter__(self) -> Iterator[object]:
+        decoder = json.JSONDecoder(object_pairs_hook=_once_each)
+        while True:
+            found = _VALUE.search(self._text, self.start)
+            self.start = found.start() if found else len(self._text)
+            try:
+                record, end = decoder.raw_decode(self._text, self.start)
+            except json.JSONDecodeError as error:
+                # A cut can fall within a string, or within an escape or a word such as false.
+                cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if cut and self._read_more():
+                    continue
+                if found:
+                    raise
+                return
+            yield record
+            self.start = end
+
+    def _read_more(self) -> bool:
+        if (size := len(self._text) - self.start) > self._longest:
+            raise ValueError(f"has a record that is over the limit of {self._longest:,} characters")
+        # Twice as much, or a long record would be parsed again for each piece.
+        more, wanted = [], min(size, self._longest - size) + 1
+        while wanted > 0 and (piece := next(self._pieces, None)) is not None:
+            more.append(piece)
+            wanted -= len(piece)
+        if more:
+            self._line, self._column = self.place(self.start)
+            self._text, self.start = "".join([self._text[self.start :], *more]), 0
+        return bool(more)
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -134,3 +201,14 @@ def _edit(record: object) -> Edit:
         raise ValueError(f"has a body that is not {encoding}, as its body_encoding says") from None
     fixed = {name: record[name] for name in ("id", "key", "type", "headers") if name in record}
     return Edit(record["entry_id"], data, fixed)
+
+
+def validated_by(handlers: Bus, bus: Bus, topic: str, group: str) -> DeadLetters:
+    decoder = engine_of(handlers).registry.decoder(topic, group)
+    return DeadLetters(engine_of(bus).runtime, topic, group, decoder)
+
+
+def longest_record(bus: Bus) -> int:
+    """Room for the largest body, in which JSON can spend six characters on a byte."""
+    settings = engine_of(bus).settings
+    return 8 * max(settings.max_body_bytes, settings.max_blob_bytes if settings.blob_store else 0)

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from unibus._admin.groups import directory
-from unibus._admin.turns import turn
+from unibus._api.dead_letter import DeadLetter
 from unibus._api.message import Message, received
 from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
-from unibus._engine.dead_letters import DeadLetter
 from unibus._engine.multi.transport import MultiTransport
 from unibus.bus import Bus, engine_of
 from unibus.driver import Delivery, GroupSpec, gather_or_cancel, uninterrupted
@@ -133,12 +132,12 @@ class _Search:
         self._key, self._id, self._limit, self._timeout = key, id, limit, timeout
         self._deadline = self._runtime.loop.time() + timeout
         self._began = self._runtime.clock.now()
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._few_at_once = asyncio.Semaphore(_AT_ONCE)
 
     async def bounded(self, place: Place, search: Callable[[Place], Awaitable[None]]) -> None:
         self.found.places.append(place)
         try:
-            async with asyncio.timeout_at(self._deadline), self._turns:
+            async with asyncio.timeout_at(self._deadline), self._few_at_once:
                 await search(place)
         except TimeoutError:
             place.problem = f"The {self._timeout:g} s ran out after {place.read:,} of its messages."
@@ -156,8 +155,7 @@ class _Search:
             return wanted
 
         letters = self._bus.dead_letters(place.topic, place.group)
-        async with turn(self._bus, place.topic, place.group, in_passing=True):
-            entries = await letters.list(self._limit, where=note)
+        entries = await letters.list(self._limit, where=note)
         if len(entries) == self._limit:
             place.problem = f"It stopped at {self._limit} matches."
 

@@ -96,3 +96,7 @@ def _count_messages(bus: Bus, topic: str, published: Counter[str]) -> None:
     @bus.subscribe(topic, group=None, concurrency=256)
     async def note(body: bytes) -> None:
         published[topic] += 1
+
+
+def being_read(bus: Bus, since: float) -> set[Group]:
+    return engine_of(bus).runtime().side_queues.being_read(since)

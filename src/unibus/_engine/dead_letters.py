@@ -5,15 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import pickle
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, KeysView, Sequence
 from typing import TypeAlias
 
-from unibus._api.dead_letter import DeadLetter as DeadLetter
-from unibus._api.dead_letter import read_entry
-from unibus._codec import Decoder, decoder_for, wire
+from unibus._api.dead_letter import DeadLetter, read_entry
+from unibus._codec import Decoder, wire
 from unibus._engine.mending import Mender
 from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.runtime import Runtime
@@ -22,7 +20,7 @@ from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, partition_fo
 from unibus.errors import ConfigError, PublishError, UnibusError
 
 _PAGE = 100
-_UNTYPED = functools.partial(decoder_for, None, None, "")
+_MENDED_PAGE = 10  # Each has its old body and its new one in memory, blobs too.
 
 
 Where: TypeAlias = Callable[[DeadLetter], bool]
@@ -35,12 +33,12 @@ class DeadLetters:
 
     def __init__(
         self,
-        connection: Callable[[], Runtime],
+        runtime: Callable[[], Runtime],
         topic: str,
         group: str,
-        decoder: Callable[[int], Decoder] = _UNTYPED,
+        decoder: Callable[[int], Decoder],
     ) -> None:
-        self._runtime = connection
+        self._runtime = runtime
         self._topic = topic
         self._group = group
         self._decoder = decoder
@@ -78,19 +76,20 @@ class DeadLetters:
         if rate is not None and not rate > 0:
             raise ConfigError(f"The rate of a redrive must be above zero, not {rate!r}.")
         runtime, run = self._runtime(), wire.new_id()
-        shelf, chosen = await self._shelf(), self._chooser(ids, where)
-        size = _PAGE if rate is None else max(1, min(_PAGE, int(rate / 10)))
+        queue, chosen = await self._queue(), self._chooser(ids, where)
+        size = _PAGE if transform is None else _MENDED_PAGE
+        size = size if rate is None else max(1, min(size, int(rate / 10)))
         total, started = 0, runtime.loop.time()
-        async with runtime.side_queues.browse(shelf) as browser:
+        async with runtime.side_queues.browse(queue) as browser:
             while deliveries := await browser.next(size):
                 # A worker whose clock is behind makes a new entry look old; the mark tells.
                 page = [p for p in chosen(deliveries) if p[1].headers.get(wire.REDRIVE) != run]
                 if not page:
                     continue
-                copies = [_redriven(shelf.group, *pair, run) for pair in page]
+                copies = [_redriven(queue.group, *pair, run) for pair in page]
                 if transform is not None:
                     try:
-                        await self._mend(shelf.group, page, copies, transform, dry_run)
+                        await self._mend(queue.group, page, copies, transform, dry_run)
                     except Exception as problem:
                         sent_before = 0 if dry_run else total
                         problem.add_note(f"The redrive stopped after {sent_before}; the rest stay.")
@@ -100,7 +99,7 @@ class DeadLetters:
                     continue
                 if rate is not None:
                     await asyncio.sleep(started + total / rate - runtime.loop.time())
-                errors = await runtime.publisher.send(shelf.group, copies)
+                errors = await runtime.publisher.send(queue.group, copies)
                 sent = [pair[1] for pair, error in zip(page, errors, strict=True) if not error]
                 if sent:
                     await browser.remove(sent)
@@ -120,7 +119,7 @@ class DeadLetters:
     async def purge(self, ids: Iterable[str] | None = None, *, where: Where | None = None) -> int:
         """Delete entries for good, and return how many. Takes `ids` and `where` like `redrive`."""
         chosen, total = self._chooser(ids, where), 0
-        async with self._runtime().side_queues.browse(await self._shelf()) as browser:
+        async with self._runtime().side_queues.browse(await self._queue()) as browser:
             while deliveries := await browser.next(_PAGE):
                 if page := chosen(deliveries):
                     await browser.remove([delivery for _, delivery in page])
@@ -153,11 +152,11 @@ class DeadLetters:
     def _read(self, delivery: Delivery) -> DeadLetter:
         return read_entry(delivery, self._topic, self._group)
 
-    async def _shelf(self) -> SideQueue:
+    async def _queue(self) -> SideQueue:
         return SideQueue(await self._runtime().group(self._topic, self._group))
 
     async def _entries(self, size: int) -> AsyncGenerator[DeadLetter, None]:
-        async with self._runtime().side_queues.browse(await self._shelf()) as browser:
+        async with self._runtime().side_queues.browse(await self._queue()) as browser:
             while deliveries := await browser.next(size):
                 for delivery in deliveries:
                     yield await self._with_body(self._read(delivery), delivery)
@@ -174,7 +173,9 @@ class DeadLetters:
         self, ids: Iterable[str] | None, where: Where | None
     ) -> Callable[[Sequence[Delivery]], _Page]:
         """Picks the entries that are asked for, among those that exist at this moment."""
-        wanted = None if ids is None else {ids} if isinstance(ids, str) else set(ids)
+        ids = [ids] if isinstance(ids, str) else ids
+        # A view is not copied: its keys may be on disk, and more than memory holds.
+        wanted = ids if ids is None or isinstance(ids, KeysView) else set(ids)
         now = self._runtime().clock.now() + 0.001
 
         def is_chosen(entry: DeadLetter) -> bool:

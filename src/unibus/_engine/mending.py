@@ -6,7 +6,7 @@ import hashlib
 import inspect
 
 from unibus._codec import Decoder, explain, wire
-from unibus._codec.labels import GZIP
+from unibus._codec.labels import GZIP, content_type_of
 from unibus._engine.runtime import Runtime
 from unibus.driver import Envelope, digest
 from unibus.driver.headers import Header
@@ -36,6 +36,11 @@ class Mender:
     async def replace(self, copy: Envelope, entry_id: str, body: bytes) -> None:
         """Put a body in, or raise `InvalidMessage` if a worker could not take it."""
         headers, original = copy.headers, copy.headers[wire.ID]
+        # A worker without a model takes an empty body, so decoding would not notice.
+        if not body and "json" in (content_type_of(headers) or "json"):
+            raise InvalidMessage(
+                f"The new body of {original!r} is empty, which is not JSON. To drop it, purge it."
+            )
         stale: set[str] = {wire.BLOB, Header.TOMBSTONE}
         if headers.get(wire.REQUIRES) == wire.FEATURE_BLOB:
             stale.add(wire.REQUIRES)
@@ -49,17 +54,15 @@ class Mender:
         headers[wire.ID] = digest(entry_id, hashlib.sha256(body).hexdigest(), length=32)
         copy.body = body
         try:
-            event_headers, data = wire.unwrapped(headers, body, self._limit)
+            event_headers, data = wire.unwrapped(
+                headers, body, self._runtime.settings.max_body_bytes
+            )
             if inspect.isawaitable(payload := self._decode(data, event_headers)):
                 await payload
         except Exception as error:
             raise InvalidMessage(
                 f"The new body of {original!r} is invalid. {explain(error)}"
             ) from None
-
-    @property
-    def _limit(self) -> int:
-        return self._runtime.settings.max_body_bytes
 
 
 def _says_gzip(name: str, value: str) -> bool:

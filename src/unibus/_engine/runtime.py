@@ -14,9 +14,9 @@ from unibus._codec import wire
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
-from unibus._engine.connection.side_queues import SideQueues
 from unibus._engine.connection.topology import Topology
 from unibus._engine.publish.publisher import Publisher
+from unibus._engine.side_queues import SideQueues
 from unibus._engine.state.store import StateStore
 from unibus._stores.blobs import Blobs
 from unibus._telemetry import Telemetry
@@ -61,7 +61,7 @@ class Runtime:
         )
         self.topology = Topology(connection)
         self.state = StateStore(connection)
-        self.side_queues = SideQueues(connection, self.state.naming)
+        self.side_queues = SideQueues(connection, self.state)
         fault = functools.partial(self.conditions.fault, "blob store")
         self.blobs = Blobs(settings.blob_store, settings, fault) if settings.blob_store else None
         self.publisher = Publisher(connection, self.topology, telemetry, self.blobs, settings)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from unibus import NotFound, UnibusError
+from unibus._admin.application import Group
 from unibus._admin.dead_letters import export_record, plain_body
 from unibus._admin.groups import group_names
-from unibus._admin.stats import Count
+from unibus._admin.stats import Count, being_read
 from unibus._admin.stats import count as count_groups
 from unibus._util.validators import checked_name
 from unibus.cli.application import load, operator_bus
@@ -100,10 +102,15 @@ def list_(
         print_group(topic, group, among_others=False)
         return
     name = None if topic is None else checked_name(topic, "topic")
-    groups = run_open(bus, lambda: group_names(bus, name))
-    counts = run_open(bus, lambda: count_groups(bus, groups))
-    # A count of none can be trusted for this, and it spares a pass over each of many groups.
-    having = [g for g, c in zip(groups, counts, strict=True) if not _has_none(c)]
+
+    async def survey() -> tuple[list[Group], list[Group]]:
+        began, groups = time.monotonic(), await group_names(bus, name)
+        hidden = being_read(bus, began)
+        counts = zip(groups, await count_groups(bus, groups), strict=True)
+        # Unless a reader hides them, a count of none spares a pass over each of many groups.
+        return groups, [g for g, count in counts if g in hidden or not _has_none(count)]
+
+    groups, having = run_open(bus, survey)
     listed = [print_group(*names, among_others=True) for names in having]
     if not (any(listed) or as_json):
         out(f"Found no such dead letters in {counted(len(groups), 'group')}.")

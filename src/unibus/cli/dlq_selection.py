@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from unibus import Bus, DeadLetter
 from unibus._admin.causes import Causes
 from unibus._admin.dead_letters import Selection, export_record
-from unibus._admin.edits import mend, read_edits
+from unibus._admin.edits import longest_record, read_edits, validated_by
+from unibus._util.files import read_text
 from unibus._util.validators import seconds
-from unibus.cli.output import (
-    CommandError,
-    counted,
-    emit,
-    err,
-    out,
-    shortened,
-    span,
-    table,
-)
+from unibus.cli.lines import opened
+from unibus.cli.output import CommandError, counted, emit, err, out, shortened, span, table
 from unibus.cli.signals import run_open
 
 
@@ -147,25 +139,23 @@ def redrive_file(
     as_json: bool,
 ) -> None:
     name = "The input" if file == Path("-") else str(file)
-    try:
-        data = sys.stdin.buffer.read() if file == Path("-") else file.read_bytes()
-    except OSError as fault:
-        raise CommandError(f"Cannot read {file}: {fault.strerror}.") from None
-    edits = read_edits(data, name)
-    done = run_open(
-        bus, lambda: mend(bus, topic, group, edits, handlers=handlers, rate=rate, dry_run=dry_run)
-    )
+    with opened(str(file)) as descriptor:
+        try:
+            edits = read_edits(read_text(descriptor), name, longest_record(bus))
+        except OSError as fault:
+            raise CommandError(f"Cannot read {file}: {fault.strerror}.") from None
+    letters = validated_by(handlers or bus, bus, topic, group)
+    done = run_open(bus, lambda: edits.redrive(letters, rate, dry_run=dry_run))
     if as_json:
         counts = {"count": done.count, "edited": done.edited, "dry_run": dry_run}
         emit({"topic": topic, "group": group} | counts)
     else:
-        verb, letters = (
-            "Would redrive" if dry_run else "Redrove",
-            counted(done.count, "dead letter"),
-        )
-        out(f"{verb} {letters} of {topic}/{group}, {done.edited:,} with a new body.")
+        verb = "Would redrive" if dry_run else "Redrove"
+        number = counted(done.count, "dead letter")
+        out(f"{verb} {number} of {topic}/{group}, {done.edited:,} with a new body.")
     if done.missing:
         raise CommandError(
-            f"{name} has {counted(len(done.missing), 'record')} that {topic}/{group} does not, "
-            f"such as the entry {done.missing[0]!r}. An entry is gone once it has been redriven."
+            f"{name} has {counted(done.missing, 'record')} that {topic}/{group} does not, "
+            f"such as the entry {done.missing_example!r}. "
+            "An entry is gone once it has been redriven."
         )

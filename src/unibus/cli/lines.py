@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import codecs
+import contextlib
 import io
-import json
-import os
+import itertools
 import re
-from collections.abc import AsyncIterator, Callable
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import pydantic_core
 
+from unibus._util.files import BadText, read_text
+from unibus.cli.output import CommandError
 from unibus.driver.executor import DaemonExecutor
 
 # Not the loop's executor, whose threads are joined at exit: a silent pipe would outlast Ctrl-C.
 _READER = DaemonExecutor("unibus-read", idle=1.0)
-_CHUNK = 2**19
 # A byte-order mark can also begin a later line, where files were joined.
 _PADDING = re.compile(r"[\s\ufeff]*")
 _ONE_A_LINE = " A message is one whole value, and in a file one line (jq -c writes that)."
@@ -62,36 +63,30 @@ async def read_lines(
     descriptor: int, longest: int, advance: Callable[[int], object]
 ) -> AsyncIterator[list[tuple[int, str]]]:
     """Yield the numbered lines that each read completes, trimmed, and without the blank ones."""
-    chunk = await _read(descriptor)
-    # A byte-order mark may arrive in pieces. A whole short line cannot be part of one.
-    while 0 < len(chunk) < 4 and b"\n" not in chunk and (more := await _read(descriptor)):
-        chunk += more
-    if chunk.startswith(b"\x1f\x8b"):
-        raise BadLine("is gzip data. Unpack the file, or pipe it through zcat.", 1)
-    encoding = json.detect_encoding(chunk).removesuffix("-sig")
-    # Bad bytes become lone surrogates, so that they fail on their own line and not on their chunk.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
+    # Not strict, so that bad bytes fail on their own line and not on the first of their read.
+    pieces = itertools.chain(read_text(descriptor, strict=False, advance=advance), ["\n"])
     number, unfinished = 1, io.StringIO()
-    while True:
-        advance(len(chunk))
+    try:
+        while (text := await asyncio.wrap_future(_READER.submit(next, pieces, None))) is not None:
+            if number == 1 and text.startswith("\x1f\udc8b"):
+                raise BadLine("is gzip data. Unpack the file, or pipe it through zcat.", 1)
+            *whole, rest = text.split("\n")
+            if whole:
+                whole[0], unfinished = unfinished.getvalue() + whole[0], io.StringIO()
+            unfinished.write(rest)
+            yield [(n, line) for n, line in enumerate(map(trimmed, whole), number) if line]
+            number += len(whole)
+            if unfinished.tell() > longest:
+                raise BadLine(f"is too large: it is over the limit of {longest} bytes.", number)
+    except BadText as error:
+        raise BadLine(f"or a later one {error}", number) from None
+
+
+@contextlib.contextmanager
+def opened(file: str) -> Iterator[int]:
+    with contextlib.ExitStack() as stack:
         try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError:
-            reason = f"or a later one is not valid {encoding.upper()}. Save the text as UTF-8."
-            raise BadLine(reason, number) from None
-        *whole, rest = (text if chunk else f"{text}\n").split("\n")
-        if whole:
-            whole[0], unfinished = unfinished.getvalue() + whole[0], io.StringIO()
-        unfinished.write(rest)
-        yield [(n, line) for n, line in enumerate(map(trimmed, whole), number) if line]
-        number += len(whole)
-        if not chunk:
-            return
-        if unfinished.tell() > longest:
-            raise BadLine(f"is too large: it is over the limit of {longest} bytes.", number)
-        chunk = await _read(descriptor)
-
-
-async def _read(descriptor: int) -> bytes:
-    return await asyncio.wrap_future(_READER.submit(os.read, descriptor, _CHUNK))
+            source = sys.stdin if file == "-" else stack.enter_context(open(file, "rb"))
+        except OSError as error:
+            raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
+        yield source.fileno()

@@ -12,18 +12,12 @@ from typing import Annotated, Any
 
 import typer
 
-from unibus import (
-    AccessDenied,
-    Bus,
-    InvalidMessage,
-    Outgoing,
-    PublishManyError,
-)
+from unibus import AccessDenied, Bus, InvalidMessage, Outgoing, PublishManyError
 from unibus._admin import topics
 from unibus._codec import JsonBytes
 from unibus._util.validators import seconds
 from unibus.cli.application import operator_bus
-from unibus.cli.lines import BadLine, parsed, read_lines, trimmed
+from unibus.cli.lines import BadLine, opened, parsed, read_lines, trimmed
 from unibus.cli.options import FromApp, Json, Namespace, TopicName, Url
 from unibus.cli.output import CommandError, counted, emit, err, out
 from unibus.cli.signals import run_async
@@ -99,7 +93,7 @@ def publish(
         else:
             out(sent_id)
     elif file is not None:
-        with _opened(file) as descriptor:
+        with opened(file) as descriptor:
             sent = run_async(_Upload(bus, form).send(descriptor))
         if as_json:
             emit({"topic": topic, "sent": sent})
@@ -170,16 +164,6 @@ async def _publish_one(bus: Bus, form: _Form, text: str) -> str:
         if await form.check(bus):
             await form.create_topic(bus)
         return await bus.publish(form.topic, item.payload, key=item.key, **form.options)
-
-
-@contextlib.contextmanager
-def _opened(file: str) -> Iterator[int]:
-    with contextlib.ExitStack() as stack:
-        try:
-            source = sys.stdin if file == "-" else stack.enter_context(open(file, "rb"))
-        except OSError as error:
-            raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
-        yield source.fileno()
 
 
 class _Upload:

@@ -11,6 +11,7 @@ import typer
 
 from unibus._admin.schema.asyncapi import describe
 from unibus._admin.schema.changes import breaking_changes
+from unibus._util.files import BadText, read_document
 from unibus._util.text import describe_error
 from unibus.cli.application import load
 from unibus.cli.options import App, Json, Namespace, Url
@@ -51,10 +52,11 @@ def check(
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        # Given bytes, this takes a byte-order mark and UTF-16, which PowerShell's > writes.
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_document(path))
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}. {_HINT}") from None
+    except BadText as error:
+        raise CommandError(f"{path} {error}") from None
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not JSON: {error}. {_HINT}") from None
     if not (

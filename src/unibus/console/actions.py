@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from unibus import Bus, DeadLetter
 from unibus._admin.application import Group
 from unibus._admin.dead_letters import Selection
-from unibus._admin.edits import Edit, mend
+from unibus._admin.edits import Edit, Edits, validated_by
 from unibus._util.text import printable
 from unibus.console.readings import Readings
 from unibus.console.sampler import Row, Sampler
@@ -64,7 +64,7 @@ class Actions:
             raise
         record(user, name, f"{verb} is done")
         row.set_paused(paused)
-        self._sampler.hurry()
+        self._sampler.sample_now()
 
     def move(self, user: str, verb: str, name: Group, entry_ids: Collection[str]) -> Job:
         """Redrive or purge exactly these entries."""
@@ -80,7 +80,8 @@ class Actions:
 
     def edit(self, user: str, name: Group, edit: Edit, ref: str, draft: str) -> Job:
         async def work() -> int:
-            return (await mend(self._bus, *name, [edit], handlers=self._handlers)).count
+            letters = validated_by(self._handlers, self._bus, *name)
+            return (await Edits([edit]).redrive(letters)).count
 
         return self._start(user, Job("edit", *name, 1, ref=ref, draft=draft), [edit.entry_id], work)
 
@@ -104,7 +105,7 @@ class Actions:
                 raise
             finally:
                 job.done.set()
-                self._sampler.hurry()
+                self._sampler.sample_now()
 
         record(user, name, f"{what} begins, of {job.total:,} in all{named}")
         for old in [old for old in self.jobs.values() if old.done.is_set()][:-_KEPT]:

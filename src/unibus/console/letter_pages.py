@@ -37,12 +37,12 @@ class _Visit:
         self.request, self.services = request, services_of(request)
         self.row = self.services.row(request)
         self.name = self.row.topic, self.row.group
-        self.shelf = self.services.readings.shelf(self.name)
+        self.readings = self.services.readings.of(self.name)
         self.user: str = request.scope["unibus.user"]
         self.path = f"groups/{self.row.topic}/{self.row.group}/dead"
 
     def page(self, template: str, status: int = 200, **values: Any) -> Response:
-        shared = {"row": self.row, "shelf": self.shelf, "here": self.path}
+        shared = {"row": self.row, "readings": self.readings, "here": self.path}
         return self.services.page(self.request, template, status, **shared, **values)
 
     def read_again(self) -> None:
@@ -50,7 +50,7 @@ class _Visit:
 
     async def whole(self) -> Reading:
         """A reading that has ended well."""
-        await (reading := self.shelf.shown).done.wait()
+        await (reading := self.readings.shown).done.wait()
         if reading.error:
             raise HTTPException(503, f"The dead letters could not be read. {reading.error}")
         return reading
@@ -72,17 +72,17 @@ def _brief(entry: DeadLetter) -> DeadLetter:
 
 async def listing(request: Request) -> Response:
     visit, asked = _Visit(request), query(request)
-    chosen, shelf = _filter(asked), visit.shelf
+    chosen, readings = _filter(asked), visit.readings
     if "again" in asked:
         visit.read_again()
         return redirect(request, visit.path, q=chosen.words, cause=chosen.cause)
     # A list that somebody is working through changes only when they ask, unless it is empty.
-    may_change = not is_poll(request) or shelf.latest.error or not shelf.shown.count
-    if may_change and shelf.is_due(visit.row.trend.stats.dead):
+    may_change = not is_poll(request) or readings.latest.error or not readings.shown.count
+    if may_change and readings.is_due(visit.row.trend.stats.dead):
         visit.read_again()
     if not is_poll(request):
-        await wait_for(shelf.latest.done, PATIENCE)
-    reading, busy, found = shelf.shown, shelf.busy, None
+        await wait_for(readings.latest.done, PATIENCE)
+    reading, busy, found = readings.shown, readings.busy, None
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(None if is_poll(request) else PATIENCE):
             found = await _list(reading, chosen, asked.get("page", "")[:9])
@@ -108,12 +108,12 @@ async def _list(reading: Reading, chosen: Filter, wanted_page: str) -> dict[str,
 
 async def letter(request: Request) -> Response:
     visit, ref = _Visit(request), request.path_params["ref"]
-    entry = await visit.shelf.shown.entry(ref)
+    entry = await visit.readings.shown.entry(ref)
     if entry is None and not is_poll(request):
         visit.read_again()  # It may be newer than the reading.
-        await wait_for(visit.shelf.latest.done, PATIENCE)
-    busy = visit.shelf.busy
-    if (entry := entry or await visit.shelf.shown.entry(ref)) is None:
+        await wait_for(visit.readings.latest.done, PATIENCE)
+    busy = visit.readings.busy
+    if (entry := entry or await visit.readings.shown.entry(ref)) is None:
         return visit.page("missing.html", 200 if busy else 404, busy=busy)
     job = visit.services.actions.jobs.get(query(request).get("draft", ""))
     if job is not None and job.ref == ref:
@@ -143,7 +143,7 @@ async def edit(request: Request) -> Response:
     visit, ref, fields = _Visit(request), request.path_params["ref"], await form(request)
     if visit.services.options.hide_payloads:
         raise HTTPException(403, "This console hides bodies, so it cannot edit one.")
-    if (entry := await visit.shelf.shown.entry(ref)) is None:
+    if (entry := await visit.readings.shown.entry(ref)) is None:
         return visit.page("missing.html", 404, busy=False)
     if "body" not in fields or len(plain_body(entry)) > bodies.SHOWN:
         raise HTTPException(400, "The form has no body, or the body is too large to edit here.")
@@ -166,7 +166,7 @@ async def move(request: Request) -> Response:
         raise HTTPException(403, "This console is read-only.")
     posted = request.method == "POST"
     fields = await form(request) if posted else query(request)
-    chosen, reading = _filter(fields), visit.shelf.shown
+    chosen, reading = _filter(fields), visit.readings.shown
     if not (chosen.refs or await wait_for(reading.done, PATIENCE)):
         return visit.page("missing.html", busy=True)
     if reading.error or not (entry_ids := await reading.entry_ids(chosen)):

@@ -212,7 +212,7 @@ class Reading:
             ((self.count,),) = await self._query("SELECT count(*) FROM letters")
 
 
-class Shelf:
+class GroupReadings:
     """One group's readings. The last whole one is shown until the next has ended."""
 
     def __init__(self, first: Reading) -> None:
@@ -235,40 +235,40 @@ class Shelf:
 class Readings:
     def __init__(self, bus: Bus, tasks: Tasks, hide_payloads: bool) -> None:
         self._bus, self._tasks, self._hide_payloads = bus, tasks, hide_payloads
-        self._shelves: dict[Group, Shelf] = {}
+        self._groups: dict[Group, GroupReadings] = {}
 
-    def shelf(self, name: Group) -> Shelf:
+    def of(self, name: Group) -> GroupReadings:
         """A group's readings. The first call begins one."""
-        if (shelf := self._shelves.get(name)) is None:
-            shelf = self._shelves[name] = Shelf(Reading(self._hide_payloads))
-            self._tasks.start(self._read(name, shelf))
-        shelf.used = time.monotonic()
+        if (readings := self._groups.get(name)) is None:
+            readings = self._groups[name] = GroupReadings(Reading(self._hide_payloads))
+            self._tasks.start(self._read(name, readings))
+        readings.used = time.monotonic()
         self.tidy()
-        return shelf
+        return readings
 
     def read_again(self, name: Group) -> None:
-        if not (shelf := self.shelf(name)).busy:
-            shelf.latest = Reading(self._hide_payloads)
-            self._tasks.start(self._read(name, shelf))
+        if not (readings := self.of(name)).busy:
+            readings.latest = Reading(self._hide_payloads)
+            self._tasks.start(self._read(name, readings))
 
     def tidy(self) -> None:
         """Let go of what nobody looks at."""
-        newest_first = sorted(self._shelves.items(), key=lambda item: -item[1].used)
-        for place, (name, shelf) in enumerate(newest_first):
-            if not shelf.busy and (place >= _KEPT or time.monotonic() - shelf.used > _UNUSED):
-                del self._shelves[name]
+        newest_first = sorted(self._groups.items(), key=lambda item: -item[1].used)
+        for place, (name, readings) in enumerate(newest_first):
+            if not readings.busy and (place >= _KEPT or time.monotonic() - readings.used > _UNUSED):
+                del self._groups[name]
 
     async def forget(self, name: Group, entry_ids: Collection[str]) -> None:
         """Entries have left the broker."""
-        if shelf := self._shelves.get(name):
-            for reading in {shelf.shown, shelf.latest}:
+        if readings := self._groups.get(name):
+            for reading in {readings.shown, readings.latest}:
                 await reading.remove(entry_ids)
 
-    async def _read(self, name: Group, shelf: Shelf) -> None:
-        reading = shelf.latest
+    async def _read(self, name: Group, readings: GroupReadings) -> None:
+        reading = readings.latest
         await reading.fill(Selection(self._bus, *name))
         if reading.error is None:
-            shelf.shown = reading
+            readings.shown = reading
 
 
 def _folded(text: str) -> bytes:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from unibus import Bus, Disconnected, UnibusError
 from unibus._admin.application import Group
 from unibus._admin.groups import GroupStatus, overview
+from unibus._admin.stats import being_read
 from unibus._admin.trend import Trend
-from unibus._admin.turns import being_read
 from unibus.console.charts import History
 from unibus.console.tasks import explained
 from unibus.driver import cancel_and_wait, spawn, wait_for
@@ -131,7 +131,7 @@ class Sampler:
         )
         self._wake = asyncio.Event()
 
-    def hurry(self) -> None:
+    def sample_now(self) -> None:
         """Take the next sample now."""
         self._wake.set()
 

@@ -15,11 +15,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+from unibus._api.dead_letter import DeadLetter
 from unibus._api.message import Message, received
 from unibus._api.topic import Topic
 from unibus._codec import decoder_for, wire
 from unibus._engine.connection.backend import Backend
-from unibus._engine.dead_letters import DeadLetter
 from unibus._engine.engine import engines
 from unibus._stores.dedup import Dedup
 from unibus._util.validators import Duration, seconds

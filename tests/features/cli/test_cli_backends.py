@@ -2,10 +2,13 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 
 from support.waiting import until_sync
+from unibus import Outgoing
 
 APP = """
     import os
@@ -73,3 +76,36 @@ def test_an_operator_can_do_the_same_everywhere(url, unibus, spawn, write, folde
     assert unibus("stats", "events", "a").error
     assert unibus("delete", "events", "--yes").status == 0
     assert 'no topic "events"' in unibus("stats", "events", "b").error
+
+
+READER = """
+    import asyncio, os, signal
+    import unibus_sqs.browser
+    from unibus import Bus
+    from unibus._engine.state import lock
+
+    # SQS goes on hiding the entries after the lock has lapsed, as it does after a long pass.
+    lock._LIFE, unibus_sqs.browser.MIN_HIDE = 2, 8
+
+    async def main():
+        async with Bus() as bus:
+            letters = bus.dead_letters("orders", "billing")
+            await letters.list(where=lambda entry: os.kill(os.getpid(), signal.SIGKILL))
+
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.backends("rabbitmq", "sqs")
+def test_no_list_is_short_after_a_reader_was_killed(url, unibus, write, group_on, monkeypatch):
+    monkeypatch.setenv("UNIBUS_URL", url)
+    group_on().bury([(Outgoing(n, id=str(n)), "no") for n in range(12)])
+    write("reader.py", READER)
+    assert subprocess.run([sys.executable, "reader.py"], check=False).returncode == -9
+
+    def listed():
+        result = unibus("dlq", "list", "orders", "--json")
+        assert not result.status or "Another reader" in result.err
+        return not result.status and result
+
+    assert len(until_sync(listed, timeout=60).records) == 12

@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import tracemalloc
 
 import pytest
 
 from unibus import Outgoing
 from unibus._codec.labels import JsonBytes
+from unibus._util import files
 
 GROUP = "orders", "billing"
 APP = """
@@ -68,6 +70,7 @@ def test_an_edited_export_is_redriven_however_it_was_saved(records, redrive, bil
         ({"body": '{"n":'}, "new body of 'b' is invalid"),
         ({"body": '{"n":"many"}'}, "new body of 'b' is invalid"),
         ({"body": {"n": 2}}, 'line 2, has a "body" that is not a string'),
+        ({"body": ""}, "new body of 'b' is empty"),
         ({"key": "other"}, "changes its key"),
         ({"body_encoding": "base64"}, "not base64"),
     ],
@@ -76,6 +79,55 @@ def test_one_bad_record_sends_nothing(unibus, write, records, redrive, billing, 
     write("app.py", APP)
     assert said in redrive([records[0], records[1] | change], "--app", "app:bus").error
     assert billing.take() == [] and len(unibus("dlq", "export", *GROUP).records) == 2
+
+
+def test_an_emptied_body_is_refused_without_a_model_too(unibus, records, redrive):
+    assert "is empty, which is not JSON" in redrive([records[0] | {"body": ""}]).error
+    assert sorted(unibus("dlq", "export", *GROUP).records, key=lambda r: r["id"]) == records
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 2**19])
+def test_records_and_faults_are_found_wherever_a_read_ends(records, redrive, monkeypatch, chunk):
+    monkeypatch.setattr(files, "_CHUNK", chunk)
+    records[0] |= {"body": '"😀"', "extra": [False, None, -1.5e-9]}
+    assert "2 dead letters" in redrive(json.dumps(records).encode("utf-16"), "--dry-run").out
+    good = lines(records).encode()
+    assert "line 3, column 9, is not JSON" in redrive(good + b'  {"a": oops}').error
+    assert f"not valid UTF-8 at byte {len(good)}" in redrive(good + b"\xff").error
+
+
+def test_memory_does_not_follow_the_size_of_the_file(unibus, billing, folder):
+    with (folder / "large.jsonl").open("w") as file:
+        file.writelines(lines([{"entry_id": str(n), "body": "x" * 10**5}]) for n in range(400))
+    tracemalloc.start()
+    try:
+        assert "400 records" in unibus("dlq", "redrive", *GROUP, "--file", "large.jsonl").error
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_record_past_the_limit_is_refused(records, redrive, monkeypatch):
+    monkeypatch.setenv("UNIBUS_MAX_BODY_BYTES", "100000")
+    error = redrive(lines(records).encode() + b'{"body": "' + b"x" * 10**7).error
+    assert "line 3, has a record that is over the limit of 800,000" in error
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        (["dlq", "redrive", *GROUP, "--file", "/dev/zero"], "line 1, column 1, is not JSON"),
+        (["publish", "orders", "--file", "/dev/zero"], "over the limit"),
+        (["schema", "check", "/dev/zero", "app:bus"], "over the limit"),
+    ],
+)
+def test_an_endless_file_is_refused(unibus, billing, command, said):
+    assert said in unibus(*command).error
+
+
+def test_an_endless_settings_file_is_refused(unibus, monkeypatch):
+    monkeypatch.setenv("UNIBUS_CONFIG", "/dev/zero")
+    assert "over the limit" in unibus("ls").error
 
 
 def test_a_gzip_body_is_edited_as_text(unibus, billing, redrive):

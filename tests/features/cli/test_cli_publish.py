@@ -11,8 +11,8 @@ import pytest
 from support.waiting import until_sync
 from unibus import Bus, Topic
 from unibus._codec import wire
+from unibus._util import files as reader
 from unibus.bus import engine_of
-from unibus.cli import lines as reader
 from unibus_sqlite import ADAPTER
 
 LINES = ['{"b": 1.50,  "a": "é\u2028😀"}', "[1e3, 12345678901234567890123]", '"\\u0041"', "null"]

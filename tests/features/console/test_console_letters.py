@@ -10,9 +10,10 @@ import pytest
 
 from support.waiting import until
 from unibus import Outgoing
-from unibus._admin import turns
 from unibus._admin.dead_letters import Selection
 from unibus._codec import wire
+from unibus._engine.state import lock
+from unibus.bus import engine_of
 from unibus.console import bodies, readings
 from unibus.driver import GroupSpec, SideQueue, TopicSpec
 
@@ -80,9 +81,9 @@ async def test_an_invalid_edit_is_refused_and_what_was_typed_is_kept(shop):
 
 
 async def test_a_binary_key_and_body_are_shown_found_and_mended(shop, rig):
-    shelf = SideQueue(GroupSpec(TopicSpec("orders"), "billing"))
+    queue = SideQueue(GroupSpec(TopicSpec("orders"), "billing"))
     headers = {wire.KEY: "k\udcff\x00", wire.ENTRY: "a/../b?\udcfe", wire.ID: "id-1"}
-    await rig.send(await rig.open(), shelf, b"\xff\x00\r", headers=headers)
+    await rig.send(await rig.open(), queue, b"\xff\x00\r", headers=headers)
     console = await shop.console(allow_actions=True)
     (ref,) = await console.refs(shop.dead, 1)
     page = await console.showing(f"{shop.dead}/{ref}", r"k\udcff\x00")
@@ -98,9 +99,9 @@ async def test_a_binary_key_and_body_are_shown_found_and_mended(shop, rig):
 
 
 async def test_a_trace_has_its_link(shop, rig):
-    trace, shelf = "ab" * 16, SideQueue(GroupSpec(TopicSpec("orders"), "billing"))
+    trace, queue = "ab" * 16, SideQueue(GroupSpec(TopicSpec("orders"), "billing"))
     headers = {"traceparent": f"00-{trace}-{'cd' * 8}-01"}
-    await rig.send(await rig.open(), shelf, b"{}", headers=headers)
+    await rig.send(await rig.open(), queue, b"{}", headers=headers)
     console = await shop.console(trace_url="http://localhost/trace/{trace_id}")
     (ref,) = await console.refs(shop.dead, 1)
     await console.showing(f"{shop.dead}/{ref}", f'href="http://localhost/trace/{trace}"')
@@ -113,13 +114,13 @@ async def test_a_reading_is_bounded_and_says_so(shop, monkeypatch):
 
 
 @pytest.mark.backends("rabbitmq", "sqs")
-async def test_consoles_and_commands_take_turns_where_reading_hides(shop, monkeypatch, caplog):
+async def test_consoles_and_commands_share_a_lock_where_reading_hides(shop, monkeypatch, caplog):
     await shop.fail("a", "b", "c")
     first, second = await shop.console(), await shop.console()
     await first.showing("/metrics", 'dead_letters{topic="orders",group="billing"} 3')
     shop.strict = False
     async with shop.rig.bus() as command, shop.rig.bus() as other:
-        monkeypatch.setattr(turns, "_TELL_AFTER", 0)
+        monkeypatch.setattr(lock, "_TELL_AFTER", 0)
         chosen = Selection(command, "orders", "billing", key="order-0")
         async with asyncio.TaskGroup() as tasks:
             lists = [tasks.create_task(each.refs(shop.dead, 3)) for each in (first, second)]
@@ -127,10 +128,12 @@ async def test_consoles_and_commands_take_turns_where_reading_hides(shop, monkey
         assert [len(task.result()) for task in lists] == [3, 3]
         assert len(surveys[0].result()[0]) == 3
         caplog.clear()
-        async with asyncio.TaskGroup() as tasks, turns.turn(other, "orders", "billing"):
+        runtime = engine_of(other).runtime()
+        queue = SideQueue(await runtime.group("orders", "billing"))
+        async with asyncio.TaskGroup() as tasks, runtime.side_queues.browse(queue) as browser:
             redrive = tasks.create_task(chosen.redrive())
             await until(lambda: "Waiting for another reader" in caplog.text)
-            assert len(await other.dead_letters("orders", "billing").list()) == 3
+            assert await browser.next(3)
             assert len(await first.refs(shop.dead, 3)) == 3
             assert not redrive.done()
         assert redrive.result() == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 from pydantic import BaseModel
@@ -105,6 +106,18 @@ async def looking_at_dead_letters_takes_none_away(h: Harness) -> None:
         equal(len(await dead.list(limit=11)), 11, "The length of a list with a limit")
     same_items([entry.id async for entry in dead], ids, "The dead letters, iterated")
     same_items([entry.entry_id for entry in await dead.list()], entry_ids, "The entry ids")
+
+
+@case(5)
+async def readers_at_the_same_time_each_see_every_dead_letter(h: Harness) -> None:
+    topic = h.topic()
+    await h.work(topic, reject)
+    ids = await h.send(topic, *numbered("m", 25))
+    await h.dead(topic, 25)
+    async with h.bus() as second, h.bus() as third:
+        readers = [bus.dead_letters(topic, GROUP) for bus in (h.client, second, third)]
+        for entries in await asyncio.gather(*(reader.list() for reader in readers)):
+            same_items([entry.id for entry in entries], ids, "What one of three readers saw")
 
 
 @case(5)
