@@ -34,7 +34,13 @@ def parse(arguments):
     add("--lease", type=int, default=2, help="seconds")
     add("--patience", type=float, default=90, help="seconds without progress that fail a run")
     add("--backlogs", type=int, nargs=2, help="two sizes; default: 20,000 and 200,000")
-    add("--outages", type=float, nargs="+", default=[30, 130], help="for long-outage, in seconds")
+    add(
+        "--outages",
+        type=float,
+        nargs="+",
+        default=[30, 130],
+        help="seconds; deploy takes the first",
+    )
     add("--outage", type=float, default=300, help="for provider-outage, in seconds")
     add("--defect", choices=DEFECTS, help="break the adapter, to see the checker fail")
     add("--json", type=Path, metavar="FILE", help="write the results here too")

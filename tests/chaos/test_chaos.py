@@ -296,3 +296,12 @@ def test_the_memory_scenario_measures_both_backlogs_and_a_second_worker(backend,
     assert status == 0, output
     assert result["Large: peak MiB"] > 0
     assert result["Large: second worker handled"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.backends("rabbitmq")
+@pytest.mark.usefixtures("url")
+def test_a_deploy_skips_nothing_through_kills_and_an_alarm(backend, chaos):
+    status, result, output = chaos(f"{backend} --scenario deploy --outages 21")
+    assert status == 0, output
+    assert min(result["Wanted"], result["Rate in the alarm"]) > 0

@@ -119,24 +119,26 @@ async def _deploy_a_wider_filter(h: Harness, topic: Topic[bytes]) -> None:
     if not await _has_state(h, topic):
         return
     old, before = await h.work(topic, route="paid")
-    _, after = await h.work(topic, route=["paid", "refunded"], concurrency=1)
+    new, after = await h.work(topic, route=["paid", "refunded"])
+    await new.stop()  # As in a restart. Its filter counts all the same.
+    await engine_of(old.bus).worker().presence.refresh()
     ids = numbered("m", 24)
     items = [Outgoing(b"", id=id, key=id, route="refunded") for id in ids]
     await h.client.publish_many(topic, [*items, Outgoing(b"", key="k", route="neither")])
 
-    async def met() -> bool:
-        warned = "another filter" in " ".join((await old.bus.health()).warnings.values())
-        return warned or set(ids) <= set(after.done)
+    async def warned() -> bool:
+        return "another filter" in " ".join((await old.bus.health()).warnings.values())
 
-    await h.until(met, "the old worker to get a message that only the new one wants", pause=0.1)
+    await h.until(warned, "the old worker to get a message that only the new one wants", pause=0.1)
     await old.stop()
+    await h.work(topic, route=["paid", "refunded"], history=after)
     await h.handled(after, ids)
     same_items(set(after.ids), ids, "What the new worker handled")
     equal(before.ids, [], "What the old worker handled")
 
 
 @case(2)
-async def an_old_worker_skips_nothing_that_a_new_filter_wants(h: Harness) -> None:
+async def an_old_worker_skips_nothing_that_the_newest_filter_wants(h: Harness) -> None:
     await _deploy_a_wider_filter(h, h.topic())
 
 

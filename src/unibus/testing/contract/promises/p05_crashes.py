@@ -26,7 +26,7 @@ async def a_killer_on_an_ordered_topic_is_kept_and_its_neighbours_run(h: Harness
 
 @case(5, "persistent")
 async def a_killer_in_a_batch_is_kept_and_the_rest_of_the_batch_runs(h: Harness) -> None:
-    await _survive_a_killer(h, h.topic(partitions=1), 6, batch_size=10, batch_wait=0.2)
+    await _survive_a_killer(h, h.topic(partitions=1), 5, batch_size=10, batch_wait=0.2)
 
 
 @case(5, "persistent")
@@ -83,6 +83,20 @@ async def a_handler_that_blocks_past_its_lease_ends_and_is_not_called_a_crash(h:
     await h.drained(topic)
     await h.none_dead(topic)
     equal(history.attempts("m"), [1], "The runs")
+
+
+@case(6, "persistent", "ordering")
+async def nor_does_such_a_handler_leave_its_key_on_an_older_message(h: Harness) -> None:
+    topic, history = h.topic(ordered=True, partitions=1), h.history()
+    await h.declare(topic)
+    lease = h.short_lease()
+    await h.send(topic, "first", key="k")
+    await h.send(topic, "blocks", key="k", headers={"block": str(lease * 2 + 0.5)})
+    await h.send(topic, "last", key="k")
+    await h.spawn(topic, history, lease=lease)
+    await h.handled(history, ["last"])
+    await h.drained(topic)
+    history.check_order("k", ["first", "blocks", "last"], repeats=True)
 
 
 async def _survive_a_killer(h: Harness, topic: Topic[Any], deaths: int, **options: Any) -> History:
