@@ -27,6 +27,7 @@ _SLACK = 3.0
 _GOODBYE_TIMEOUT = 1.5
 # Brokers log every refusal, so an account without the rights asks rarely.
 _WHEN_LACKING = 60.0
+_WHEN_STARTING = 1.0
 _TROUBLE_AFTER = 30.0
 _MAX_TEXT = 500
 
@@ -92,7 +93,7 @@ class Presence:
             controls.release()
         self._report_unread()
         # By then every other worker has either read the state or stopped skipping messages.
-        await self._until(lambda: bool(self._error) or not any(c.awaited for c in started))
+        await self._until(lambda: bool(self._lacking) or not any(c.awaited for c in started))
 
     async def refresh(self) -> None:
         """Hear of changes now, and not at the next exchange."""
@@ -149,16 +150,14 @@ class Presence:
             # Reading may work where writing does not, and a pause needs no more.
             if not self._tried and self._age() >= self._interval:
                 await self._exchange(dict)
-            began, wait = time.monotonic(), self._interval
-            if not await self._exchange(functools.partial(self._changes, began)):
-                if self._lacking:
-                    # One that has worked is likely to work again soon, as when a disk comes back.
-                    wait = min(max(wait, self._age() / 10), _WHEN_LACKING)
-                    wait = wait if self._store.snapshot.declared else _WHEN_LACKING
-                if self._said_at >= began:
-                    self._said_at = -math.inf
-                    rest = _WHEN_LACKING if self._lacking and not self._peers.own else wait
-                    self._write_after = time.monotonic() + max(rest, self._heartbeat)
+            began = time.monotonic()
+            worked = await self._exchange(functools.partial(self._changes, began))
+            wait = self._wait()
+            if not worked and self._said_at >= began:
+                refused = self._lacking and not self._peers.own
+                # Every other exchange only reads, so that a pause is heard all the same.
+                self._said_at = -math.inf
+                self._write_after = time.monotonic() + (_WHEN_LACKING if refused else 1.5 * wait)
             if not self._news.is_set():
                 self._tried = True
                 for controls in self._controls:
@@ -167,6 +166,17 @@ class Presence:
                 self._report_unread()
                 self._heard.set()
             await wait_for(self._news, wait)
+
+    def _wait(self) -> float:
+        """Seconds until the next exchange."""
+        snapshot = self._store.snapshot
+        if self._lacking:
+            # One that has worked is likely to work again soon, as when a disk comes back.
+            wait = max(self._interval, self._age() / 10) if snapshot.declared else math.inf
+            return min(wait, _WHEN_LACKING)
+        refused = self._write_after > time.monotonic() + self._interval
+        starting = not (refused or all(c.filters.recorded(snapshot) for c in self._controls))
+        return min(self._interval, _WHEN_STARTING) if starting else self._interval
 
     async def _exchange(self, changes: Callable[[], Changes]) -> bool:
         try:

@@ -1,9 +1,10 @@
-"""Call the handler, within its timeout."""
+"""Call the handler, with its dependencies and within its timeout."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
+import dataclasses
 import functools
 import inspect
 import time
@@ -15,6 +16,7 @@ from unibus._api.message import seen_lost
 from unibus._api.subscription import Subscription
 from unibus._engine.steps.attempt import Call, CallStep
 from unibus._engine.steps.django import check_connections
+from unibus._engine.steps.injection import Injector, Scope, run_plain
 from unibus.driver.executor import DaemonExecutor
 from unibus.errors import HandlerTimeout
 
@@ -76,6 +78,26 @@ def call_handler(
     return step
 
 
+def with_dependencies(
+    injector: Injector, subscription: Subscription, handler: Handler, threads: DaemonExecutor
+) -> CallStep:
+    """They are closed before the outcome is known, so a failed commit fails the attempt."""
+    timeout = subscription.timeout
+    late = f"the handler's dependencies ran past its timeout of {timeout or 0:g} s"
+
+    async def step(call: Call) -> None:
+        async with Scope(injector, lambda: call.messages()[0]) as scope:
+            arguments = await within(timeout, late, scope.arguments(handler.needs))
+            if call.abandoned:
+                raise asyncio.CancelledError
+            function = functools.partial(handler.function, **arguments)
+            bound = dataclasses.replace(handler, function=function)
+            scoped = scope.thread is not None
+            await call_handler(subscription, bound, scope.thread or threads, scoped=scoped)(call)
+
+    return step
+
+
 async def within(timeout: float | None, late: str, work: Awaitable[Any], spent: float = 0) -> Any:
     try:
         async with asyncio.timeout(None if timeout is None else timeout - spent) as timer:
@@ -87,14 +109,6 @@ async def within(timeout: float | None, late: str, work: Awaitable[Any], spent: 
     if timer.expired():
         raise HandlerTimeout(late)
     return result
-
-
-def run_plain(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
-    # Returned, not raised: a future cannot carry StopIteration, and it converts some others.
-    try:
-        return function(*arguments), None
-    except BaseException as error:
-        return None, error
 
 
 def _as_unit_of_work(function: Callable[[Any], Any], argument: Any) -> Any:

@@ -14,7 +14,6 @@ from typing import Any
 from unibus._api.depends import Dependency, Depends, Needs, dependency
 from unibus._api.message import Message
 from unibus._engine.steps.django import check_connections
-from unibus._engine.steps.handler import run_plain
 from unibus.driver import DaemonExecutor, uninterrupted
 
 Provider = Callable[..., Any]
@@ -169,3 +168,11 @@ class Scope:
         if error is not None:
             raise error
         return result
+
+
+def run_plain(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
+    # Returned, not raised: a future cannot carry StopIteration, and it converts some others.
+    try:
+        return function(*arguments), None
+    except BaseException as error:
+        return None, error

@@ -19,9 +19,8 @@ from unibus._engine.steps.batch import Batcher
 from unibus._engine.steps.breaker import BreakerState
 from unibus._engine.steps.decode import decode, load_blob
 from unibus._engine.steps.dedup import Deduplicator
-from unibus._engine.steps.dependencies import with_dependencies
 from unibus._engine.steps.django import own_connections
-from unibus._engine.steps.handler import call_handler
+from unibus._engine.steps.handler import call_handler, with_dependencies
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.retry import reply, retry
 from unibus._engine.steps.screen import choose_handler, screen
