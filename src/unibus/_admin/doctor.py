@@ -11,16 +11,26 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from unibus import Bus
+from unibus._admin import operations
 from unibus._admin.application import Application
-from unibus._admin.remedies import remedy
 from unibus._api.message import Message
 from unibus._api.retry import Retry
-from unibus._api.topic import Topic, spec_of
+from unibus._api.topic import Topic
 from unibus._codec import wire
 from unibus._util.logs import log
-from unibus.bus import Bus, engine_of
 from unibus.driver import GroupSpec, Hints, TopicSpec
-from unibus.errors import AccessDenied, Disconnected, NotFound, Reject, UnibusError
+from unibus.errors import (
+    AccessDenied,
+    Busy,
+    ConfigError,
+    Disconnected,
+    NotFound,
+    Reject,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
 
 _GROUP = "doctor"
 
@@ -46,12 +56,12 @@ async def examine(
     """Run every check on a bus of its own, each within `timeout`, and pass each on as it ends."""
     try:
         bus = application.bare_bus()
-        engine_of(application.bus).check_support()
-        engine_of(bus).backend.transport()
+        operations(application.bus).check_support()
+        operations(bus).check_url()
     except UnibusError as error:
         on_check(failure := bad_settings(error))
         return [failure]
-    report = _Report(engine_of(bus).backend.adapter.hints, timeout, on_check)
+    report = _Report(operations(bus).hints, timeout, on_check)
     report.add("settings", "ok", f"{bus.backend} at {bus.url}, namespace {bus.namespace}")
     await _examine(bus, application, report)
     return report.checks
@@ -74,7 +84,7 @@ class _Report:
         self.add(check, "failed", str(error), fix or remedy(check, error, self._hints))
 
     def add_health_warnings(self, bus: Bus) -> None:
-        for subject, text in engine_of(bus).runtime().conditions.warnings().items():
+        for subject, text in operations(bus).warnings().items():
             self.add("health", "warning", f"{subject}: {text}")
 
     async def check(
@@ -99,8 +109,7 @@ async def _examine(bus: Bus, application: Application, report: _Report) -> None:
 
         async def connect() -> str:
             await stack.enter_async_context(bus)
-            connection = engine_of(bus).runtime().connection
-            await connection.call(connection.transport.check)
+            await operations(bus).check_connection()
             # Of several brokers, one that answers is enough for the check above.
             if reasons := (await bus.health()).reasons:
                 raise Disconnected(" ".join(reasons.values()))
@@ -108,10 +117,10 @@ async def _examine(bus: Bus, application: Application, report: _Report) -> None:
 
         if not await report.check("connection", connect):
             return
-        for flag, reason in engine_of(bus).runtime().connection.transport.lacks.items():
+        for flag, reason in operations(bus).lacks().items():
             report.add("server", "warning", f"It lacks {flag.replace('_', ' ')}. {reason}")
         await _inspect(bus, application, report)
-        if engine_of(bus).settings.provision:
+        if operations(bus).settings.provision:
             await _RoundTrip(bus).run(report)
         else:
             report.add_health_warnings(bus)
@@ -123,21 +132,21 @@ async def _examine(bus: Bus, application: Application, report: _Report) -> None:
 
 async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
     """Check what the application needs, reading only."""
-    topics, provision = engine_of(bus).runtime().topology, engine_of(bus).settings.provision
+    engine, subscriptions = operations(bus), application.bus.subscriptions
+    provision = engine.settings.provision
     existing: list[TopicSpec | GroupSpec] = []
 
     async def look(name: str, group: str | None) -> str:
         label = name if group is None else f"{name}/{group}"
         try:
-            found = await topics.existing(name)
+            found = await engine.topic(name)
             if group is not None:
                 await bus.stats(name, group)
-                existing.extend(
-                    [found, *(g for g in application.group_specs(found) if g.name == group)]
-                )
+                specs = engine.group_specs(found, subscriptions)
+                existing.extend([found, *(spec for spec in specs if spec.name == group)])
                 return f"{label} exists"
             existing.append(found)
-            topics.compare(spec_of(application.topics[name]), found)
+            engine.compare(application.topics[name], found)
         except NotFound as error:
             if not provision:
                 raise NotFound(f"{label}: {error}") from None
@@ -159,10 +168,9 @@ async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
 
 
 async def _advise(bus: Bus, target: TopicSpec | GroupSpec, report: _Report) -> None:
-    connection = engine_of(bus).runtime().connection
     label = f"{target.topic.name}/{target.name}" if isinstance(target, GroupSpec) else target.name
     try:
-        advice = await connection.once(lambda: connection.transport.advise(target), report.timeout)
+        advice = await operations(bus).advise(target, report.timeout)
     except UnibusError as error:
         advice = [f"Cannot ask the broker for advice. {error}"]
     for text in advice:
@@ -222,8 +230,9 @@ class _RoundTrip:
             raise UnibusError("The message came back with another body.")
 
     async def _declare(self) -> str:
-        runtime = engine_of(self._bus).runtime()
-        await runtime.declare(self._bus.subscriptions, {self._topic.name: self._topic})
+        await operations(self._bus).declare(
+            self._bus.subscriptions, {self._topic.name: self._topic}
+        )
         return f"made {self._topic.name} and a group"
 
     async def _publish(self) -> str:
@@ -270,3 +279,36 @@ def _unlogged() -> Iterator[None]:
         yield
     finally:
         log.removeFilter(keep)
+
+
+def remedy(check: str, error: UnibusError, hints: Hints) -> str:
+    """What to do about a failed check."""
+    # A publish error wraps the broker's own.
+    cause = error.__cause__ if isinstance(error.__cause__, UnibusError) else error
+    if isinstance(cause, Unsupported):
+        return "Drop that option, or use a backend that has it."
+    if isinstance(cause, TopicMismatch):
+        return "Give the Topic the broker's ordered, partitions and durable, or a new name."
+    if check == "settings" or isinstance(cause, ConfigError):
+        return (
+            "Correct it where it is set: an option, the code, a UNIBUS_* variable or unibus.toml."
+        )
+    if hints.storage and check not in ("topic", "group"):
+        return hints.storage
+    if isinstance(cause, AccessDenied):
+        if "certificate" in str(cause).lower():
+            return "Set tls_ca to the CA of the broker's certificate, and use a host name in it."
+        if check == "connection":
+            return hints.login
+        return (
+            f"{hints.rights.rstrip('.')}. For an account that "
+            "only sends and receives, set UNIBUS_PROVISION=false."
+        )
+    if isinstance(cause, Busy):
+        return "The broker is declining work. Look for a disk or memory alarm, or a quota."
+    if isinstance(cause, Disconnected) or check == "connection":
+        general = "Check that the broker runs, and the host, port and TLS in the URL."
+        return f"{general} {hints.reach}".strip()
+    if isinstance(cause, NotFound):
+        return 'Run "unibus declare" with an account that may provision, in this namespace.'
+    return "Look in the broker's log for a limit or a missing node. If it is slow, raise --timeout."

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from unibus import Bus, DeadLetters
+from unibus._admin import operations
 from unibus._admin.dead_letters import plain_body
 from unibus._api.dead_letter import DeadLetter
-from unibus._engine.dead_letters import DeadLetters
 from unibus._util.files import BadText
-from unibus.bus import Bus, engine_of
 from unibus.errors import InvalidMessage, UnibusError
 
 # jq writes values one after another, or as an array. Joined files have several byte-order marks.
@@ -203,12 +203,7 @@ def _edit(record: object) -> Edit:
     return Edit(record["entry_id"], data, fixed)
 
 
-def validated_by(handlers: Bus, bus: Bus, topic: str, group: str) -> DeadLetters:
-    decoder = engine_of(handlers).registry.decoder(topic, group)
-    return DeadLetters(engine_of(bus).runtime, topic, group, decoder)
-
-
 def longest_record(bus: Bus) -> int:
     """Room for the largest body, in which JSON can spend six characters on a byte."""
-    settings = engine_of(bus).settings
+    settings = operations(bus).settings
     return 8 * max(settings.max_body_bytes, settings.max_blob_bytes if settings.blob_store else 0)

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from unibus import Bus
+from unibus._admin import operations
 from unibus._admin.groups import directory
 from unibus._api.dead_letter import DeadLetter
 from unibus._api.message import Message, received
 from unibus._codec import wire
-from unibus._engine.connection.connection import Connection
-from unibus._engine.multi.transport import MultiTransport
-from unibus.bus import Bus, engine_of
-from unibus.driver import Delivery, GroupSpec, gather_or_cancel, uninterrupted
+from unibus.driver import Delivery, gather_or_cancel
 from unibus.errors import ConfigError, UnibusError, Unsupported
 
 _AT_ONCE = 8
-_WINDOW = 500
-# No broker marks the end of its history, so it has ended when nothing old comes for this long.
-_QUIET = 2.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ async def scope(
         await bus.stats(topic, group)
         return [(topic, group)], [topic]
     if topic is not None:
-        await engine_of(bus).runtime().topic(topic)
+        await operations(bus).topic(topic)
     groups = set(known)
     try:
         listed = await directory(bus)
@@ -108,14 +103,9 @@ async def find(
         raise ConfigError("Give a key or an id to look for, and no empty one.")
     search, groups = _Search(bus, key, id, limit, timeout), sorted(set(groups))
     work = [search.bounded(Place(topic, group), search.dead_letters) for topic, group in groups]
-    connection = engine_of(bus).runtime().connection
-    brokers: dict[str | None, Connection] = {None: connection}
-    if isinstance(connection.transport, MultiTransport):
-        brokers = {member.label: member for member in connection.transport.members}
     for topic in sorted({*topics, *(topic for topic, _ in groups)}) if history else ():
-        for label, broker in brokers.items():
-            read = functools.partial(search.history, broker, since)
-            work.append(search.bounded(Place(topic, None, label), read))
+        read = functools.partial(search.history, since)
+        work += [search.bounded(Place(topic, None, b), read) for b in operations(bus).brokers()]
     await gather_or_cancel(work)
     found = search.found
     found.dead.sort(key=lambda entry: entry.failed_at)
@@ -128,10 +118,10 @@ class _Search:
         self, bus: Bus, key: str | None, id: str | None, limit: int, timeout: float
     ) -> None:
         self.found = Findings()
-        self._bus, self._runtime = bus, engine_of(bus).runtime()
+        self._bus, self._engine = bus, operations(bus)
         self._key, self._id, self._limit, self._timeout = key, id, limit, timeout
-        self._deadline = self._runtime.loop.time() + timeout
-        self._began = self._runtime.clock.now()
+        self._deadline = asyncio.get_running_loop().time() + timeout
+        self._began = self._engine.now()
         self._few_at_once = asyncio.Semaphore(_AT_ONCE)
 
     async def bounded(self, place: Place, search: Callable[[Place], Awaitable[None]]) -> None:
@@ -159,48 +149,27 @@ class _Search:
         if len(entries) == self._limit:
             place.problem = f"It stopped at {self._limit} matches."
 
-    async def history(self, broker: Connection, since: float, place: Place) -> None:
-        if not broker.capabilities.replay:
-            raise Unsupported(f"{broker.backend.adapter.name} keeps no history.")
-        broker.require("A search asks for the topic's history", lambda has: has.replay)
-        topic = await self._runtime.topology.existing(place.topic)
-        group = GroupSpec(topic, f"tmp-{wire.new_id()}", temporary=True, start=since)
-        receiver = await broker.once(lambda: broker.transport.receiver(group, _WINDOW))
-        matches, size = 0, broker.capabilities.max_batch
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_QUIET) as quiet:
-                    while matches < self._limit:
-                        page = await broker.once(lambda: receiver.receive(_WINDOW), None)
-                        until, read = quiet.when(), place.read
-                        quiet.reschedule(None)
-                        for delivery in page:
-                            matches += matches < self._limit and self._note(place, delivery)
-                        for start in range(0, len(page), size):
-                            await broker.once(
-                                functools.partial(receiver.ack, page[start : start + size])
-                            )
-                        later = self._runtime.loop.time() + _QUIET
-                        quiet.reschedule(later if place.read > read else until)
-                        await asyncio.sleep(0)
-                    place.problem = f"It stopped at {self._limit} matches."
-        finally:
-            with contextlib.suppress(UnibusError):
-                await uninterrupted(broker.once(receiver.close, 5.0))
+    async def history(self, since: float, place: Place) -> None:
+        matches, limit = 0, self._engine.settings.max_body_bytes
 
-    def _note(self, place: Place, delivery: Delivery) -> bool:
-        """Count a message of a history, and keep it if it is wanted."""
-        limit = self._runtime.settings.max_body_bytes
-        headers, body = wire.unwrapped(delivery.headers, delivery.body, limit)
-        when = wire.parse_time(headers.get(wire.TIME))
-        if when is None or when.timestamp() <= self._began:
-            place.read += 1
-            place.oldest = min(filter(None, (place.oldest, when)), default=None)
-        id = headers.get(wire.ID) or delivery.broker_id or ""
-        if wanted := self._wants(headers.get(wire.KEY), id):
-            message = received(body, id, place.topic, headers, body)
-            self.found.published.append(FoundPublished(message, delivery.partition, place.broker))
-        return wanted
+        def note(delivery: Delivery) -> bool:
+            nonlocal matches
+            headers, body = wire.unwrapped(delivery.headers, delivery.body, limit)
+            when = wire.parse_time(headers.get(wire.TIME))
+            if old := when is None or when.timestamp() <= self._began:
+                place.read += 1
+                place.oldest = min(filter(None, (place.oldest, when)), default=None)
+            id = headers.get(wire.ID) or delivery.broker_id or ""
+            if self._wants(headers.get(wire.KEY), id):
+                message = received(body, id, place.topic, headers, body)
+                self.found.published.append(
+                    FoundPublished(message, delivery.partition, place.broker)
+                )
+                if (matches := matches + 1) == self._limit:
+                    raise UnibusError(f"It stopped at {self._limit} matches.")
+            return old
+
+        await self._engine.read_history(place.broker, place.topic, since, note)
 
     def _wants(self, key: str | None, *ids: str | None) -> bool:
         return self._key in (None, key) and (self._id is None or self._id in ids)

@@ -1,15 +1,84 @@
-"""A namespace's groups without the application's code: listing, pausing and resuming them."""
+"""A namespace's groups: listing them, and counting them once or over time."""
 
 from __future__ import annotations
 
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 
+from unibus import Bus
+from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.stats import Count, count
+from unibus._admin.trend import Trend
 from unibus._api.status import GroupInfo
 from unibus._api.topic import reply_topic
-from unibus.bus import Bus, engine_of
+from unibus.driver import Stats
 from unibus.errors import NotFound, UnibusError
+
+
+@dataclass(frozen=True)
+class Count:
+    stats: Stats
+    retention: float
+    """For how many seconds the topic keeps a message."""
+    near_retention: bool | None
+    """Whether waiting messages will soon be removed. None if their age is unknown."""
+
+
+async def count(bus: Bus, groups: Sequence[Group]) -> list[Count | UnibusError]:
+    """Each group's counts, or why there are none."""
+    few_at_once = asyncio.Semaphore(8)
+
+    async def one(group: Group) -> Count | UnibusError:
+        try:
+            async with few_at_once:
+                return Count(*await operations(bus).count(*group))
+        except UnibusError as error:
+            return error
+
+    return await asyncio.gather(*map(one, groups))
+
+
+async def watch(
+    bus: Bus, groups: Sequence[Group], interval: float, *, flow: bool = False
+) -> AsyncGenerator[Mapping[Group, Trend], None]:
+    """Yield the groups' trends after each sample. Raises `NotFound` if none of them exists.
+
+    `flow` adds the rates in and out, by receiving every new message. It runs the bus, which must
+    have no handlers, until the generator is closed.
+    """
+    trends = {name: Trend() for name in groups}
+    results = await count(bus, groups)
+    if results and all(isinstance(result, NotFound) for result in results):
+        raise NotFound(str(results[0]))
+    # Only topics that exist, because subscribing would create the others.
+    found = {name[0] for name, r in zip(groups, results, strict=True) if isinstance(r, Count)}
+    published = Counter(dict.fromkeys(found if flow else (), 0))
+    for topic in published:
+        _count_messages(bus, topic, published)
+    async with bus.running() if flow else bus:
+        for number in itertools.count():
+            if number or published:
+                results = await count(bus, groups)
+            now, on_hold = time.monotonic(), await operations(bus).paused()
+            for (name, trend), result in zip(trends.items(), results, strict=True):
+                trend.paused = name in on_hold
+                if isinstance(result, UnibusError):
+                    trend.fail(now, str(result))
+                else:
+                    trend.add(now, result.stats, published.get(name[0]))
+                    trend.retention, trend.near_retention = result.retention, result.near_retention
+            yield trends
+            await asyncio.sleep(interval)
+
+
+def _count_messages(bus: Bus, topic: str, published: Counter[str]) -> None:
+    @bus.subscribe(topic, group=None, concurrency=256)
+    async def note(body: bytes) -> None:
+        published[topic] += 1
 
 
 @dataclass(frozen=True)
@@ -29,10 +98,10 @@ class GroupStatus:
 
 async def directory(bus: Bus, topic: str | None = None) -> dict[str, list[GroupInfo]]:
     """Each topic, or one, with its groups. It counts nothing. `NotFound` for a wrong name."""
-    found = await engine_of(bus).runtime().state.directory()
+    found = await operations(bus).directory()
     if topic is not None:
         if topic not in found:
-            await engine_of(bus).runtime().topic(topic)
+            await operations(bus).topic(topic)
         return {topic: found.get(topic, [])}
     replies = {reply_topic(name).name for name in found}
     return {topic: groups for topic, groups in found.items() if groups or topic not in replies}

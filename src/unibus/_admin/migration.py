@@ -3,45 +3,81 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import dataclasses
+from typing import Literal
 
-from unibus._admin import drain
+from unibus import Bus
+from unibus._admin import operations
 from unibus._admin.application import Application, Group
-from unibus._engine.multi.member import count_lag
-from unibus._engine.multi.sender import cutover_time
-from unibus.bus import Bus, engine_of
+from unibus.driver import Stats
+from unibus.errors import NotFound, UnibusError
+
+_POLL = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """What a broker still has of one group."""
+
+    state: Literal["drained", "not drained", "unknown"]
+    stats: Stats = dataclasses.field(default_factory=Stats)
+    reason: str | None = None
 
 
 class Migration:
     """`old` and `new` are buses on the last and the first broker alone, for the caller to open."""
 
     def __init__(self, bus: Bus) -> None:
-        self._engine = engine = engine_of(bus)
-        urls = engine.settings.urls
+        self._both = operations(bus)
+        urls = self._both.settings.urls
         self.old, self.new = (Application(bus).bare_bus(url=urls[i]) for i in (-1, 0))
         self.brokers = len(urls)
-        self.count_lag = count_lag(engine_of(self.old).backend, engine.settings)
-        """Seconds by which the old broker's counts can be out of date."""
 
     def why_published_to(self) -> str | None:
-        """Why the old broker still gets new messages, if it does."""
-        settings, now = self._engine.settings, self._engine.backend.config.clock.now()
-        if self.brokers > 1 and settings.publish_policy in ("spread", "mirror"):
-            return f'publish_policy is "{settings.publish_policy}"'
-        if self.brokers == 2 and cutover_time(settings) > now:
+        """Why publishers with these settings use the old broker, if they do."""
+        if self.brokers > 1 and (policy := self._both.settings.publish_policy) in (
+            "spread",
+            "mirror",
+        ):
+            return f'publish_policy is "{policy}"'
+        if self.brokers == 2 and not self._both.cutover_has_come():
             return "the cutover has not come"
         return None
 
-    async def examine(
-        self, groups: Sequence[Group], watch: float, *, detached: bool
-    ) -> list[drain.Finding]:
-        """What the old broker still has of each group. See `drain.examine`."""
-        old = engine_of(self.old).runtime()
-        return await asyncio.gather(
-            *(drain.examine(old, *group, watch, detached=detached) for group in groups)
-        )
 
-    async def move_dead_letters(self, topic: str, group: str) -> tuple[int, list[str]]:
-        """Returns how many were moved, and why any others stayed."""
-        old, new = engine_of(self.old).runtime(), engine_of(self.new).runtime()
-        return await drain.move_dead_letters(old, new, topic, group)
+async def examine(bus: Bus, group: Group, watch: float, *, detached: bool) -> Finding:
+    """Count a group until it has anything, or has had nothing for `watch` seconds.
+
+    `detached` is the operator's word that no worker uses this broker, so that none holds anything.
+    """
+    loop = asyncio.get_running_loop()
+    try:
+        until = None
+        while True:
+            began = loop.time()
+            stats = await operations(bus).count_left(*group, detached=detached)
+            if left := [f"{n:,} {what}" for what, n in _counts(stats).items() if n]:
+                return Finding("not drained", stats, f"It has {', '.join(left)}.")
+            until = until or loop.time() + watch
+            if began >= until:
+                break
+            await asyncio.sleep(max(_POLL, watch / 20))
+    except NotFound as error:
+        return Finding("unknown", reason=f"{error} Check the name and the namespace.")
+    except UnibusError as error:
+        return Finding("unknown", reason=str(error))
+    blind = [what for what, n in _counts(stats).items() if n is None]
+    if blind and not (detached and blind == ["in flight"]):
+        hint = " Take it out of every worker's list, then add --detached."
+        reason = f"{bus.backend} cannot count what is {' or '.join(blind)}."
+        return Finding("unknown", stats, reason + hint * (blind == ["in flight"]))
+    return Finding("drained", stats)
+
+
+def _counts(stats: Stats) -> dict[str, int | None]:
+    return {
+        "ready": stats.ready,
+        "in flight": stats.in_flight,
+        "delayed": stats.delayed,
+        "dead": stats.dead,
+    }

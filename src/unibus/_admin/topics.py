@@ -6,32 +6,26 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import Literal
 
-from unibus._api.message import Message, Outgoing
-from unibus._api.topic import Topic
-from unibus._engine.publish.envelopes import to_envelope
+from unibus import Bus
+from unibus._admin import operations
+from unibus._api.message import Message
 from unibus._util.validators import seconds
-from unibus.bus import Bus, engine_of
-from unibus.driver import Clock, Stats, TopicSpec
+from unibus.driver import Stats, TopicSpec
 from unibus.errors import ConfigError, NotFound
 
 # An age needs its unit, because 20260301 is a date as well as a number.
 _AGE = re.compile(r"[0-9.]+ *(ms|s|m|h|d)", re.IGNORECASE)
 
 
-async def describe(bus: Bus, topic: str) -> TopicSpec:
-    """The topic as the broker has it. Raises `NotFound`, and never creates it."""
-    return await engine_of(bus).runtime().topic(topic)
-
-
 @contextlib.asynccontextmanager
 async def tailing(
     bus: Bus, topic: str, show: Callable[[Message[bytes]], Awaitable[None]]
 ) -> AsyncIterator[None]:
-    """Open and run a bus that has no handlers, and pass on a topic's new messages in turn."""
+    """Open and run a bus that has no handlers, and pass on a topic's new messages one by one."""
     async with bus:
-        await describe(bus, topic)  # Subscribing to a misspelt name would create it.
+        await operations(bus).topic(topic)  # Subscribing to a misspelt name would create it.
 
         @bus.subscribe(topic, group=None, concurrency=1, prefetch=128)
         async def tail(message: Message[bytes]) -> None:
@@ -41,31 +35,14 @@ async def tailing(
             yield
 
 
-def check_options(topic: str, **options: Any) -> None:
-    """Raise what a publish with these options would, whatever its payload and its broker."""
-    to_envelope(Topic(topic), "", Outgoing(b"", **options), Clock())
-
-
 async def destination(bus: Bus, topic: str) -> TopicSpec | None:
     """The topic that a publish would go to, or None if that would have to create it."""
     try:
-        return await describe(bus, topic)
+        return await operations(bus).topic(topic)
     except NotFound:
-        if not engine_of(bus).settings.provision:
+        if not operations(bus).settings.provision:
             raise
         return None
-
-
-async def create(bus: Bus, topic: str) -> None:
-    """Make a plain topic, unless there is one of that name."""
-    await engine_of(bus).runtime().topology.topic(topic)
-
-
-def largest_body(bus: Bus) -> int:
-    """No body of more bytes than this can be published."""
-    engine = engine_of(bus)
-    limit = engine.runtime().connection.max_message_bytes()
-    return max(limit, engine.settings.max_blob_bytes) if engine.settings.blob_store else limit
 
 
 def replay_start(text: str, name: str) -> datetime | Literal["earliest"]:
@@ -93,7 +70,7 @@ async def contents(bus: Bus, topic: str, group: str | None) -> Stats | None:
     """What deleting a group would lose; None for a topic. Raises `NotFound` for a wrong name."""
     if group is not None:
         return await bus.stats(topic, group)
-    await describe(bus, topic)
+    await operations(bus).topic(topic)
     return None
 
 

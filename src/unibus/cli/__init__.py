@@ -5,37 +5,38 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
 
+from unibus.cli.options import Commands
 from unibus.cli.output import err, logging_to_stderr
 from unibus.errors import UnibusError
 
-# Each is a module here, with a function or a group of commands of the same name.
-COMMANDS = (
-    "run",
-    "declare",
-    "publish",
-    "tail",
-    "ls",
-    "stats",
-    "top",
-    "console",
-    "pause",
-    "resume",
-    "dlq",
-    "find",
-    "replay",
-    "outbox",
-    "migrate",
-    "delete",
-    "doctor",
-    "asyncapi",
-    "schema",
-    "contract",
-)
+# Each command's module, which has a function or a group of commands of the same name.
+COMMANDS = {
+    "run": "worker.run",
+    "declare": "groups.changes",
+    "publish": "messages.publish",
+    "tail": "messages.reading",
+    "ls": "groups.counts",
+    "stats": "groups.counts",
+    "top": "groups.counts",
+    "console": "console",
+    "pause": "groups.changes",
+    "resume": "groups.changes",
+    "dlq": "dlq",
+    "find": "messages.reading",
+    "replay": "groups.changes",
+    "outbox": "outbox",
+    "migrate": "groups.migrate",
+    "delete": "groups.changes",
+    "doctor": "doctor",
+    "asyncapi": "schema",
+    "schema": "schema",
+    "contract": "contract",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,32 +46,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments.append("--help")
     # Only the command that is asked for is imported, to keep start-up short.
     program = _program(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
+    status = 0
     try:
         with logging_to_stderr():
-            status = program(arguments, prog_name="unibus", standalone_mode=False)
+            try:
+                program(arguments, prog_name="unibus")
+            except SystemExit as end:  # How Typer always ends.
+                if not isinstance(end.code, int):
+                    raise
+                status = end.code
         sys.stdout.flush()
     except UnibusError as error:
         err(f"Error: {error}")
-        return 1
-    except typer.Abort:
-        err("Stopped. Nothing was changed.")
         return 1
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except Exception as error:
-        # Where the class of usage errors lives depends on Typer's version; its shape does not.
-        if not (hasattr(error, "format_message") and hasattr(error, "ctx")):
-            raise
-        command = error.ctx.command_path if error.ctx else "unibus"
-        err(f"Error: {error.format_message()}\nSee: {command} --help")
-        return 2
-    return int(status or 0)
+    return status
 
 
-def _program(names: Sequence[str]) -> typer.Typer:
-    program = typer.Typer(
+def _program(names: Iterable[str]) -> typer.Typer:
+    program = Commands(
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -78,7 +75,7 @@ def _program(names: Sequence[str]) -> typer.Typer:
     )
     program.callback()(_root)
     for name in names:
-        command = getattr(importlib.import_module(f"unibus.cli.{name}"), name)
+        command = getattr(importlib.import_module(f"unibus.cli.{COMMANDS[name]}"), name)
         if isinstance(command, typer.Typer):
             program.add_typer(command, name=name)
         else:

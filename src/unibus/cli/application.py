@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,16 +18,46 @@ from typing import Any
 import typer
 
 from unibus import Bus, Topic, UnibusError
-from unibus._admin.application import Application, redirect
-from unibus.cli.options import Url, joined
+from unibus._admin import operations
+from unibus._admin.application import Application, Group
+from unibus._util.validators import checked_name
+from unibus.cli.options import FromApp, Namespace, Url, joined
 from unibus.cli.output import CommandError, err
+from unibus.cli.signals import run_open
 
 
-def operator_bus(app: str | None, url: Url, namespace: str | None, **overrides: Any) -> Bus:
-    """A bus without handlers, for the commands that act on a broker."""
-    if app is not None:
-        return load(app, url, namespace).bare_bus(**overrides)
-    return Bus(joined(url), namespace=namespace, **overrides)
+@dataclass
+class Target:
+    """The options by which a command finds its broker."""
+
+    app: FromApp = None
+    url: Url = None
+    namespace: Namespace = None
+
+    @functools.cached_property
+    def application(self) -> Application:
+        """Without --app, one that has no handlers."""
+        if self.app is None:
+            return Application(Bus(joined(self.url), namespace=self.namespace))
+        return load(self.app, self.url, self.namespace)
+
+    @functools.cached_property
+    def bus(self) -> Bus:
+        """A bus without handlers, so that opening it declares nothing."""
+        return self.application.bare_bus() if self.app else self.application.bus
+
+    def groups(self, topic: str | None, group: str | None) -> list[Group]:
+        """The groups that a command line names."""
+        name = None if topic is None else checked_name(topic, "topic")
+        if name is not None and group is not None:
+            return [(name, checked_name(group, "group"))]
+        if self.app is None:
+            from unibus._admin.groups import group_names  # A worker need not import it.
+
+            return run_open(self.bus, lambda: group_names(self.bus, name))
+        if not (groups := [each for each in self.application.groups if name in (None, each[0])]):
+            raise CommandError(f"{self.app} has no groups{f' on {topic!r}' if topic else ''}.")
+        return groups
 
 
 def load(reference: str, url: Url, namespace: str | None) -> Application:
@@ -63,7 +94,7 @@ def find(
         raise CommandError(
             f"{where}:{name} is a {type(found).__name__}, not a Bus. {_buses(module)}"
         )
-    redirect(found, joined(url), namespace)
+    operations(found).reconfigure(url=joined(url), namespace=namespace)
     return Application(found, module.__name__, _topics(module))
 
 

@@ -13,18 +13,17 @@ from typing import Annotated
 
 import typer
 
-from unibus._admin.application import Application
-from unibus._admin.process import run_until_signalled
+from unibus._engine.process import run_until_signalled
 from unibus._util.text import unquoted
 from unibus._util.validators import seconds
-from unibus.cli.application import load, operator_bus
-from unibus.cli.options import FromApp, Namespace, Url
+from unibus.cli.application import Target
 from unibus.cli.output import CommandError, err, log_like_a_service, out
 
 TOKEN_VARIABLE = "UNIBUS_CONSOLE_TOKEN"
 
 
 def console(
+    target: Target,
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="P", help="The port. 0 takes a free one.")
     ] = 8642,
@@ -46,9 +45,6 @@ def console(
         str | None, typer.Option(metavar="T", help="Time between counts: 2s, and 15s on SQS.")
     ] = None,
     open_browser: Annotated[bool, typer.Option("--open", help="Open it in a browser.")] = False,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
 ) -> None:
     """Serve the web console, and print its link. Read-only unless told otherwise."""
     try:
@@ -61,7 +57,7 @@ def console(
     chosen = _chosen_token()
     token = chosen or secrets.token_urlsafe(24)
     # The application's own bus, if there is one, so that its models validate an edit.
-    bus = operator_bus(None, url, namespace) if app is None else load(app, url, namespace).bus
+    bus = target.application.bus
     name = "localhost" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     application = make_console(
         bus,
@@ -77,7 +73,7 @@ def console(
     async def running() -> AsyncIterator[None]:
         with server.listen(host, port) as listener:
             # A wrong URL or password ends the command, as it does any other.
-            async with Application(bus).bare_bus():
+            async with target.application.bare_bus():
                 pass
             async with server.serving(application, listener):
                 log_like_a_service("WARNING", ["unibus"])

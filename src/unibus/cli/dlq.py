@@ -5,31 +5,33 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from unibus import NotFound, UnibusError
+from unibus import Bus, DeadLetter, NotFound, UnibusError
+from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.dead_letters import export_record, plain_body
-from unibus._admin.groups import group_names
-from unibus._admin.stats import Count, being_read
-from unibus._admin.stats import count as count_groups
-from unibus._util.validators import checked_name
-from unibus.cli.application import load, operator_bus
-from unibus.cli.dlq_selection import Chosen, redrive_file
+from unibus._admin.dead_letters import Causes, Selection, export_record, plain_body
+from unibus._admin.edits import longest_record, read_edits
+from unibus._admin.groups import Count, group_names
+from unibus._admin.groups import count as count_groups
+from unibus._util.files import read_text
+from unibus._util.validators import checked_name, seconds
+from unibus.cli.application import Target
 from unibus.cli.options import (
     AnyGroup,
     AnyTopic,
-    FromApp,
+    Commands,
     GroupName,
     Json,
     Key,
-    Namespace,
     TopicName,
-    Url,
     Yes,
+    opened,
 )
 from unibus.cli.output import (
     CommandError,
@@ -41,54 +43,58 @@ from unibus.cli.output import (
     err,
     out,
     require_terminal,
+    shortened,
+    span,
+    table,
 )
 from unibus.cli.signals import run_async, run_open
 
-dlq = typer.Typer(help="List, show, export, redrive or purge a group's dead letters.")
+dlq = Commands(help="List, show, export, redrive or purge a group's dead letters.")
 
 Ids = Annotated[
     list[str] | None, typer.Argument(metavar="[ID]...", help="Only these message or entry ids.")
-]
-Error = Annotated[
-    str | None,
-    typer.Option("--error", metavar="TEXT", help="Only errors with this text; * is any text."),
-]
-Older = Annotated[
-    str | None, typer.Option(metavar="AGE", help="Only those that failed longer ago, such as 2h.")
-]
-Newer = Annotated[
-    str | None, typer.Option(metavar="AGE", help="Only those that failed since, such as 30m.")
-]
-Type = Annotated[
-    str | None, typer.Option("--type", metavar="TYPE", help="Only this event, such as order.paid.")
 ]
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="At most this many.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change nothing.")]
 
 
+@dataclass
+class Filters:
+    key: Key = None
+    error: Annotated[
+        str | None,
+        typer.Option("--error", metavar="TEXT", help="Only errors with this text; * is any text."),
+    ] = None
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Only those that failed longer ago, such as 2h."),
+    ] = None
+    newer_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only those that failed since, such as 30m.")
+    ] = None
+    event: Annotated[
+        str | None,
+        typer.Option("--type", metavar="TYPE", help="Only this event, such as order.paid."),
+    ] = None
+
+
 @dlq.command("list")
 def list_(
+    target: Target,
+    filters: Filters,
     topic: AnyTopic = None,
     group: AnyGroup = None,
-    key: Key = None,
-    error: Error = None,
-    older_than: Older = None,
-    newer_than: Newer = None,
-    event: Type = None,
     by_cause: Annotated[
         bool, typer.Option("--by-cause", help="Count all of them by their error.")
     ] = False,
     limit: Limit = 100,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """List dead letters, one on a line, of one group or of all. Takes none away."""
-    bus = operator_bus(app, url, namespace)
+    bus = target.bus
 
     def print_group(topic: str, group: str, *, among_others: bool) -> bool:
-        chosen = Chosen(bus, topic, group, None, key, error, older_than, newer_than, event)
+        chosen = Chosen(bus, topic, group, None, filters)
         heading = f"{chosen.label}:" if among_others and not as_json else None
         if by_cause:
             found = chosen.list_causes(heading, as_json)
@@ -105,7 +111,7 @@ def list_(
 
     async def survey() -> tuple[list[Group], list[Group]]:
         began, groups = time.monotonic(), await group_names(bus, name)
-        hidden = being_read(bus, began)
+        hidden = operations(bus).being_read(began)
         counts = zip(groups, await count_groups(bus, groups), strict=True)
         # Unless a reader hides them, a count of none spares a pass over each of many groups.
         return groups, [g for g, count in counts if g in hidden or not _has_none(count)]
@@ -125,23 +131,16 @@ def _has_none(result: Count | UnibusError) -> bool:
 
 @dlq.command()
 def show(
+    target: Target,
+    filters: Filters,
     topic: TopicName,
     group: GroupName,
     ids: Ids = None,
-    key: Key = None,
-    error: Error = None,
-    older_than: Older = None,
-    newer_than: Newer = None,
-    event: Type = None,
     limit: Limit = 10,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Show dead letters in full: headers, body and traceback."""
-    bus = operator_bus(app, url, namespace)
-    chosen = Chosen(bus, topic, group, ids, key, error, older_than, newer_than, event)
+    chosen = Chosen(target.bus, topic, group, ids, filters)
     entries = chosen.read(max(limit, len(ids or ())))
     for entry in entries:
         if as_json:
@@ -168,6 +167,8 @@ def show(
 
 @dlq.command()
 def export(
+    target: Target,
+    filters: Filters,
     topic: TopicName,
     group: GroupName,
     ids: Ids = None,
@@ -178,24 +179,15 @@ def export(
     decompress: Annotated[
         bool, typer.Option("--decompress", help="Unpack gzip bodies, so that they can be edited.")
     ] = False,
-    key: Key = None,
-    error: Error = None,
-    older_than: Older = None,
-    newer_than: Newer = None,
-    event: Type = None,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Annotated[bool, typer.Option("--json", help="Implied.")] = True,
 ) -> None:
     """Write dead letters as JSON Lines, with their exact bodies. Takes none away."""
-    bus = operator_bus(app, url, namespace)
-    chosen = Chosen(bus, topic, group, ids, key, error, older_than, newer_than, event)
+    chosen = Chosen(target.bus, topic, group, ids, filters)
     path = None if output == Path("-") else output
 
     async def write() -> int:
         total = 0
-        async with bus:
+        async with target.bus:
             with contextlib.ExitStack() as stack:
                 # Never over an earlier export, which after a purge is the only copy.
                 stream = stack.enter_context(path.open("x", encoding="ascii")) if path else None
@@ -224,14 +216,11 @@ def export(
 
 @dlq.command()
 def redrive(
+    target: Target,
+    filters: Filters,
     topic: TopicName,
     group: GroupName,
     ids: Ids = None,
-    key: Key = None,
-    error: Error = None,
-    older_than: Older = None,
-    newer_than: Newer = None,
-    event: Type = None,
     file: Annotated[
         Path | None,
         typer.Option(
@@ -242,49 +231,35 @@ def redrive(
         float | None, typer.Option(metavar="N", help="At most this many messages a second.")
     ] = None,
     dry_run: DryRun = False,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Send dead letters to their group again, with fresh attempts."""
     if file is not None:
-        if ids or any(each is not None for each in (key, error, older_than, newer_than, event)):
+        if ids or filters != Filters():
             raise CommandError("--file says which to redrive, so it takes no ids and no filters.")
-        application = None if app is None else load(app, url, namespace)
-        bus = application.bare_bus() if application else operator_bus(None, url, namespace)
-        handlers = application.bus if application else None
-        redrive_file(bus, topic, group, file, handlers, rate, dry_run=dry_run, as_json=as_json)
+        redrive_file(target, topic, group, file, rate, dry_run=dry_run, as_json=as_json)
         return
-    bus = operator_bus(app, url, namespace)
-    chosen = Chosen(bus, topic, group, ids, key, error, older_than, newer_than, event)
+    chosen = Chosen(target.bus, topic, group, ids, filters)
     if dry_run:
         chosen.rehearse("redrive", as_json)
         return
-    sent = run_open(bus, lambda: chosen.redrive(rate))
+    sent = run_open(target.bus, lambda: chosen.redrive(rate))
     chosen.report("Redrove", sent, dry_run=False, as_json=as_json)
 
 
 @dlq.command()
 def purge(
+    target: Target,
+    filters: Filters,
     topic: TopicName,
     group: GroupName,
     ids: Ids = None,
-    key: Key = None,
-    error: Error = None,
-    older_than: Older = None,
-    newer_than: Newer = None,
-    event: Type = None,
     dry_run: DryRun = False,
     yes: Yes = False,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Delete dead letters for good. Asks first."""
-    bus = operator_bus(app, url, namespace)
-    chosen = Chosen(bus, topic, group, ids, key, error, older_than, newer_than, event)
+    chosen = Chosen(target.bus, topic, group, ids, filters)
     if dry_run:
         chosen.rehearse("purge", as_json)
         return
@@ -292,11 +267,149 @@ def purge(
     if not yes:
         require_terminal("A purge")
         # The answer covers the entries that were counted, not any that arrive meanwhile.
-        doomed, _ = run_open(bus, chosen.survey)
+        doomed, _ = run_open(target.bus, chosen.survey)
         if doomed:
+            number, bus = counted(len(doomed), "dead letter"), target.bus
             confirm(
-                f"Delete {counted(len(doomed), 'dead letter')} of {chosen.label} on {bus.url}, "
-                f"namespace {bus.namespace}, for good?"
+                f"Delete {number} of {chosen.label} on {bus.url}, namespace {bus.namespace}, "
+                "for good?"
             )
-    purged = run_open(bus, lambda: chosen.purge(doomed))
+    purged = run_open(target.bus, lambda: chosen.purge(doomed))
     chosen.report("Purged", purged, dry_run=False, as_json=as_json)
+
+
+class Chosen(Selection):
+    """The dead letters that a command line picks, and what is printed about them."""
+
+    def __init__(
+        self, bus: Bus, topic: str, group: str, ids: Sequence[str] | None, filters: Filters
+    ) -> None:
+        key, error, older_than, newer_than, event = astuple(filters)
+        # An unset shell variable must not widen a purge to everything.
+        if error is not None and not error.strip():
+            raise CommandError("--error is empty. Give it some text, or leave it out.")
+        if key == "":
+            raise CommandError("--key is empty. Give it a key, or leave it out.")
+        least = None if older_than is None else seconds(older_than, "--older-than", zero=True)
+        most = None if newer_than is None else seconds(newer_than, "--newer-than")
+        super().__init__(
+            bus,
+            topic,
+            group,
+            ids=ids or None,
+            key=key,
+            error=error,
+            older_than=least,
+            newer_than=most,
+            type=event,
+        )
+        self.label = f"{topic}/{group}"
+
+    def read(self, limit: int) -> list[DeadLetter]:
+        entries, more = run_open(self.bus, lambda: self.first(limit))
+        if more:
+            err(f"There are more than these {limit}. Raise --limit, or use dlq export.")
+        return entries
+
+    def require_ids(self) -> None:
+        """After a whole pass, fail if an id that was asked for is not there."""
+        if missing := self.missing_ids:
+            names = ", ".join(map(repr, missing))
+            raise CommandError(f"{self.label} has no dead letter with the id {names}.")
+
+    def say_none(self) -> None:
+        out(f"{self.label} has no dead letters{' that match' if self.filtered else ''}.")
+
+    def report(self, done: str, count: int, *, dry_run: bool, as_json: bool) -> None:
+        if as_json:
+            emit({"topic": self.topic, "group": self.group, "count": count, "dry_run": dry_run})
+        else:
+            out(f"{done} {counted(count, 'dead letter')} of {self.label}.")
+        self.require_ids()
+
+    def rehearse(self, verb: str, as_json: bool) -> None:
+        entry_ids, causes = run_open(self.bus, self.survey)
+        if entry_ids and not as_json:
+            self.print_causes(causes)
+        self.report(f"Would {verb}", len(entry_ids), dry_run=True, as_json=as_json)
+
+    def list_causes(self, heading: str | None, as_json: bool) -> bool:
+        """Print them by their error, and say whether there were any."""
+        entry_ids, causes = run_open(self.bus, self.survey)
+        if as_json:
+            for cause in causes.commonest_first():
+                fields = {name: value for name, value in vars(cause).items() if name != "words"}
+                emit({"cause": cause.text, **fields, "topic": self.topic, "group": self.group})
+        elif entry_ids:
+            if heading:
+                out(heading)
+            self.print_causes(causes)
+        return bool(entry_ids)
+
+    def list_entries(self, limit: int, heading: str | None, as_json: bool) -> bool:
+        """Print one on a line, and say whether there were any."""
+        entries = self.read(limit)
+        if as_json:
+            for entry in entries:
+                emit(export_record(entry))
+        elif entries:
+            if heading:
+                out(heading)
+            rows = [
+                (
+                    e.id,
+                    e.key or "-",
+                    span(self.age(e.failed_at)),
+                    e.attempts,
+                    shortened(e.error, 120),
+                )
+                for e in entries
+            ]
+            columns = ("ID", "KEY", "AGE", "ATTEMPTS", "ERROR")
+            if all(entry.type in (None, self.topic) for entry in entries):
+                table(columns, rows)
+            else:
+                typed = [(r[0], e.type or "-", *r[1:]) for e, r in zip(entries, rows, strict=True)]
+                table((columns[0], "TYPE", *columns[1:]), typed)
+        return bool(entries)
+
+    def print_causes(self, causes: Causes) -> None:
+        rows = [
+            (c.count, *(span(self.age(t)) for t in (c.first_failed_at, c.last_failed_at)), c.text)
+            for c in causes.commonest_first()
+        ]
+        table(("COUNT", "OLDEST", "NEWEST", "CAUSE"), rows)
+
+
+def redrive_file(
+    target: Target,
+    topic: str,
+    group: str,
+    file: Path,
+    rate: float | None,
+    *,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    bus = target.bus
+    name = "The input" if file == Path("-") else str(file)
+    with opened(str(file)) as descriptor:
+        try:
+            edits = read_edits(read_text(descriptor), name, longest_record(bus))
+        except OSError as fault:
+            raise CommandError(f"Cannot read {file}: {fault.strerror}.") from None
+    letters = operations(bus).dead_letters(topic, group, operations(target.application.bus))
+    done = run_open(bus, lambda: edits.redrive(letters, rate, dry_run=dry_run))
+    if as_json:
+        counts = {"count": done.count, "edited": done.edited, "dry_run": dry_run}
+        emit({"topic": topic, "group": group} | counts)
+    else:
+        verb = "Would redrive" if dry_run else "Redrove"
+        number = counted(done.count, "dead letter")
+        out(f"{verb} {number} of {topic}/{group}, {done.edited:,} with a new body.")
+    if done.missing:
+        raise CommandError(
+            f"{name} has {counted(done.missing, 'record')} that {topic}/{group} does not, "
+            f"such as the entry {done.missing_example!r}. "
+            "An entry is gone once it has been redriven."
+        )

@@ -7,32 +7,26 @@ from typing import Annotated
 
 import typer
 
-from unibus import Bus, UnibusError
-from unibus._admin.application import Application
+from unibus import UnibusError
 from unibus._admin.doctor import Check, bad_settings, examine
 from unibus._util.validators import seconds
-from unibus.cli.application import load
-from unibus.cli.options import FromApp, Json, Namespace, Url, joined
+from unibus.cli.application import Target
+from unibus.cli.options import Json
 from unibus.cli.output import CommandError, emit, out
 from unibus.cli.signals import run_async
 
 
 def doctor(
+    target: Target,
     timeout: Annotated[
         str, typer.Option(metavar="TIME", help="How long any one check may take.")
     ] = "60s",
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Check the connection, the rights and a round trip, and say how to mend what fails."""
     limit, show = seconds(timeout, "--timeout"), _emit if as_json else _print
     try:
-        if app is None:
-            application = Application(Bus(joined(url), namespace=namespace))
-        else:
-            application = load(app, url, namespace)
+        application = target.application
     except UnibusError as error:
         checks = [bad_settings(error)]
         show(checks[0])

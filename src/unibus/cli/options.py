@@ -1,9 +1,16 @@
 """Arguments and options that several commands share."""
 
+import contextlib
+import inspect
 import json
-from typing import Annotated
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from typing import Annotated, Any
 
 import typer
+
+from unibus.cli.output import CommandError
 
 App = Annotated[
     str,
@@ -36,3 +43,45 @@ def joined(urls: Url) -> str | None:
     if not urls:
         return None
     return urls[0] if len(urls) == 1 else json.dumps(urls)
+
+
+class Commands(typer.Typer):
+    """A command's parameter that is a dataclass stands for its fields, which commands can share."""
+
+    def command(self, *names: Any, **settings: Any) -> Callable[[Any], Any]:
+        register = super().command(*names, **settings)
+        return lambda function: register(_expanded(function))
+
+
+def _expanded(function: Callable[..., None]) -> Callable[..., None]:
+    own = inspect.signature(function, eval_str=True).parameters
+    shared = {
+        name: p.annotation
+        for name, p in own.items()
+        if inspect.isclass(p.annotation) and is_dataclass(p.annotation)
+    }
+    fields = {n: inspect.signature(cls, eval_str=True).parameters for n, cls in shared.items()}
+
+    def command(**given: Any) -> None:
+        made = {n: cls(*map(given.pop, fields[n])) for n, cls in shared.items()}
+        function(**given, **made)
+
+    # In the help, where the broker is and --json come last.
+    order = sorted(own, key=lambda name: (name == "as_json", "url" in fields.get(name, ())))
+    flat = [p for name in order for p in fields.get(name, {name: own[name]}).values()]
+    vars(command)["__signature__"] = inspect.Signature(
+        [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
+    )
+    command.__annotations__ = {p.name: p.annotation for p in flat}
+    command.__name__, command.__doc__ = function.__name__, function.__doc__
+    return command
+
+
+@contextlib.contextmanager
+def opened(file: str) -> Iterator[int]:
+    with contextlib.ExitStack() as stack:
+        try:
+            source = sys.stdin if file == "-" else stack.enter_context(open(file, "rb"))
+        except OSError as error:
+            raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
+        yield source.fileno()

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from unibus import Bus
-from unibus._admin.application import redirect
+from unibus._admin import operations
 from unibus._admin.dead_letters import body_fields
-from unibus._admin.process import run_until_signalled
+from unibus._engine.process import run_until_signalled
 from unibus._util.logs import log
 from unibus.cli import output
 from unibus.cli.application import export_settings, import_module
-from unibus.cli.options import Json, Namespace, Url, Yes, joined
+from unibus.cli.options import Commands, Json, Namespace, Url, Yes, joined
 from unibus.cli.output import CommandError, counted, emit, out
 from unibus.cli.signals import run_async
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-outbox = typer.Typer(rich_markup_mode=None, help="Relay an outbox, and mend its failed rows.")
+outbox = Commands(rich_markup_mode=None, help="Relay an outbox, and mend its failed rows.")
 
 App = Annotated[
     str | None,
@@ -48,12 +48,18 @@ Ids = Annotated[
 ]
 
 
+@dataclasses.dataclass
+class Source:
+    app: App = None
+    database: DatabaseUrl = None
+    url: Url = None
+    namespace: Namespace = None
+
+
 @outbox.command()
-def relay(
-    app: App = None, database: DatabaseUrl = None, url: Url = None, namespace: Namespace = None
-) -> None:
+def relay(source: Source) -> None:
     """Send committed rows to the broker, until SIGTERM or SIGINT."""
-    box = _find(app, database, url, namespace)
+    box = _find(source)
     output.log_like_a_service("INFO", ["unibus"])
 
     @contextlib.asynccontextmanager
@@ -68,15 +74,12 @@ def relay(
 
 @outbox.command("list")
 def list_rows(
-    app: App = None,
+    source: Source,
     limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 100,
-    database: DatabaseUrl = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Show the rows that are failing or set aside."""
-    box = _find(app, database, url, namespace)
+    box = _find(source)
     rows = _call(box, lambda: box.failed(limit))
     if as_json:
         for row in rows:
@@ -100,16 +103,9 @@ def list_rows(
 
 
 @outbox.command()
-def retry(
-    app: App = None,
-    ids: Ids = None,
-    database: DatabaseUrl = None,
-    url: Url = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
-) -> None:
+def retry(source: Source, ids: Ids = None, as_json: Json = False) -> None:
     """Have the relay try failed rows again: those named by --id, or all."""
-    box = _find(app, database, url, namespace)
+    box = _find(source)
     number = _call(box, lambda: box.retry(ids or None))
     if ids and not number:
         raise CommandError('No failed row has such an id. See "unibus outbox list".')
@@ -120,19 +116,11 @@ def retry(
 
 
 @outbox.command()
-def discard(
-    app: App = None,
-    ids: Ids = None,
-    yes: Yes = False,
-    database: DatabaseUrl = None,
-    url: Url = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
-) -> None:
+def discard(source: Source, ids: Ids = None, yes: Yes = False, as_json: Json = False) -> None:
     """Delete rows that are set aside, so that their keys go on."""
     if not ids:
         raise CommandError("Name each row to discard with --id.")
-    box = _find(app, database, url, namespace)
+    box = _find(source)
     if not yes:
         output.require_terminal("Discarding")
         output.confirm(f"Never publish {counted(len(ids), 'message')}?")
@@ -145,11 +133,12 @@ def discard(
         out(f"Discarded {counted(number, 'row')}.")
 
 
-def _find(app: str | None, database: str | None, url: Url, namespace: str | None) -> Outbox:
+def _find(source: Source) -> Outbox:
     # Here, so that `unibus --help` works without SQLAlchemy.
     from unibus.outbox import Outbox
     from unibus.outbox.database import engine_for
 
+    app, database, url, namespace = dataclasses.astuple(source)
     if app is not None:
         export_settings(url, namespace)
         module, name = app.rsplit(":", 1) if ":" in app else (app, "outbox")
@@ -157,7 +146,7 @@ def _find(app: str | None, database: str | None, url: Url, namespace: str | None
             found = getattr(import_module(module), name, None)
         if not isinstance(found, Outbox):
             raise CommandError(f'The module "{module}" has no Outbox named "{name}".')
-        redirect(found.bus, joined(url), namespace)
+        operations(found.bus).reconfigure(url=joined(url), namespace=namespace)
         return found
     if database is None:
         raise CommandError("Name the application's outbox, such as app:outbox, or pass --database.")

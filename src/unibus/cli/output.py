@@ -93,7 +93,11 @@ def require_terminal(action: str) -> None:
 
 
 def confirm(question: str) -> None:
-    typer.confirm(question, abort=True, err=True)
+    with contextlib.suppress(typer.Abort):
+        if typer.confirm(question, err=True):
+            return
+    err("Stopped. Nothing was changed.")
+    raise typer.Exit(1)
 
 
 class _Log(logging.Handler):

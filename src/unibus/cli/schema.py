@@ -1,4 +1,4 @@
-"""`unibus schema check`: find model changes that break other services."""
+"""`unibus asyncapi` and `schema check`: describe an application, and find breaking changes."""
 
 from __future__ import annotations
 
@@ -14,10 +14,38 @@ from unibus._admin.schema.changes import breaking_changes
 from unibus._util.files import BadText, read_document
 from unibus._util.text import describe_error
 from unibus.cli.application import load
-from unibus.cli.options import App, Json, Namespace, Url
+from unibus.cli.options import App, Commands, Json, Namespace, Url
 from unibus.cli.output import CommandError, counted, emit, out
 
-schema = typer.Typer(help="Check an application's models against an earlier version.")
+
+def asyncapi(
+    app: App,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
+    ] = None,
+    title: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="By default, the module's name.")
+    ] = None,
+    version: Annotated[str, typer.Option(metavar="TEXT", help="The API's version.")] = "1.0.0",
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it on one line.")] = False,
+) -> None:
+    """Write an application's topics, groups and models as AsyncAPI 3."""
+    application = load(app, url, namespace)
+    name = title or application.name
+    document = describe(application.bus, application.topics, title=name, version=version)
+    text = json.dumps(document, indent=None if as_json else 2)
+    if output is None or output == Path("-"):
+        print(text)
+        return
+    try:
+        output.write_text(f"{text}\n", encoding="ascii")
+    except OSError as error:
+        raise CommandError(f"Cannot write {output}: {error.strerror}.") from None
+
+
+schema = Commands(help="Check an application's models against an earlier version.")
 
 _HINT = 'Write one with "unibus asyncapi APP".'
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import typer
 
 from unibus import Bus
-from unibus._admin.process import on_signals
+from unibus._engine.process import on_signals
 
 T = TypeVar("T")
 

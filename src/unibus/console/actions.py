@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 from unibus import Bus, DeadLetter
+from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.dead_letters import Selection
-from unibus._admin.edits import Edit, Edits, validated_by
+from unibus._admin.edits import Edit, Edits
 from unibus._util.text import printable
 from unibus.console.readings import Readings
 from unibus.console.sampler import Row, Sampler
@@ -80,7 +81,7 @@ class Actions:
 
     def edit(self, user: str, name: Group, edit: Edit, ref: str, draft: str) -> Job:
         async def work() -> int:
-            letters = validated_by(self._handlers, self._bus, *name)
+            letters = operations(self._bus).dead_letters(*name, operations(self._handlers))
             return (await Edits([edit]).redrive(letters)).count
 
         return self._start(user, Job("edit", *name, 1, ref=ref, draft=draft), [edit.entry_id], work)

@@ -20,8 +20,7 @@ from unibus import Bus, ConfigError, UnibusError
 from unibus._util.validators import Duration, seconds
 from unibus.console import letter_pages, pages
 from unibus.console.guard import Authorize, Guard
-from unibus.console.options import Options
-from unibus.console.services import PATIENCE, Services, services_of
+from unibus.console.services import PATIENCE, Options, Services, services_of
 from unibus.console.tasks import explained
 from unibus.driver import cancel_and_wait, spawn, wait_for
 

@@ -21,8 +21,7 @@ from typing import Any
 
 from unibus import Bus, DeadLetter
 from unibus._admin.application import Group
-from unibus._admin.causes import Causes
-from unibus._admin.dead_letters import Selection, plain_body
+from unibus._admin.dead_letters import Causes, Selection, plain_body
 from unibus.console.bodies import without_logins, without_secrets
 from unibus.console.tasks import Tasks, explained
 

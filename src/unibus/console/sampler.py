@@ -8,9 +8,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from unibus import Bus, Disconnected, UnibusError
+from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.groups import GroupStatus, overview
-from unibus._admin.stats import being_read
 from unibus._admin.trend import Trend
 from unibus.console.charts import History
 from unibus.console.tasks import explained
@@ -172,7 +172,7 @@ class Sampler:
             self.fail(str(next(iter(statuses.values())).count))
             return
         self.rows = {name: self.rows.get(name) or Row(s) for name, s in statuses.items()}
-        hidden = being_read(self._bus, since=began)
+        hidden = operations(self._bus).being_read(since=began)
         for name, status in statuses.items():
             self.rows[name].update(status, began, name in hidden)
         self.topics, self.outage, self.sampled_at = list(found), None, time.time()

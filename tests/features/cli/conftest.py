@@ -32,8 +32,9 @@ class Result:
     def error(self):
         """The text of an expected error, which is short and no traceback."""
         assert self.status != 0, self.out
-        assert self.err.startswith("Error: "), self.err
-        assert len(self.err.splitlines()) <= 2, self.err
+        text = self.err.partition("\n\n")[2] if self.status == 2 else self.err  # After the usage.
+        assert text.startswith("Error: "), self.err
+        assert len(text.splitlines()) <= 2, self.err
         return self.err
 
 

@@ -14,7 +14,7 @@ from rich.console import Console
 from support.waiting import until_sync
 from unibus import AccessDenied, Bus, Stats
 from unibus._admin.trend import Trend
-from unibus.cli.top import _screen
+from unibus.cli.groups.counts import _screen
 from unibus_sqlite.transport import SqliteTransport
 
 GROUP = "orders", "billing"

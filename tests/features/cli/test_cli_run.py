@@ -14,7 +14,8 @@ import pytest
 import localbrokers
 from support.waiting import until_sync
 from unibus import Health
-from unibus.cli import COMMANDS, probes
+from unibus.cli import COMMANDS
+from unibus.cli.worker import probes
 
 APP = """
     import logging, os, pathlib, time
@@ -235,6 +236,13 @@ def test_a_command_imports_neither_rich_nor_the_other_commands(billing):
     words = set(subprocess.check_output(command, text=True).split())
     assert "READY" in words
     assert not words & {"rich.console", "unibus.cli.dlq", "unibus.testing", "boto3", "aiokafka"}
+
+
+def test_a_worker_imports_no_other_command_and_no_operation():
+    script = "import sys, unibus.cli.worker.run; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    unwanted = r"rich|unibus\.(_engine\.multi|_admin\.(?!application)|cli\.(groups|messages|dlq))"
+    assert [name for name in modules if re.match(unwanted, name)] == []
 
 
 def test_help_names_every_command(unibus):

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import localbrokers
-from unibus.cli import containers as command
+from unibus.cli import contract as command
 from unibus.cli import main
 from unibus.testing import containers
 from unibus.testing.containers import engine, moto_server

@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
+from unibus import Bus
 from unibus._api.topic import Topic, types_of
 from unibus._codec import BINARY, JSON, validator_for
 from unibus._codec.events import EventTypes
-from unibus.bus import Bus
 
 TOPIC_MESSAGE = "message"
 """A channel's message for the topic's own model. A handler with another model gets its own."""

@@ -15,14 +15,15 @@ from typing import Annotated
 import typer
 
 from unibus import Health
+from unibus._admin import operations
 from unibus._admin.application import Application
-from unibus._admin.process import run_until_signalled
 from unibus._api.subscription import Subscription
-from unibus.cli import json_logs, probes
+from unibus._engine.process import run_until_signalled
 from unibus.cli.application import find
 from unibus.cli.options import App, Namespace, Url, joined
 from unibus.cli.output import CommandError, err, log_like_a_service
-from unibus.cli.workers import Supervised, Supervisor
+from unibus.cli.worker import json_logs, probes
+from unibus.cli.worker.supervisors import Supervised, Supervisor, reload_on_edit
 
 
 class Level(StrEnum):
@@ -90,9 +91,9 @@ def run(
         if reload and workers:
             raise CommandError("--reload runs one worker. Leave out --reload or --workers.")
         if reload:
-            from unibus.cli.reload import supervise
-
-            supervise(command(health_port=health_port, health_host=health_host, parent=os.getpid()))
+            reload_on_edit(
+                command(health_port=health_port, health_host=health_host, parent=os.getpid())
+            )
             return
         if workers:
             if os.name != "posix":
@@ -105,7 +106,7 @@ def run(
         supervised = None if supervisor is None else Supervised(*supervisor)
         report = functools.partial(json_logs.say, level=logging.ERROR) if as_json else err
         application = find(app, url, namespace, report)
-        if not (subscriptions := application.subscriptions(group or None)):
+        if not (subscriptions := operations(application.bus).select(group or None)):
             raise CommandError(
                 f"{app} has no handlers. Does its module import those that subscribe?"
             )
@@ -115,7 +116,7 @@ def run(
             until = None if parent is None else functools.partial(_orphaned, parent)
             _work(application, group or None, say, health, until)
         else:
-            supervised.grace = application.grace
+            supervised.grace = operations(application.bus).settings.grace
             _work(application, group or None, say, supervised.listener, supervised.until_dismissed)
 
 
@@ -145,7 +146,7 @@ def _work(
             phase = "running"
             if say is json_logs.say:
                 json_logs.reformat()  # The lifespan may have configured logging.
-            say(_summary(application, application.subscriptions(groups)))
+            say(_summary(application, operations(application.bus).select(groups)))
             try:
                 yield
             finally:

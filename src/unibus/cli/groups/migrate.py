@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Annotated
 
 import typer
 
 from unibus import UnibusError
-from unibus._admin.drain import Finding
-from unibus._admin.migration import Migration
+from unibus._admin import operations
+from unibus._admin.migration import Finding, Migration, examine
 from unibus._util.validators import seconds
-from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url
+from unibus.cli.application import Target
+from unibus.cli.options import AnyGroup, AnyTopic, Commands, Json
 from unibus.cli.output import CommandError, counted, emit, err, out, table
 from unibus.cli.signals import run_async
-from unibus.cli.stats import choose
 
-migrate = typer.Typer(help="Leave a broker: the last one in the list of URLs.")
+migrate = Commands(help="Leave a broker: the last one in the list of URLs.")
 
 CANNOT_TELL = 3
 _LEAST_WATCH = 2.0
@@ -24,6 +25,7 @@ _SHOWN = 10
 
 @migrate.command("check")
 def check(
+    target: Target,
     topic: AnyTopic = None,
     group: AnyGroup = None,
     watch: Annotated[
@@ -35,15 +37,12 @@ def check(
     detached: Annotated[
         bool, typer.Option("--detached", help="No worker has this broker in its list any more.")
     ] = False,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Say whether the last broker is safe to remove. Exits 0 if so, 1 if not, 3 if unknown."""
-    bus, groups = choose(topic, group, app, url, namespace)
+    bus, groups = target.bus, target.groups(topic, group)
     migration = Migration(bus)
-    old, lag = migration.old, migration.count_lag
+    old, lag = migration.old, operations(migration.old).count_lag()
     period = max(_LEAST_WATCH, 2 * lag) if watch is None else seconds(watch, "--watch")
     if period <= lag:
         raise CommandError(f"--watch must be above {lag:g} s, the lag of {old.backend}'s counts.")
@@ -54,7 +53,9 @@ def check(
         try:
             async with old:
                 err(f"Watching {old.url}, namespace {old.namespace}, for {period:g} s.")
-                return await migration.examine(groups, period, detached=detached)
+                return await asyncio.gather(
+                    *(examine(old, name, period, detached=detached) for name in groups)
+                )
         except UnibusError as error:
             return [Finding("unknown", reason=str(error))] * len(groups)
 
@@ -83,15 +84,10 @@ def check(
 
 @migrate.command("dead-letters")
 def dead_letters(
-    topic: AnyTopic = None,
-    group: AnyGroup = None,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
+    target: Target, topic: AnyTopic = None, group: AnyGroup = None, as_json: Json = False
 ) -> None:
     """Move dead letters from the last broker to the first, with their ids and errors."""
-    bus, groups = choose(topic, group, app, url, namespace)
+    bus, groups = target.bus, target.groups(topic, group)
     migration = Migration(bus)
     if migration.brokers < 2:
         raise CommandError("Name both brokers, the new one first: --url NEW --url OLD.")
@@ -103,7 +99,7 @@ def dead_letters(
             for name in groups:
                 label = "/".join(name)
                 try:
-                    moved, stayed = await migration.move_dead_letters(*name)
+                    moved, stayed = await operations(old).move_dead_letters(*name, operations(new))
                 except UnibusError as error:
                     faults.append(f"{label}: {error}")
                     continue

@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
+import itertools
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import pydantic_core
 import typer
 
 from unibus import AccessDenied, Bus, InvalidMessage, Outgoing, PublishManyError
-from unibus._admin import topics
+from unibus._admin import operations, topics
 from unibus._codec import JsonBytes
+from unibus._util.files import BadText, read_text
 from unibus._util.validators import seconds
-from unibus.cli.application import operator_bus
-from unibus.cli.lines import BadLine, opened, parsed, read_lines, trimmed
-from unibus.cli.options import FromApp, Json, Namespace, TopicName, Url
+from unibus.cli.application import Target
+from unibus.cli.options import Json, TopicName, opened
 from unibus.cli.output import CommandError, counted, emit, err, out
 from unibus.cli.signals import run_async
+from unibus.driver.executor import DaemonExecutor
 
 _BATCH = 500
 
 
 def publish(
+    target: Target,
     topic: TopicName,
     payload: Annotated[str | None, typer.Argument(metavar="[JSON]", help="One message.")] = None,
     file: Annotated[
@@ -61,9 +67,6 @@ def publish(
     event: Annotated[
         str | None, typer.Option("--type", metavar="TYPE", help="The event, such as order.paid.")
     ] = None,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Publish one JSON value, or each line of a file."""
@@ -82,10 +85,10 @@ def publish(
         "priority": priority,
         "type": event,
     }
+    bus = target.bus
     # A fault in the options is reported as such, and not as one in the first line.
-    topics.check_options(topic, key=key, **options)
+    operations(bus).check_options(topic, key=key, **options)
     form = _Form(topic, key, key_field, options)
-    bus = operator_bus(app, url, namespace)
     if payload is not None:
         sent_id = run_async(_publish_one(bus, form, payload))
         if as_json:
@@ -126,7 +129,7 @@ class _Form:
         return found is None
 
     async def create_topic(self, bus: Bus) -> None:
-        await topics.create(bus, self.topic)
+        await operations(bus).create_topic(self.topic)
         err(
             f'Warning: "{self.topic}" is a new topic in namespace "{bus.namespace}", so no group '
             'will get these messages. Check the name, or run "unibus declare" and send them again.'
@@ -180,7 +183,7 @@ class _Upload:
         try:
             async with self._bus:
                 self._new_topic = await self._form.check(self._bus)
-                limit = topics.largest_body(self._bus)
+                limit = operations(self._bus).largest_body()
                 with _progress(descriptor, lambda: self._sent) as advance:
                     async for lines in read_lines(descriptor, limit, advance):
                         for start in range(0, len(lines), _BATCH):
@@ -258,3 +261,68 @@ def _progress(descriptor: int, sent: Callable[[], int]) -> Iterator[Callable[[in
     ) as progress:
         task = progress.add_task("", total=os.fstat(descriptor).st_size or None, sent=Count())
         yield lambda size: progress.advance(task, size)
+
+
+# Not the loop's executor, whose threads are joined at exit: a silent pipe would outlast Ctrl-C.
+_READER = DaemonExecutor("unibus-read", idle=1.0)
+# A byte-order mark can also begin a later line, where files were joined.
+_PADDING = re.compile(r"[\s\ufeff]*")
+_ONE_A_LINE = " A message is one whole value, and in a file one line (jq -c writes that)."
+
+
+class BadLine(Exception):
+    """Why some text cannot be sent, as the rest of a sentence that begins with "Line N"."""
+
+    def __init__(self, reason: str, number: int = 0) -> None:
+        super().__init__(reason)
+        self.number = number
+
+
+def trimmed(text: str) -> str:
+    padding = _PADDING.match(text)
+    return text[padding.end() if padding else 0 :].rstrip()
+
+
+def parsed(text: str) -> tuple[bytes, Any]:
+    """The bytes to send and their value, by the parser that workers use."""
+    try:
+        body = text.encode()
+    except UnicodeEncodeError as error:
+        raise BadLine(
+            f"is not valid UTF-8 at character {error.start + 1}. Save the text as UTF-8."
+        ) from None
+    try:
+        return body, pydantic_core.from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        reason = str(error).replace("at line 1 column", "at column")
+    try:
+        pydantic_core.from_json(body)
+    except ValueError:
+        if reason.startswith("recursion limit"):
+            raise BadLine("is nested too deeply for a worker to parse.") from None
+        hint = _ONE_A_LINE if reason.startswith(("EOF", "trailing characters")) else ""
+        raise BadLine(f"is not JSON: {reason}.{hint}") from None
+    raise BadLine("has NaN or Infinity, which JSON does not allow. Write null or a string.")
+
+
+async def read_lines(
+    descriptor: int, longest: int, advance: Callable[[int], object]
+) -> AsyncIterator[list[tuple[int, str]]]:
+    """Yield the numbered lines that each read completes, trimmed, and without the blank ones."""
+    # Not strict, so that bad bytes fail on their own line and not on the first of their read.
+    pieces = itertools.chain(read_text(descriptor, strict=False, advance=advance), ["\n"])
+    number, unfinished = 1, io.StringIO()
+    try:
+        while (text := await asyncio.wrap_future(_READER.submit(next, pieces, None))) is not None:
+            if number == 1 and text.startswith("\x1f\udc8b"):
+                raise BadLine("is gzip data. Unpack the file, or pipe it through zcat.", 1)
+            *whole, rest = text.split("\n")
+            if whole:
+                whole[0], unfinished = unfinished.getvalue() + whole[0], io.StringIO()
+            unfinished.write(rest)
+            yield [(n, line) for n, line in enumerate(map(trimmed, whole), number) if line]
+            number += len(whole)
+            if unfinished.tell() > longest:
+                raise BadLine(f"is too large: it is over the limit of {longest} bytes.", number)
+    except BadText as error:
+        raise BadLine(f"or a later one {error}", number) from None

@@ -1,6 +1,6 @@
-"""`unibus run --workers`: keep several worker processes running.
+"""`unibus run --workers` and `--reload`: keep worker processes running.
 
-Each worker inherits two sockets. On one it serves its own probes, for the supervisor to ask. On
+Each of several inherits two sockets. On one it serves its own probes, for the supervisor to ask. On
 the other, its line, it says that it has started, and it stops when the far end closes: so a
 supervisor that is killed stops its workers just as one that is asked to.
 """
@@ -12,15 +12,18 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from unibus import Health
-from unibus._admin.process import on_signals
+from unibus._engine.process import on_signals
 from unibus._util.logs import log
-from unibus.cli import probes
+from unibus.cli.output import CommandError, err
+from unibus.cli.worker import probes
 from unibus.driver import spawn, wait_for
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
@@ -231,3 +234,76 @@ def _environment() -> dict[str, str]:
 
 def _fate(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+_INTERVAL_MS = 300
+
+
+def reload_on_edit(arguments: Sequence[str]) -> None:
+    """Run `unibus ARGUMENTS`, again after each edit, until a signal."""
+    worker: subprocess.Popen[bytes] | None = None
+    stopping = False
+
+    def stop(*_: object) -> None:
+        nonlocal stopping
+        stopping = True
+        if worker is not None:
+            worker.terminate()
+
+    edits = _edits()
+    next(edits)  # The watch has begun, so no edit after the worker's start is missed.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    while not stopping:
+        # -B, because cached bytecode misses an edit made within the same second. A session of its
+        # own, or Ctrl-C would reach the worker twice and cut its grace period short.
+        command = [sys.executable, "-B", "-m", "unibus", *arguments]
+        with subprocess.Popen(command, start_new_session=True) as process:
+            worker, reported = process, False
+            try:
+                while not stopping and not (changed := next(edits)):
+                    if process.poll() is not None and not reported:
+                        err("The worker has ended. Waiting for an edit.")
+                        reported = True
+                if not stopping:
+                    err(f"{min(changed)} changed. Restarting.")
+            finally:
+                if not stopping:
+                    process.terminate()
+        worker = None
+
+
+def _edits() -> Iterator[list[Path]]:
+    """The sources that have changed, which may be none, a few times a second."""
+    try:
+        from watchfiles import watch
+    except ModuleNotFoundError:
+        raise CommandError(
+            '--reload needs watchfiles. Install the extra "unibus[reload]".'
+        ) from None
+    root = Path.cwd()
+    try:
+        # Filtered here, because `watch` yields nothing while files that it ignores keep changing.
+        for changes in watch(
+            root,
+            watch_filter=None,
+            debounce=_INTERVAL_MS,
+            rust_timeout=_INTERVAL_MS,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,
+        ):
+            paths = (Path(os.path.relpath(name, root)) for _, name in changes)
+            yield [path for path in paths if _is_source(path)]
+    except OSError as error:
+        raise CommandError(
+            f"Cannot watch {root}: {error}. Set WATCHFILES_FORCE_POLLING=true to poll instead."
+        ) from None
+
+
+def _is_source(path: Path) -> bool:
+    return (path.suffix == ".py" or path.name == "unibus.toml") and not any(
+        folder.name.startswith(".")
+        or folder.name in ("__pycache__", "node_modules")
+        or (folder / "pyvenv.cfg").exists()
+        for folder in path.parents[:-1]
+    )

@@ -1,23 +1,89 @@
-"""`unibus find`: what became of a message, by its key or its id."""
+"""`unibus tail` and `unibus find`: read messages, and consume none."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import signal
+import sys
+from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Annotated
 
 import typer
 
+from unibus import Message
 from unibus._admin import find as finding
 from unibus._admin.dead_letters import body_fields, export_record
-from unibus._admin.topics import replay_start
-from unibus._util.validators import seconds
-from unibus.cli.application import load, operator_bus
-from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Key, Namespace, Url
+from unibus._admin.topics import replay_start, tailing
+from unibus._engine.process import run_until_signalled
+from unibus._util.text import printable
+from unibus._util.validators import checked_name, seconds
+from unibus.cli.application import Target
+from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName
 from unibus.cli.output import CommandError, body_text, counted, emit, err, out, shortened, table
 from unibus.cli.signals import run_open
 
 
+def tail(
+    target: Target,
+    topic: TopicName,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="Stop after N messages.")
+    ] = None,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Print a topic's new messages. Takes none from any group, and leaves nothing behind."""
+    checked_name(topic, "topic")
+    if key == "":
+        raise CommandError("--key is empty. Give it a key, or leave it out.")
+    bus = target.application.bare_bus(grace=1)
+    finished, printed = asyncio.Event(), 0
+    broken: list[OSError] = []
+
+    async def show(message: Message[bytes]) -> None:
+        nonlocal printed
+        if finished.is_set() or key not in (None, message.key):
+            return
+        try:
+            # In a thread, so that a pager which has stopped reading does not stall the connection.
+            await asyncio.to_thread(_print_message, message, as_json)
+        except OSError as error:
+            broken.append(error)
+        printed += 1
+        if broken or printed == count:
+            finished.set()
+
+    @contextlib.asynccontextmanager
+    async def listening() -> AsyncIterator[None]:
+        async with tailing(bus, topic, show):
+            if sys.platform != "win32":
+                # A closed terminal is the usual end of a forgotten tail.
+                with contextlib.suppress(RuntimeError, ValueError):
+                    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, finished.set)
+            err(f"Listening to {topic} on {bus.url}, namespace {bus.namespace}.")
+            yield
+
+    run_until_signalled(listening, finished.wait)
+    if broken:
+        raise broken[0]
+
+
+def _print_message(message: Message[bytes], as_json: bool) -> None:
+    if as_json:
+        fields = {name: getattr(message, name) for name in ("id", "topic", "type", "key", "time")}
+        emit(fields | {"headers": dict(message.headers)} | body_fields(message.body))
+        return
+    parts = ["-" if message.time is None else f"{message.time:%H:%M:%S.%f}"[:-3], message.id]
+    parts += [] if message.type == message.topic else [f"type={message.type}"]
+    parts += [] if message.key is None else [f"key={message.key}"]
+    parts += [f"{name}={value}" for name, value in message.headers.items()]
+    out(printable("  ".join([*parts, body_text(message.body)])))
+
+
 def find(
+    target: Target,
     topic: AnyTopic = None,
     group: AnyGroup = None,
     key: Key = None,
@@ -30,21 +96,16 @@ def find(
         int, typer.Option("--limit", "-n", min=1, metavar="N", help="At most N from each place.")
     ] = 100,
     timeout: Annotated[str, typer.Option(metavar="T", help="Stop looking after this.")] = "20s",
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Look for a key or an id in dead letters and in topics' histories. Consumes nothing."""
     if not (key or id) or "" in (key, id):
         raise CommandError("Say what to look for, with --key or --id.")
     patience, start = seconds(timeout, "--timeout"), replay_start(since, "--since")
-    application = None if app is None else load(app, url, namespace)
-    bus = application.bare_bus() if application else operator_bus(None, url, namespace)
+    bus = target.bus
 
     async def search() -> finding.Findings:
-        known = application.groups if application else ()
-        groups, topics = await finding.scope(bus, topic, group, known)
+        groups, topics = await finding.scope(bus, topic, group, target.application.groups)
         return await finding.find(
             bus,
             groups,

@@ -1,4 +1,4 @@
-"""`unibus top`: watch backlogs."""
+"""`unibus ls`, `stats` and `top`: count groups, once or live."""
 
 from __future__ import annotations
 
@@ -11,16 +11,129 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from unibus import Bus
+from unibus import Bus, Stats, UnibusError
+from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.process import run_until_signalled
-from unibus._admin.stats import watch
+from unibus._admin.groups import Count, GroupStatus, count, overview, watch
 from unibus._admin.trend import HISTORY, Trend
+from unibus._engine.process import run_until_signalled
 from unibus._util.text import printable
-from unibus._util.validators import seconds
-from unibus.cli.options import AnyGroup, AnyTopic, FromApp, Json, Namespace, Url
-from unibus.cli.output import cell, emit, span
-from unibus.cli.stats import age_fields, choose, oldest, retention_warning
+from unibus._util.validators import checked_name, seconds
+from unibus.cli.application import Target
+from unibus.cli.options import AnyGroup, AnyTopic, Json
+from unibus.cli.output import CommandError, cell, emit, err, out, span, table
+from unibus.cli.signals import run_open
+
+
+def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
+    """List topics and groups, with their counts and live workers."""
+    bus = target.bus
+    chosen = None if topic is None else checked_name(topic, "topic")
+    found = run_open(bus, lambda: overview(bus, chosen))
+    rows: list[list[object]] = []
+    for name, groups in found.items():
+        if as_json:
+            for record in map(_record, groups) if groups else [{"topic": name, "group": None}]:
+                emit(record)
+        rows += map(_status_row, groups) if groups else [[name, *[None] * 6, "no groups"]]
+    if as_json:
+        return
+    if not rows:
+        out(f"Found no groups in the namespace {bus.namespace} on {bus.url}.")
+        return
+    table(("TOPIC", "GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD", "WORKERS", "STATE"), rows)
+    for status in (status for groups in found.values() for status in groups):
+        label = f"{status.info.topic}/{status.info.group}"
+        if not isinstance(status.count, Count):
+            err(f"Cannot count {label}. {status.count}")
+        texts = {
+            text: None
+            for worker in status.info.workers or ()
+            for text in (*worker.health.reasons.values(), *worker.health.warnings.values())
+        }
+        for text in texts:
+            err(f"{label}: {text}")
+
+
+def _stats(status: GroupStatus) -> Stats:
+    return status.count.stats if isinstance(status.count, Count) else Stats()
+
+
+def _status_row(status: GroupStatus) -> list[object]:
+    info = status.info
+    marks = {
+        "paused": info.paused,
+        "backlog and no worker": status.unattended,
+        "unhealthy": any(not worker.health.ok for worker in info.workers or ()),
+    }
+    workers = None if info.workers is None else len(info.workers)
+    state = ", ".join(mark for mark, applies in marks.items() if applies)
+    return [info.topic, info.group, *_stats(status).counts().values(), workers, state]
+
+
+def _record(status: GroupStatus) -> dict[str, object]:
+    info = status.info
+    workers = [
+        {"id": w.id, "host": w.host, "pid": w.pid, "version": w.version, **vars(w.health)}
+        for w in info.workers or ()
+    ]
+    return {
+        "topic": info.topic,
+        "group": info.group,
+        **_stats(status).counts(),
+        "paused": info.paused,
+        "unattended": status.unattended,
+        "workers": None if info.workers is None else workers,
+        "error": None if isinstance(status.count, Count) else str(status.count),
+    }
+
+
+def stats(
+    target: Target, topic: AnyTopic = None, group: AnyGroup = None, as_json: Json = False
+) -> None:
+    """Count the messages of one group, of a topic's, or of every group."""
+    bus, groups = target.bus, target.groups(topic, group)
+
+    async def sample() -> tuple[list[Count | UnibusError], set[Group]]:
+        return await count(bus, groups), await operations(bus).paused()
+
+    results, on_hold = run_open(bus, sample)
+    rows = [(name, r) for name, r in zip(groups, results, strict=True) if isinstance(r, Count)]
+    if as_json:
+        for name, row in rows:
+            ages = age_fields(row.stats, row.near_retention)
+            record = {"topic": name[0], "group": name[1], **row.stats.counts(), **ages}
+            emit(record | {"paused": name in on_hold})
+    elif rows:
+        head = "TOPIC", "GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD", "OLDEST"
+        table(head, ([*name, *r.stats.counts().values(), oldest(r.stats)] for name, r in rows))
+        for name, row in rows:
+            if name in on_hold:
+                out(f"{'/'.join(name)} is paused.")
+            if row.near_retention:
+                err(retention_warning(name, row.stats, row.retention))
+    for name, result in zip(groups, results, strict=True):
+        if isinstance(result, UnibusError):
+            others = len(groups) - len(rows) - 1
+            more = f" (and {others} more)" if others else ""
+            raise CommandError(f"Cannot count {'/'.join(name)}{more}. {result}")
+
+
+def age_fields(stats: Stats, near_retention: bool | None) -> dict[str, object]:
+    age = None if stats.oldest_age is None else round(stats.oldest_age, 3)
+    return {"oldest_age": age, "near_retention": near_retention}
+
+
+def oldest(stats: Stats) -> str:
+    return "-" if stats.oldest_age is None else span(stats.oldest_age)
+
+
+def retention_warning(name: Group, stats: Stats, retention: float) -> str:
+    return (
+        f"{'/'.join(name)} is near its retention: a message has waited {oldest(stats)}, and the "
+        f"topic keeps messages for {span(retention)}. Add workers, or they will be lost."
+    )
+
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -29,6 +142,7 @@ _RATES = "backlog_rate", "dead_rate", "in_rate", "out_rate", "empty_in"
 
 
 def top(
+    target: Target,
     topic: AnyTopic = None,
     group: AnyGroup = None,
     interval: Annotated[str, typer.Option(metavar="TIME", help="Between samples.")] = "2s",
@@ -38,14 +152,11 @@ def top(
     flow: Annotated[
         bool, typer.Option("--flow", help="Add rates in and out, by receiving every new message.")
     ] = False,
-    app: FromApp = None,
-    url: Url = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Watch backlogs live, with their trends and rates."""
     pause = seconds(interval, "--interval")
-    bus, groups = choose(topic, group, app, url, namespace)
+    bus, groups = target.bus, target.groups(topic, group)
 
     async def follow() -> None:
         async with contextlib.aclosing(watch(bus, groups, pause, flow=flow)) as samples:

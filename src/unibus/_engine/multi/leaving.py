@@ -1,4 +1,4 @@
-"""Leaving a broker: telling whether it is drained, and moving its dead letters.
+"""Leaving a broker: counting what it still has, and moving its dead letters.
 
 Both work on a connection to that broker alone, so nothing here can be answered by another.
 """
@@ -9,72 +9,20 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-from typing import Literal
 
 from unibus._api.dead_letter import read_entry
 from unibus._codec import wire
 from unibus._engine.consume.holds import is_fence
 from unibus._engine.runtime import Runtime
 from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, Stats, TopicSpec
-from unibus.errors import NotFound, UnibusError
 
 _PAGE = 100
-_POLL = 0.25
+_POLL = 0.05
 # For how long the workers' markers are given to pass, before they count as messages.
 _FENCE_WAIT = 2.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """What a broker still has of one group."""
-
-    state: Literal["drained", "not drained", "unknown"]
-    stats: Stats = dataclasses.field(default_factory=Stats)
-    reason: str | None = None
-
-
-async def examine(
-    runtime: Runtime, topic: str, name: str, watch: float, *, detached: bool
-) -> Finding:
-    """Count a group until it has anything, or has had nothing for `watch` seconds.
-
-    `detached` is the operator's word that no worker uses this broker, so that none holds anything.
-    """
-    connection, loop = runtime.connection, runtime.loop
-    try:
-        group = await runtime.group(topic, name)
-        until = None
-        while True:
-            began = loop.time()
-            stats = await _count(runtime, group, detached=detached)
-            if left := [f"{n:,} {what}" for what, n in _counts(stats).items() if n]:
-                return Finding("not drained", stats, f"It has {', '.join(left)}.")
-            until = until or loop.time() + watch
-            if began >= until:
-                break
-            await asyncio.sleep(max(_POLL, watch / 20))
-    except NotFound as error:
-        return Finding("unknown", reason=f"{error} Check the name and the namespace.")
-    except UnibusError as error:
-        return Finding("unknown", reason=str(error))
-    blind = [what for what, n in _counts(stats).items() if n is None]
-    if blind and not (detached and blind == ["in flight"]):
-        hint = " Take it out of every worker's list, then add --detached."
-        reason = f"{connection.backend.adapter.name} cannot count what is {' or '.join(blind)}."
-        return Finding("unknown", stats, reason + hint * (blind == ["in flight"]))
-    return Finding("drained", stats)
-
-
-def _counts(stats: Stats) -> dict[str, int | None]:
-    return {
-        "ready": stats.ready,
-        "in flight": stats.in_flight,
-        "delayed": stats.delayed,
-        "dead": stats.dead,
-    }
-
-
-async def _count(runtime: Runtime, group: GroupSpec, *, detached: bool) -> Stats:
+async def count_left(runtime: Runtime, group: GroupSpec, *, detached: bool) -> Stats:
     """A group's counts, without the markers that workers use to keep order across brokers."""
     connection = runtime.connection
     count = functools.partial(connection.call, functools.partial(connection.transport.stats, group))
@@ -84,7 +32,7 @@ async def _count(runtime: Runtime, group: GroupSpec, *, detached: bool) -> Stats
             await _remove_fences(runtime, group)
         deadline = runtime.loop.time() + _FENCE_WAIT
         while (stats := await count()).ready and runtime.loop.time() < deadline:
-            await asyncio.sleep(_POLL / 5)
+            await asyncio.sleep(_POLL)
     return stats
 
 

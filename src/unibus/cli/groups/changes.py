@@ -1,0 +1,120 @@
+"""`unibus declare`, `pause`, `resume`, `replay` and `delete`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from unibus._admin import application as declaring
+from unibus._admin import topics
+from unibus._admin.topics import replay_start
+from unibus._util.validators import checked_name
+from unibus.cli.application import Target, load
+from unibus.cli.options import AnyGroup, App, GroupName, Json, Namespace, TopicName, Url, Yes
+from unibus.cli.output import (
+    CommandError,
+    cell,
+    confirm,
+    counted,
+    emit,
+    err,
+    out,
+    require_terminal,
+    table,
+)
+from unibus.cli.signals import run_async, run_open
+
+
+def declare(
+    app: App,
+    plan: Annotated[
+        bool, typer.Option("--plan", help="List the broker's resources, and connect to nothing.")
+    ] = False,
+    url: Url = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Create an application's topics and groups, without running a handler."""
+    application = load(app, url, namespace)
+    bus = application.bus
+    if not (application.topics or application.groups):
+        raise CommandError(f"{app} has no topics and no groups, so there is nothing to declare.")
+    if plan:
+        _print_plan(application, as_json)
+        return
+    declared = run_async(declaring.declare(application))
+    for name, groups in declared.items():
+        if as_json:
+            emit({"topic": name, "groups": groups})
+        else:
+            out(f"{name}: {', '.join(groups) or 'no groups here'}")
+    if not as_json:
+        out(
+            f"Declared {counted(len(declared), 'topic')} and "
+            f"{counted(len(application.groups), 'group')} on {bus.url}, namespace {bus.namespace}."
+        )
+
+
+def _print_plan(application: declaring.Application, as_json: bool) -> None:
+    planned = declaring.plan(application)
+    for name in application.undefined_topics:
+        err(f'"{name}" has no Topic here. The plan takes it for a plain one.')
+    rows = [
+        (p.topic, p.group, p.resource.kind, p.resource.name, p.resource.purpose) for p in planned
+    ]
+    fields = "topic", "group", "kind", "name", "purpose"
+    if as_json:
+        for row, each in zip(rows, planned, strict=True):
+            emit({**dict(zip(fields, row, strict=True)), "settings": dict(each.resource.settings)})
+    else:
+        table([field.upper() for field in fields], rows)
+
+
+def pause(target: Target, topic: TopicName, group: GroupName) -> None:
+    """Have every worker of a group start no more handlers, until it is resumed."""
+    run_open(target.bus, lambda: target.bus.pause(topic, group))
+    out(f"Paused {topic}/{group}. Running handlers finish, and publishing goes on.")
+
+
+def resume(target: Target, topic: TopicName, group: GroupName) -> None:
+    """Let a paused group's workers go on."""
+    run_open(target.bus, lambda: target.bus.resume(topic, group))
+    out(f"Resumed {topic}/{group}.")
+
+
+def replay(
+    target: Target,
+    topic: TopicName,
+    group: GroupName,
+    start: Annotated[
+        str,
+        typer.Option("--from", metavar="TIME", help="ISO 8601, an age such as 2h, or earliest."),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Give a group a topic's messages again, from a time on. Stop its workers first."""
+    since = replay_start(start.strip(), "--from")
+    run_open(target.bus, lambda: target.bus.replay(topic, group, since))
+    if as_json:
+        emit({"topic": topic, "group": group, "from": since})
+    else:
+        point = "its earliest one" if since == "earliest" else since.isoformat(timespec="seconds")
+        out(f"{topic}/{group} will get the topic's messages again, from {point} on.")
+
+
+def delete(target: Target, topic: TopicName, group: AnyGroup = None, yes: Yes = False) -> None:
+    """Remove a group, or a topic with all of its groups. Stop their workers first."""
+    checked_name(topic, "topic")
+    bus = target.bus
+    what = f"the topic {topic}" if group is None else f"the group {topic}/{group}"
+    if not yes:
+        require_terminal("Deleting")
+        stats = run_open(bus, lambda: topics.contents(bus, topic, group))
+        contents = "all of its groups, messages and dead letters"
+        if stats is not None:
+            ready, dead = cell(stats.ready), cell(stats.dead)
+            contents = f"its messages ({ready} ready) and dead letters ({dead})"
+        confirm(f"Delete {what} on {bus.url}, namespace {bus.namespace}, with {contents}?")
+    run_open(bus, lambda: topics.delete(bus, topic, group))
+    out(f"Deleted {what}.")
