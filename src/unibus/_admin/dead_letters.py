@@ -68,40 +68,31 @@ def mentions(error: str, pattern: str) -> bool:
     return True
 
 
+@dataclass
 class Selection:
     """The dead letters that pass every filter given. Ages are in seconds, as of its making."""
 
-    def __init__(
-        self,
-        bus: Bus,
-        topic: str,
-        group: str,
-        *,
-        ids: Collection[str] | None = None,
-        key: str | None = None,
-        error: str | None = None,
-        older_than: float | None = None,
-        newer_than: float | None = None,
-        type: str | None = None,
-        on_pick: Callable[[DeadLetter], None] | None = None,
-    ) -> None:
-        """`on_pick` hears of each entry as a pass picks it, which shows the pass's progress."""
-        self.bus, self.topic, self.group = bus, topic, group
-        self.filtered = any(each is not None for each in (key, error, older_than, newer_than, type))
-        """Whether anything but ids narrows it."""
-        self._letters = bus.dead_letters(topic, group)
-        self._ids = None if ids is None else set(ids)
-        self._error, self._least, self._most = error, older_than, newer_than
-        self._key = key
-        self._type = type
-        self._on_pick = on_pick
+    bus: Bus
+    topic: str
+    group: str
+    ids: set[str] | None = None
+    key: str | None = None
+    error: str | None = None
+    older_than: float | None = None
+    newer_than: float | None = None
+    type: str | None = None
+    on_pick: Callable[[DeadLetter], None] | None = None
+    """Hears of each entry as a pass picks it, which shows the pass's progress."""
+
+    def __post_init__(self) -> None:
+        self._letters = self.bus.dead_letters(self.topic, self.group)
         self._now = datetime.now(UTC)
         self._seen: set[str] = set()
 
     @property
     def missing_ids(self) -> list[str]:
         """After a pass, the message or entry ids that were asked for and are not there."""
-        return sorted((self._ids or set()) - self._seen)
+        return sorted((self.ids or set()) - self._seen)
 
     def age(self, when: datetime) -> float:
         return (self._now - when).total_seconds()
@@ -115,7 +106,7 @@ class Selection:
         """Up to `limit` entries, oldest first, and whether there are more."""
         entries = await self._letters.list(limit + 1, where=self._picks)
         if more := len(entries) > limit:
-            self._seen |= self._ids or set()  # The rest may be further on.
+            self._seen |= self.ids or set()  # The rest may be further on.
         return sorted(entries[:limit], key=lambda entry: entry.failed_at), more
 
     async def survey(self) -> tuple[set[str], Causes]:
@@ -140,28 +131,28 @@ class Selection:
         await self._letters.list(where=keeps)
 
     async def redrive(self, rate: float | None = None) -> int:
-        return await self._letters.redrive(self._ids, where=self._picks, rate=rate)
+        return await self._letters.redrive(self.ids, where=self._picks, rate=rate)
 
     async def purge(self, surveyed: Collection[str] | None = None) -> int:
         """Delete them. Given a survey's entry ids, it spares any that have arrived since."""
-        ids = self._ids if surveyed is None else surveyed
+        ids = self.ids if surveyed is None else surveyed
         return await self._letters.purge(ids, where=self._picks)
 
     def _picks(self, entry: DeadLetter) -> bool:
-        if self._ids is not None:
-            if not (named := self._ids & {entry.id, entry.entry_id}):
+        if self.ids is not None:
+            if not (named := self.ids & {entry.id, entry.entry_id}):
                 return False
             self._seen |= named
         age = self.age(entry.failed_at)
         picked = (
-            self._key in (None, entry.key)
-            and (self._error is None or mentions(entry.error, self._error))
-            and (self._type is None or entry.type == self._type)
-            and (self._least is None or age >= self._least)
-            and (self._most is None or age <= self._most)
+            self.key in (None, entry.key)
+            and (self.error is None or mentions(entry.error, self.error))
+            and (self.type is None or entry.type == self.type)
+            and (self.older_than is None or age >= self.older_than)
+            and (self.newer_than is None or age <= self.newer_than)
         )
-        if picked and self._on_pick is not None:
-            self._on_pick(entry)
+        if picked and self.on_pick is not None:
+            self.on_pick(entry)
         return picked
 
 
@@ -183,3 +174,8 @@ def body_fields(body: bytes) -> dict[str, str]:
         return {"body": body.decode(), "body_encoding": "utf-8"}
     except UnicodeDecodeError:
         return {"body": base64.b64encode(body).decode(), "body_encoding": "base64"}
+
+
+def brief(entry: DeadLetter) -> DeadLetter:
+    """As much of an entry as a list shows."""
+    return dataclasses.replace(entry, body=plain_body(entry)[:300], traceback="")

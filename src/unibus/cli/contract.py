@@ -15,8 +15,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from unibus import Bus
+from unibus._util.text import counted
 from unibus.cli.options import Json, Url, joined
-from unibus.cli.output import CommandError, counted, emit, err, out, table
+from unibus.cli.output import CommandError, emit, err, out, table
 from unibus.cli.signals import INTERRUPTED, run_async
 from unibus.errors import BrokerError
 from unibus.settings import load_settings

@@ -20,6 +20,7 @@ from unibus._admin.edits import longest_record, read_edits
 from unibus._admin.groups import Count, group_names
 from unibus._admin.groups import count as count_groups
 from unibus._util.files import read_text
+from unibus._util.text import counted
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
 from unibus.cli.options import (
@@ -38,7 +39,6 @@ from unibus.cli.output import (
     body_text,
     cell,
     confirm,
-    counted,
     emit,
     err,
     out,
@@ -93,19 +93,19 @@ def list_(
     """List dead letters, one on a line, of one group or of all. Takes none away."""
     bus = target.bus
 
-    def print_group(topic: str, group: str, *, among_others: bool) -> bool:
-        chosen = Chosen(bus, topic, group, None, filters)
-        heading = f"{chosen.label}:" if among_others and not as_json else None
-        if by_cause:
-            found = chosen.list_causes(heading, as_json)
-        else:
-            found = chosen.list_entries(limit, heading, as_json)
+    def print_group(name: Group, *, among_others: bool) -> bool:
+        chosen = Chosen(target, name, None, filters, as_json)
+        found = (
+            chosen.list_causes(among_others)
+            if by_cause
+            else chosen.list_entries(limit, among_others)
+        )
         if not (found or as_json or among_others):
             chosen.say_none()
         return found
 
     if topic is not None and group is not None:
-        print_group(topic, group, among_others=False)
+        print_group((topic, group), among_others=False)
         return
     name = None if topic is None else checked_name(topic, "topic")
 
@@ -117,7 +117,7 @@ def list_(
         return groups, [g for g, count in counts if g in hidden or not _has_none(count)]
 
     groups, having = run_open(bus, survey)
-    listed = [print_group(*names, among_others=True) for names in having]
+    listed = [print_group(names, among_others=True) for names in having]
     if not (any(listed) or as_json):
         out(f"Found no such dead letters in {counted(len(groups), 'group')}.")
 
@@ -140,7 +140,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show dead letters in full: headers, body and traceback."""
-    chosen = Chosen(target.bus, topic, group, ids, filters)
+    chosen = Chosen(target, (topic, group), ids, filters, as_json)
     entries = chosen.read(max(limit, len(ids or ())))
     for entry in entries:
         if as_json:
@@ -182,7 +182,7 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", help="Implied.")] = True,
 ) -> None:
     """Write dead letters as JSON Lines, with their exact bodies. Takes none away."""
-    chosen = Chosen(target.bus, topic, group, ids, filters)
+    chosen = Chosen(target, (topic, group), ids, filters, as_json)
     path = None if output == Path("-") else output
 
     async def write() -> int:
@@ -234,17 +234,15 @@ def redrive(
     as_json: Json = False,
 ) -> None:
     """Send dead letters to their group again, with fresh attempts."""
+    chosen = Chosen(target, (topic, group), ids, filters, as_json)
     if file is not None:
-        if ids or filters != Filters():
+        if ids or chosen.filtered:
             raise CommandError("--file says which to redrive, so it takes no ids and no filters.")
-        redrive_file(target, topic, group, file, rate, dry_run=dry_run, as_json=as_json)
-        return
-    chosen = Chosen(target.bus, topic, group, ids, filters)
-    if dry_run:
-        chosen.rehearse("redrive", as_json)
-        return
-    sent = run_open(target.bus, lambda: chosen.redrive(rate))
-    chosen.report("Redrove", sent, dry_run=False, as_json=as_json)
+        _redrive_file(chosen, target.application.bus, file, rate, dry_run)
+    elif dry_run:
+        chosen.rehearse("redrive")
+    else:
+        chosen.report("Redrove", run_open(target.bus, lambda: chosen.redrive(rate)))
 
 
 @dlq.command()
@@ -259,9 +257,9 @@ def purge(
     as_json: Json = False,
 ) -> None:
     """Delete dead letters for good. Asks first."""
-    chosen = Chosen(target.bus, topic, group, ids, filters)
+    chosen = Chosen(target, (topic, group), ids, filters, as_json)
     if dry_run:
-        chosen.rehearse("purge", as_json)
+        chosen.rehearse("purge")
         return
     doomed = None
     if not yes:
@@ -275,14 +273,14 @@ def purge(
                 "for good?"
             )
     purged = run_open(target.bus, lambda: chosen.purge(doomed))
-    chosen.report("Purged", purged, dry_run=False, as_json=as_json)
+    chosen.report("Purged", purged)
 
 
 class Chosen(Selection):
     """The dead letters that a command line picks, and what is printed about them."""
 
     def __init__(
-        self, bus: Bus, topic: str, group: str, ids: Sequence[str] | None, filters: Filters
+        self, target: Target, name: Group, ids: Ids, filters: Filters, as_json: bool
     ) -> None:
         key, error, older_than, newer_than, event = astuple(filters)
         # An unset shell variable must not widen a purge to everything.
@@ -292,18 +290,9 @@ class Chosen(Selection):
             raise CommandError("--key is empty. Give it a key, or leave it out.")
         least = None if older_than is None else seconds(older_than, "--older-than", zero=True)
         most = None if newer_than is None else seconds(newer_than, "--newer-than")
-        super().__init__(
-            bus,
-            topic,
-            group,
-            ids=ids or None,
-            key=key,
-            error=error,
-            older_than=least,
-            newer_than=most,
-            type=event,
-        )
-        self.label = f"{topic}/{group}"
+        wanted = set(ids) if ids else None
+        super().__init__(target.bus, *name, wanted, key, error, least, most, event)
+        self.label, self.as_json, self.filtered = "/".join(name), as_json, filters != Filters()
 
     def read(self, limit: int) -> list[DeadLetter]:
         entries, more = run_open(self.bus, lambda: self.first(limit))
@@ -320,87 +309,71 @@ class Chosen(Selection):
     def say_none(self) -> None:
         out(f"{self.label} has no dead letters{' that match' if self.filtered else ''}.")
 
-    def report(self, done: str, count: int, *, dry_run: bool, as_json: bool) -> None:
-        if as_json:
+    def report(self, done: str, count: int, *, dry_run: bool = False) -> None:
+        if self.as_json:
             emit({"topic": self.topic, "group": self.group, "count": count, "dry_run": dry_run})
         else:
             out(f"{done} {counted(count, 'dead letter')} of {self.label}.")
         self.require_ids()
 
-    def rehearse(self, verb: str, as_json: bool) -> None:
+    def rehearse(self, verb: str) -> None:
         entry_ids, causes = run_open(self.bus, self.survey)
-        if entry_ids and not as_json:
-            self.print_causes(causes)
-        self.report(f"Would {verb}", len(entry_ids), dry_run=True, as_json=as_json)
+        if entry_ids and not self.as_json:
+            self._print_causes(causes, headed=False)
+        self.report(f"Would {verb}", len(entry_ids), dry_run=True)
 
-    def list_causes(self, heading: str | None, as_json: bool) -> bool:
+    def list_causes(self, headed: bool) -> bool:
         """Print them by their error, and say whether there were any."""
         entry_ids, causes = run_open(self.bus, self.survey)
-        if as_json:
+        if self.as_json:
             for cause in causes.commonest_first():
                 fields = {name: value for name, value in vars(cause).items() if name != "words"}
                 emit({"cause": cause.text, **fields, "topic": self.topic, "group": self.group})
         elif entry_ids:
-            if heading:
-                out(heading)
-            self.print_causes(causes)
+            self._print_causes(causes, headed)
         return bool(entry_ids)
 
-    def list_entries(self, limit: int, heading: str | None, as_json: bool) -> bool:
+    def list_entries(self, limit: int, headed: bool) -> bool:
         """Print one on a line, and say whether there were any."""
         entries = self.read(limit)
-        if as_json:
+        if self.as_json:
             for entry in entries:
                 emit(export_record(entry))
         elif entries:
-            if heading:
-                out(heading)
-            rows = [
-                (
-                    e.id,
-                    e.key or "-",
-                    span(self.age(e.failed_at)),
-                    e.attempts,
-                    shortened(e.error, 120),
-                )
-                for e in entries
-            ]
-            columns = ("ID", "KEY", "AGE", "ATTEMPTS", "ERROR")
-            if all(entry.type in (None, self.topic) for entry in entries):
-                table(columns, rows)
-            else:
-                typed = [(r[0], e.type or "-", *r[1:]) for e, r in zip(entries, rows, strict=True)]
-                table((columns[0], "TYPE", *columns[1:]), typed)
+            rows: list[list[object]] = []
+            typed = any(entry.type not in (None, self.topic) for entry in entries)
+            for e in entries:
+                age, error = span(self.age(e.failed_at)), shortened(e.error, 120)
+                rows.append([e.id, *[e.type or "-"] * typed, e.key or "-", age, e.attempts, error])
+            self._table(["ID", *["TYPE"] * typed, "KEY", "AGE", "ATTEMPTS", "ERROR"], rows, headed)
         return bool(entries)
 
-    def print_causes(self, causes: Causes) -> None:
+    def _print_causes(self, causes: Causes, headed: bool) -> None:
         rows = [
             (c.count, *(span(self.age(t)) for t in (c.first_failed_at, c.last_failed_at)), c.text)
             for c in causes.commonest_first()
         ]
-        table(("COUNT", "OLDEST", "NEWEST", "CAUSE"), rows)
+        self._table(("COUNT", "OLDEST", "NEWEST", "CAUSE"), rows, headed)
+
+    def _table(self, head: Sequence[str], rows: Sequence[Sequence[object]], headed: bool) -> None:
+        if headed:
+            out(f"{self.label}:")
+        table(head, rows)
 
 
-def redrive_file(
-    target: Target,
-    topic: str,
-    group: str,
-    file: Path,
-    rate: float | None,
-    *,
-    dry_run: bool,
-    as_json: bool,
+def _redrive_file(
+    chosen: Chosen, models: Bus, file: Path, rate: float | None, dry_run: bool
 ) -> None:
-    bus = target.bus
+    bus, topic, group = chosen.bus, chosen.topic, chosen.group
     name = "The input" if file == Path("-") else str(file)
     with opened(str(file)) as descriptor:
         try:
             edits = read_edits(read_text(descriptor), name, longest_record(bus))
         except OSError as fault:
             raise CommandError(f"Cannot read {file}: {fault.strerror}.") from None
-    letters = operations(bus).dead_letters(topic, group, operations(target.application.bus))
+    letters = operations(bus).dead_letters(topic, group, operations(models))
     done = run_open(bus, lambda: edits.redrive(letters, rate, dry_run=dry_run))
-    if as_json:
+    if chosen.as_json:
         counts = {"count": done.count, "edited": done.edited, "dry_run": dry_run}
         emit({"topic": topic, "group": group} | counts)
     else:

@@ -16,10 +16,11 @@ from unibus._admin import operations
 from unibus._admin.dead_letters import body_fields
 from unibus._engine.process import run_until_signalled
 from unibus._util.logs import log
+from unibus._util.text import counted
 from unibus.cli import output
 from unibus.cli.application import export_settings, import_module
 from unibus.cli.options import Commands, Json, Namespace, Url, Yes, joined
-from unibus.cli.output import CommandError, counted, emit, out
+from unibus.cli.output import CommandError, emit, out
 from unibus.cli.signals import run_async
 
 if TYPE_CHECKING:

@@ -73,10 +73,6 @@ def cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def span(seconds: float) -> str:
     """A rough duration, such as "45s" or "3h"."""
     for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):

@@ -12,10 +12,10 @@ import typer
 from unibus._admin.schema.asyncapi import describe
 from unibus._admin.schema.changes import breaking_changes
 from unibus._util.files import BadText, read_document
-from unibus._util.text import describe_error
+from unibus._util.text import counted, describe_error
 from unibus.cli.application import load
 from unibus.cli.options import App, Commands, Json, Namespace, Url
-from unibus.cli.output import CommandError, counted, emit, out
+from unibus.cli.output import CommandError, emit, out
 
 
 def asyncapi(

@@ -74,7 +74,7 @@ class Actions:
         def reached(entry: DeadLetter) -> None:
             job.count += 1
 
-        chosen = Selection(self._bus, *name, ids=entry_ids, on_pick=reached)
+        chosen = Selection(self._bus, *name, ids=set(entry_ids), on_pick=reached)
         return self._start(
             user, job, entry_ids, chosen.purge if verb == "purge" else chosen.redrive
         )

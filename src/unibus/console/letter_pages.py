@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import math
 from collections.abc import AsyncIterator
@@ -17,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from unibus import DeadLetter, InvalidMessage
-from unibus._admin.dead_letters import export_record, plain_body
+from unibus._admin.dead_letters import brief, export_record, plain_body
 from unibus._admin.edits import Edit
 from unibus.console import bodies
 from unibus.console.actions import record
@@ -66,10 +65,6 @@ def _filter(fields: Fields) -> Filter:
     return Filter(words, fields.get("cause", ""), fields.getlist("ref"))
 
 
-def _brief(entry: DeadLetter) -> DeadLetter:
-    return dataclasses.replace(entry, body=plain_body(entry)[:300], traceback="")
-
-
 async def listing(request: Request) -> Response:
     visit, asked = _Visit(request), query(request)
     chosen, readings = _filter(asked), visit.readings
@@ -102,7 +97,7 @@ async def _list(reading: Reading, chosen: Filter, wanted_page: str) -> dict[str,
         "matching": matching,
         "number": number,
         "pages": pages,
-        "entries": [(ref_of(e.entry_id), _brief(e)) async for e in reading.entries(refs)],
+        "entries": [(ref_of(e.entry_id), brief(e)) async for e in reading.entries(refs)],
     }
 
 
@@ -186,7 +181,7 @@ async def move(request: Request) -> Response:
         seal=seal,
         changed=posted,
         cause=next((c for c in await reading.causes() if c.ref == chosen.cause), None),
-        examples=[_brief(entry) async for entry in examples],
+        examples=[brief(entry) async for entry in examples],
     )
 
 

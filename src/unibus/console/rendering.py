@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from unibus._util.text import printable
+from unibus._util.text import counted, printable
 from unibus.console import bodies, charts
 
 _MAX_FORM = 4 * 2**20
@@ -86,10 +86,6 @@ def _number(value: float | None) -> str:
     return "\N{EN DASH}" if value is None else f"{value:,.0f}"
 
 
-def _counted(value: int, noun: str) -> str:
-    return f"{value:,} {noun}{'s' * (value != 1)}"
-
-
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "\N{EN DASH}"
@@ -123,7 +119,7 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(
     number=_number,
-    counted=_counted,
+    counted=counted,
     duration=_duration,
     clock=_clock,
     ago=_ago,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import math
 import time
 from collections.abc import Mapping, Sequence
 
@@ -20,23 +21,6 @@ _INTERVAL = 2.0
 _BILLED_INTERVAL = 15.0
 _SLOW = 2.0
 _LAGGING = 300.0
-
-# Worst first: a state's label, and its colour.
-_STATES = {
-    "Cannot count": "bad",
-    "Breaker open": "bad",
-    "Unhealthy": "bad",
-    "No worker": "bad",
-    "Near retention": "bad",
-    "Paused": "held",
-    "Falling behind": "warn",
-    "Lagging": "warn",
-    "Warning": "warn",
-    "Dead letters": "warn",
-    "Working": "good",
-    "Idle": "quiet",
-}
-_RANKS = {label: rank for rank, label in enumerate(_STATES)}
 
 
 class Row:
@@ -82,39 +66,43 @@ class Row:
         label, workers = f"{self.topic}/{self.group}", self.status.info.workers or ()
         return any("breaker is open" in w.health.warnings.get(label, "") for w in workers)
 
-    @property
-    def states(self) -> list[tuple[str, str]]:
-        """Those that apply, worst first, each with its colour."""
+    def _states(self) -> list[tuple[str, str, object]]:
+        """Every state, worst first: its label, its colour, and whether it applies."""
         trend, workers = self.trend, self.status.info.workers or ()
         stopped = self.paused or self.breaker_open or self.status.unattended
         explained_already = stopped or trend.near_retention
         # More than what arrives in a few seconds, so that a healthy group's jitter is no alarm.
         waiting = (trend.stats.ready or 0) > max(10, 3 * (trend.backlog_rate or 0))
-        applies = {
-            "Cannot count": self.error,
-            "Breaker open": self.breaker_open,
-            "Unhealthy": any(not worker.health.ok for worker in workers),
-            "No worker": self.status.unattended,
-            "Near retention": trend.near_retention,
-            "Paused": self.paused,
-            "Falling behind": not stopped and waiting and (trend.backlog_rate or 0) > 0,
-            "Lagging": not stopped and (trend.stats.oldest_age or 0) > _LAGGING,
-            "Warning": not explained_already and any(w.health.warnings for w in workers),
-            "Dead letters": trend.stats.dead,
-        }
-        labels = [label for label, so in applies.items() if so]
-        return [(s, _STATES[s]) for s in labels or ["Working" if trend.backlog else "Idle"]]
+        return [
+            ("Cannot count", "bad", self.error),
+            ("Breaker open", "bad", self.breaker_open),
+            ("Unhealthy", "bad", any(not worker.health.ok for worker in workers)),
+            ("No worker", "bad", self.status.unattended),
+            ("Near retention", "bad", trend.near_retention),
+            ("Paused", "held", self.paused),
+            ("Falling behind", "warn", not stopped and waiting and (trend.backlog_rate or 0) > 0),
+            ("Lagging", "warn", not stopped and (trend.stats.oldest_age or 0) > _LAGGING),
+            ("Warning", "warn", not explained_already and any(w.health.warnings for w in workers)),
+            ("Dead letters", "warn", trend.stats.dead),
+        ]
+
+    @property
+    def states(self) -> list[tuple[str, str]]:
+        """Those that apply, worst first, each with its colour."""
+        well = ("Working", "good") if self.trend.backlog else ("Idle", "quiet")
+        return [(label, colour) for label, colour, applies in self._states() if applies] or [well]
 
     @property
     def needs_attention(self) -> bool:
         return self.states[0][1] not in ("good", "quiet")
 
-    def rank(self) -> tuple[int, int, int, str, str]:
+    def rank(self) -> tuple[float, int, int, str, str]:
         # Sizes by their order of magnitude, so that rows do not swap places under the pointer.
         backlog, dead = (len(str(n or "")) for n in (self.trend.backlog, self.trend.stats.dead))
-        if not self.needs_attention:
-            return len(_RANKS), -max(2, backlog), 0, self.topic, self.group
-        return _RANKS[self.states[0][0]], -dead, -backlog, self.topic, self.group
+        worst = next((n for n, (_, _, applies) in enumerate(self._states()) if applies), None)
+        if worst is None:
+            return math.inf, -max(2, backlog), 0, self.topic, self.group
+        return worst, -dead, -backlog, self.topic, self.group
 
 
 class Sampler:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import time
+from dataclasses import replace
 
 from unibus import Bus, Busy, DeadLetter
-from unibus._admin.dead_letters import plain_body
+from unibus._admin.dead_letters import brief
 from unibus._admin.find import Place, find
 from unibus.console.sampler import Sampler
 from unibus.console.tails import Seen
@@ -67,10 +67,7 @@ class Searches:
             # In two steps, so that dead letters show while the histories are still being read.
             found = await find(bus, groups, key=key, id=id, limit=limit, history=False)
             search.places += found.places
-            search.dead = [
-                dataclasses.replace(e, body=b"" if hide else plain_body(e)[:300], traceback="")
-                for e in found.dead
-            ]
+            search.dead = [brief(replace(e, body=b"") if hide else e) for e in found.dead]
             found = await find(bus, (), key=key, id=id, limit=limit, topics=topics)
             search.places += found.places
             search.published = [

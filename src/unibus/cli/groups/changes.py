@@ -9,20 +9,11 @@ import typer
 from unibus._admin import application as declaring
 from unibus._admin import topics
 from unibus._admin.topics import replay_start
+from unibus._util.text import counted
 from unibus._util.validators import checked_name
 from unibus.cli.application import Target, load
 from unibus.cli.options import AnyGroup, App, GroupName, Json, Namespace, TopicName, Url, Yes
-from unibus.cli.output import (
-    CommandError,
-    cell,
-    confirm,
-    counted,
-    emit,
-    err,
-    out,
-    require_terminal,
-    table,
-)
+from unibus.cli.output import CommandError, cell, confirm, emit, err, out, require_terminal, table
 from unibus.cli.signals import run_async, run_open
 
 

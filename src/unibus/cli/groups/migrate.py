@@ -10,10 +10,11 @@ import typer
 from unibus import UnibusError
 from unibus._admin import operations
 from unibus._admin.migration import Finding, Migration, examine
+from unibus._util.text import counted
 from unibus._util.validators import seconds
 from unibus.cli.application import Target
 from unibus.cli.options import AnyGroup, AnyTopic, Commands, Json
-from unibus.cli.output import CommandError, counted, emit, err, out, table
+from unibus.cli.output import CommandError, emit, err, out, table
 from unibus.cli.signals import run_async
 
 migrate = Commands(help="Leave a broker: the last one in the list of URLs.")

@@ -20,10 +20,11 @@ from unibus import AccessDenied, Bus, InvalidMessage, Outgoing, PublishManyError
 from unibus._admin import operations, topics
 from unibus._codec import JsonBytes
 from unibus._util.files import BadText, read_text
+from unibus._util.text import counted
 from unibus._util.validators import seconds
 from unibus.cli.application import Target
 from unibus.cli.options import Json, TopicName, opened
-from unibus.cli.output import CommandError, counted, emit, err, out
+from unibus.cli.output import CommandError, emit, err, out
 from unibus.cli.signals import run_async
 from unibus.driver.executor import DaemonExecutor
 

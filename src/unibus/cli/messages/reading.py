@@ -17,11 +17,11 @@ from unibus._admin import find as finding
 from unibus._admin.dead_letters import body_fields, export_record
 from unibus._admin.topics import replay_start, tailing
 from unibus._engine.process import run_until_signalled
-from unibus._util.text import printable
+from unibus._util.text import counted, printable
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
 from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName
-from unibus.cli.output import CommandError, body_text, counted, emit, err, out, shortened, table
+from unibus.cli.output import CommandError, body_text, emit, err, out, shortened, table
 from unibus.cli.signals import run_open
 
 

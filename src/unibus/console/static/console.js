@@ -63,7 +63,7 @@ let timer, latest = 0;
 
 async function refresh(asked = false) {
   clearTimeout(timer);
-  const turn = ++latest;
+  const number = ++latest;
   if (asked || !document.hidden) {
     let trouble = null, page;
     try {
@@ -78,7 +78,7 @@ async function refresh(asked = false) {
     } catch {
       trouble = "offline";
     }
-    if (turn !== latest) return;
+    if (number !== latest) return;
     for (const id of ["offline", "signed-out"]) one(`#${id}`).hidden = id !== trouble;
     if (!trouble) show(page, asked);
   }
