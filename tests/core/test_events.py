@@ -119,9 +119,28 @@ def test_a_type_that_is_unclear_or_wrong_is_refused(payload, name, cause):
 
 
 @pytest.mark.parametrize("headers", [{"ce-type": "orders"}, {}])
-def test_a_message_without_a_type_is_decoded_by_its_body(headers):
+def test_a_message_without_a_type_is_decoded_only_if_it_fits_one_class(headers):
     decode = decoder_for(orders.model, None, "orders")
-    assert decode(b'{"order_id":"1","amount":5}', headers) == Placed(order_id="1", amount=5)
+    assert decode(b'{"order_id":"1","amount":"all"}', headers) == Paid(order_id="1")
+    assert decode(b'{"order_id":"1"}', headers | {"unibus-class": "Paid"}) == Paid(order_id="1")
+    with pytest.raises(ValueError, match=r"could be order\.placed or order\.paid"):
+        decode(b'{"order_id":"1","amount":5}', headers)
+
+
+@pytest.mark.parametrize("topic", [orders, everything])
+def test_a_message_without_a_type_is_not_taken_for_the_one_event_that_is_handled(bus, topic):
+    def paid(event: Paid): ...
+
+    def any_event(event: OrderEvent): ...
+
+    bus.subscribe(topic, group="one")(paid)
+    bus.group(topic, "by-type").on(paid)
+    bus.subscribe(topic, group="base")(any_event)
+    one, by_type, base = (s.decoder(topic) for s in engine_of(bus).registry.subscriptions)
+    for decode in (one, by_type):
+        with pytest.raises(ValueError, match=r"AmbiguousType.*order\.placed"):
+            decode(b'{"order_id":"1"}', {})
+    assert base(b'{"order_id":"1"}', {}) == OrderEvent(order_id="1")
 
 
 def test_a_handler_never_gets_one_event_as_another():

@@ -1,4 +1,4 @@
-"""Whatever the model, a payload arrives equal, is refused, or has been warned of."""
+"""Whatever the model, a payload arrives equal or is refused."""
 
 import collections
 import dataclasses
@@ -35,7 +35,7 @@ SCALARS = [
     (datetime, [datetime(2020, 1, 2, 3, 4, 5, 6, UTC)]),
     (Literal["a", "b"], ["a", "b"]),
     (SecretStr, [SecretStr("abc")]),
-    (Any, [1, "a", (1, 2), None, -math.inf]),
+    (Any, [1, "a", [1, 2], None, -math.inf]),
 ]
 FIELDS = [
     *[lambda name: {}] * 5,
@@ -69,6 +69,8 @@ def generate(chance, depth):
         return kind | None, lambda: chance.choice([make, lambda: None])()
     if form == "union":
         other, make_other = generate(chance, depth - 1)
+        if Any in (kind, other):  # It would be read as JSON has it.
+            return kind, make
         return kind | other, lambda: chance.choice([make, make_other])()
     if form == "list":
         return list[kind], lambda: [make() for _ in range(chance.randrange(3))]
@@ -102,9 +104,13 @@ def record(chance, depth):
 
 
 def plain(value):
-    """A form in which equal means equal, NaN and classes included."""
+    """A form in which equal means equal, NaN and classes included, and excluded fields not."""
     if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-        return type(value).__name__.partition("[")[0], plain(vars(value))
+        declared = getattr(type(value), "model_fields", {})
+        fields = {
+            n: v for n, v in vars(value).items() if not (n in declared and declared[n].exclude)
+        }
+        return type(value).__name__.partition("[")[0], plain(fields)
     if isinstance(value, dict):
         return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -112,7 +118,7 @@ def plain(value):
     return "not a number" if value != value else value
 
 
-def test_each_arrives_equal_or_is_refused_or_has_warned(caplog):
+def test_each_arrives_equal_or_is_refused(caplog):
     fates = collections.Counter()
     for seed in range(400):
         chance = random.Random(seed)
@@ -122,15 +128,14 @@ def test_each_arrives_equal_or_is_refused_or_has_warned(caplog):
         payload = make()
         if chance.random() < 0.2:
             setattr(payload, "field_0", chance.choice([None, -1, "c", [], 1.5]))  # noqa: B010
-        caplog.clear()
         try:
             envelope = sent(Topic("t", kind), payload)
         except InvalidMessage:
             fates["refused"] += 1
             continue
         json.loads(envelope.body, parse_constant=pytest.fail)
-        fates["warned" if caplog.messages else "equal"] += 1
-        if not caplog.messages:
-            got = decoder_for(kind, None, "t")(envelope.body, envelope.headers)
-            assert plain(got) == plain(payload), f"seed {seed}"
-    assert fates["equal"] > 150 and fates["warned"] > 30 and fates["refused"] > 30, fates
+        fates["equal"] += 1
+        got = decoder_for(kind, None, "t")(envelope.body, envelope.headers)
+        assert plain(got) == plain(payload), f"seed {seed}"
+    assert fates["equal"] > 150 and fates["refused"] > 60, fates
+    assert caplog.messages == []

@@ -1,11 +1,13 @@
-"""A payload arrives as it was published, or is refused, or has been warned of."""
+"""A payload arrives as it was published, or is refused."""
 
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
 
 import pytest
 from pydantic import (
@@ -16,18 +18,22 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PrivateAttr,
+    Secret,
+    SecretBytes,
     SecretStr,
     computed_field,
     create_model,
     field_serializer,
+    model_validator,
 )
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
 from support.payloads import arrived, sent
-from unibus import InvalidMessage, Topic
+from unibus import Bus, InvalidMessage, ResponderError, Topic
 from unibus._codec import decoder_for, explain
-from unibus._codec.encoding import JsonWriter
 
 
 def model(config=None, **fields):
@@ -123,42 +129,101 @@ def own(payload):
     return type(payload), payload
 
 
+class Checked(BaseModel):
+    value: SecretStr | Opened | Closed | datetime | str | float | None
+
+    @model_validator(mode="after")
+    def check(self):
+        return self
+
+
+class Entity(BaseModel):
+    pin: SecretStr
+
+    def __eq__(self, other):
+        return True
+
+
+@dataclasses.dataclass
+class Login:
+    pin: SecretStr = dataclasses.field(compare=False)
+
+
+PIN = SecretStr("hunter2")
 CHANGED = [
-    (Closed, Slammed(door="a", force=9), '"force" belongs to the subclass Slammed', "@event"),
-    (Opened | Closed, Slammed(door="a"), '"force" belongs to the subclass', "@event"),
-    (Point, Point3(1, 2), '"z" belongs to the subclass Point3', "@event"),
-    (list[Closed], [Slammed(door="a")], '"[].force" belongs', "Name that class"),
-    (*own(model(d=Closed)(d=Slammed(door="a"))), '"d.force" belongs', "Name that class"),
+    (Closed, Slammed(door="a", force=9), "payload is a Slammed", "@event"),
+    (Opened | Closed, Slammed(door="a"), "would arrive as a Closed", "@event"),
+    (Opened | Closed, {"door": "a"}, "could be Opened or Closed", "instance"),
+    (Point, Point3(1, 2), "is a Point3", "@event"),
+    (list[Closed], [Slammed(door="a")], '"[]" is a Slammed', "Name its class"),
+    (*own(model(d=Closed)(d=Slammed(door="a"))), '"d" is a Slammed', "Name its class"),
     (*own(model(d=Opened | Closed)(d=Closed(door="a"))), '"d" is a Closed', "Literal"),
-    (*own(model(pin=SecretStr)(pin="hunter2")), '"pin" is a secret', "get_secret_value"),
-    (None, model(pin=SecretStr)(pin="hunter2"), '"pin" is a secret', "get_secret_value"),
-    (None, [model(pin=SecretStr)(pin="hunter2")], '"pin" is a secret', "get_secret_value"),
-    (None, {"hunter2": SecretStr("hunter2")}, '"[]" is a secret', "get_secret_value"),
-    (*own(model(s=(str, Field("", exclude=True)))(s="hunter2")), '"s" is excluded', "Remove"),
-    (*own(model(s=(str, Field(exclude=True)))(s="hunter2")), '"s" cannot be read', "dead-letter"),
-    (*own(model({"ser_json_bytes": "base64"}, b=bytes)(b=b"a")), '"b" arrives still', "val_json"),
-    (*own(model(x=Any)(x=datetime(2020, 1, 1))), '"x" is a datetime', "Annotate"),
-    (*own(model(n=(int, None))()), '"n" cannot be read back', "valid instance"),
-    (*own(Rounded(n=1.25)), '"n" arrives with another value', "serializers"),
+    (Sequence[Opened | Closed], [Closed(door="a")], '"[]" is a Closed', "Literal"),
+    (tuple[Any, Opened | Closed], ((), Closed(door="a")), '"[]" is a Closed', "Literal"),
+    (*own(Checked(value=Closed(door="a"))), '"value" is a Closed', "Literal"),
+    (*own(Checked(value=math.nan)), '"value" is NaN', "ser_json_inf_nan"),
+    (*own(Checked(value=datetime(2020, 1, 1))), '"value" is a datetime', "Annotate"),
+    (*own(model(s=(str, Field(exclude=True)))(s="hunter2")), "s: Field required", "a default"),
+    (*own(model({"ser_json_bytes": "base64"}, b=bytes)(b=b"a")), '"b" would arrive', "val_json"),
+    (*own(model(n=(int, None))()), "n: Input should be", "valid instance"),
+    *[
+        (kind, payload, "is a secret", "get_secret_value")
+        for kind, payload in [
+            own(model(pin=SecretStr)(pin=PIN)),
+            own(model(pin=SecretBytes)(pin=b"hunter2")),
+            own(model(pin=Secret[int])(pin=1)),
+            own(model(pin=Any)(pin={"hunter2": PIN})),
+            own(model({"extra": "allow"})(hunter2=PIN)),
+            own(Checked(value=PIN)),
+            own(Entity(pin=PIN)),
+            own(Login(PIN)),
+            (set[SecretStr], {PIN}),
+            (dict[SecretStr, int], {PIN: 1}),
+            (None, Entity(pin=PIN)),
+            (None, [Entity(pin=PIN)]),
+            (None, {"hunter2": Entity(pin=PIN)}),
+            (None, {"hunter2": PIN}),
+        ]
+    ],
 ]
 
 
 @pytest.mark.parametrize(("kind", "payload", "what", "mend"), CHANGED, ids=lambda x: str(x)[:20])
-def test_a_change_is_warned_of_once_and_nothing_hidden_is_sent(kind, payload, what, mend, caplog):
-    topic = Topic("t", kind)
-    bodies = {sent(topic, payload).body for _ in range(3)}
-    (warning,) = caplog.messages
-    assert warning.startswith('Topic "t": the field ') and what in warning and mend in warning
-    (body,) = bodies
-    assert b':"hunter2' not in body and b"force" not in body and "hunter2" not in warning
+def test_what_would_change_is_refused_with_the_remedy(kind, payload, what, mend, caplog):
+    with pytest.raises(InvalidMessage) as refused:
+        sent(Topic("t", kind), payload)
+    text = str(refused.value)
+    assert what in text and mend in text and "hunter2" not in text
+    assert caplog.messages == []
 
 
-def test_a_subclass_that_is_defined_after_the_first_message_is_noticed(caplog):
-    inner = model(n=int)
-    topic = Topic("t", outer := model(inner=inner))
-    sent(topic, outer(inner=inner(n=1)))
-    sent(topic, outer(inner=create_model("Later", __base__=inner, m=int)(n=1, m=2)))
-    assert len(caplog.messages) == 1 and '"inner.m"' in caplog.text
+class Cached(BaseModel):
+    value: int = 1
+    _seen: object = PrivateAttr(default_factory=object)
+
+
+REVEALED = Annotated[SecretStr, PlainSerializer(SecretStr.get_secret_value, when_used="json")]
+REPEATED_HOUR = datetime(2020, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))
+
+
+@pytest.mark.parametrize(
+    ("payload", "expected"),
+    [
+        (model(value=REVEALED)(value=PIN), PIN),
+        (model(value=Any)(value=model(pin=REVEALED)(pin=PIN)), {"pin": "hunter2"}),
+        (model(value=(SecretStr | None, Field(None, exclude=True)))(value=PIN), None),
+        (model(value=list[Rounded])(value=[Rounded(n=1.25)]), [Rounded(n=1)]),
+        (model(value=Annotated[int, AfterValidator(lambda n: n + 1)])(value=1), 3),
+        (model(value=Any)(value=datetime(2020, 1, 1)), "2020-01-01T00:00:00"),
+        (model(value=dict)(value={1: (2, Point(3))}), {"1": [2, {"x": 3}]}),
+        (model({"extra": "allow"})(value=(1,)), [1]),
+        (model(value=datetime)(value=REPEATED_HOUR), REPEATED_HOUR.astimezone(UTC)),
+        (Cached(), 1),
+    ],
+)
+def test_what_the_model_asks_for_arrives_without_a_word(payload, expected, caplog):
+    assert arrived(Topic("t", type(payload)), payload).value == expected
+    assert caplog.messages == []
 
 
 def changed(payload, **values):
@@ -194,25 +259,6 @@ def test_plain_data_is_valid_json_too():
         sent(topic, {"x": math.nan})
 
 
-def test_an_ordinary_model_is_not_read_back(monkeypatch):
-    line = model(sku=str, price=float)
-    order = model(
-        id=(int, Field(gt=0)),
-        at=datetime,
-        lines=list[line],
-        gift=line,
-        note=str | None,
-        state=(Literal["new", "paid"], "new"),
-        place=(tuple[float, float], (1, 2.5)),
-        totals=(dict[str, Decimal], {"net": Decimal(1)}),
-        point=(Point, Point(1)),
-    )
-    monkeypatch.setattr(JsonWriter, "_checked", pytest.fail)
-    one = line(sku="a", price=1.5)
-    payload = order(id=1, at=datetime.now(UTC), lines=[one], gift=one, note=None)
-    assert arrived(Topic("t", order), payload) == payload
-
-
 def test_a_model_may_refer_to_a_class_that_is_defined_after_its_topic():
     class Early(BaseModel):
         late: "Late"
@@ -235,6 +281,20 @@ async def test_a_reply_arrives_equal(bus, result, reply):
     bus.respond("t")(lambda _: result)
     async with bus.running():
         assert await bus.request("t", 1, reply=reply) == result
+
+
+async def test_a_reply_that_would_change_is_an_error(bus):
+    bus.respond("t")(lambda _: Entity(pin=PIN))
+    async with bus.running():
+        with pytest.raises(ResponderError, match="is a secret"):
+            await bus.request("t", 1, reply=Entity)
+
+
+def test_the_rule_holds_for_synchronous_code(memory_url):
+    bus = Bus(memory_url)
+    with pytest.raises(InvalidMessage, match="is a secret"):
+        bus.sync.publish("t", Entity(pin=PIN))
+    bus.sync.close()
 
 
 # Errors

@@ -12,8 +12,9 @@ from unibus._api.handlers import Handler, HandlersByType
 from unibus._api.middleware import Middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.routing import Filter, filter_for
-from unibus._api.topic import Topic
+from unibus._api.topic import Topic, types_of
 from unibus._codec import Decoder, decoder_for
+from unibus._codec.events import members_of
 from unibus._stores.dedup import Dedup
 from unibus._util.text import suggest
 from unibus._util.validators import Duration, checked_name, count, per_second, seconds, since
@@ -173,4 +174,7 @@ class Subscription:
 
     def decoder(self, topic: Topic[Any], limit: int = 0) -> Decoder:
         """What turns a body into the handler's payload. `limit` is `max_body_bytes`."""
-        return decoder_for(self.model(topic), topic.codec, topic.name, limit)
+        model, carried = self.model(topic), types_of(topic)
+        # A handler of a base class, or of a class of its own, takes a message whichever it is.
+        chooses = self.by_type or carried.has_any(members_of(model))
+        return decoder_for(model, topic.codec, topic.name, limit, carried if chooses else None)

@@ -120,17 +120,11 @@ class Topic(Generic[T]):
             raise ConfigError(f'Topic "{name}": partitions can be at most {MAX_PARTITIONS}.')
         if not (key is None or isinstance(key, str) or callable(key)):
             raise ConfigError(f'Topic "{name}": key must be the name of a field, or a function.')
-        self._class = model if isinstance(model, type) and issubclass(model, BaseModel) else None
-        self._types = EventTypes(model, name)
-        for cls in self._types.classes if isinstance(key, str) else ():
+        self._writer = JsonWriter(model, name) if codec is None else CodecWriter(model, codec, name)
+        for cls in self._writer.types.classes if isinstance(key, str) else ():
             # The member of a union may be one that is only read, unless it is an event.
             if issubclass(cls, BaseModel) and (cls is model or name_of(cls)):
                 _require_field(name, cls, str(key))
-        self._writer = (
-            JsonWriter(model, self._types)
-            if codec is None
-            else CodecWriter(model, self._types, codec)
-        )
         self._spec = TopicSpec(name, self.ordered, self.partitions, self.retention, self.durable)
 
     def __repr__(self) -> str:
@@ -152,7 +146,7 @@ def spec_of(topic: Topic[Any]) -> TopicSpec:
 
 def types_of(topic: Topic[Any]) -> EventTypes:
     """A topic's events. `types_of(topic).class_of(headers)` tells what a message is."""
-    return topic._types
+    return topic._writer.types
 
 
 def encodes_async(topic: Topic[Any]) -> bool:
@@ -164,7 +158,7 @@ def encode(
     topic: Topic[Any], payload: Any, key: str | None, name: str | None, headers: Mapping[str, str]
 ) -> Encoded:
     """Validate and serialise a payload. `key`, `name` (its type) and `headers` are the user's."""
-    if type(payload) is not topic._class and isinstance(payload, _RAW):
+    if isinstance(payload, _RAW):
         label = topic.codec.content_type if topic.codec else BINARY
         label = JSON if isinstance(payload, JsonBytes) else label
         return bytes(payload), label, key, name or topic.name, None

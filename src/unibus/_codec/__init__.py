@@ -1,7 +1,7 @@
 """Payloads to bytes and back, with validation."""
 
 from unibus._codec.decoding import Decoder, decoder_for
-from unibus._codec.encoding import CodecWriter, JsonWriter, Written
+from unibus._codec.encoding import CodecWriter, JsonWriter
 from unibus._codec.explaining import explain
 from unibus._codec.labels import BINARY, JSON, JsonBytes
 from unibus._codec.model import validator_for
@@ -16,7 +16,6 @@ __all__ = [
     "Decoder",
     "JsonBytes",
     "JsonWriter",
-    "Written",
     "decoder_for",
     "explain",
     "validator_for",

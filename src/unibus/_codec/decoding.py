@@ -3,70 +3,58 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from types import NoneType
 from typing import Any, TypeAlias
 
 import pydantic_core
 
-from unibus._codec.events import CLASS, DECLARED, EventTypes
-from unibus._codec.explaining import InvalidPayload, invalid
-from unibus._codec.labels import BINARY, JSON, content_type_of, decompressed, json_of, text_of
-from unibus._codec.model import Model
+from unibus._codec.events import CLASS, EventTypes
+from unibus._codec.explaining import InvalidPayload
+from unibus._codec.labels import BINARY, content_type_of, decompressed, json_of, text_of
+from unibus._codec.model import Headers, Model, Validate
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
 from unibus.driver.headers import Header
 
-Headers: TypeAlias = Mapping[str, str]
 Decoder: TypeAlias = Callable[[bytes, Headers], Any]
 """Takes a body and its headers in the wire format. It is async if the codec's `decode` is."""
 
-_CONTENT_TYPE, _TYPE = Header.CONTENT_TYPE, Header.TYPE
-_NOT_PLAIN_JSON = b"", b"\xef", b"\x1f"
-"""How an empty body, a byte-order mark and gzip begin."""
 
+def decoder_for(
+    model: Any,
+    codec: AnyCodec | None,
+    topic: str = "",
+    limit: int = 2**24,
+    carried: EventTypes | None = None,
+) -> Decoder:
+    """A decoder for a handler's annotation. `limit` bounds a body once it is decompressed.
 
-def decoder_for(model: Any, codec: AnyCodec | None, topic: str = "", limit: int = 2**24) -> Decoder:
-    """A decoder for a handler's annotation. `limit` bounds a body once it is decompressed."""
+    `carried` are the topic's types, if a message must not be mistaken for another of those.
+    """
     if model is bytes:
         return lambda body, _: body
-    reader = None if model is None or model is Any else _Reader(model, codec, topic, limit)
+    untyped = model is None or model is Any
+    reader = None if untyped else _Reader(Model(model, codec, topic), limit, carried)
     if codec is not None:
         return _through_codec(codec, reader)
-    if reader is None:
-        return functools.partial(_decode_untyped, limit)
-    whole, parse, read = reader.whole, reader.whole.parse, reader.read
-    if len(reader.types.by_class_name) > 1 + reader.optional or reader.types.has_names:
-        return read
-
-    def decode(body: bytes, headers: Headers) -> Any:
-        if headers.get(_CONTENT_TYPE) == JSON and headers.get(_TYPE) not in DECLARED:
-            try:
-                return parse(body)
-            except Exception as error:
-                if body[:1] not in _NOT_PLAIN_JSON:
-                    raise invalid(error, whole.shape) from None
-        return read(body, headers)
-
-    return decode
+    return functools.partial(_decode_untyped, limit) if reader is None else reader.read
 
 
 class _Reader:
     """Heeds everything that a message's headers say."""
 
-    def __init__(self, model: Any, codec: AnyCodec | None, topic: str, limit: int) -> None:
-        self.whole = Model(model, codec)
-        self.types = EventTypes(model, topic)
-        self.optional = NoneType in self.types.members
-        self._limit = limit
-        self._model_of = functools.cache(lambda cls: Model(cls, codec))
-        self._takes_bytes = bytes in self.types.members
-        self._is_text = [member for member in self.types.members if member is not NoneType] == [str]
+    def __init__(self, model: Model, limit: int, carried: EventTypes | None) -> None:
+        self._model, self._limit, self._carried = model, limit, carried
+        members = model.types.members
+        self._optional = NoneType in members
+        self._takes_bytes = bytes in members
+        self._is_text = [member for member in members if member is not NoneType] == [str]
 
     def is_none(self, body: bytes, headers: Headers) -> bool:
         """Whether the model takes None, and this is a tombstone or a CloudEvent with no data."""
-        if body or not self.optional:
+        if body or not self._optional:
             return False
-        no_data = Header.SPEC_VERSION in headers and _CONTENT_TYPE not in headers
+        no_data = Header.SPEC_VERSION in headers and Header.CONTENT_TYPE not in headers
         return no_data or headers.get(Header.TOMBSTONE) == "1"
 
     def read(self, body: bytes, headers: Headers) -> Any:
@@ -74,33 +62,29 @@ class _Reader:
             return None
         content_type = content_type_of(headers)
         if self._takes_bytes and content_type == BINARY:
-            return self.whole.validate(body)
+            return self._model.validate(body)
         body = decompressed(body, headers, self._limit)
         if self._is_text and content_type.startswith("text/"):
-            return self.whole.validate(text_of(body, content_type))
+            return self._model.validate(text_of(body, content_type))
         if not body and Header.TOMBSTONE in headers:
             raise InvalidPayload(
                 "ValidationError: the message is a tombstone, which has no body. A handler that "
                 'is annotated with "| None" gets it as None.'
             )
-        return self.by_class(Model.read, json_of(body, content_type), headers)
+        return self.validated(Model.read, json_of(body, content_type), headers)
 
-    def by_class(self, validate: Callable[[Model, Any], Any], value: Any, headers: Headers) -> Any:
-        """Validate as the class that the headers name, or else as the whole model."""
-        types, name = self.types, headers.get(_TYPE)
-        cls = types.find(name) if name else None
-        if cls is None and name and name != types.topic and types.only_events:
-            raise InvalidPayload(
-                f"ValidationError: the message has the type {name[:255]!r}, and the handler takes "
-                f"only {', '.join(types.named())}."
-            )
-        if (cls := cls or types.by_class_name.get(headers.get(CLASS, ""))) is None:
-            return validate(self.whole, value)
-        # The model's annotations may validate more than the class does.
-        checked = types.annotated and cls in types.classes
-        if checked and type(payload := validate(self.whole, value)) is cls:
-            return payload
-        return validate(self._model_of(cls), value)
+    def validated(self, validate: Validate, value: Any, headers: Headers) -> Any:
+        return self._model.by_class(validate, value, headers, self._rivals(headers))
+
+    def _rivals(self, headers: Headers) -> Iterator[type]:
+        """The topic's other classes, unless the headers tell a message from those."""
+        carried, own = self._carried, self._model.types.records
+        if carried is None or headers.get(CLASS) in carried.by_class_name:
+            return
+        # With the topic's name for its type, a message of the one class was published as that.
+        events = () if Header.TYPE in headers else carried.named().values()
+        if not carried.find(headers.get(Header.TYPE, "")):
+            yield from (c for c in dict.fromkeys([*carried.records, *events]) if c not in own)
 
 
 def _through_codec(codec: AnyCodec, reader: _Reader | None) -> Decoder:
@@ -111,7 +95,7 @@ def _through_codec(codec: AnyCodec, reader: _Reader | None) -> Decoder:
         return method(body, headers=dict(headers)) if wants_headers else method(body)
 
     def validated(value: Any, headers: Headers) -> Any:
-        return value if reader is None else reader.by_class(Model.validate, value, headers)
+        return value if reader is None else reader.validated(Model.validate, value, headers)
 
     def decode(body: bytes, headers: Headers) -> Any:
         if not body and reader is not None and reader.is_none(body, headers):
@@ -127,8 +111,6 @@ def _through_codec(codec: AnyCodec, reader: _Reader | None) -> Decoder:
 
 
 def _decode_untyped(limit: int, body: bytes, headers: Headers) -> Any:
-    if headers.get(_CONTENT_TYPE) == JSON and body[:1] not in _NOT_PLAIN_JSON:
-        return pydantic_core.from_json(body)
     content_type = content_type_of(headers)
     if content_type == BINARY or not body:
         return body

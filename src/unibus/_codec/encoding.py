@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import pydantic_core
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from unibus._codec.decoding import Decoder, decoder_for
-from unibus._codec.events import CLASS, EventTypes, name_of
-from unibus._codec.explaining import InvalidPayload, invalid, location
-from unibus._codec.fidelity import (
-    Changes,
-    is_equal,
-    is_record,
-    may_be_changed,
-    refuse_not_finite,
-    valid_json,
-)
-from unibus._codec.guard import guard_for
+from unibus._codec.events import CLASS, is_record, name_of
+from unibus._codec.explaining import InvalidPayload, invalid
+from unibus._codec.fidelity import is_equal, require_equal, require_written
 from unibus._codec.labels import BINARY, JSON
 from unibus._codec.model import Model
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
@@ -31,179 +23,123 @@ from unibus.driver.headers import Header
 Written: TypeAlias = tuple[Any, bytes, str, str, Mapping[str, str] | None]
 """The validated payload, its body, its content type, its type, and any further headers."""
 
-_MAX_FORMS = 256
+_NOT_JSON = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|NaN|Infinity')
+_AS_JSON = {b"NaN": b'"NaN"', b"Infinity": b"1e999"}
 
 
 class _Writer:
     """Validates a topic's payloads, and finds their types."""
 
-    def __init__(self, model: Any, types: EventTypes, codec: AnyCodec | None) -> None:
-        self._types = types
-        self._whole = None if model is None or model is Any else Model(model, codec)
-        self._model_of = functools.lru_cache(_MAX_FORMS)(lambda cls: Model(cls, codec))
+    def __init__(self, model: Any, codec: AnyCodec | None, topic: str) -> None:
+        self._untyped = model is None or model is Any
+        self._model = Model(Any if self._untyped else model, codec, topic)
+        self.types = self._model.types
 
     def _validated(self, payload: Any, given: str | None) -> tuple[Any, str]:
         """A payload as its model has it, and its type. `given` is the publisher's `type`."""
-        types, own = self._types, name_of(type(payload))
-        if self._whole is None:
+        model, types, own = self._model, self.types, name_of(type(payload))
+        if self._untyped:
             return payload, given or own or types.topic
         name = given or own
         if name is not None and (cls := types.find(name)) is not None:
             if own not in (None, name):
                 raise InvalidPayload(f'the payload is the event "{own}", not "{name}".')
-            payload = self._model_of(cls).validate(payload)
+            payload = model.of_class(cls).validate(payload)
             checked = types.annotated and cls in types.classes
-            return self._whole.validate(payload) if checked else payload, name
+            return model.validate(payload) if checked else payload, name
         if given is not None and (own is not None or types.only_events):
             raise InvalidPayload(f'it has no type "{given}".{suggest(given, types.named())}')
-        valid = self._whole.validate(payload)
-        if valid is not payload and (own := name_of(type(valid))) and not is_record(payload):
-            self._require_one_fit(payload)
+        valid = model.validate(payload)
+        if valid is not payload:
+            if fitting := model.ambiguity(Model.validate, payload, valid):
+                raise InvalidPayload(f"the payload could be {fitting}. Pass an instance, or type=.")
+            own = name_of(type(valid))
         return valid, given or (own if own and types.find(own) else types.topic)
 
-    def _require_one_fit(self, payload: Any) -> None:
-        fitting = []
-        for cls in self._types.classes if len(self._types.classes) > 1 else ():
-            with contextlib.suppress(InvalidPayload):
-                self._model_of(cls).validate(payload)
-                fitting.append(name_of(cls) or cls.__name__)
-        if len(fitting) > 1:
-            raise InvalidPayload(
-                f"the payload could be {' or '.join(fitting)}. Pass an instance, or type=."
-            )
-
-    def _class_header(self, cls: type, name: str) -> dict[str, str] | None:
+    def _class_header(self, cls: type, name: str) -> dict[str, str]:
         """Says which member of a union a payload is, unless its type does."""
-        members = [each for each in self._types.by_class_name.values() if is_record(each)]
-        if len(members) < 2 or self._types.find(name):
-            return None
-        member = cls if cls in members else next((m for m in members if m in cls.__mro__), None)
-        return {CLASS: member.__name__} if member else None
-
-
-class _Form:
-    """How the payloads of one class are written, and how much checking they need."""
-
-    def __init__(
-        self, model: Model, name: str, headers: dict[str, str] | None, *, compare: bool
-    ) -> None:
-        shape = model.shape
-        self.model = model
-        self.name = name
-        self.headers = headers
-        self.to_json = model.adapter.serializer.to_json
-        self.guard = None if compare or shape.lossy else guard_for(shape)
-        """Without one, every payload is read back."""
-        self.has_rules = shape.has_rules
-        self.needs_options = shape.needs_options
+        members = self.types.records
+        if len(members) < 2 or self.types.find(name):
+            return {}
+        member = next((base for base in cls.__mro__ if base in members), None)
+        return {CLASS: member.__name__} if member else {}
 
 
 class JsonWriter(_Writer):
-    """Writes a payload, and reads it back if its model, or its guard, gives a reason to.
+    """Writes a payload, and reads it back as a handler would, to refuse one that would change."""
 
-    What then differs is warned of, and keeps its bytes, since somebody may rely on them. A payload
-    that its own model would refuse is refused here.
-    """
-
-    def __init__(self, model: Any, types: EventTypes) -> None:
-        super().__init__(model, types, None)
+    def __init__(self, model: Any, topic: str) -> None:
+        super().__init__(model, None, topic)
         self.names_classes = False
         """Say each payload's class, as the reader may expect a union that the writer cannot see."""
-        self._model = model
-        self._changes = Changes(types.topic)
-        self._forms: dict[tuple[type, str], _Form] = {}
-        self._direct: dict[type, _Form] = {}
-        """The forms of the classes whose instances need no validation."""
 
-    def write(self, payload: Any, given: str | None, user: Mapping[str, str]) -> Written:
-        form, sent = self._direct.get(type(payload)), payload
-        if form is None or given is not None:
-            payload, name = self._validated(payload, given)
-            if self._model is bytes:
-                return payload, payload, BINARY, name, None
-            if self._whole is None and not isinstance(payload, BaseModel):
-                return payload, self._untyped(payload), JSON, name, None
-            sent = sent if is_record(sent) else payload
-            form = self._forms.get((type(sent), name)) or self._form(type(sent), name, given)
-        sound = form.guard is not None and form.guard(payload)
-        try:
-            if sound and not form.needs_options:
-                body = form.to_json(payload)
-            else:
-                body = form.to_json(payload, by_alias=True, round_trip=True, warnings=False)
-        except Exception as error:
-            raise invalid(error) from None
-        if not sound or form.has_rules:
-            body = self._checked(form, sent, body, compare=not sound)
-        return payload, body, JSON, form.name, form.headers
+    def write(self, sent: Any, given: str | None, user: Mapping[str, str]) -> Written:
+        payload, name = self._validated(sent, given)
+        types, cls = self.types, type(payload)
+        if types.members == [bytes]:
+            return payload, payload, BINARY, name, None
+        if self._untyped:
+            named = self.names_classes and is_record(payload)
+            body = self._write_untyped(payload)
+            return payload, body, JSON, name, {CLASS: cls.__name__} if named else None
+        added = self._class_header(cls, name)
+        member = types.find(name) or types.by_class_name.get(added.get(CLASS, ""))
+        whole = member is None or (types.annotated and member in types.classes)
+        model = self._model if whole else self._model.of_class(member)
+        # A model that validates its instances again has made a subclass into its base by now.
+        original = sent if is_record(sent) and isinstance(sent, cls) else payload
+        body = _to_json(model.adapter.serializer.to_json, payload, warnings=False)
+        _read_back(model, original, body, {Header.TYPE: name, **added} if whole else {})
+        return payload, body, JSON, name, added
 
-    def _form(self, cls: type, name: str, given: str | None) -> _Form:
-        types, whole = self._types, self._whole
-        target = types.find(name) or cls
-        headers = self._class_header(cls, name)
-        if whole is None:
-            model = self._model_of(cls)
-            headers = {CLASS: cls.__name__} if self.names_classes else None
-        elif target in types.classes:
-            model = self._model_of(target) if is_record(target) and not types.annotated else whole
-        else:
-            model = self._model_of(target) if types.find(name) else whole
-        stranger = cls is not target or (whole is not None and model is whole and is_record(cls))
-        form = _Form(model, name, headers, compare=stranger and cls not in types.classes)
-        if len(self._forms) < _MAX_FORMS:
-            self._forms[cls, name] = form
-            if model.shape.trusted and given is None and model is not whole and cls is target:
-                self._direct[cls] = form
-        return form
-
-    def _checked(self, form: _Form, sent: Any, body: bytes, *, compare: bool) -> bytes:
-        shape = form.model.shape
-        body = valid_json(body)
-        try:
-            got = form.model.parse(body)
-            if form.headers and form.model is self._whole:
-                got = self._decode(body, form.headers)
-        except Exception as error:
-            refuse_not_finite(sent, shape.excluded)
-            if not (shape.one_way or self._whole is None):
-                raise invalid(error, shape) from None
-            fault = error.errors()[0] if isinstance(error, ValidationError) else None
-            self._changes.warn(
-                location(fault, shape) if fault else "",
-                "cannot be read back by its model, so a handler that uses that model will "
-                "dead-letter it. Publish a valid instance, and make the model read what it writes. "
-                f"{invalid(error, shape)}",
-            )
-        else:
-            if compare and not is_equal(sent, got):
-                self._changes.compare(sent, got, shape.excluded)
+    def _write_untyped(self, payload: Any) -> bytes:
+        """A pydantic model is read back as its own class, and plain data as JSON has it."""
+        if isinstance(payload, BaseModel):
+            model = self._model.of_class(type(payload))
+            body = _to_json(model.adapter.serializer.to_json, payload, warnings=False)
+            _read_back(model, payload, body, {})
+            return body
+        body = _to_json(pydantic_core.to_json, payload)
+        if type(payload) is list and all(isinstance(each, BaseModel) for each in payload):
+            for each in payload:
+                self._write_untyped(each)
+        elif not is_equal(payload, got := self._model.read(body)) or b"**" in body:
+            require_written(payload, got)
         return body
 
-    @functools.cached_property
-    def _decode(self) -> Decoder:
-        return decoder_for(self._model, None, self._types.topic)
 
-    def _untyped(self, payload: Any) -> bytes:
-        try:
-            body = pydantic_core.to_json(payload, by_alias=True, round_trip=True)
-        except Exception as error:
-            raise invalid(error) from None
-        if type(payload) is list and payload and isinstance(payload[0], BaseModel):
-            for each in payload:
-                self.write(each, None, {})
-        elif may_be_changed(body):
-            self._changes.inspect_untyped(payload)
-        return valid_json(body)
+def _to_json(write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
+    """With NaN and the infinities, which JSON lacks, in forms that read back as those."""
+    try:
+        body = write(payload, by_alias=True, round_trip=True, **options)
+    except Exception as error:
+        raise invalid(error) from None
+    if body.find(b"NaN") < 0 and body.find(b"Infinity") < 0:
+        return body
+    return _NOT_JSON.sub(lambda match: _AS_JSON.get(match[0], match[0]), body)
+
+
+def _read_back(model: Model, sent: Any, body: bytes, headers: Mapping[str, str]) -> None:
+    try:
+        got = model.by_class(Model.read, body, headers)
+    except InvalidPayload as error:
+        # Either is a clearer cause than the validation error that it leads to.
+        with contextlib.suppress(json.JSONDecodeError, RecursionError):
+            require_written(sent, json.loads(body))
+        raise InvalidPayload(
+            f"its model cannot read it back. {error}. Publish a valid instance, give an excluded "
+            "field a default, and make validators accept what serializers write."
+        ) from None
+    require_equal(model.shape, sent, got)
 
 
 class CodecWriter(_Writer):
     """Leaves the bytes to a codec."""
 
-    def __init__(self, model: Any, types: EventTypes, codec: AnyCodec) -> None:
-        super().__init__(model, types, codec)
+    def __init__(self, model: Any, codec: AnyCodec, topic: str) -> None:
+        super().__init__(model, codec, topic)
         self._codec = codec
         self._wants_headers = takes_headers(codec, "encode")
-        self._is_union = len(types.classes) > 1
         self.is_async = is_async(codec, "encode")
 
     def write(self, payload: Any, given: str | None, user: Mapping[str, str]) -> Written:
@@ -240,13 +176,11 @@ class CodecWriter(_Writer):
         if not isinstance(body, bytes):
             raise TypeError(f"the codec returned {type(body).__name__}, not bytes")
         content_type = self._codec.content_type
-        added = self._class_header(type(payload), name) if self._is_union else None
+        added = self._class_header(type(payload), name)
         if headers is not None:
             content_type = headers.pop(Header.CONTENT_TYPE, content_type)
             if not (isinstance(content_type, str) and content_type.isprintable()):
                 raise TypeError("the codec set a content-type that is not printable text")
             headers.pop(Header.TYPE, None)
-            added = {n: v for n, v in headers.items() if n not in user or user[n] != v} | (
-                added or {}
-            )
+            added = {n: v for n, v in headers.items() if n not in user or user[n] != v} | added
         return payload, body, content_type, name, added

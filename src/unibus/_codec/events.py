@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import types
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
+from pydantic import BaseModel
 from typing_inspection.typing_objects import is_typealiastype
 
 from unibus.driver.headers import Header
@@ -59,6 +61,12 @@ def name_of(model: object) -> str | None:
     return name
 
 
+def is_record(value: object) -> bool:
+    """Whether a class, or an instance, is a pydantic model or a dataclass."""
+    cls = value if isinstance(value, type) else type(value)
+    return issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls)
+
+
 def members_of(model: Any) -> list[Any]:
     """The alternatives of a union, or the one type that is none, without their annotations."""
     origin = typing.get_origin(model)
@@ -84,7 +92,7 @@ class NoClass(enum.Enum):
     """Why a message's headers name no class."""
 
     UNNAMED = enum.auto()
-    """It has no type of its own, or the model has no events. Decoding the body tells its class."""
+    """It has no type of its own, or the model has no events. Only its body can tell its class."""
     UNKNOWN = enum.auto()
     """It has a type that the model lacks."""
 
@@ -99,10 +107,9 @@ class EventTypes:
         self.topic = topic
         self.members = members_of(model)
         self.classes = [m for m in self.members if isinstance(m, type) and m is not Any]
-        self.unnamed = [member for member in self.members if name_of(member) is None]
-        """The members that have no event name."""
-        self.has_names = len(self.unnamed) < len(self.members)
-        self.only_events = self.has_names and all(m is types.NoneType for m in self.unnamed)
+        self.records = [cls for cls in self.classes if is_record(cls)]
+        unnamed = [member for member in self.members if name_of(member) is None]
+        self.only_events = unnamed != self.members and all(m is types.NoneType for m in unnamed)
         self.annotated = _is_annotated(model)
         """Whether the model says more than its members do, as with a validator in `Annotated`."""
         self._named: dict[str, type] = {}
@@ -124,6 +131,11 @@ class EventTypes:
     def named(self) -> dict[str, type]:
         """Every event, by its name."""
         return {name: cls for name in sorted(DECLARED) if (cls := self.find(name))}
+
+    def has_any(self, classes: list[Any]) -> bool:
+        """Whether any of some classes is an event of this model, or one of its several members."""
+        members = self.records if len(self.records) > 1 else []
+        return any(cls in members or self.find(name_of(cls) or "") is cls for cls in classes if cls)
 
     def class_of(self, headers: Mapping[str, str]) -> type | NoClass:
         """What a message is, from its headers in the wire format."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Mapping
+from email.message import Message
 
 from unibus._codec.explaining import InvalidPayload
 from unibus.driver.headers import Header
@@ -17,7 +17,6 @@ BINARY = "application/octet-stream"
 GZIP = b"\x1f\x8b"
 """How gzip data begins."""
 
-_CHARSET = re.compile(r';\s*charset\s*=\s*"?([^";\s]+)', re.IGNORECASE)
 # Python has these as well, but they are no charsets, and some take quadratic time.
 _NO_CHARSETS = frozenset({"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined"})
 
@@ -57,7 +56,11 @@ def decompressed(body: bytes, headers: Mapping[str, str], limit: int) -> bytes:
 
 def text_of(body: bytes, content_type: str) -> str:
     """A body in the charset that its content type declares, or else in UTF-8."""
-    charset = match[1][:40] if (match := _CHARSET.search(content_type)) else "utf-8"
+    parsed = Message()
+    # Parsing takes quadratic time, and the header is anybody's.
+    # With "*", it would decode the parameter itself in a charset of the sender's choice.
+    parsed["content-type"] = content_type[:1024].replace("*", "")
+    charset = (parsed.get_content_charset() or "utf-8")[:40]
     try:
         if codecs.lookup(charset).name in _NO_CHARSETS:
             raise LookupError

@@ -1,18 +1,25 @@
-"""A payload type, with pydantic's validator and serialiser for it."""
+"""A payload type, with pydantic's validator for it and for each of its classes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
 
 from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
 
-from unibus._codec.explaining import invalid
+from unibus._codec.events import CLASS, EventTypes, is_record, name_of
+from unibus._codec.explaining import InvalidPayload, invalid
 from unibus._codec.protocols import AnyCodec
 from unibus._codec.rewriting import LONG_NUMBER, rewritten
 from unibus._codec.shape import Shape
+from unibus.driver.headers import Header
 from unibus.errors import ConfigError
+
+Headers: TypeAlias = Mapping[str, str]
+Validate: TypeAlias = Callable[["Model", Any], Any]
+"""`Model.read` for JSON, or `Model.validate` for an object."""
 
 
 def validator_for(model: Any, codec: AnyCodec | None) -> TypeAdapter[Any]:
@@ -35,35 +42,70 @@ def validator_for(model: Any, codec: AnyCodec | None) -> TypeAdapter[Any]:
 class Model:
     """Looks into its type on first use, since that may refer to a class that is defined later."""
 
-    def __init__(self, model: Any, codec: AnyCodec | None = None) -> None:
+    def __init__(self, model: Any, codec: AnyCodec | None, topic: str) -> None:
         self.adapter = validator_for(model, codec)
+        self.types = EventTypes(model, topic)
+        self.of_class = lru_cache(256)(lambda cls: Model(cls, codec, topic))
 
     @cached_property
     def shape(self) -> Shape:
         self.adapter.validator.title  # noqa: B018  (Pydantic completes a deferred model for this.)
         return Shape(self.adapter.core_schema)
 
-    @cached_property
-    def parse(self) -> Callable[[bytes], Any]:
-        """From JSON to a payload. Its errors quote the payload, unlike those of `read`."""
-        shape, validate_json = self.shape, self.adapter.validator.validate_json
-        if shape.renamed:
-            by_name = shape.by_name or None
-            return lambda body: validate_json(rewritten(shape, body), by_name=by_name)
-        if "decimal" in shape.kinds:
-            is_long = LONG_NUMBER.search
-            return lambda body: validate_json(rewritten(shape, body) if is_long(body) else body)
-        return validate_json
-
     def read(self, body: bytes) -> Any:
-        parse = self.parse
+        shape = self.shape
         try:
-            return parse(body)
+            if shape.renamed or (shape.has_decimals and LONG_NUMBER.search(body)):
+                body = rewritten(shape, body)
+            return self.adapter.validator.validate_json(body, by_name=shape.by_name or None)
         except Exception as error:
-            raise invalid(error, self.shape) from None
+            raise invalid(error, shape) from None
 
     def validate(self, value: Any) -> Any:
         try:
             return self.adapter.validator.validate_python(value)
         except Exception as error:
             raise invalid(error, self.shape) from None
+
+    def by_class(
+        self, validate: Validate, value: Any, headers: Headers, rivals: Iterable[type] = ()
+    ) -> Any:
+        """Validate as the class that the headers name, or else as the only one that fits.
+
+        `rivals` are classes that the message could be as well, and that this model lacks.
+        """
+        types, name = self.types, headers.get(Header.TYPE)
+        cls = types.find(name) if name else None
+        if cls is None and name and name != types.topic and types.only_events:
+            raise InvalidPayload(
+                f"ValidationError: the message has the type {name[:255]!r}, and the handler takes "
+                f"only {', '.join(types.named())}."
+            )
+        if (cls := cls or types.by_class_name.get(headers.get(CLASS, ""))) is None:
+            payload = validate(self, value)
+            if fitting := self.ambiguity(validate, value, payload, rivals):
+                raise InvalidPayload(
+                    f"AmbiguousType: the message does not say what it is, and could be {fitting}. "
+                    "Publish it with its type, or give each class a Literal field."
+                )
+            return payload
+        # The model's annotations may validate more than the class does.
+        checked = types.annotated and cls in types.classes
+        if checked and type(payload := validate(self, value)) is cls:
+            return payload
+        return validate(self.of_class(cls), value)
+
+    def ambiguity(
+        self, validate: Validate, value: Any, payload: Any, rivals: Iterable[type] = ()
+    ) -> str | None:
+        """The classes that a value fits, if it fits others than the one that it was taken for."""
+        classes = [*self.types.records, *rivals]
+        if len(classes) < 2 or is_record(value) or not is_record(payload):
+            return None
+        fitting = []
+        for cls in () if self.shape.chooses_member else classes:
+            with contextlib.suppress(InvalidPayload):
+                if cls is not type(payload):
+                    validate(self.of_class(cls), value)
+                fitting.append(name_of(cls) or cls.__name__)
+        return " or ".join(fitting) if len(fitting) > 1 else None

@@ -11,12 +11,11 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from unibus._codec.shape import Field, Node, Path, Shape, children
+from unibus._codec.shape import SEQUENCES, Field, Node, Path, Shape, children
 
 LONG_NUMBER = re.compile(rb"(?<![\w.\"])(?:[0-9.]{17}|[0-9.]{1,16}[eE][-+]?[0-9]+(?![\w\"-]))")
 """Finds every number that a float may not hold exactly, and little else."""
 
-_SEQUENCES = frozenset({"list", "set", "frozenset", "tuple", "named-tuple", "deque", "generator"})
 _MISSING = object()
 
 
@@ -53,7 +52,7 @@ def _rewrite(shape: Shape, node: Node, value: Any) -> Any:
         return _rewrite_record(shape, node, value) if isinstance(value, dict) else value
     if kind in ("union", "tagged-union"):
         return _rewrite(shape, max(inner, key=lambda choice: _fit(shape, choice, value)), value)
-    if kind in _SEQUENCES:
+    if kind in SEQUENCES:
         if not (inner and isinstance(value, list)):
             return value
         return [_rewrite(shape, inner[min(n, len(inner) - 1)], v) for n, v in enumerate(value)]
@@ -70,12 +69,12 @@ def _rewrite_record(shape: Shape, node: Node, given: dict[str, Any]) -> dict[str
     for field in fields:
         path = next((path for path in field.read if _at(given, path) is not _MISSING), None)
         if path is not None:
-            _at(record, path[:-1])[path[-1]] = _rewrite(shape, field.schema, _at(given, path))
+            _at(record, path[:-1])[path[-1]] = _rewrite(shape, field.node, _at(given, path))
         elif field.written in given and field.written not in taken:
             # Otherwise it stays as well, for a validator of the user's that looks for it.
             if id(node) in shape.closed:
                 record.pop(field.written, None)
-            record[_key_to_read(field)] = _rewrite(shape, field.schema, given[field.written])
+            record[_key_to_read(field)] = _rewrite(shape, field.node, given[field.written])
     return record
 
 
@@ -96,14 +95,14 @@ def _at(value: Any, path: Path) -> Any:
 
 def _fit(shape: Shape, node: Node, value: Any) -> float:
     """How likely a member of a union is to be the one that a value was written as."""
-    node = _core(shape, node)
+    node = shape.unwrapped(node)
     kind = node.get("type")
     if kind in ("union", "tagged-union"):
         return max(_fit(shape, choice, value) for choice in children(node))
     if isinstance(value, _Number):
         return kind == "decimal"
     if isinstance(value, list):
-        inner = children(node) if kind in _SEQUENCES else []
+        inner = children(node) if kind in SEQUENCES else []
         return 1 + (_fit(shape, inner[0], value[0]) if value else 0) if inner else 0
     if not isinstance(value, dict) or id(node) not in shape.records:
         return 0.5 if isinstance(value, dict) and kind == "dict" else 0
@@ -111,15 +110,8 @@ def _fit(shape: Shape, node: Node, value: Any) -> float:
     for field in fields:
         for path in (*field.read, (field.written,)):
             if (found := _at(value, path)) is not _MISSING:
-                if found not in _core(shape, field.schema).get("expected", [found]):
+                if found not in shape.unwrapped(field.node).get("expected", [found]):
                     return 0
                 known += 1
                 break
     return known + 1 / (2 + len(fields))
-
-
-def _core(shape: Shape, node: Node) -> Node:
-    """A schema without what merely wraps it: a class, a default, a validator or a reference."""
-    while "schema_ref" in node or "schema" in node:
-        node = shape.references[node["schema_ref"]] if "schema_ref" in node else node["schema"]
-    return node

@@ -1,8 +1,8 @@
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
 from support.waiting import until
-from unibus import CodecUnavailable, ConfigError, PublishRefused, Topic, event
+from unibus import CodecUnavailable, ConfigError, InvalidMessage, PublishRefused, Topic, event
 
 pytestmark = pytest.mark.parametrize("driver", ["pysqlite"])
 
@@ -54,4 +54,10 @@ async def test_a_codec_that_cannot_answer_at_once_is_refused(db, outbox):
         await db.in_session(lambda s: outbox.add(s, Topic("t", str, codec=Async()), "a"))
     with pytest.raises(PublishRefused, match="registry is down"):
         await db.in_session(lambda s: outbox.add(s, Topic("t", str, codec=Versioned()), "down"))
+    assert not db.count()
+
+
+async def test_a_payload_that_would_change_is_refused_before_it_is_a_row(db, outbox):
+    with pytest.raises(InvalidMessage, match="is a secret"):
+        await db.in_session(lambda s: outbox.add(s, "t", {"pin": SecretStr("1234")}))
     assert not db.count()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import gzip
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
-from unibus import Message, Outgoing, Retry, Topic, event
+from unibus import InvalidMessage, Message, Outgoing, Retry, Topic, event
 from unibus._codec import JsonBytes
-from unibus.testing.contract.checks import equal
+from unibus.testing.contract.checks import check, equal, raises
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.registry import case
 
@@ -25,6 +25,50 @@ class Closed(BaseModel):
 @event("unibus.contract.locked é")
 class Locked(Closed):
     code: int = 0
+
+
+class Door(BaseModel):
+    state: Opened | Closed
+    pin: SecretStr | None = None
+
+
+@case(10)
+async def a_payload_arrives_equal_or_is_refused(h: Harness) -> None:
+    topic, sound = h.topic(model=Door), Door(state=Opened(dry_run=True))
+    for door in (
+        Door(state=Closed()),
+        Door(state=Locked()),
+        Door(state=Opened(), pin=SecretStr("hunter2")),
+    ):
+        with raises(InvalidMessage, f"Publishing {door!r}") as caught:
+            await h.client.publish(topic, door)
+        check("hunter2" not in str(caught.error), "The error shows the secret.")
+    runs = await _journey(h, topic, [Outgoing(sound)])
+    equal([run.payload for run in runs], [sound] * 3, "The payload of each run")
+
+
+@case(10)
+async def a_message_that_fits_two_types_is_a_dead_letter_that_lists_them(h: Harness) -> None:
+    topic, bus, seen = h.topic(model=Opened | Locked), h.bus(), list[object]()
+
+    async def locked(payload: Locked) -> None:
+        seen.append(payload)
+
+    async def either(payload: Opened | Locked) -> None:
+        seen.append(payload)
+
+    bus.group(topic, "by-type").on(locked)
+    bus.subscribe(topic, group=GROUP)(either)
+    await h.start(bus)
+    await bus.publish(topic, JsonBytes(b"{}"))
+    for group in ("by-type", GROUP):
+        (entry,) = await h.dead(topic, 1, group)
+        listed = "Opened or unibus.contract.locked" in entry.error
+        check(listed, f"The error does not list both types: {entry.error}")
+    equal(seen, [], "Payloads handled on a guess")
+    await bus.publish(topic, Opened())
+    await h.until(lambda: seen, "a message that names its class to be handled")
+    equal(seen, [Opened()], "The payloads")
 
 
 @case(10)
