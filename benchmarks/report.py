@@ -150,7 +150,6 @@ _SCENARIO_LINES = (
     ("Ordered messages in batches", "unibus", "batches", "{spread:,} in {spread_s:.1f} s"),
     ("Five hot keys in batches", "unibus", "batches", "{hot:,} in {hot_s:.1f} s"),
     ("Wait behind delayed messages", "unibus", "delays", "{wait_s:.2f} s"),
-    ("The same with 0.1.0", "released", "delays", "{wait_s:.2f} s"),
     ("Peak memory", "unibus", "buffers", "{peak_mb:.0f} MB, from {before_mb:.0f}"),
     ("Starts of a long job", "unibus", "long-job", "{starts}, in {changes} joins and leaves"),
     ("Subscriptions started", "unibus", "subscriptions", "{started} in {start_s:.0f} s"),

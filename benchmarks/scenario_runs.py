@@ -14,7 +14,6 @@ from typing import Any
 
 import localbrokers
 from benchmarks.work import SCALED, SCENARIOS
-from support import released
 
 SCRIPT = Path(__file__).with_name("scenarios.py")
 TIMEOUT = 240
@@ -44,8 +43,6 @@ def measure(options: argparse.Namespace, setting: dict[str, Any]) -> Iterator[di
 
 
 def _contenders(broker: str, case: str) -> tuple[str, ...]:
-    if case == "delays":
-        return "released", "unibus"
     return ("unibus", "plain") if (broker, case) == ("kafka", "subscriptions") else ("unibus",)
 
 
@@ -55,15 +52,10 @@ def _run(order: dict[str, Any]) -> dict[str, Any]:
     inherited = {n: v for n, v in os.environ.items() if not n.startswith(("UNIBUS_", "OTEL_"))}
     command, environment = [sys.executable, *arguments], inherited | localbrokers.AWS_ENV
     try:
-        if order["contender"] == "released":
-            released.export(released.REPOSITORY)  # Raises without the git history.
-            command, environment = released.command(*arguments), released.environment(environment)
         done = subprocess.run(
             command, env=environment, stdout=subprocess.PIPE, timeout=TIMEOUT, check=True
         )
         figures = json.loads(done.stdout)
-    except localbrokers.Unavailable as error:
-        figures = {"error": str(error)}
     except subprocess.TimeoutExpired:
         figures = {"error": f"It did not end within {TIMEOUT} s."}
     except subprocess.CalledProcessError as error:

@@ -1,7 +1,6 @@
 """What limits an application whose handlers wait: `python benchmarks/scenarios.py JSON`.
 
-One case on one backend, which prints its figures. docs/performance.md describes each. The release
-runs this file too, so it imports nothing of the benchmark and only names that the release has.
+One case on one backend, which prints its figures. docs/performance.md describes each.
 """
 
 import asyncio

@@ -94,9 +94,6 @@ def _scenarios(results: Results, broker: str) -> Iterator[Target]:
     if "stalls" in ours:
         yield Target(f"{name}, keys stalled by 1 failing key", figure("stalls", "by_1"), 0)
         yield Target(f"{name}, keys stalled by 20 failing keys", figure("stalls", "by_20"), 0)
-    if "delays" in ours:
-        ratio = figure("delays", "wait_s", "released") / max(figure("delays", "wait_s"), 0.001)
-        yield Target(f"{name}, wait behind delayed messages: 0.1.0 / now", ratio, 5, True)
     if "long-job" in ours:
         yield Target(f"{name}, starts of a long job", figure("long-job", "starts"), 1)
     if "subscriptions" in ours:

@@ -5,7 +5,7 @@
 - A group is a durable pull consumer, or on an ordered topic one for each partition. The lease is
   the consumer's `ack_wait`.
 - An ordered partition has one owner, recorded in a stream of the group's, and up to 256 unfinished
-  messages. In format 1 it has no owner, and lets one message out at a time.
+  messages.
 - A parked message is a schedule in the group's own retry stream: waiting takes no place in an ack
   window and is not counted as a delivery.
 - A group remembers where it began, so a deleted consumer is restored with duplicates but no loss.

@@ -9,13 +9,13 @@ from datetime import datetime
 from unibus.driver import AccessDenied, GroupSpec, Stats
 from unibus_nats import resources, topology
 from unibus_nats.client.connection import Connection
-from unibus_nats.errors import NO_MESSAGE, Json, checked, code
+from unibus_nats.errors import Json
 from unibus_nats.names import GroupNames
 
 
 async def stats(connection: Connection, names: GroupNames, group: GroupSpec) -> Stats:
     infos = await topology.read_consumers(connection, resources.consumers_of(names, group))
-    dead, _ = await _count(connection, names.shelf_stream, names.shelf("dead"))
+    dead, _ = await _count(connection, names.dead_stream, names.side_queue("dead"))
     due = parked = 0
     if not group.topic.ordered:
         due, parked = await _count(connection, names.retry_stream, names.due)
@@ -50,17 +50,13 @@ async def first_owed(connection: Connection, infos: Sequence[Json]) -> list[Json
         if place["seq"] == 1 and config["deliver_policy"] in ("new", "by_start_time"):
             # Its floor is zero until the first acknowledgement.
             place = {"start_time": config.get("opt_start_time", info["created"])}
-        path = f"STREAM.MSG.GET.{stream}"
-        calls = [(path, place | {"next_by_subj": s}) for s in resources.filters_of(info)]
-        for answer in await connection.calls(calls):
-            if code(answer) not in NO_MESSAGE:
-                message = checked(answer, f'stream "{stream}"')["message"]
-                found.append({"seq": message["seq"], "time": message["time"]})
+        requests = [place | {"next_by_subj": subject} for subject in resources.filters_of(info)]
+        messages = await topology.get_messages(connection, stream, *requests)
+        found += [{"seq": message["seq"], "time": message["time"]} for message in messages]
     return found
 
 
 async def _count(connection: Connection, stream: str, subject: str) -> tuple[int, int]:
     """A stream's messages on one subject, and on all."""
-    answer = await connection.call(f"STREAM.INFO.{stream}", {"subjects_filter": subject})
-    state = checked(answer, f'stream "{stream}"')["state"]
+    state = (await topology.read_stream(connection, stream, {"subjects_filter": subject}))["state"]
     return state.get("subjects", {}).get(subject, 0), state["messages"]

@@ -1,4 +1,4 @@
-"""A pass over a shelf, by sequence number. It needs no consumer and hides nothing."""
+"""A pass over a side queue, by sequence number. It needs no consumer and hides nothing."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from base64 import b64decode
 from collections.abc import Sequence
 
 from unibus.driver import Browser, Delivery
-from unibus_nats import wire
+from unibus_nats import topology, wire
 from unibus_nats.client.connection import Connection
-from unibus_nats.errors import NO_MESSAGE, Json, checked, code
+from unibus_nats.errors import Json, checked, code
 
 # Answers are as large as the entries, and the server drops a client that falls far behind.
 READ_AHEAD = 32
@@ -55,12 +55,5 @@ class NatsBrowser(Browser):
         """Nothing is held."""
 
     async def _get(self, requests: Sequence[Json]) -> list[Json]:
-        # The leader answers these. A direct get is quicker, but a replica may be behind.
-        path = f"STREAM.MSG.GET.{self._stream}"
-        answers = await self._connection.calls([(path, request) for request in requests])
-        found = [
-            checked(answer, f'stream "{self._stream}"')["message"]
-            for answer in answers
-            if code(answer) not in NO_MESSAGE
-        ]
+        found = await topology.get_messages(self._connection, self._stream, *requests)
         return [entry for entry in found if entry["subject"] == self._subject]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
+
 from unibus.driver import Config, ConfigError, GroupSpec, digest
 
 FORMAT = "1"
@@ -67,14 +69,14 @@ class TopicNames:
 
 
 class GroupNames:
-    """Where a group reads, parks and shelves messages."""
+    """Where a group reads and parks messages, and keeps its dead letters."""
 
     def __init__(self, config: Config, topic: TopicNames, group: str) -> None:
         self.topic, self.group = topic, group
         identity = (topic.namespace, topic.topic, group)
         self.prefix = f"{topic.prefix}.group.{_token(group)}"
         self.retry_stream = _label(("unibus", *identity, "retry"), identity)
-        self.shelf_stream = _label(("unibus", *identity, "dead"), identity)
+        self.dead_stream = _label(("unibus", *identity, "dead"), identity)
         self.owners_stream = _label(("unibus", *identity, "owners"), identity)
         self.owners = f"{self.prefix}.owners"
         self.retry_consumer = "due"
@@ -96,7 +98,7 @@ class GroupNames:
         """A schedule replaces any other on its subject, so each has its own."""
         return f"{self.prefix}.wait.{token}"
 
-    def shelf(self, kind: str) -> str:
+    def side_queue(self, kind: str) -> str:
         return f"{self.prefix}.{kind}"
 
     def redrive(self, partition: int | str) -> str:
@@ -124,20 +126,11 @@ class Names:
     """The names of one namespace, each worked out once."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
-        self._topics: dict[str, TopicNames] = {}
-        self._groups: dict[tuple[str, str], GroupNames] = {}
-
-    def topic(self, name: str) -> TopicNames:
-        if (names := self._topics.get(name)) is None:
-            names = self._topics[name] = TopicNames(self._config, name)
-        return names
+        self.topic = cache(partial(TopicNames, config))
+        self._group = cache(lambda topic, group: GroupNames(config, self.topic(topic), group))
 
     def group(self, group: GroupSpec) -> GroupNames:
-        key = (group.topic.name, group.name)
-        if (names := self._groups.get(key)) is None:
-            names = self._groups[key] = GroupNames(self._config, self.topic(key[0]), group.name)
-        return names
+        return self._group(group.topic.name, group.name)
 
 
 def _is_name(text: str) -> bool:

@@ -15,10 +15,10 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from unibus.driver import Busy, UnibusError, Unsupported
+from unibus.driver import Busy, Unsupported
 from unibus_nats import errors, topology
-from unibus_nats.client.connection import Connection, no_responders
-from unibus_nats.errors import NO_MESSAGE, WRONG_SEQUENCE, checked, code
+from unibus_nats.client.connection import Connection
+from unibus_nats.errors import WRONG_SEQUENCE, code
 from unibus_nats.names import OWNERS_FORMAT, GroupNames
 from unibus_nats.resources import metadata
 
@@ -77,10 +77,9 @@ class OwnerRecord:
 
     async def _load(self) -> None:
         request = {"last_by_subj": self._subject}
-        answer = await self._connection.call(f"STREAM.MSG.GET.{self._stream}", request)
+        found = await topology.get_messages(self._connection, self._stream, request)
         self._members, self._revision = {}, 0
-        if code(answer) not in NO_MESSAGE:
-            message = checked(answer, f'stream "{self._stream}"')["message"]
+        for message in found:
             stored = datetime.fromisoformat(message["time"]).timestamp()
             for worker, fields in json.loads(b64decode(message["data"])).items():
                 member = Member(*fields)
@@ -93,10 +92,8 @@ class OwnerRecord:
         body = json.dumps(members, separators=(",", ":")).encode()
         condition = {"Nats-Expected-Last-Subject-Sequence": str(self._revision)}
         sent, self._seen = time.monotonic(), None
-        (answer,) = await self._connection.exchange([(self._subject, body, condition)], _PATIENCE)
-        if isinstance(answer, UnibusError):
-            raise answer
-        if answer is None or no_responders(answer):
+        (answer,) = await self._connection.request([(self._subject, body, condition)], _PATIENCE)
+        if answer is None:
             raise Busy(f'The NATS stream "{self._stream}" did not answer. Is there a leader?')
         if code(result := json.loads(answer.data)) in WRONG_SEQUENCE:
             return False

@@ -1,4 +1,4 @@
-"""One worker's hold on an ordered group of format 2: it owns a share of the partitions."""
+"""One worker's hold on an ordered group: it owns a share of the partitions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A partition's consumer in format 2, which gives its owner the messages in stream order.
+"""A partition's consumer, which gives its owner the messages in stream order.
 
 The server takes pulls, NAKs and acknowledgements from anyone, so a previous owner's may arrive at
 any time. None of them can change the order:
@@ -177,8 +177,8 @@ class OwnedPartition(PullConsumer):
             await self._send(deliveries, IN_PROGRESS)
             await self.inquire(now)
 
-    async def reclaim(self, earlier: PullConsumer, info: Json, asked_at: float) -> None:
-        if isinstance(earlier, OwnedPartition) and earlier.created == info["created"]:
+    async def reclaim(self, earlier: PullConsumer) -> None:
+        if isinstance(earlier, OwnedPartition) and earlier.created == self.created:
             # The finished ones too: a killed server forgets a moment's acknowledgements.
             await self.connection.publish(list(earlier._subjects), NAK)
             await self._send([*earlier.held.values(), *earlier._kept.values()], NAK)

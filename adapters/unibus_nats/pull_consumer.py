@@ -1,8 +1,8 @@
 """One pull consumer as one worker sees it: the pull in progress and the messages held.
 
 The server takes an ACK or a NAK from anyone at any time, and applies it to whoever has the message
-by then. In format 1 a late one would let a second message of an ordered partition out. So each
-message carries a lower bound on when its `ack_wait` last began, and is left alone after it ends.
+by then. So each message carries a lower bound on when its `ack_wait` last began, and is not handed
+back after that ends.
 """
 
 from __future__ import annotations
@@ -12,14 +12,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 
 from unibus.driver import BrokerError, Busy, Delivery, Header, NotFound, UnibusError
 from unibus_nats import wire
 from unibus_nats.client.connection import Connection, Message
 from unibus_nats.errors import MISSING, Json, code
-from unibus_nats.postponing import BACKLOG, Postponer
-from unibus_nats.resources import STREAM_ID, has_owners, metadata, nanoseconds
+from unibus_nats.resources import STREAM_ID, metadata, nanoseconds
 from unibus_nats.topology import Floors
 
 ACK, NAK, IN_PROGRESS = b"+ACK", b"-NAK", b"+WPI"
@@ -45,7 +43,6 @@ class AckHandle:
     """Where to acknowledge. It ends in: count, stream sequence, delivery number, time, pending."""
     sequence: str
     renewed: float
-    acked: bool = False
 
 
 class PullConsumer:
@@ -66,7 +63,6 @@ class PullConsumer:
         self.held: dict[str, Delivery] = {}
         self.failure: UnibusError | None = None
         self.lease = 0.0
-        self.postponer: Postponer | None = None
         self.unconfirmed: str | None = None
         """The latest acknowledgement, until the server is known to have it."""
         self.asked_at = 0.0
@@ -75,8 +71,6 @@ class PullConsumer:
         self.hot = True
         """The latest pull was filled, so the next is likely to be too."""
         self.resting_until = 0.0
-        self.ended_at = 0.0
-        """When the worker stopped listening."""
         self.inbox = connection.new_inbox()
         self.pull_subject = f"{connection.api}.CONSUMER.MSG.NEXT.{self.stream}.{self.name}"
         self.info_subject = f"{connection.api}.CONSUMER.INFO.{self.stream}.{self.name}"
@@ -87,13 +81,11 @@ class PullConsumer:
         self.created = info["created"]
         self.budget = budget
         self._pulls = 0
-        self._batch = self._postponed = 0
+        self._batch = 0
         self._next_is_large = False
         self._silent_since: float | None = None
         self.info_due = 0.0
         self.stale = False
-        # A killed server forgets a moment's acknowledgements, and waits for an earlier message.
-        self._recent: deque[AckHandle] = deque(maxlen=0 if partition is None else 512)
         self._learn(info)
         self._first_lease = self.lease
         self.prepare()
@@ -119,8 +111,7 @@ class PullConsumer:
 
     @property
     def blocked(self) -> bool:
-        """This worker has the one message that the partition lets out."""
-        return self.partition is not None and any(not d.lost for d in self.held.values())
+        return False
 
     @property
     def room(self) -> int:
@@ -128,13 +119,6 @@ class PullConsumer:
 
     async def pull(self, batch: int, now: float) -> None:
         connection = self.connection
-        if self._recent and not self.hot:
-            # An acknowledgement that met an election is lost, and would stall the partition.
-            last = self._recent[-1]
-            if last.acked and now < last.renewed + self.lease * AFTER_OUTAGE:
-                await connection.publish([last.subject], ACK)
-        # Postponed messages take no room, and more are likely to follow.
-        batch, self._postponed = min(batch + self._postponed, max(batch, BACKLOG)), 0
         batch = 1 if self._next_is_large else min(batch, self.most)
         most_bytes = self._most_bytes if batch == 1 else min(self._most_bytes, self.room)
         request = f'{{"batch":{batch},"expires":{nanoseconds(self.expiry)}'
@@ -171,20 +155,12 @@ class PullConsumer:
             await self._on_status(message)
             self.wake()
             return
-        _, count, sequence, _, stored_at, behind = subject.rsplit(".", 5)
+        _, count, sequence, _, stored_at, _ = subject.rsplit(".", 5)
         self.stale, self._silent_since = True, None
         if self.remaining:
             self.remaining -= 1
             if not self.remaining:
                 self.hot = True
-        if self.postponer and count == "1":
-            wait = self.postponer.seconds(message.headers, int(stored_at) / 1e9, int(behind))
-            if wait:
-                self._postponed += 1
-                await self.connection.publish([subject], b'-NAK {"delay":%d}' % (wait * 1e9))
-                if not self.remaining:
-                    self.wake()
-                return
         headers = wire.decode(message.headers)
         handle = AckHandle(self, subject, sequence, self.asked_at)
         delivery = Delivery(
@@ -203,12 +179,10 @@ class PullConsumer:
         if (earlier := self.held.get(handle.sequence)) is not None:
             earlier.lose()
         self.held[handle.sequence] = delivery
-        self._recent.append(handle)
         self.arrived.append(delivery)
 
     async def on_info(self, info: Json) -> None:
-        if self.partition is not None and has_owners([info]):
-            self.failure = BrokerError(f'The NATS consumer "{self.name}" has moved to format 2.')
+        """The consumer has said where it stands."""
 
     async def _on_status(self, message: Message) -> None:
         about = message.subject.removeprefix(self.inbox)
@@ -247,34 +221,9 @@ class PullConsumer:
         elif status not in ("404", "408"):
             self.failure = BrokerError(f'The NATS consumer "{self.name}" refused a pull: {reason}')
 
-    async def reclaim(self, earlier: PullConsumer, info: Json, asked_at: float) -> None:
-        """Hand back what this worker held over a connection that broke, where that is safe.
-
-        `info` is the consumer's state, which was asked for at `asked_at`.
-        """
-        if earlier.created != info["created"]:
-            return
-        since = time.monotonic() - min(self.lease, earlier.lease) * AFTER_OUTAGE
-        if self.partition is None:
+    async def reclaim(self, earlier: PullConsumer) -> None:
+        """Hand back what this worker held over a connection that broke, where that is safe."""
+        if earlier.created == self.created:
+            since = time.monotonic() - min(self.lease, earlier.lease) * AFTER_OUTAGE
             handles = [delivery.handle for delivery in earlier.held.values()]
             await self.connection.publish([h.subject for h in handles if h.renewed > since], NAK)
-            return
-        for handle in reversed(earlier._recent):
-            if handle.renewed > since and _awaits(info, handle, asked_at - earlier.ended_at):
-                await self.connection.publish([handle.subject], ACK if handle.acked else NAK)
-                return
-
-
-def _awaits(info: Json, handle: AckHandle, outage: float) -> bool:
-    """Whether the one delivery that a partition's consumer is waiting for is this one."""
-    delivered = info["delivered"]
-    sequence, number = map(int, handle.subject.rsplit(".", 4)[1:3])
-    if not info["num_ack_pending"]:
-        return False
-    if (delivered["stream_seq"], delivered["consumer_seq"]) != (sequence, number):
-        return False
-    if "last_active" not in delivered:
-        return True  # Nothing was delivered since the server started.
-    # A server that forgot our delivery gives the same numbers to the next worker's, but later.
-    age = datetime.fromisoformat(info["ts"]) - datetime.fromisoformat(delivered["last_active"])
-    return age.total_seconds() >= outage

@@ -23,11 +23,10 @@ from unibus.driver import (
     spawn,
 )
 from unibus_nats import errors, resources, topology
-from unibus_nats.client.connection import Connection, no_responders
+from unibus_nats.client.connection import Connection
 from unibus_nats.limits import Limits
 from unibus_nats.losses import LossDetector
 from unibus_nats.names import GroupNames
-from unibus_nats.postponing import Postponer
 from unibus_nats.pull_consumer import ACK, IN_PROGRESS, NAK, REST_SECONDS, AckHandle, PullConsumer
 from unibus_nats.topology import Floors
 
@@ -63,7 +62,6 @@ class NatsReceiver(Receiver):
         self.names = names
         self.group = group
         self.state = state
-        self.partition_window = 1 if group.topic.ordered else None
         self.consumers: list[PullConsumer] = []
         self._unsubscribes: list[Callable[[], Awaitable[None]]] = []
         self.arrived: deque[Delivery] = deque()
@@ -76,31 +74,24 @@ class NatsReceiver(Receiver):
     async def open(self) -> None:
         connection, group = self.connection, self.group
         wanted = resources.consumers_of(self.names, group)
-        single = self.partition_window == 1
         if group.temporary:
-            await topology.declare_temporary(connection, self.names, group, owned=not single)
-        asked_at = time.monotonic()
+            await topology.declare_temporary(connection, self.names, group)
         infos = await topology.read_consumers(connection, wanted)
         connection.listeners.add(self)
         # Nothing is pulled while anything is buffered, so the open pulls share the bytes.
         budget = max(1, group.prefetch_bytes // max(1, len(infos)))
-        # Somebody else's stream or consumer may have limits that a second delivery would meet.
-        foreign = self.names.bound or self.names.topic.bound
-        postpones = group.topic.durable and not (group.topic.ordered or group.temporary or foreign)
         for index, info in enumerate(infos):
-            topology.verify_consumer(info, one_at_a_time=single)
+            topology.verify_consumer(info, ordered=group.topic.ordered)
             partition = index if group.topic.ordered else None
             consumer = self.consumer_type(
                 connection, info, partition, self.state.floors, self.arrived, self.wake, budget
             )
-            if index == 0 and postpones:
-                consumer.postponer = Postponer(self.state.config.clock, group.topic.retention)
             self.consumers.append(consumer)
             self._unsubscribes.append(
                 await connection.subscribe(f"{consumer.inbox}*", consumer.on_message)
             )
             if earlier := self.state.stranded.pop(wanted[index], None):
-                await consumer.reclaim(earlier, info, asked_at)
+                await consumer.reclaim(earlier)
         self.lease = min((consumer.lease for consumer in self.consumers), default=None)
         await self.look()  # Before the first pull, which would skip the gap.
         self._watcher = spawn(self._watch())
@@ -135,20 +126,14 @@ class NatsReceiver(Receiver):
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         self.connection.require()
-        ordered = self.group.topic.ordered
-        if ordered:
-            self._expire(deliveries, time.monotonic())
         subjects = []
         for delivery in deliveries:
             if not delivery.lost:
                 handle: AckHandle = delivery.handle
-                handle.acked = True
                 handle.consumer.held.pop(handle.sequence, None)
                 handle.consumer.unconfirmed = handle.subject
                 subjects.append(handle.subject)
         await self.connection.publish(subjects, ACK)
-        if ordered:
-            self.wake()
 
     async def flush(self) -> None:
         # A consumer reads acknowledgements in order, and answers one that is repeated.
@@ -156,11 +141,9 @@ class NatsReceiver(Receiver):
             consumer: consumer.unconfirmed for consumer in self.consumers if consumer.unconfirmed
         }
         requests = [(subject, ACK, None) for subject in latest.values()]
-        answers = await self.connection.exchange(requests, FLUSH_SECONDS)
+        answers = await self.connection.request(requests, FLUSH_SECONDS)
         for (consumer, subject), answer in zip(latest.items(), answers, strict=True):
-            if isinstance(answer, UnibusError):
-                raise answer
-            if answer is None or no_responders(answer):
+            if answer is None:
                 raise BrokerError(f'The NATS consumer "{consumer.name}" did not confirm a message.')
             if consumer.unconfirmed is subject:
                 consumer.unconfirmed = None
@@ -206,9 +189,8 @@ class NatsReceiver(Receiver):
                 settled = True
         finally:
             connection.listeners.discard(self)
-            for consumer in self.consumers:
-                consumer.ended_at = consumer.ended_at or time.monotonic()
-                if not settled:
+            if not settled:
+                for consumer in self.consumers:
                     self.state.stranded.setdefault((consumer.stream, consumer.name), consumer)
             self.arrived.clear()
             for unsubscribe in self._unsubscribes:
@@ -222,7 +204,6 @@ class NatsReceiver(Receiver):
     def on_lost(self, error: UnibusError) -> None:
         # The next receiver hands them back, so their handlers must stop now.
         for consumer in self.consumers:
-            consumer.ended_at = time.monotonic()
             for delivery in list(consumer.held.values()):
                 delivery.lose()
         self.wake()
@@ -291,23 +272,24 @@ class NatsReceiver(Receiver):
     async def _renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """Renew leases, and return the deliveries whose consumer did not confirm it."""
         now = time.monotonic()
-        self._expire(deliveries, now)
         by_consumer: dict[PullConsumer, list[Delivery]] = {}
         for delivery in deliveries:
             handle: AckHandle = delivery.handle
-            if not delivery.lost and handle.consumer.held.get(handle.sequence) is delivery:
+            if delivery.lost or handle.consumer.held.get(handle.sequence) is not delivery:
+                continue
+            if now >= handle.renewed + handle.consumer.lease:
+                delivery.lose()
+            else:
                 by_consumer.setdefault(handle.consumer, []).append(delivery)
         # A consumer reads these in order, so an answer to the last covers them all.
         for consumer, batch in by_consumer.items():
             await self.connection.publish([d.handle.subject for d in batch[:-1]], IN_PROGRESS)
             await consumer.inquire(now)
         requests = [(batch[-1].handle.subject, IN_PROGRESS, None) for batch in by_consumer.values()]
-        answers = await self.connection.exchange(requests, 1.0)
+        answers = await self.connection.request(requests, 1.0)
         unconfirmed = []
         for (consumer, batch), answer in zip(by_consumer.items(), answers, strict=True):
-            if isinstance(answer, UnibusError):
-                raise answer
-            if answer is None or no_responders(answer):
+            if answer is None:
                 unconfirmed += batch
                 continue
             consumer.answered()
@@ -348,15 +330,6 @@ class NatsReceiver(Receiver):
             while consumer.remaining and (left := end - time.monotonic()) > 0:
                 self.connection.require()
                 await self.wait(left)
-
-    @staticmethod
-    def _expire(deliveries: Iterable[Delivery], now: float) -> None:
-        for delivery in deliveries:
-            handle: AckHandle = delivery.handle
-            if now >= handle.renewed + handle.consumer.lease and not (
-                delivery.lost or handle.acked
-            ):
-                delivery.lose()
 
     async def wait(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()

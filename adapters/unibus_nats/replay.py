@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-
 from unibus.driver import BrokerError, GroupSpec, Unsupported
 from unibus_nats import backlog, resources, topology
 from unibus_nats.client.connection import Connection
@@ -14,7 +12,6 @@ from unibus_nats.resources import STREAM_ID
 from unibus_nats.topology import Floors
 
 _ROUNDS = 3
-_LOOKS, _LOOK_SECONDS = 5, 0.07
 
 
 async def rewind(
@@ -27,13 +24,18 @@ async def rewind(
         )
     stream = names.topic.stream
     consumers = [pair for pair in resources.consumers_of(names, group) if pair[0] == stream]
-    infos = await topology.read_consumers(connection, consumers)
     target = await topology.sequence_at(connection, names, group, since)
     if group.topic.ordered:
-        infos = await _once_stopped(
-            connection, consumers, infos, group, OwnerRecord(connection, names)
-        )
-    for partition, info in enumerate(infos):
+        for info in await topology.read_consumers(connection, consumers):
+            topology.verify_consumer(info, ordered=True)
+        record = OwnerRecord(connection, names)
+        await record.read()
+        # A worker would go on with a key's later message while another began its first.
+        if record.others:
+            raise BrokerError(
+                f'Stop the workers of "{group.name}" first: "{group.topic.name}" is ordered.'
+            )
+    for partition, info in enumerate(await topology.read_consumers(connection, consumers)):
         owed = backlog.finished_through(info) + 1
         if target >= owed and info["delivered"]["stream_seq"] < target:
             continue  # It has yet to get there.
@@ -43,32 +45,6 @@ async def rewind(
             checked(await connection.call(f"STREAM.PURGE.{stream}", request), f'stream "{stream}"')
         floors.pop((resources.metadata(info).get(STREAM_ID, ""), info["name"]), None)
         await _restart(connection, stream, info["config"], min(target, owed))
-
-
-async def _once_stopped(
-    connection: Connection,
-    consumers: list[tuple[str, str]],
-    before: list[Json],
-    group: GroupSpec,
-    record: OwnerRecord,
-) -> list[Json]:
-    """A worker would go on with a key's later message while another began its first."""
-    running = BrokerError(
-        f'Stop the workers of "{group.name}" first: "{group.topic.name}" is ordered.'
-    )
-    if resources.has_owners(before):
-        await record.read()
-        if record.others:
-            raise running
-    # Several looks, because one may fall between a pull's end and its renewal.
-    for _ in range(_LOOKS):
-        await asyncio.sleep(_LOOK_SECONDS)
-        after = await topology.read_consumers(connection, consumers)
-        for old, new in zip(before, after, strict=True):
-            moved = old["delivered"]["consumer_seq"] != new["delivered"]["consumer_seq"]
-            if moved or new["num_waiting"]:
-                raise running
-    return after
 
 
 async def _restart(connection: Connection, stream: str, config: Json, start: int) -> None:

@@ -5,7 +5,7 @@ Their metadata is stored data. Nothing here does any I/O.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from unibus.driver import KEY_WINDOW, ConfigError, GroupSpec, Resource, TopicSpec
 from unibus_nats import wire
@@ -40,14 +40,6 @@ def filters_of(info: Json) -> list[str]:
     """The subjects that an existing consumer reads."""
     config = info["config"]
     return config.get("filter_subjects") or [config.get("filter_subject") or ">"]
-
-
-def has_owners(infos: Iterable[Json]) -> bool:
-    """Whether the consumers of an ordered group are of format 2.
-
-    This setting is what a worker that knows only format 1 refuses, so nothing else may decide.
-    """
-    return any(info["config"].get("max_ack_pending") != 1 for info in infos)
 
 
 def consumers_of(names: GroupNames, group: GroupSpec) -> list[tuple[str, str]]:
@@ -101,10 +93,10 @@ def checkpoint(start: int, sequence: int, surplus: int) -> dict[str, str]:
     return {CHECKED: f"{start} {sequence} {surplus}"}
 
 
-def shelf_stream(names: GroupNames, group: GroupSpec, options: NatsOptions) -> Json:
+def dead_stream(names: GroupNames, group: GroupSpec, options: NatsOptions) -> Json:
     return {
-        "name": names.shelf_stream,
-        "subjects": [names.shelf("dead"), names.shelf("trial")],
+        "name": names.dead_stream,
+        "subjects": [names.side_queue("dead"), names.side_queue("trial")],
         "retention": "limits",
         "storage": "file",
         "max_age": _age(group.dead_retention),
@@ -141,14 +133,12 @@ def owners_stream(names: GroupNames, options: NatsOptions, record: Mapping[str, 
     }
 
 
-def topic_consumer(
-    names: GroupNames, group: GroupSpec, partition: int | None, *, owned: bool
-) -> Json:
-    """A consumer of the topic's stream, but for where it starts. `owned` is for format 2."""
+def topic_consumer(names: GroupNames, group: GroupSpec, partition: int | None) -> Json:
+    """A consumer of the topic's stream, but for where it starts."""
     config = _consumer(names.consumer(partition), group)
     if partition is not None:
         config["filter_subjects"] = [*names.topic.subjects(partition), names.redrive(partition)]
-        config["max_ack_pending"] = KEY_WINDOW if owned else 1
+        config["max_ack_pending"] = KEY_WINDOW
     elif names.topic.subject:
         config["filter_subject"] = names.topic.subject
     if group.temporary:
@@ -189,8 +179,7 @@ def plan_group(
         return Resource("consumer", f"{on}/{config['durable_name']}", purpose, request)
 
     plan = []
-    owned = group.topic.ordered and options.consumer_format == 2
-    if owned and not group.temporary:
+    if group.topic.ordered and not group.temporary:
         config = owners_stream(names, options, record["metadata"])
         plan.append(stream("which worker owns which partition", config))
     for index, (on, name) in enumerate(consumers_of(names, group)):
@@ -202,10 +191,10 @@ def plan_group(
         else:
             partition = index if group.topic.ordered else None
             purpose = "the group's place" if partition is None else f"partition {index}"
-            config = topic_consumer(names, group, partition, owned=owned)
+            config = topic_consumer(names, group, partition)
             plan.append(consumer(on, purpose, config | start))
     if not group.temporary:
-        plan.append(stream("dead letters", shelf_stream(names, group, options)))
+        plan.append(stream("dead letters", dead_stream(names, group, options)))
     return plan
 
 

@@ -11,7 +11,6 @@ from datetime import datetime
 
 from unibus_nats import topology, wire
 from unibus_nats.client.connection import Connection, Message
-from unibus_nats.errors import NO_MESSAGE, checked, code
 from unibus_nats.names import GroupNames
 
 OVERDUE_SECONDS = 10.0
@@ -29,10 +28,9 @@ async def fire_overdue(connection: Connection, names: GroupNames, *, thorough: b
     sequence, settled = state["first_seq"], True
     while state["messages"] and sequence <= state["last_seq"]:
         request = {"seq": sequence, "next_by_subj": names.waiting("*")}
-        answer = await connection.call(f"STREAM.MSG.GET.{stream}", request)
-        if code(answer) in NO_MESSAGE:
+        if not (found := await topology.get_messages(connection, stream, request)):
             break
-        message = checked(answer, f'stream "{stream}"')["message"]
+        (message,) = found
         sequence = message["seq"] + 1
         headers = wire.parse(b64decode(message.get("hdrs", "")))
         due = wire.scheduled_for(headers)

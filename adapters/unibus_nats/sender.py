@@ -101,7 +101,8 @@ class Sender:
             return topic.stream, [_request(topic.routed(e.partition, e.route), e) for e in batch]
         if isinstance(destination, SideQueue):
             names = self._names.group(destination.group)
-            return names.shelf_stream, [_request(names.shelf(destination.kind), e) for e in batch]
+            subject = names.side_queue(destination.kind)
+            return names.dead_stream, [_request(subject, envelope) for envelope in batch]
         names = self._names.group(destination)
         if destination.topic.ordered:
             # The topic's stream would confirm these whether or not the group exists.

@@ -33,9 +33,6 @@ class NatsOptions(TlsOptions):
     group_max_bytes: ByteSize | None = Field(default=None, ge=64 * 1024, lt=2**63)
     """In place of `max_bytes`, for a group's streams of retries and of dead letters."""
 
-    consumer_format: int = Field(default=2, ge=1, le=2)
-    """For new ordered groups. 1 has one message of a partition out at a time, and no owners."""
-
     domain: str | None = Field(default=None, pattern=r"^[^\s.*>]+$")
     """The JetStream domain, when it is reached through a leaf node."""
 

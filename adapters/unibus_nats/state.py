@@ -8,10 +8,10 @@ import time
 from base64 import b64decode
 from collections.abc import Callable, Mapping, Sequence
 
-from unibus.driver import BrokerError, Config, NotFound, Resource, SharedState, UnibusError
+from unibus.driver import BrokerError, Config, NotFound, Resource, SharedState
 from unibus_nats import topology
-from unibus_nats.client.connection import Connection, no_responders
-from unibus_nats.errors import NO_MESSAGE, Json, checked, code, of_publish
+from unibus_nats.client.connection import Connection
+from unibus_nats.errors import Json, of_publish
 from unibus_nats.names import FORMAT, StateNames
 from unibus_nats.resources import GROUP, metadata
 from unibus_nats.settings import NatsOptions
@@ -69,15 +69,13 @@ class NatsState(SharedState):
         if follows and now < reread_at:
             requests: list[Json] = [{"seq": n + 1} for n in range(self._sequence, last)]
         else:
-            listing = await connection.call(f"STREAM.INFO.{stream}", {"subjects_filter": ">"})
-            subjects = checked(listing, f'stream "{stream}"')["state"].get("subjects") or ()
+            listing = await topology.read_stream(connection, stream, {"subjects_filter": ">"})
+            subjects = listing["state"].get("subjects") or ()
             requests = [{"last_by_subj": subject} for subject in subjects]
             entries, reread_at = {}, now + _REREAD_AFTER
-        for answer in await connection.calls([(f"STREAM.MSG.GET.{stream}", r) for r in requests]):
-            if code(answer) not in NO_MESSAGE:
-                message = checked(answer, f'stream "{stream}"')["message"]
-                text = b64decode(message.get("data", "")).decode(errors="replace")
-                entries[self._names.key(message["subject"])] = text
+        for message in await topology.get_messages(connection, stream, *requests):
+            text = b64decode(message.get("data", "")).decode(errors="replace")
+            entries[self._names.key(message["subject"])] = text
         self._entries = {key: text for key, text in entries.items() if text}
         self._created, self._sequence, self._reread_at = info["created"], last, reread_at
         return self._entries
@@ -92,10 +90,8 @@ class NatsState(SharedState):
             )
             for key, text in changes.items()
         ]
-        for answer in await connection.exchange(requests, _PATIENCE):
-            if isinstance(answer, UnibusError):
-                raise answer
-            if answer is None or no_responders(answer):
+        for answer in await connection.request(requests, _PATIENCE):
+            if answer is None:
                 if await topology.find_stream(connection, stream) is None:
                     raise NotFound(f'NATS has no stream "{stream}".')
                 raise BrokerError(f'The NATS stream "{stream}" did not answer. Is there a leader?')

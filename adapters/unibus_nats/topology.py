@@ -44,8 +44,16 @@ async def find_stream(connection: Connection, name: str) -> Json | None:
     return _found(await connection.call(f"STREAM.INFO.{name}"), f'stream "{name}"')
 
 
-async def read_stream(connection: Connection, name: str) -> Json:
-    return checked(await connection.call(f"STREAM.INFO.{name}"), f'stream "{name}"')
+async def read_stream(connection: Connection, name: str, request: Json | None = None) -> Json:
+    return checked(await connection.call(f"STREAM.INFO.{name}", request), f'stream "{name}"')
+
+
+async def get_messages(connection: Connection, stream: str, *requests: Json) -> list[Json]:
+    """The stored messages that these requests find."""
+    # The leader answers these. A direct get is quicker, but a replica may be behind.
+    answers = await connection.calls([(f"STREAM.MSG.GET.{stream}", body) for body in requests])
+    found = [answer for answer in answers if code(answer) not in NO_MESSAGE]
+    return [checked(answer, f'stream "{stream}"')["message"] for answer in found]
 
 
 async def find_consumers(
@@ -119,20 +127,18 @@ async def declare_group(
     consumers = await find_consumers(connection, wanted)
     if names.bound and consumers[0] is None:
         raise NotFound(f'"{group.name}" is bound to the missing consumer "{wanted[0][1]}".')
-    shelf = await find_stream(connection, names.shelf_stream)
+    dead = await find_stream(connection, names.dead_stream)
     retry = None if group.topic.ordered else await find_stream(connection, names.retry_stream)
-    # After the shelf, which a declaration in format 2 creates later.
     owners = await find_stream(connection, names.owners_stream) if group.topic.ordered else None
-    owned = group.topic.ordered and _is_format_2(consumers, shelf, owners, options)
 
     record = resources.group_record(names, stream_id, topic["state"]["last_seq"] + 1)
-    if group.start is not None and not any([shelf, retry, *consumers]):
+    if group.start is not None and not any([dead, retry, *consumers]):
         record[START] = str(await sequence_at(connection, names, group, group.start))
-    record = _recorded([shelf, retry, *consumers], record)
-    if owned and owners is None:
+    record = _recorded([dead, retry, *consumers], record)
+    if group.topic.ordered and owners is None:
         await create_stream(connection, resources.owners_stream(names, options, record), replicas)
-    if shelf is None:
-        config = resources.shelf_stream(names, group, options) | {"metadata": record}
+    if dead is None:
+        config = resources.dead_stream(names, group, options) | {"metadata": record}
         # Of several first declarations, the one that creates this stream decides.
         record = _recorded([await create_stream(connection, config, replicas)], record)
     if not group.topic.ordered:
@@ -146,7 +152,8 @@ async def declare_group(
 
     changes = []
     settings = {"ack_wait": nanoseconds(group.lease)}
-    if owned:
+    if group.topic.ordered:
+        # This also migrates a group of format 1, which had 1 here and no owners.
         settings["max_ack_pending"] = KEY_WINDOW
     for index, ((on, name), info) in enumerate(zip(wanted, consumers, strict=True)):
         partition = index if group.topic.ordered else None
@@ -159,21 +166,12 @@ async def declare_group(
             continue
         if on == stream:
             start = max(int(record[START]), floors.get((stream_id, name), 0) + 1)
-            config = resources.topic_consumer(names, group, partition, owned=owned)
+            config = resources.topic_consumer(names, group, partition)
             config = starting_at(config | {"metadata": record}, start, topic["state"]["first_seq"])
         else:
             config = resources.retry_consumer(names, group) | {"metadata": record}
         changes.append((on, "create", config))
     await put_consumers(connection, changes)
-
-
-def _is_format_2(
-    consumers: Sequence[Json | None], shelf: Json | None, owners: Json | None, options: NatsOptions
-) -> bool:
-    """An ordered group keeps the format of whatever is left of it."""
-    if any(consumers):
-        return resources.has_owners(info for info in consumers if info)
-    return owners is not None or (shelf is None and options.consumer_format == 2)
 
 
 def starting_at(config: Json, start: int, first: int) -> Json:
@@ -186,15 +184,13 @@ def starting_at(config: Json, start: int, first: int) -> Json:
     }
 
 
-async def declare_temporary(
-    connection: Connection, names: GroupNames, group: GroupSpec, *, owned: bool
-) -> None:
+async def declare_temporary(connection: Connection, names: GroupNames, group: GroupSpec) -> None:
     place: Json = {"deliver_policy": "new"}
     if group.start is not None:
         start = await sequence_at(connection, names, group, group.start)
         place = {"deliver_policy": "by_start_sequence", "opt_start_seq": start}
     configs = [
-        resources.topic_consumer(names, group, partition, owned=owned) | place
+        resources.topic_consumer(names, group, partition) | place
         for partition in partitions_of(group.topic)
         if group.topic.durable
     ]
@@ -207,19 +203,22 @@ async def sequence_at(
     """The sequence of the first message that was, or will be, stored at `since` or later."""
     if not group.topic.durable:
         raise Unsupported(f'"{group.topic.name}" keeps nothing to replay. That needs durable=True.')
-    stream, what = names.topic.stream, f'stream "{names.topic.stream}"'
+    stream = names.topic.stream
     # In this order, a message that is stored between the two is not skipped.
     last = (await read_stream(connection, stream))["state"]["last_seq"]
     request = {"start_time": wire.timestamp(max(since, 0)), "next_by_subj": ">"}
-    answer = await connection.call(f"STREAM.MSG.GET.{stream}", request)
-    return int(last + 1 if code(answer) in NO_MESSAGE else checked(answer, what)["message"]["seq"])
+    found = await get_messages(connection, stream, request)
+    return int(found[0]["seq"] if found else last + 1)
 
 
-def verify_consumer(info: Json, *, one_at_a_time: bool = False) -> None:
+def verify_consumer(info: Json, *, ordered: bool = False) -> None:
     """Refuse a consumer whose settings would break a promise."""
     needs: Json = {"deliver_subject": None, "ack_policy": "explicit", "headers_only": None}
-    if one_at_a_time:
-        needs["max_ack_pending"] = 1
+    if ordered and info["config"].get("max_ack_pending") == 1:
+        raise ConfigError(
+            f'The NATS consumer "{info["name"]}" has format 1, with max_ack_pending=1. Stop its '
+            "group's workers, and run `unibus declare` to migrate it. It keeps its messages."
+        )
     for setting, wanted in needs.items():
         if (actual := info["config"].get(setting) or None) != wanted:
             raise _differs(f'consumer "{info["name"]}"', setting, actual, wanted)
@@ -243,7 +242,7 @@ async def delete_group(connection: Connection, names: GroupNames) -> None:
             _found(answer, f'stream "{stream}"')
     # The streams go last: an interrupted `delete_topic` finds the group again by them.
     await delete_stream(connection, names.retry_stream)
-    await delete_stream(connection, names.shelf_stream)
+    await delete_stream(connection, names.dead_stream)
     await delete_stream(connection, names.owners_stream)
 
 

@@ -129,7 +129,7 @@ class NatsTransport(Transport):
         # A temporary group's name is used once, so it is not worth keeping.
         names = GroupNames(self.config, self._names.topic(group.topic.name), group.name)
         kind = NatsReceiver if group.topic.durable else CoreNatsReceiver
-        if group.topic.ordered and await self._has_owners(names, group):
+        if group.topic.ordered:
             kind = OwningReceiver
         receiver = kind(self._connection, names, group, self._state)
         try:
@@ -139,17 +139,11 @@ class NatsTransport(Transport):
             raise
         return receiver
 
-    async def _has_owners(self, names: GroupNames, group: GroupSpec) -> bool:
-        if group.temporary:
-            return self._options.consumer_format == 2
-        consumers = resources.consumers_of(names, group)
-        return resources.has_owners(await topology.read_consumers(self._connection, consumers))
-
-    async def browse(self, shelf: SideQueue) -> Browser:
-        connection, names = self._connection, self._names.group(shelf.group)
-        stream = names.shelf_stream
+    async def browse(self, side_queue: SideQueue) -> Browser:
+        connection, names = self._connection, self._names.group(side_queue.group)
+        stream, subject = names.dead_stream, names.side_queue(side_queue.kind)
         info = await topology.read_stream(connection, stream)
-        return NatsBrowser(connection, stream, names.shelf(shelf.kind), info["state"]["last_seq"])
+        return NatsBrowser(connection, stream, subject, info["state"]["last_seq"])
 
     async def stats(self, group: GroupSpec) -> Stats:
         return await backlog.stats(self._connection, self._names.group(group), group)

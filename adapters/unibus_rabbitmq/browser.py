@@ -1,4 +1,4 @@
-"""A pass over a shelf: take entries without acknowledging them, and return them at the end."""
+"""A pass over a side queue: take entries without acknowledging them, and return them at the end."""
 
 from __future__ import annotations
 
@@ -55,8 +55,8 @@ class RabbitBrowser(Browser):
     async def _consume(self, expected: int) -> None:
         """Take that many entries, or with 0 at most one, and wait for the queue's log.
 
-        Never by basic.get, which has the queue's own consumer timeout. That of a queue which
-        unibus 0.1.0 declared crashes RabbitMQ 4.3.
+        Never by basic.get, which has the queue's own consumer timeout. That of a queue of
+        format 1 can crash RabbitMQ 4.3.
         """
         inbox: asyncio.Queue[DeliveredMessage] = asyncio.Queue()
         await self._channel.basic_qos(prefetch_count=max(expected, 1))

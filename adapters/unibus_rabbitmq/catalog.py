@@ -8,6 +8,7 @@ may be no streams it is a quorum queue, whose readers take turns.
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,31 +54,25 @@ class Catalog:
     queue: str
     topic: str
 
-    async def settings(self) -> TopicSpec | None:
-        """Read the topic, writing nothing."""
-        try:
+    async def _find(self, **wanted: str) -> dict[str, Any] | None:
+        """The first record with these values. Writes nothing."""
+        with suppress(NotFound):
             async with Cursor.open(self.control, self.queue) as cursor:
                 while message := await cursor.next():
-                    record = self._parse(message.body)
-                    if record.get("kind") == "topic":
-                        return self._spec(record)
-        except NotFound:
-            pass
+                    if wanted.items() <= (record := self._parse(message.body)).items():
+                        return record
         return None
 
+    async def settings(self) -> TopicSpec | None:
+        record = await self._find(kind="topic")
+        return self._spec(record) if record else None
+
     async def lacks(self, group: GroupSpec) -> bool:
-        """Whether the group is known not to be enrolled. Writes nothing."""
+        """Whether the group is known not to be enrolled."""
         try:
-            async with Cursor.open(self.control, self.queue) as cursor:
-                while message := await cursor.next():
-                    record = self._parse(message.body)
-                    if (record.get("kind"), record.get("name")) == ("group", group.name):
-                        return False
-        except NotFound:
-            pass
+            return await self._find(kind="group", name=group.name) is None
         except Busy:
             return False  # A stream with no leader must not keep a group from running.
-        return True
 
     async def propose(self, topic: TopicSpec) -> Contents:
         """Record the topic. It has no effect if another record came first."""

@@ -81,7 +81,7 @@ class DroppedMessages:
 
     async def _account_for(self, message: DeliveredMessage) -> None:
         delivery, (queue, reason) = decode(message), last_death(message)
-        dead = self._names.shelf("dead")
+        dead = self._names.side_queue("dead")
         if reason == "delivery_limit":
             target = dead
             self._config.notices.warn(

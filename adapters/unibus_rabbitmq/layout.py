@@ -1,17 +1,20 @@
-"""Which queues a topic and a group have, and with what arguments.
+"""What a topic and a group need on the broker, in the order of creation.
 
-A group's queues have one of two formats. In format 2 a full queue refuses a publish, and whatever
-the broker takes out of a queue passes through the group's `dropped` queue, where a worker sees it.
-An ordered group of format 2 also has a window of many messages for each partition.
+Settings are spelled as in the broker's definitions file, and a catalog entry's as in its HTTP API.
+
+A full queue refuses a publish, and whatever the broker takes out of a queue passes through the
+group's `dropped` queue, where a worker sees it. That is format 2. A group of format 1 has no
+`dropped` or `delayed` queue, and one message of a partition out at a time. It is never created.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-from unibus.driver import Config, GroupSpec, TopicSpec, Unsupported
+from unibus.driver import Config, GroupSpec, Resource, TopicSpec, Unsupported
+from unibus_rabbitmq import catalog
 from unibus_rabbitmq.names import (
     LATER,
     LONG_DELAY,
@@ -22,6 +25,7 @@ from unibus_rabbitmq.names import (
     partitions,
 )
 from unibus_rabbitmq.settings import MAX_TTL, RabbitOptions, TopicOptions
+from unibus_rabbitmq.wire import PERSISTENT
 
 # Under -1, which also means no limit, a returned message goes to the tail and order is lost.
 DELIVERY_LIMIT = 2**31 - 1
@@ -41,24 +45,47 @@ if each owner takes all that the last one returned, and returns its own all toge
 SEGMENT_BYTES = 16 * 1024 * 1024
 
 _REPLICAS = "x-quorum-initial-group-size"
-_TUNABLE = (_REPLICAS, "x-message-ttl", CONSUMER_TIMEOUT)
 
 
-@dataclass(frozen=True)
-class Queue:
-    name: str
-    purpose: str
-    arguments: dict[str, Any]
-    tolerates: tuple[str, ...] = ()
-    """Arguments in which an existing queue may differ without breaking a promise."""
+def plan(config: Config, target: TopicSpec | GroupSpec) -> list[Resource]:
+    if isinstance(target, TopicSpec):
+        return _plan_topic(config, target)
+    if target.temporary:
+        return []
+    topic, names = TopicNames.of(config, target.topic.name), GroupNames.of(config, target)
+    diverted = diverts_delays(config, target.topic)
+    return [
+        *side_queues(config, target, names),
+        *main_queues(config, target, names),
+        *bindings(topic, target, names, diverted=diverted),
+        _entry(topic, catalog.group_record(target), f'lists the group "{target.name}"'),
+        group_marker(topic, target),
+    ]
 
 
-@dataclass(frozen=True)
-class Exchange:
-    name: str
-    kind: str
-    purpose: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+def _plan_topic(config: Config, topic: TopicSpec) -> list[Resource]:
+    names = TopicNames.of(config, topic.name)
+    resources = [catalog_queue(config, topic.name)]
+    if not names.bound:
+        entry = _entry(names, catalog.topic_record(topic), "the topic's settings")
+        resources = [topic_exchange(names), *resources, topic_marker(names, topic), entry]
+    if diverts_delays(config, topic):
+        resources += diversion(names)
+    return resources + extras(config, topic)
+
+
+def tolerated(resource: Resource) -> tuple[str, ...]:
+    """The arguments in which an existing resource may differ without breaking a promise."""
+    arguments = resource.settings["arguments"]
+    if resource.name.endswith("/catalog"):
+        # It is read alike whether it is a stream or a queue, so one of either type will do.
+        return "x-queue-type", "x-single-active-consumer", _REPLICAS
+    if "x-max-age" in arguments:
+        return ("x-max-age",)
+    if "x-dead-letter-strategy" in arguments:  # A wait queue's TTL is its wait.
+        return (_REPLICAS,)
+    # The last, because an existing group can have queues of both formats.
+    return _REPLICAS, "x-message-ttl", CONSUMER_TIMEOUT, "x-dead-letter-exchange"
 
 
 def options_of(config: Config, topic: str) -> TopicOptions:
@@ -95,11 +122,10 @@ def _quorum(options: TopicOptions) -> dict[str, Any]:
 
 
 def main_queues(
-    config: Config, group: GroupSpec, queue_format: int, *, timed: bool = False
-) -> list[Queue]:
+    config: Config, group: GroupSpec, names: GroupNames, *, timed: bool = False
+) -> list[Resource]:
     """The queues that a group consumes, unless it is bound to the user's own."""
     topic, options = group.topic, options_of(config, group.topic.name)
-    names = GroupNames.in_format(config, group, queue_format)
     if names.existing and not topic.ordered:
         return []
     arguments = _quorum(options) | NO_TIMEOUT | _ttl(topic.retention)
@@ -112,37 +138,44 @@ def main_queues(
         arguments = classic_arguments(topic, timed=timed)
     if topic.ordered:
         arguments["x-single-active-consumer"] = True
-    if queue_format == 2:
+    if not names.format_1:
         arguments |= _passing_to(names.dropped)
     limits = {"x-max-length": options.max_length, "x-max-length-bytes": options.max_length_bytes}
     for name, limit in limits.items():
         if limit:
             arguments |= {name: limit, "x-overflow": "reject-publish"}
     return [
-        Queue(names.queue(p), "messages" if p is None else f"partition {p}", arguments, _TUNABLE)
+        _queue(names.queue(p), "messages" if p is None else f"partition {p}", arguments)
         for p in partitions(topic)
     ]
 
 
-def side_queues(config: Config, group: GroupSpec, queue_format: int) -> list[Queue]:
-    """A group's shelves and wait queues."""
-    names = GroupNames.in_format(config, group, queue_format)
+def side_queues(config: Config, group: GroupSpec, names: GroupNames) -> list[Resource]:
+    """A group's other queues, `dropped` first."""
     quorum = _quorum(options_of(config, group.topic.name))
-    shelved = quorum | NO_TIMEOUT | _ttl(group.dead_retention)
-    dead = shelved | _passing_to(names.dropped) if queue_format == 2 else shelved
-    queues = [
-        Queue(names.shelf("dead"), "dead letters", dead, _TUNABLE),
-        trial_queue(config, group, queue_format),
+    dead = trial = quorum | NO_TIMEOUT | _ttl(group.dead_retention)
+    queues = []
+    if not names.format_1:
+        # At least the retention, for which a delayed message that expired too soon is still owed.
+        dropped = dead | _ttl(max(group.topic.retention, group.dead_retention))
+        purpose = "what the broker removed, until a worker reports it"
+        queues.append(_queue(names.dropped, purpose, dropped))
+        dead = dead | _passing_to(names.dropped)
+    if names.windowed:
+        trial = trial | {"x-expires": _milliseconds(MAX_TTL)}  # Existing queues have it.
+    queues += [
+        _queue(names.side_queue("dead"), "dead letters", dead),
+        _queue(names.side_queue("trial"), "crash markers", trial),
     ]
     waits = {} if group.topic.ordered else {names.tier(tier): tier for tier in TIERS}
-    if queue_format == 2 and diverts_delays(config, group.topic) and not names.existing:
+    if diverts_delays(config, group.topic) and not (names.format_1 or names.existing):
         # Nothing here is due before it expires, so a worker that ignores the queue is not late.
         waits[names.delayed] = LONG_DELAY
     for name, seconds in waits.items():
         # The broker needs reject-publish for this, and without it silently goes at-most-once.
         strategy = {"x-dead-letter-strategy": "at-least-once"}
         waiting = quorum | _ttl(seconds) | _passing_to(names.queue(None)) | strategy
-        queues.append(Queue(name, "retries and delays", waiting, (_REPLICAS,)))
+        queues.append(_queue(name, "retries and delays", waiting))
     return queues
 
 
@@ -151,75 +184,127 @@ def diverts_delays(config: Config, topic: TopicSpec) -> bool:
     return topic.durable and not topic.ordered and config.resource(topic.name) is None
 
 
-def diversion(topic: TopicNames) -> list[Exchange]:
+def diversion(topic: TopicNames) -> list[Resource]:
     """The exchanges between a topic and those groups. No binding can leave a key out."""
     otherwise = {"alternate-exchange": topic.now}
     return [
-        Exchange(topic.now, "topic", "what has no long delay"),
-        Exchange(topic.later, "direct", "what has a long delay", otherwise),
+        _exchange(topic.now, "topic", "what has no long delay", {}),
+        _exchange(topic.later, "direct", "what has a long delay", otherwise),
+        _binding(topic.exchange, topic.later, "#", {}, kind="exchange"),
     ]
 
 
-def diverted_bindings(topic: TopicNames, group: GroupNames) -> list[tuple[str, str, str]]:
-    """A group's queues, each with its exchange and key. The first decides where a delay goes."""
-    return [(group.delayed, topic.later, LATER), (group.queue(None), topic.now, "#")]
+def bindings(
+    topic: TopicNames, group: GroupSpec, names: GroupNames, *, diverted: bool
+) -> list[Resource]:
+    if names.existing:
+        return []
+    if diverted:  # The first decides where a delay goes.
+        return [
+            _binding(topic.later, names.delayed, LATER, {}),
+            _binding(topic.now, names.queue(None), "#", {}),
+        ]
+    return [b for p in partitions(group.topic) for b in topic_bindings(topic, names.queue(p), p)]
 
 
-def trial_queue(config: Config, group: GroupSpec, queue_format: int) -> Queue:
-    """The one queue that an ordered group has in both formats, so declaring it settles which.
-
-    unibus 0.1.0 stops at an expiry that it did not ask for, before it binds queues of its own.
-    """
-    names = GroupNames.in_format(config, group, queue_format)
-    arguments = _quorum(options_of(config, group.topic.name)) | NO_TIMEOUT
-    arguments |= _ttl(group.dead_retention)
-    if names.windowed:
-        arguments["x-expires"] = _milliseconds(MAX_TTL)
-    purpose = "notes on messages that may kill workers"
-    return Queue(names.shelf("trial"), purpose, arguments, _TUNABLE)
+def topic_bindings(topic: TopicNames, queue: str, partition: int | None) -> list[Resource]:
+    keys = topic.keys(partition)
+    return [_binding(topic.exchange, queue, key, topic.binding_arguments) for key in keys]
 
 
-def dropped_queue(config: Config, group: GroupSpec) -> Queue:
-    name = GroupNames.of(config, group.topic.name, group.name).dropped
-    # At least the retention, for which a delayed message that expired too soon is still owed.
-    kept = _ttl(max(group.topic.retention, group.dead_retention))
-    arguments = _quorum(options_of(config, group.topic.name)) | NO_TIMEOUT | kept
-    return Queue(name, "what the broker removed, until a worker reports it", arguments, _TUNABLE)
+def topic_exchange(topic: TopicNames) -> Resource:
+    return _exchange(topic.exchange, "topic", "a copy for each group", {}, internal=False)
 
 
-def catalog_queue(config: Config, topic: str) -> Queue:
+def topic_marker(names: TopicNames, topic: TopicSpec) -> Resource:
+    return _exchange(names.marker(topic), "fanout", "marks the settings", {})
+
+
+def group_marker(topic: TopicNames, group: GroupSpec) -> Resource:
+    return _exchange(topic.group_marker(group.name), "fanout", "marks the group as complete", {})
+
+
+def catalog_queue(config: Config, topic: str) -> Resource:
     arguments: dict[str, Any] = {"x-queue-type": "stream"}
     if not config.options_as(RabbitOptions).streams:
         # A reader hides what it holds, so readers have to take turns.
         arguments = _quorum(options_of(config, topic)) | {"x-single-active-consumer": True}
     name = TopicNames.of(config, topic).catalog
-    # It is read alike whether it is a stream or a queue, so one of either type will do.
-    either = ("x-queue-type", "x-single-active-consumer", _REPLICAS)
-    return Queue(name, "the topic's settings and its list of groups", arguments, either)
+    return _queue(name, "the topic's settings and its list of groups", arguments)
 
 
-def state_streams(config: Config) -> list[Queue]:
+def state_streams(config: Config) -> list[Resource]:
     """The shared state's: the one that lasts, and the one for heartbeats."""
     if not config.options_as(RabbitOptions).streams:
         return []
     prefix, stream = namespace_prefix(config.namespace), {"x-queue-type": "stream"}
     bounded = {"x-max-length-bytes": 4 * 2**20, "x-stream-max-segment-size-bytes": 2**20}
     return [
-        Queue(f"{prefix}/state", "groups and pauses", stream),
-        Queue(f"{prefix}/workers", "the workers' heartbeats", stream | bounded),
+        _queue(f"{prefix}/state", "groups and pauses", stream),
+        _queue(f"{prefix}/workers", "the workers' heartbeats", stream | bounded),
     ]
 
 
-def history_queue(config: Config, topic: TopicSpec) -> Queue | None:
-    options = options_of(config, topic.name)
-    if not options.stream:
-        return None
-    arguments: dict[str, Any] = {
-        "x-queue-type": "stream",
-        "x-max-age": f"{math.ceil(topic.retention)}s",
-        "x-stream-max-segment-size-bytes": SEGMENT_BYTES,
+def extras(config: Config, topic: TopicSpec) -> list[Resource]:
+    """What the options add to a topic, also to one that exists."""
+    options, names = options_of(config, topic.name), TopicNames.of(config, topic.name)
+    resources = []
+    if options.stream:
+        arguments: dict[str, Any] = {
+            "x-queue-type": "stream",
+            "x-max-age": f"{math.ceil(topic.retention)}s",
+            "x-stream-max-segment-size-bytes": SEGMENT_BYTES,
+        }
+        if options.stream_max_bytes:
+            arguments["x-max-length-bytes"] = options.stream_max_bytes
+        resources.append(_queue(names.history, "messages kept for replay", arguments))
+        resources += topic_bindings(names, names.history, None)
+    return resources + [
+        _binding(source.exchange, names.exchange, source.key, source.arguments, kind="exchange")
+        for source in options.sources
+    ]
+
+
+def starting_flag(names: GroupNames) -> Resource:
+    return _queue(names.starting, "the group is being given its past", {"x-queue-type": "classic"})
+
+
+def _lasting(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {"name": name, "durable": True, "auto_delete": False, "arguments": dict(arguments)}
+
+
+def _queue(name: str, purpose: str, arguments: Mapping[str, Any]) -> Resource:
+    kind = arguments["x-queue-type"]
+    kind = kind if kind == "stream" else f"{kind} queue"
+    return Resource(kind, name, purpose, _lasting(name, arguments))
+
+
+def _exchange(
+    name: str, kind: str, purpose: str, arguments: Mapping[str, Any], *, internal: bool = True
+) -> Resource:
+    settings = _lasting(name, arguments) | {"type": kind, "internal": internal}
+    return Resource(f"{kind} exchange", name, purpose, settings)
+
+
+def _binding(
+    source: str, destination: str, key: str, arguments: Mapping[str, Any], *, kind: str = "queue"
+) -> Resource:
+    settings = {
+        "source": source,
+        "destination": destination,
+        "destination_type": kind,
+        "routing_key": key,
+        "arguments": dict(arguments),
     }
-    if options.stream_max_bytes:
-        arguments["x-max-length-bytes"] = options.stream_max_bytes
-    name = TopicNames.of(config, topic.name).history
-    return Queue(name, "messages kept for replay", arguments, ("x-max-age",))
+    return Resource("binding", destination, f'fed by "{source}", with the key "{key}"', settings)
+
+
+def _entry(topic: TopicNames, record: str, purpose: str) -> Resource:
+    settings = {
+        "exchange": "",
+        "routing_key": topic.catalog,
+        "properties": {"content_type": catalog.CONTENT_TYPE, "delivery_mode": PERSISTENT},
+        "payload": record,
+        "payload_encoding": "string",
+    }
+    return Resource("catalog entry", topic.catalog, purpose, settings)

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from unibus.driver import Config, GroupSpec, TopicSpec, Unsupported, digest
@@ -19,8 +19,6 @@ LONG_DELAY = 60.0
 
 LATER = ".".join(["/later"] * 12)
 """The second routing key of such a publish. Its length keeps it from matching others' patterns."""
-
-SHELVES = ("dead", "trial")
 
 
 def _fit(name: str, limit: int) -> str:
@@ -102,20 +100,20 @@ class GroupNames:
     stem: str
     existing: str | None = None
     """The user's own queue, if the group is bound to one."""
-    windowed: bool = False
-    """It is ordered and has format 2. unibus 0.1.0 must not find its partitions, which it would
-    consume with another prefetch, nor its dead letters, which it would redrive to the old names.
-    """
+    ordered: bool = False
+    format_1: bool = False
+    """The group exists in the first format. Arguments cannot change, so it stays in that."""
 
     @classmethod
-    def of(cls, config: Config, topic: str, group: str) -> GroupNames:
-        stem = f"{_stem(config.namespace, topic)}:{_fit(group, 100)}"
-        return cls(stem, config.resource(topic, group))
+    def of(cls, config: Config, group: GroupSpec, *, format_1: bool = False) -> GroupNames:
+        topic = group.topic
+        stem = f"{_stem(config.namespace, topic.name)}:{_fit(group.name, 100)}"
+        return cls(stem, config.resource(topic.name, group.name), topic.ordered, format_1)
 
-    @classmethod
-    def in_format(cls, config: Config, group: GroupSpec, queue_format: int) -> GroupNames:
-        names = cls.of(config, group.topic.name, group.name)
-        return replace(names, windowed=group.topic.ordered and queue_format == 2)
+    @property
+    def windowed(self) -> bool:
+        """Whether a partition has many messages out at a time, and not one."""
+        return self.ordered and not self.format_1
 
     def queue(self, partition: int | None) -> str:
         if partition is None:
@@ -127,7 +125,7 @@ class GroupNames:
             )
         return f"{self.stem}/v2/{partition}" if self.windowed else f"{self.stem}/{partition}"
 
-    def shelf(self, kind: str) -> str:
+    def side_queue(self, kind: str) -> str:
         moved = self.windowed and kind == "dead"
         return f"{self.stem}/v2/{kind}" if moved else f"{self.stem}/{kind}"
 

@@ -17,13 +17,13 @@ from aiormq.abc import DeliveredMessage
 from unibus.driver import (
     AccessDenied,
     BrokerError,
+    BufferedReceiver,
     Config,
     Delivery,
     Disconnected,
     Envelope,
     GroupSpec,
     NotFound,
-    Receiver,
     UnibusError,
     cancel_and_wait,
     gather_all,
@@ -33,18 +33,16 @@ from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import CLOSE_TIMEOUT, AmqpConnection
 from unibus_rabbitmq.dropped import DroppedMessages
 from unibus_rabbitmq.errors import refuses_argument, translate
-from unibus_rabbitmq.feed import Feed
-from unibus_rabbitmq.handover import watch_claims
+from unibus_rabbitmq.feed import Feed, Prefetch
 from unibus_rabbitmq.layout import (
     CONSUMER_TIMEOUT,
     NO_TIMEOUT,
     PARTITION_WINDOW,
     classic_arguments,
     options_of,
+    topic_bindings,
 )
-from unibus_rabbitmq.liveness import watch_queues
 from unibus_rabbitmq.names import GroupNames, TopicNames, partitions
-from unibus_rabbitmq.prefetch import Prefetch
 from unibus_rabbitmq.replay import History
 from unibus_rabbitmq.sender import publish
 from unibus_rabbitmq.settings import RabbitOptions
@@ -54,9 +52,9 @@ from unibus_rabbitmq.versions import (
     times_classic_queues,
     version_of,
 )
+from unibus_rabbitmq.watching import watch_claims, watch_queues
 from unibus_rabbitmq.wire import EARLIER, decode, uncounted
 
-IDLE = 3.0
 PROBE_TIMEOUT = 5.0
 SLOW_HAND_BACK = 5.0
 MAX_PREFETCH = 65535
@@ -78,7 +76,7 @@ def priority(position: int, partition: int, count: int) -> int:
     return RING - min(distance, RING - distance)
 
 
-class RabbitReceiver(Receiver):
+class RabbitReceiver(BufferedReceiver):
     def __init__(
         self,
         config: Config,
@@ -87,12 +85,12 @@ class RabbitReceiver(Receiver):
         names: GroupNames,
         publishing: Callable[[], AmqpConnection],
     ) -> None:
+        super().__init__(group)
         self.lease = 2.0 * heartbeat_for(group.lease)
         if group.topic.ordered:
-            self.partition_window = PARTITION_WINDOW if names.windowed or group.temporary else 1
+            self.partition_window = PARTITION_WINDOW if names.windowed else 1
         self._config = config
         self._connection = connection
-        self._group = group
         self._topic = TopicNames.of(config, group.topic.name)
         self._exchanges = deque([self._topic.exchange])
         """Those that the group's messages pass."""
@@ -104,23 +102,20 @@ class RabbitReceiver(Receiver):
         self._feeds: dict[str, Feed] = {}
         """By queue."""
         self._prefetches: dict[Feed, Prefetch] = {}
-        self._buffer: deque[Delivery] = deque()
-        self._arrived = asyncio.Event()
         self._receiving = asyncio.Event()
         self._overdue: set[Feed] = set()
         """Partitions that are being handed back, and have waited long for a handler."""
-        self._failure: UnibusError | None = None
         self._tasks: list[asyncio.Task[None] | None] = []
 
     def _queue(self, partition: int | None) -> str:
-        if self._group.temporary:
+        if self.group.temporary:
             # The queue of a connection that was lost may linger, locked, under the same name.
             return self._names.temporary(f"{self._position:05x}", partition)
         return self._names.queue(partition)
 
     async def start(self, window: int, history: History, *, diverted: bool) -> None:
         """`diverted`: publishes with a long delay reach the group through a queue of their own."""
-        group, version = self._group, version_of(self._connection)
+        group, version = self.group, version_of(self._connection)
         if group.temporary:
             arguments = classic_arguments(group.topic, timed=times_classic_queues(version))
             async with self._connection.borrow() as channel:
@@ -169,10 +164,10 @@ class RabbitReceiver(Receiver):
         try:
             await work()
         except UnibusError as error:
-            self._fail(error)
+            self.fail(error)
 
     def _backed_up(self) -> set[Feed]:
-        return {delivery.handle[0] for delivery in self._buffer}
+        return {delivery.handle[0] for delivery in self.buffer}
 
     def _quiet_queues(self) -> list[str]:
         feeds = self._feeds.values()
@@ -182,18 +177,16 @@ class RabbitReceiver(Receiver):
         return quiet
 
     async def _bind(self) -> None:
-        for partition in partitions(self._group.topic):
-            await self._connection.bind(self._topic, self._queue(partition), partition)
+        for partition in partitions(self.group.topic):
+            queue = self._queue(partition)
+            await self._connection.bind(topic_bindings(self._topic, queue, partition))
 
     async def _consume(self, partition: int | None, window: int = 1) -> None:
-        topic, queue, arguments = self._group.topic, self._queue(partition), {}
+        topic, queue, arguments = self.group.topic, self._queue(partition), {}
         if partition is not None:
             window = self.partition_window or window
             arguments["x-priority"] = priority(self._position, partition, topic.partitions)
-        if (
-            not self._group.temporary
-            and options_of(self._config, topic.name).queue_type == "quorum"
-        ):
+        if not self.group.temporary and options_of(self._config, topic.name).queue_type == "quorum":
             try:
                 await self._subscribe(queue, partition, window, arguments | NO_TIMEOUT)
                 return
@@ -212,14 +205,14 @@ class RabbitReceiver(Receiver):
         # The user's own queue may serve only one consumer.
         if partition is None and not self._names.existing:
             largest = self._config.options_as(RabbitOptions).max_message_bytes
-            prefetch = Prefetch(feed, window, self._group.prefetch_bytes, largest)
+            prefetch = Prefetch(feed, window, self.group.prefetch_bytes, largest)
             self._prefetches[feed] = prefetch
         async with feed.lock:
             with translating(self._connection.peer):
                 await feed.consume(prefetch.allowance if prefetch else window)
         channel.closing.add_done_callback(partial(self._on_channel_closed, feed))
         if prefetch:
-            self._start_uninterrupted(partial(prefetch.run, self._connection.peer, self._buffer))
+            self._start_uninterrupted(partial(prefetch.run, self._connection.peer, self.buffer))
 
     async def _on_message(self, feed: Feed, message: DeliveredMessage) -> None:
         if feed.stopped:
@@ -227,43 +220,37 @@ class RabbitReceiver(Receiver):
         delivery = decode(message, feed.partition, self._topic.routing_key)
         if (tag := delivery.handle) != feed.latest + 1:
             # The client drops what comes for a cancelled consumer. No acknowledgement may cover it.
-            self._fail(BrokerError(f'A delivery from "{feed.queue}" did not reach its consumer.'))
+            self.fail(BrokerError(f'A delivery from "{feed.queue}" did not reach its consumer.'))
             return
         feed.latest = tag
         feed.held[tag], feed.delivered, delivery.handle = delivery, True, (feed, tag)
         if delivery.count > 1 and feed.partition is None and uncounted(message):
             self._uncounted[delivery] = message.header.properties.priority or 0
-        self._buffer.append(delivery)
-        self._arrived.set()
+        self.put(delivery)
         if prefetch := self._prefetches.get(feed):
             prefetch.notice(len(delivery.body))
 
     def _on_channel_closed(self, feed: Feed, closing: asyncio.Future[Any]) -> None:
         error = None if closing.cancelled() else closing.exception()
         if feed.held or not feed.stopped:
-            self._fail(translate(error, self._connection.peer))
+            self.fail(translate(error, self._connection.peer))
 
     def _on_cancelled(self, feed: Feed, frame: object) -> None:
-        self._fail(
+        self.fail(
             NotFound(
                 f'{self._connection.peer} cancelled the consumer of "{feed.queue}". '
                 "The queue has probably been deleted."
             )
         )
 
-    def _fail(self, error: UnibusError) -> None:
-        self._failure = self._failure or error
-        self._buffer.clear()
+    def fail(self, error: UnibusError) -> None:
+        super().fail(error)
+        self.buffer.clear()
         self._uncounted.clear()
         for feed in self._feeds.values():
             held, feed.held, feed.stopped = feed.held, {}, True
             for delivery in held.values():
                 delivery.lose()
-        self._arrived.set()
-
-    def _raise_failure(self) -> None:
-        if self._failure is not None:
-            raise self._failure.with_traceback(None)
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         self._receiving.set()
@@ -274,26 +261,19 @@ class RabbitReceiver(Receiver):
             for prefetch in self._prefetches.values():
                 prefetch.notice()
 
+    async def request(self, count: int) -> None:
+        for prefetch in self._prefetches.values():
+            prefetch.starved()
+
     async def _receive(self, limit: int) -> Sequence[Delivery]:
-        buffer = self._buffer
-        if not buffer:
-            self._raise_failure()
-            for prefetch in self._prefetches.values():
-                prefetch.starved()
-            self._arrived.clear()
-            try:
-                async with asyncio.timeout(IDLE):
-                    await self._arrived.wait()
-            except TimeoutError:
-                # While messages are held, `extend` watches the connection, with more patience.
-                if not any(feed.held for feed in self._feeds.values()):
-                    await self._probe()
+        buffer = self.buffer
+        await super().receive(0)  # This only waits, since the buffer may yet change below.
         # What is in the socket comes a part at each turn of the loop. One batch is cheaper.
         had = 0
         while had < len(buffer) < limit and (had or self._connection.unread):
             had = len(buffer)
             await asyncio.sleep(0)
-        self._raise_failure()
+        self.raise_failure()
         while self._uncounted:
             await self._recount()
         return [buffer.popleft() for _ in range(min(limit, len(buffer)))]
@@ -311,16 +291,18 @@ class RabbitReceiver(Receiver):
         with suppress(BrokerError):
             results = await publish(self._publishing(), "", keys, copies, added=earlier)
             stored = {d for d, error in zip(pending, results, strict=True) if error is None}
-            kept = [delivery for delivery in self._buffer if delivery not in stored]
-            self._buffer.clear()
-            self._buffer.extend(kept)
+            kept = [delivery for delivery in self.buffer if delivery not in stored]
+            self.buffer.clear()
+            self.buffer.extend(kept)
             await self.ack(list(stored))
 
-    async def _probe(self) -> None:
+    async def probe(self) -> None:
         """Notice a silent broker, and a deleted exchange, of which no consumer is told."""
+        if any(feed.held for feed in self._feeds.values()):
+            return  # `extend` watches the connection, with more patience.
         try:
             async with asyncio.timeout(PROBE_TIMEOUT):
-                if self._group.temporary:
+                if self.group.temporary:
                     # No catalog lists these queues, so nobody else binds them to a new exchange.
                     await self._bind()
                 elif self._names.existing:
@@ -358,7 +340,7 @@ class RabbitReceiver(Receiver):
                 delivery.handle[0].let_go(delivery)
 
     async def flush(self) -> None:
-        self._raise_failure()
+        self.raise_failure()
         with translating(self._connection.peer):
             for feed in [feed for feed in self._feeds.values() if feed.unflushed]:
                 async with feed.lock:
@@ -368,15 +350,15 @@ class RabbitReceiver(Receiver):
                         await feed.channel.basic_qos(prefetch_count=1)
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
-        if self._group.topic.ordered:
+        if self.group.topic.ordered:
             self._release_partitions([delivery for delivery in deliveries if not delivery.lost])
             return
         if not self._receiving.is_set():
             # The worker is full or stopping, so other workers should get these, and the buffer.
             await gather_all(map(self._suspend, self._feeds.values()))
         if not self._receiving.is_set():
-            deliveries = [*deliveries, *self._buffer]
-            self._buffer.clear()
+            deliveries = [*deliveries, *self.buffer]
+            self.buffer.clear()
             self._uncounted.clear()
         with translating(self._connection.peer):
             for feed, tags in self._settle(deliveries).items():
@@ -404,7 +386,7 @@ class RabbitReceiver(Receiver):
     def _release_partitions(self, deliveries: Sequence[Delivery]) -> None:
         if not all(delivery.recalled for delivery in deliveries):
             # Probably a stop, and what is only buffered need not wait for the end of it.
-            buffered = set(self._buffer)
+            buffered = set(self.buffer)
             for feed in self._backed_up():
                 if buffered.issuperset(feed.held.values()):
                     self._hand_back(feed)
@@ -421,10 +403,10 @@ class RabbitReceiver(Receiver):
         if feed.stopped:
             return
         feed.stopped = True
-        feed.recalled = set(feed.held.values()).difference(self._buffer)
-        others = [delivery for delivery in self._buffer if delivery.partition != feed.partition]
-        self._buffer.clear()
-        self._buffer.extend(others)
+        feed.recalled = set(feed.held.values()).difference(self.buffer)
+        others = [delivery for delivery in self.buffer if delivery.partition != feed.partition]
+        self.buffer.clear()
+        self.buffer.extend(others)
         if not feed.recalled:
             feed.idle.set()
         for delivery in reversed(list(feed.held.values())):
@@ -454,9 +436,9 @@ class RabbitReceiver(Receiver):
                 f"No message of {queues} starts until its running handlers have ended, because "
                 "the partition is being handed over."
             )
-            self._config.notices.warn(self._group, "hand-over", text)
+            self._config.notices.warn(self.group, "hand-over", text)
         else:
-            self._config.notices.clear(self._group, "hand-over")
+            self._config.notices.clear(self.group, "hand-over")
 
     async def _leave(self, feed: Feed) -> None:
         """Close a feed's channel, which returns whatever is unacknowledged."""
@@ -466,14 +448,15 @@ class RabbitReceiver(Receiver):
             await self._connection.close_channel(feed.channel)
 
     async def _await_acks(self, feed: Feed) -> None:
+        replicated = self._names.windowed and not self.group.temporary
         async with feed.lock:
-            if feed.acked and self._names.windowed and not feed.channel.is_closed:
+            if feed.acked and replicated and not feed.channel.is_closed:
                 feed.acked = False
                 with translating(self._connection.peer):
                     await feed.await_acks()
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        self._raise_failure()
+        self.raise_failure()
         await self._connection.ping()
 
     async def close(self) -> None:
@@ -496,6 +479,6 @@ class RabbitReceiver(Receiver):
                     await feed.cancel()
         feed.stopped = True
         await self._leave(feed)
-        if self._group.temporary:
+        if self.group.temporary:
             async with self._connection.borrow() as channel:
                 await channel.queue_delete(feed.queue)

@@ -30,19 +30,7 @@ async def publish(
     On the default exchange, "", the key names a queue, and one that is missing gives NotFound.
     `added` has headers that are no part of a message, by its place in the batch.
     """
-    if connection.blocked:
-        raise Busy(connection.peer.blocked())
-    results: list[UnibusError | None] = [None] * len(batch)
-    frame_max = connection.frame_max
-    fitting: dict[int, spec.Basic.Properties] = {}
-    for index, envelope in enumerate(batch):
-        properties = encode(envelope, mode)
-        if added and index in added:
-            properties.headers = {**(properties.headers or {}), **added[index]}
-        if _overflows(envelope, properties, frame_max):
-            results[index] = _oversize(frame_max)
-        else:
-            fitting[index] = properties
+    results, fitting = _encode(connection, batch, mode, added or {})
     channel, sound = await connection.lend(confirms=True), False
     try:
         calls = [
@@ -69,28 +57,40 @@ async def publish_unconfirmed(
     connection: AmqpConnection, exchange: str, keys: Sequence[str], batch: Sequence[Envelope]
 ) -> list[UnibusError | None]:
     """Write transient messages, and wait only for room in the socket's buffer."""
-    if connection.blocked:
-        raise Busy(connection.peer.blocked())
-    results: list[UnibusError | None] = [None] * len(batch)
-    frame_max = connection.frame_max
+    results, fitting = _encode(connection, batch, TRANSIENT, {})
+    last = max(fitting, default=0)
     async with connection.borrow() as channel:
-        for index, envelope in enumerate(batch):
-            properties = encode(envelope, TRANSIENT)
-            if _overflows(envelope, properties, frame_max):
-                results[index] = _oversize(frame_max)
-                continue
+        for index, properties in fitting.items():
             await channel.basic_publish(
-                envelope.body,
+                batch[index].body,
                 exchange=exchange,
                 routing_key=keys[index],
                 properties=properties,
-                wait=index == len(batch) - 1,
+                wait=index == last,
             )
     return results
 
 
-def _oversize(frame_max: int) -> PublishRefused:
-    return PublishRefused(f"The headers exceed RabbitMQ's frame_max of {frame_max} bytes.")
+def _encode(
+    connection: AmqpConnection,
+    batch: Sequence[Envelope],
+    mode: int,
+    added: Mapping[int, dict[str, Any]],
+) -> tuple[list[UnibusError | None], dict[int, spec.Basic.Properties]]:
+    """A refusal for each envelope that cannot be sent, and the others' properties by place."""
+    if connection.blocked:
+        raise Busy(connection.peer.blocked())
+    results: list[UnibusError | None] = [None] * len(batch)
+    limit, fitting = connection.frame_max, {}
+    for index, envelope in enumerate(batch):
+        properties = encode(envelope, mode)
+        if index in added:
+            properties.headers = {**(properties.headers or {}), **added[index]}
+        if _overflows(envelope, properties, limit):
+            results[index] = PublishRefused(f"The headers exceed RabbitMQ's frame_max of {limit}.")
+        else:
+            fitting[index] = properties
+    return results, fitting
 
 
 def _overflows(envelope: Envelope, properties: spec.Basic.Properties, frame_max: int) -> bool:

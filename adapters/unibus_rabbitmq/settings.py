@@ -18,9 +18,6 @@ class QueueOptions(Options):
     queue_type: Literal["quorum", "classic"] = "quorum"
     """Of the queue that a group consumes. Retries and dead letters are always in quorum queues."""
 
-    queue_format: int = Field(default=2, ge=1, le=2)
-    """Of a new group. unibus 0.1.0 can declare 1 as well, but only 2 shows what a policy drops."""
-
     replicas: int | None = Field(default=None, ge=1)
     """Of each new quorum queue. By default three, or every node if there are fewer."""
 

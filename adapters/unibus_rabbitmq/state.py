@@ -29,8 +29,6 @@ from unibus_rabbitmq.catalog import CONTENT_TYPE
 from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.layout import state_streams
-from unibus_rabbitmq.plan import plan_state
-from unibus_rabbitmq.settings import RabbitOptions
 from unibus_rabbitmq.streams import OFFSET, PREFETCH, SILENCE, append
 from unibus_rabbitmq.topology import Topology
 
@@ -40,23 +38,22 @@ _RECENT_BEATS = 512
 
 class RabbitState(SharedState):
     def __init__(self, config: Config, topology: Callable[[], Topology]) -> None:
-        self._config = config
         self._topology = topology
         self._streams = state_streams(config)
         self._followers: dict[str, _Follower] = {}
 
     def plan(self) -> Sequence[Resource]:
-        return plan_state(self._config)
+        return self._streams
 
     def _require_streams(self) -> None:
-        if not self._config.options_as(RabbitOptions).streams:
+        if not self._streams:
             raise Unsupported("It is kept in two streams, and the option streams is false.")
 
     async def declare(self) -> None:
         self._require_streams()
         topology = self._topology()
         for stream in self._streams:
-            await topology.declare_stream(stream)
+            await topology.create(stream)
             await _append(topology.publishing, stream.name, {})
 
     async def delete(self) -> None:

@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import Any
 
 from unibus.driver import (
     AccessDenied,
@@ -18,34 +16,22 @@ from unibus.driver import (
     ConfigError,
     GroupSpec,
     NotFound,
+    Resource,
     TopicSpec,
     Unsupported,
     gather_all,
 )
+from unibus_rabbitmq import layout
 from unibus_rabbitmq.catalog import Catalog
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import differing_argument
-from unibus_rabbitmq.layout import (
-    Queue,
-    catalog_queue,
-    diversion,
-    diverted_bindings,
-    diverts_delays,
-    dropped_queue,
-    history_queue,
-    main_queues,
-    options_of,
-    side_queues,
-    trial_queue,
-)
-from unibus_rabbitmq.names import SHELVES, TIERS, GroupNames, TopicNames, partitions
+from unibus_rabbitmq.names import TIERS, GroupNames, TopicNames, partitions
 from unibus_rabbitmq.replay import History
 from unibus_rabbitmq.versions import times_classic_queues, version_of
 
 LOCK_HEARTBEAT = 5
 LOCK_POLL = 0.25
-_OF_FORMAT_2 = ("x-dead-letter-exchange", "x-expires")
 
 
 @dataclass
@@ -68,19 +54,21 @@ class Topology:
         )
 
     async def names(self, group: GroupSpec) -> GroupNames:
-        """A group's names in the format that it has now. It may be deleted and made anew."""
-        marker, marked = (
-            TopicNames.of(self.config, group.topic.name).group_marker(group.name),
-            False,
-        )
-        if group.topic.ordered and not group.temporary:
+        """A group's names now. Only an ordered one's depend on its format."""
+        format_1 = group.topic.ordered and not group.temporary
+        if format_1:
             # An account whose rights name each resource of format 1 may not even ask.
             with suppress(AccessDenied):
-                marked = await self.control.has_exchange(marker)
-        return GroupNames.in_format(self.config, group, 2 if marked else 1)
+                format_1 = not await self.is_complete(group)
+        return GroupNames.of(self.config, group, format_1=format_1)
+
+    async def is_complete(self, group: GroupSpec) -> bool:
+        """Whether all of a group's queues have been made in format 2."""
+        marker = TopicNames.of(self.config, group.topic.name).group_marker(group.name)
+        return await self.control.has_exchange(marker)
 
     async def has_delayed_queue(self, group: GroupSpec, names: GroupNames) -> bool:
-        if diverts_delays(self.config, group.topic) and not group.temporary:
+        if layout.diverts_delays(self.config, group.topic) and not group.temporary:
             with suppress(AccessDenied):
                 return await self.control.has_queue(names.delayed)
         return False
@@ -101,7 +89,7 @@ class Topology:
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         names = TopicNames.of(self.config, topic.name)
-        sources = options_of(self.config, topic.name).sources
+        sources = layout.options_of(self.config, topic.name).sources
         if topic.ordered and (names.bound or sources):
             raise Unsupported(
                 f'The ordered topic "{topic.name}" cannot be bound to an existing exchange: on '
@@ -120,118 +108,74 @@ class Topology:
                     "which does not exist."
                 )
             found = topic
-            await self.declare_stream(catalog_queue(self.config, topic.name))
+            await self.create(layout.catalog_queue(self.config, topic.name))
         elif found is None or not await self.control.has_queue(names.catalog):
             found = await self._create_topic(found or topic)
-        await self._declare_extras(found)
+        await self.create(*layout.extras(self.config, found))
         return found
 
     async def _create_topic(self, topic: TopicSpec) -> TopicSpec:
         names, catalog = TopicNames.of(self.config, topic.name), self._catalog(topic.name)
-        await self.declare_stream(catalog_queue(self.config, topic.name))
+        await self.create(layout.catalog_queue(self.config, topic.name))
         contents = await catalog.propose(topic)
         stored = contents.topic or topic
         # The exchange comes last, so that whoever sees it can read the rest.
-        await self._declare_exchange(names.marker(stored), "fanout", internal=True)
-        await self._declare_exchange(names.exchange, "topic")
+        await self.create(layout.topic_marker(names, stored), layout.topic_exchange(names))
         # If someone deleted the exchange, its bindings went with it.
         for group in contents.groups:
             with suppress(NotFound):  # The catalog also lists groups that have been deleted.
                 spec = GroupSpec(stored, group)
                 await self._bind(spec, await self.names(spec))
         if contents.groups and await self.control.has_queue(names.history):
-            await self.control.bind(names, names.history, None)
+            await self.create(*layout.topic_bindings(names, names.history, None))
         self.seen[topic.name] = stored
         return stored
 
-    async def _declare_extras(self, topic: TopicSpec) -> None:
-        """What the options add to a topic, also to one that exists."""
-        names = TopicNames.of(self.config, topic.name)
-        if history := history_queue(self.config, topic):
-            await self.declare_stream(history)
-            await self.control.bind(names, history.name, None)
-        for source in options_of(self.config, topic.name).sources:
-            async with self.control.borrow() as channel:
-                await channel.exchange_bind(
-                    names.exchange, source.exchange, source.key, arguments=dict(source.arguments)
-                )
-
     async def declare_group(self, group: GroupSpec) -> None:
-        topic, connection = group.topic, self.control
-        marker = TopicNames.of(self.config, topic.name).group_marker(group.name)
-        complete = await connection.has_exchange(marker)
-        names = GroupNames.in_format(self.config, group, 2 if complete else 1)
-        self._queues(group, 1)  # Refuses what cannot be had, before anything is made.
-        if names.existing and not await connection.has_queue(names.existing):
+        topic, complete = group.topic, await self.is_complete(group)
+        format_1 = not complete and await self._has_format_1(group)
+        names = GroupNames.of(self.config, group, format_1=format_1)
+        timed = times_classic_queues(version_of(self.control))
+        main = layout.main_queues(self.config, group, names, timed=timed)
+        side = layout.side_queues(self.config, group, names)
+        if names.existing and not await self.control.has_queue(names.existing):
             raise NotFound(
                 f'The group "{group.name}" on "{topic.name}" is bound to the queue '
                 f'"{names.existing}", which does not exist.'
             )
         # A topic that was given by name has only been described.
-        await self._declare_extras(topic)
-        if await self._unstarted(group, names):
+        await self.create(*layout.extras(self.config, topic))
+        if unstarted := await self._unstarted(group, names):
             await self.history(group).require()
+        if complete:
+            await self._report_missing(group, main + side)
         # Enrolled before anything is made, so that `delete_topic` finds even half a group.
         # Queues prove no enrolment: a worker can restore them while their topic is being deleted.
-        catalog = self._catalog(topic.name)
-        if complete:
-            await self._report_missing(group)
-        new = not await connection.has_queue(names.shelf("dead"))
+        catalog, new = self._catalog(topic.name), not (complete or format_1)
         if new or await catalog.lacks(group):
-            if not await connection.has_queue(catalog.queue):
+            if not await self.control.has_queue(catalog.queue):
                 await self.declare_topic(topic)
             await catalog.enrol(group)
-        # A group keeps its format. `dropped` is made first and asked for last, to settle a race.
-        fresh, queue_format = new and not await self._has_main_queue(group), 2
-        if not (complete or await connection.has_queue(names.dropped)):
-            queue_format = options_of(self.config, topic.name).queue_format if fresh else 1
-        if topic.ordered and not complete:
-            trials = (trial_queue(self.config, group, n) for n in (queue_format, 3 - queue_format))
-            if not await self._declare_either(*trials):
-                queue_format = 3 - queue_format
-        names = GroupNames.in_format(self.config, group, queue_format)
-        starting = await self._unstarted(group, names)
-        if queue_format == 2:
-            await self._declare_queue(dropped_queue(self.config, group))
-        main, side = self._queues(group, queue_format)
-        others = {queue.name: queue for queue in chain(*self._queues(group, 3 - queue_format))}
-        as_asked = await gather_all(
-            self._declare_either(queue, queue if topic.ordered else others.get(queue.name, queue))
-            for queue in (side if starting else side + main)
-        )
-        if starting:
+        await self.create(side[0])
+        await gather_all(map(self.create, side[1:] if unstarted else side[1:] + main))
+        if unstarted:
             await self._start(group, names, main)
         await self._bind(group, names)
-        if queue_format == 2 and not complete and all(as_asked):
-            await self._declare_exchange(marker, "fanout", internal=True)
+        if new:
+            await self.create(layout.group_marker(TopicNames.of(self.config, topic.name), group))
 
-    def _queues(self, group: GroupSpec, queue_format: int) -> tuple[list[Queue], list[Queue]]:
-        timed = times_classic_queues(version_of(self.control))
-        main = main_queues(self.config, group, queue_format, timed=timed)
-        return main, side_queues(self.config, group, queue_format)
+    async def _has_format_1(self, group: GroupSpec) -> bool:
+        """`dropped` is made first and asked for last, or half a new group would pass for one."""
+        names = GroupNames.of(self.config, group, format_1=True)
+        first = [queue.name for queue in layout.main_queues(self.config, group, names)[:1]]
+        for queue in (names.side_queue("dead"), *first):
+            if await self.control.has_queue(queue):
+                return not await self.control.has_queue(names.dropped)
+        return False
 
-    async def _has_main_queue(self, group: GroupSpec) -> bool:
-        main, _ = self._queues(group, 1)
-        return bool(main) and await self.control.has_queue(main[0].name)
-
-    async def _declare_either(self, queue: Queue, other: Queue) -> bool:
-        """Declare a queue, or accept it in the other format, and say whether it is as asked.
-
-        Processes that would choose different formats can race to make one group.
-        """
-        try:
-            await self._declare_queue(queue)
-        except ConfigError as error:
-            if differing_argument(error) not in _OF_FORMAT_2 or other == queue:
-                raise
-            await self._declare_queue(other)
-            return False
-        return True
-
-    async def _report_missing(self, group: GroupSpec) -> None:
+    async def _report_missing(self, group: GroupSpec, expected: list[Resource]) -> None:
         """Say which queues of a complete group are gone, before they are made again."""
-        trial = GroupNames.of(self.config, group.topic.name, group.name).shelf("trial")
-        queues = [queue.name for queue in chain(*self._queues(group, 2)) if queue.name != trial]
+        queues = [queue.name for queue in expected if not queue.name.endswith("/trial")]
         found = await gather_all(map(self.control.has_queue, queues))
         if missing := [queue for queue, there in zip(queues, found, strict=True) if not there]:
             self.config.notices.lost(
@@ -254,14 +198,14 @@ class Topology:
         made = await self.control.has_queue(names.queue(partitions(group.topic)[0]))
         return not made or await self.control.has_queue(names.starting)
 
-    async def _start(self, group: GroupSpec, names: GroupNames, main: list[Queue]) -> None:
+    async def _start(self, group: GroupSpec, names: GroupNames, main: list[Resource]) -> None:
         """Create a group with its past: once, however many race, and afresh after a crash."""
         async with self._locked(names.lock):
             if not await self._unstarted(group, names):
                 return
-            await self._declare_queue(Queue(names.starting, "", {"x-queue-type": "classic"}))
+            await self.create(layout.starting_flag(names))
             await gather_all(self._delete_queue(queue.name) for queue in main)
-            await gather_all(map(self._declare_queue, main))
+            await gather_all(map(self.create, main))
             bind = partial(self._bind, group, names)
             await self.history(group).fill(names.queue, group.start or 0, bind)
             await self._delete_queue(names.starting)
@@ -313,12 +257,13 @@ class Topology:
         self.seen.pop(topic, None)
 
     async def _delete_group(self, topic: str, group: str, count: int) -> None:
-        names = GroupNames.of(self.config, topic, group)
-        own = GroupNames(names.stem)  # Never the queue that the user bound.
-        queues = [*map(own.queue, range(count)), *map(own.shelf, SHELVES), own.starting]
+        # Never the queue that the user bound.
+        own = GroupNames(GroupNames.of(self.config, GroupSpec(TopicSpec(topic), group)).stem)
+        queues = [own.side_queue("dead"), own.side_queue("trial"), own.starting]
         if count:
-            windowed = replace(own, windowed=True)
-            queues += [*map(windowed.queue, range(count)), windowed.shelf("dead")]
+            windowed = replace(own, ordered=True)
+            queues += [*map(own.queue, range(count)), *map(windowed.queue, range(count))]
+            queues.append(windowed.side_queue("dead"))
         else:
             queues += [*map(own.tier, TIERS), own.delayed, own.queue(None)]
         async with self.control.borrow() as channel:
@@ -330,64 +275,41 @@ class Topology:
         async with self.control.borrow() as channel:
             await channel.queue_delete(queue)
 
-    async def _declare_exchange(
-        self,
-        name: str,
-        kind: str,
-        arguments: dict[str, Any] | None = None,
-        *,
-        internal: bool = False,
-    ) -> None:
+    async def create(self, *resources: Resource) -> None:
+        """Make each in turn. One that exists stays as it is."""
+        for resource in resources:
+            if resource.kind == "binding":
+                await self.control.bind([resource])
+                continue
+            # RabbitMQ 3.13 answers the loser of a race before the stream runs, and then drops the
+            # connection that uses it.
+            racy = resource.kind == "stream" and version_of(self.control) < (4, 0)
+            async with self._locked(f"{resource.name}/lock") if racy else nullcontext():
+                await self._declare(resource)
+
+    async def _declare(self, resource: Resource) -> None:
+        name, settings = resource.name, resource.settings
+        options = {"durable": True, "arguments": settings["arguments"]}
+        kind = "exchange" if "type" in settings else "queue"
         try:
             async with self.control.borrow() as channel:
-                await channel.exchange_declare(
-                    name, exchange_type=kind, durable=True, internal=internal, arguments=arguments
-                )
+                if kind == "exchange":
+                    options |= {"exchange_type": settings["type"], "internal": settings["internal"]}
+                    await channel.exchange_declare(name, **options)
+                else:
+                    await channel.queue_declare(name, **options)
         except BrokerError as error:
-            if argument := differing_argument(error):
-                raise _conflict("exchange", name, argument, error) from None
-            raise
-
-    async def declare_stream(self, stream: Queue) -> None:
-        # RabbitMQ 3.13 answers the loser of a race before the stream runs, and then drops the
-        # connection that uses it.
-        racy = version_of(self.control) < (4, 0)
-        async with self._locked(f"{stream.name}/lock") if racy else nullcontext():
-            await self._declare_queue(stream)
-
-    async def _declare_queue(self, queue: Queue) -> None:
-        try:
-            async with self.control.borrow() as channel:
-                await channel.queue_declare(queue.name, durable=True, arguments=queue.arguments)
-        except BrokerError as error:
-            argument = differing_argument(error)
-            if argument is None:
+            if (argument := differing_argument(error)) is None:
                 raise
-            if argument not in queue.tolerates:
-                raise _conflict("queue", queue.name, argument, error) from None
+            if argument not in layout.tolerated(resource):
+                raise ConfigError(
+                    f'The {kind} "{name}" exists with another {argument}, and was left as it is. '
+                    "Make the options agree, delete it, or bind to it with the setting resources. "
+                    f"({error})"
+                ) from None
 
     async def _bind(self, group: GroupSpec, names: GroupNames) -> None:
         topic = TopicNames.of(self.config, group.topic.name)
-        if names.existing:
-            return
-        if not await self.has_delayed_queue(group, names):
-            for partition in partitions(group.topic):
-                await self.control.bind(topic, names.queue(partition), partition)
-            return
-        for exchange in diversion(topic):
-            await self._declare_exchange(
-                exchange.name, exchange.kind, exchange.arguments, internal=True
-            )
-        async with self.control.borrow() as channel:
-            for queue, source, key in diverted_bindings(topic, names):
-                await channel.queue_bind(queue, source, key)
-            await channel.exchange_bind(topic.later, topic.exchange, "#")
-            # unibus 0.1.0 binds it when it restores the exchange, and delays would come twice.
-            await channel.queue_unbind(names.queue(None), topic.exchange, "#")
-
-
-def _conflict(kind: str, name: str, argument: str, error: BrokerError) -> ConfigError:
-    return ConfigError(
-        f'The {kind} "{name}" exists with another {argument}, and was left as it is. Make the '
-        f"options agree, delete it, or bind to it with the setting resources. ({error})"
-    )
+        if diverted := await self.has_delayed_queue(group, names):
+            await self.create(*layout.diversion(topic))
+        await self.create(*layout.bindings(topic, group, names, diverted=diverted))

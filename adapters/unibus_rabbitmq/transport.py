@@ -38,9 +38,8 @@ from unibus_rabbitmq.browser import RabbitBrowser
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import Nacked
-from unibus_rabbitmq.layout import options_of
-from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, GroupNames, TopicNames, partitions
-from unibus_rabbitmq.plan import plan
+from unibus_rabbitmq.layout import options_of, plan
+from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, TopicNames, partitions
 from unibus_rabbitmq.receiver import RabbitReceiver, heartbeat_for
 from unibus_rabbitmq.sender import publish, publish_unconfirmed
 from unibus_rabbitmq.settings import RabbitOptions
@@ -74,7 +73,6 @@ class RabbitTransport(Transport):
         self._version = versions.NEWEST
         self.shared_state = RabbitState(config, lambda: self._topology)
         self._topic = lru_cache(1024)(partial(TopicNames.of, config))
-        self._group = lru_cache(1024)(partial(GroupNames.of, config))
 
     def _connection(self, purpose: str) -> AmqpConnection:
         if (connection := self._shared.get(purpose)) is None:
@@ -85,11 +83,6 @@ class RabbitTransport(Transport):
     def _topology(self) -> Topology:
         control, publishing = self._connection("control"), self._connection("publish")
         return Topology(self.config, self._dialer, control, publishing, self._seen)
-
-    async def _names(self, group: GroupSpec) -> GroupNames:
-        if group.topic.ordered:
-            return await self._topology.names(group)
-        return self._group(group.topic.name, group.name)
 
     async def open(self) -> None:
         for purpose in ("control", "publish"):
@@ -149,11 +142,11 @@ class RabbitTransport(Transport):
         if isinstance(destination, TopicSpec):
             return await self._send_to_topic(connection, destination, batch)
         if isinstance(destination, SideQueue):
-            names = await self._names(destination.group)
+            names = await self._topology.names(destination.group)
             return await publish(
-                connection, "", [names.shelf(destination.kind)] * len(batch), batch
+                connection, "", [names.side_queue(destination.kind)] * len(batch), batch
             )
-        names = await self._names(destination)
+        names = await self._topology.names(destination)
         if any(envelope.not_before is not None for envelope in batch):
             # A wait queue would confirm a message that has nowhere to go afterwards.
             await self._connection("control").count(names.queue(None))
@@ -230,7 +223,7 @@ class RabbitTransport(Transport):
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         self._connection("control")
-        names = await self._names(group)
+        names = await self._topology.names(group)
         diverted = await self._topology.has_delayed_queue(group, names)
         purpose = f"{group.topic.name}/{group.name}"
         connection = await self._dialer.connect(purpose, heartbeat_for(group.lease))
@@ -243,26 +236,26 @@ class RabbitTransport(Transport):
             raise
         return receiver
 
-    async def browse(self, shelf: SideQueue) -> Browser:
+    async def browse(self, side_queue: SideQueue) -> Browser:
         connection = self._connection("control")
-        queue = (await self._names(shelf.group)).shelf(shelf.kind)
+        queue = (await self._topology.names(side_queue.group)).side_queue(side_queue.kind)
         count = await connection.count(queue)
         return RabbitBrowser(connection, await connection.channel(), queue, count)
 
     async def stats(self, group: GroupSpec) -> Stats:
-        connection, names = self._connection("control"), await self._names(group)
+        connection, names = self._connection("control"), await self._topology.names(group)
         ready = await gather_all(connection.count(names.queue(p)) for p in partitions(group.topic))
         waiting = [] if group.topic.ordered else list(map(names.tier, TIERS))
         if await self._topology.has_delayed_queue(group, names):
             waiting.insert(0, names.delayed)
         delayed = await gather_all(map(connection.count, waiting))
-        dead = await connection.count(names.shelf("dead"))
+        dead = await connection.count(names.side_queue("dead"))
         # AMQP shows a message's time only by delivering it, which would count against it.
         age = None if any(ready) else 0.0
         return Stats(ready=sum(ready), delayed=sum(delayed), dead=dead, oldest_age=age)
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
-        control, advice = self._connection("control"), []
+        advice = []
         if isinstance(target, TopicSpec):
             if not target.ordered and versions.ignores_priorities(
                 self.config, self._version, target.name
@@ -271,9 +264,6 @@ class RabbitTransport(Transport):
         elif not target.temporary:
             if versions.has_one_active_worker(self._version, target.topic):
                 advice.append(versions.ONE_ACTIVE_WORKER)
-            marker = self._topic(target.topic.name).group_marker(target.name)
-            if not await control.has_exchange(marker):
-                if target.topic.ordered:
-                    advice.append(versions.ONE_AT_A_TIME)
-                advice.append(versions.protecting_policy(self.config, target))
+            if not await self._topology.is_complete(target):
+                advice.append(versions.FORMAT_1)
         return advice

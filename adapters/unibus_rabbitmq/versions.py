@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
-import shlex
 from typing import TypeAlias
 
-from unibus.driver import Config, GroupSpec, TopicSpec, Unsupported
+from unibus.driver import Config, TopicSpec, Unsupported
 from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.layout import CONSUMER_TIMEOUT_MS, options_of
-from unibus_rabbitmq.names import namespace_prefix
+from unibus_rabbitmq.layout import options_of
 from unibus_rabbitmq.settings import RabbitOptions
 
 Version: TypeAlias = tuple[int, int]
@@ -25,9 +22,10 @@ ONE_ACTIVE_WORKER = (
     "Before RabbitMQ 4.0 one worker of an ordered group gets every partition, and the others only "
     "stand by. Upgrade the broker to share the partitions."
 )
-ONE_AT_A_TIME = (
-    "An ordered group of format 1 runs one message of a partition at a time, so a failing key "
-    "holds up the others. To run keys side by side, drain it, delete it and declare it again."
+FORMAT_1 = (
+    "The group's queues have format 1: a max-length policy drops their messages unseen, and a "
+    "partition runs one message at a time. To change that, drain the group, delete it and declare "
+    "it again."
 )
 
 
@@ -71,22 +69,3 @@ def lacks(config: Config, version: Version) -> dict[str, str]:
     if not options.streams:
         missing["replay"] = "A replay reads a stream, and the option streams is false."
     return missing
-
-
-def protecting_policy(config: Config, group: GroupSpec) -> str:
-    """The advice for a group whose queues have format 1."""
-    prefix = namespace_prefix(config.namespace)
-    definition = {"consumer-timeout": CONSUMER_TIMEOUT_MS, "overflow": "reject-publish"}
-    command = shlex.join(
-        [
-            *("rabbitmqctl", "set_policy", "-p", config.url.path[1:] or "/"),
-            *("--apply-to", "queues", f"unibus-{config.namespace}", f"^{re.escape(prefix)}"),
-            json.dumps(definition),
-        ]
-    )
-    return (
-        f'The queues of the group "{group.name}" have format 1. A max-length policy drops their '
-        "messages unseen, and on RabbitMQ 4.3 a worker of unibus 0.1.0 crashes those that 0.1.0 "
-        "declared. Set this policy before upgrading the broker, or, since a queue follows only "
-        f"one, add its keys to the policy that already matches: {command}"
-    )

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from support import released
-
 ROOT = Path(__file__).parents[2]
 SETTING = {"arguments": [], "machine": "A machine", "python": "3", "loop": "asyncio", "load": 0}
 
@@ -25,14 +23,13 @@ def scenarios(report, *rows):
 
 
 def test_scenarios_run_and_are_reported(report):
-    released.tree()
     only = ["keys", "stalls", "delays", "buffers"]
     options = argparse.Namespace(backends=["sqlite"], only=only, size=0.01, loop="asyncio")
     *_, run = importlib.import_module("benchmarks.scenario_runs").measure(options, SETTING)
     assert [row for row in run["rows"] if "error" in row] == []
     sections = report.sections(report.empty() | {"scenarios": [run]})
     assert "| Keys stalled by 20 failing keys | 0 of 10 |" in sections["scenarios"]
-    assert "The same with 0.1.0" in sections["scenarios"]
+    assert "Wait behind delayed messages" in sections["scenarios"]
     # Ten keys cannot meet it.
     assert re.search(
         r"handlers at once \| ≥ 200 \| \d+ \| \*\*missed", sections["scenario_targets"]

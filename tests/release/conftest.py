@@ -1,4 +1,4 @@
-"""`old` and `new` are one service, run by the release and by today's code."""
+"""`old` and `new` are one service, run by each release and by today's code."""
 
 import asyncio
 import contextlib
@@ -59,11 +59,17 @@ async def broker(url, namespace):
                 await bus.delete_topic(topic)
 
 
+@pytest.fixture(params=released.COMMITS)
+def commit(request):
+    return request.param
+
+
 # Both depend on `broker`, so that they have stopped before its topics go.
 @pytest.fixture
-async def old(broker, journal):
+async def old(broker, journal, commit):
+    pipes = {"stdin": PIPE, "stdout": PIPE, "limit": 2**20}
     process = await released.start(
-        service.__file__, "released", journal.path, stdin=PIPE, stdout=PIPE, limit=2**20
+        service.__file__, "released", journal.path, commit=commit, **pipes
     )
     yield Remote(process)
     process.stdin.close()

@@ -1,4 +1,4 @@
-"""One small service, which runs with either version of unibus. It uses only the released API.
+"""One small service, which runs with every version of unibus. It uses only the released API.
 
 As a program it takes calls of `Service`'s methods on standard input, one JSON line each.
 """
@@ -12,6 +12,7 @@ import time
 
 from pydantic import BaseModel
 
+import unibus
 from unibus import Bus, Dedup, Message, Reject, Retry, Topic
 
 
@@ -21,12 +22,15 @@ class Job(BaseModel):
     """The version whose handler fails."""
     rejected: bool = False
     """That version gives up at its second attempt."""
+    waits: bool = False
+    """That version raises `RetryLater`."""
     padding: str = ""
 
 
 TOPICS = {
     "jobs": Topic("jobs", Job, partitions=4),
     "orders": Topic("orders", Job, ordered=True, partitions=4),
+    "calls": Topic("calls", Job, partitions=1),
 }
 GROUP = "workers"
 # The second attempt comes at once, and later ones wait long enough to be left on the broker.
@@ -40,7 +44,7 @@ class Service:
         self._version, self._journal = version, journal
         self._opened, self._running = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
 
-    async def open(self, url, *, topics=tuple(TOPICS), dedup=None, database=None, **settings):
+    async def open(self, url, *, topics=("jobs", "orders"), dedup=None, database=None, **settings):
         """Declare the groups. With `database`, there is an outbox and handlers use the inbox."""
         self._bus = Bus(url, **settings)
         handler = self._handle
@@ -48,7 +52,11 @@ class Service:
             handler = await self._open_database(database)
         for name in topics:
             store = Dedup(dedup, window=600) if dedup else None
-            self._bus.subscribe(TOPICS[name], group=GROUP, retry=RETRY, dedup=store)(handler)
+            # The first release has neither breakers nor `RetryLater`.
+            flow = {"breaker": unibus.Breaker(failures=1, probe=0.2)} if name == "calls" else {}
+            self._bus.subscribe(TOPICS[name], group=GROUP, retry=RETRY, dedup=store, **flow)(
+                handler
+            )
         await self._opened.enter_async_context(self._bus)
 
     async def _open_database(self, url):
@@ -89,6 +97,18 @@ class Service:
         async with self._sessions.begin() as session:
             self._outbox.add(session, TOPICS[topic], Job(**job), id=job["name"], **options)
 
+    async def pause(self, topic):
+        await self._bus.pause(topic, GROUP)
+
+    async def resume(self, topic):
+        await self._bus.resume(topic, GROUP)
+
+    async def paused(self):
+        return sorted(info.topic for info in await self._bus.groups() if info.paused)
+
+    async def warnings(self):
+        return list((await self._bus.health()).warnings.values())
+
     async def failed_rows(self):
         return _plain(await self._outbox.failed())
 
@@ -109,6 +129,8 @@ class Service:
             self._note("done", message)
             return
         self._note("failed", message)
+        if job.waits:
+            raise unibus.RetryLater(1)
         raise Reject("no such café") if job.rejected and message.attempt > 1 else OSError("down")
 
     def _note(self, event, message):

@@ -1,4 +1,4 @@
-"""Today's code finishes what the release stored."""
+"""Today's code finishes what each release stored."""
 
 import time
 
@@ -6,11 +6,13 @@ import psycopg
 import pytest
 import sqlalchemy as sa
 
+from support import released
 from support.waiting import until
 
 HEADERS = {"Tenant": "café ☕", "content-type": "the user's own"}
 LARGE = "0123456789" * 200
 DELAY = 3
+PAUSED = ["jobs", "orders"]
 
 
 def job(name, **fields):
@@ -49,11 +51,41 @@ def with_driver(url):
     return url.replace("sqlite:", "sqlite+aiosqlite:").replace("postgresql:", "postgresql+asyncpg:")
 
 
+async def hold_retries(old, journal):
+    """Leave messages that wait without spending an attempt."""
+    await old.publish("jobs", job("later", waits=True))
+    await old.publish("orders", job("c1", waits=True), key="c")
+    await old.publish("orders", job("c2"), key="c")
+    await old.publish("calls", job("behind a breaker"))
+
+    def is_held(name):
+        attempts = [line.attempt for line in journal(event="failed", name=name)]
+        return len(set(attempts)) < len(attempts)
+
+    await until(lambda: all(map(is_held, ("later", "c1", "behind a breaker"))))
+
+
+async def check_the_pauses_and_resume(new, journal):
+    async def both_obey():
+        return sum("paused" in warning for warning in await new.warnings()) == len(PAUSED)
+
+    await until(both_obey)
+    await until(lambda: journal.done(topic="calls"))
+    assert await new.paused() == PAUSED
+    assert {line.topic for line in journal(version="current")} == {"calls"}
+    *_, held, finished = journal(event="started", topic="calls")
+    assert finished.attempt == held.attempt
+    for topic in PAUSED:
+        await new.resume(topic)
+
+
 @pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
-async def test_messages_retries_delays_dead_letters_and_blobs(
-    old, new, broker, blobs, journal, tmp_path
+async def test_messages_retries_delays_dead_letters_blobs_and_pauses(
+    old, new, broker, blobs, journal, tmp_path, commit
 ):
-    await old.open(**broker, **blobs)
+    has_flow_control = commit != released.FORMAT_1
+    settings = {**broker, **blobs, "topics": ["jobs", "orders", *["calls"] * has_flow_control]}
+    await old.open(**settings)
     await old.start()
     await old.publish("jobs", job("dead", rejected=True), key="k", headers=HEADERS)
     await old.publish("jobs", job("dead blob", rejected=True, padding=LARGE))
@@ -64,6 +96,8 @@ async def test_messages_retries_delays_dead_letters_and_blobs(
     await old.publish("jobs", job("retry"), headers=HEADERS)
     await old.publish("jobs", job("retry blob", padding=LARGE))
     await until(lambda: all(journal(name=name, attempt=2) for name in ("retry", "retry blob")))
+    if has_flow_control:
+        await hold_retries(old, journal)
     await old.stop()
 
     dead = {topic: await old.dead_letters(topic) for topic in ("jobs", "orders")}
@@ -74,17 +108,24 @@ async def test_messages_retries_delays_dead_letters_and_blobs(
         await old.publish("orders", job(name), key=name[0])
     due["delayed"] = time.time() + DELAY
     await old.publish("jobs", job("delayed"), delay=DELAY)
+    if has_flow_control:
+        for topic in PAUSED:
+            await old.pause(topic)
     await old.close()
     assert any(path.is_file() for path in (tmp_path / "blobs").rglob("*"))
 
-    await new.open(**broker, **blobs)
+    await new.open(**settings)
     await new.start()
     waiting = {"parked", "retry", "retry blob", "backlog", "backlog blob", "delayed"}
     waiting |= {"a1", "b1", "a2", "b2", "a3"}
+    if has_flow_control:
+        await check_the_pauses_and_resume(new, journal)
+        waiting |= {"later", "c1", "c2", "behind a breaker"}
     await until(lambda: waiting <= set(journal.done()))
     assert sorted(journal.done()) == sorted(waiting)
     assert journal.done(key="a") == ["a1", "a2", "a3"]
     assert journal.done(key="b") == ["b1", "b2"]
+    assert journal.done(key="c") == (["c1", "c2"] if has_flow_control else [])
     for name in ("retry", "retry blob"):
         attempts = [line.attempt for line in journal(event="started", name=name)]
         assert len(attempts) >= 3
@@ -104,7 +145,12 @@ async def test_messages_retries_delays_dead_letters_and_blobs(
         assert line.id == line.name
         assert line.padding == (LARGE if "blob" in line.name else "")
         assert line.headers == (HEADERS if line.name in ("dead", "retry", "backlog") else {})
-        assert line.attempt == 1 or line.name in ("retry", "retry blob", "parked")
+        assert line.attempt == 1 or line.name in (
+            "retry",
+            "retry blob",
+            "parked",
+            "behind a breaker",
+        )
 
 
 async def check_that_a_repeat_is_dropped(old, new, journal, **settings):

@@ -1,4 +1,4 @@
-"""The released unibus, taken from git, and programs that run with it.
+"""The releases of unibus, taken from git, and programs that run with them.
 
     process = await released.start(Path(__file__).with_name("worker.py"), url, stdout=PIPE)
     output = await released.run("-m", "unibus", "stats", "orders", "billing")
@@ -9,8 +9,10 @@ client libraries, is today's: one that only the release needs belongs in the dev
 
 import asyncio
 import atexit
+import dataclasses
 import functools
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -45,6 +47,23 @@ else:
     runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
+_DECLARE = """
+import asyncio, json, pkgutil, sys
+from importlib.metadata import entry_points
+from unibus.driver import Config, GroupSpec, TopicSpec, Url
+
+async def main(url, namespace, topic, name):
+    adapter = entry_points(group="unibus.adapters")[url.partition(":")[0]].load()
+    config = Config(url=Url.parse(url), namespace=namespace, options=adapter.options())
+    transport = pkgutil.resolve_name(adapter.transport)(config)
+    await transport.open()
+    topic = await transport.declare_topic(TopicSpec(**topic))
+    await transport.declare_group(GroupSpec(topic, name))
+    await transport.close()
+
+asyncio.run(main(*json.loads(sys.argv[1])))
+"""
+
 
 def tree(commit=FORMAT_1):
     """A folder with the release's files. Without git history, skips the test or fails it in CI."""
@@ -68,6 +87,7 @@ def export(repository, commit=FORMAT_1):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     (folder / "launch.py").write_text(_LAUNCHER)
+    (folder / "declare.py").write_text(_DECLARE)
     _write_metadata(folder)
     return folder
 
@@ -112,3 +132,9 @@ async def run(*arguments, **options):
             await process.wait()
     assert process.returncode == 0, errors.decode()
     return output.decode()
+
+
+async def declare_format_1(url, namespace, group):
+    """Have the first release declare a `GroupSpec` and its topic."""
+    arguments = [url, namespace, dataclasses.asdict(group.topic), group.name]
+    await run(tree() / "declare.py", json.dumps(arguments))

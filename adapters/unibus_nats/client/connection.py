@@ -24,7 +24,6 @@ from unibus.driver import (
 from unibus_nats import errors
 from unibus_nats.client import failures, internals
 from unibus_nats.client.failures import CLIENT_ERRORS
-from unibus_nats.client.headers import QuickClient
 from unibus_nats.errors import Json
 from unibus_nats.settings import NatsOptions
 
@@ -89,7 +88,7 @@ class Connection:
         self.listeners: set[Listener] = set()
         self.max_payload = 0
         self._options = options
-        self._client = QuickClient()
+        self._client = internals.QuickClient()
         self._connecting: asyncio.Task[None] | None = None
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -255,6 +254,13 @@ class Connection:
             exchange.timer.cancel()
             del self._exchanges[reply]
         return exchange.answers
+
+    async def request(self, requests: Sequence[Request], patience: float) -> list[Msg | None]:
+        """As `exchange`, but an error is raised, and None also stands for nobody listening."""
+        answers = await self.exchange(requests, patience)
+        if error := next((a for a in answers if isinstance(a, UnibusError)), None):
+            raise error
+        return [a if isinstance(a, Msg) and not no_responders(a) else None for a in answers]
 
     async def call(self, path: str, body: Json | None = None) -> Json:
         return (await self.calls([(path, body)]))[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from unibus.driver import (
     BrokerError,
     Disconnected,
     NotFound,
+    Resource,
     UnibusError,
     cancel_and_wait,
     spawn,
@@ -22,7 +23,6 @@ from unibus.driver import (
 from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.sockets import Socket
 from unibus_rabbitmq.errors import Peer
-from unibus_rabbitmq.names import TopicNames
 
 CONNECT_TIMEOUT = 4.0
 CLOSE_TIMEOUT = 0.7
@@ -197,12 +197,14 @@ class AmqpConnection:
         async with self.borrow() as channel:
             return (await channel.queue_declare(queue, passive=True)).consumer_count or 0
 
-    async def bind(self, topic: TopicNames, queue: str, partition: int | None) -> None:
+    async def bind(self, bindings: Iterable[Resource]) -> None:
         async with self.borrow() as channel:
-            for key in topic.keys(partition):
-                await channel.queue_bind(
-                    queue, topic.exchange, key, arguments=topic.binding_arguments
-                )
+            for binding in bindings:
+                settings = binding.settings
+                to_queue = settings["destination_type"] == "queue"
+                bind = channel.queue_bind if to_queue else channel.exchange_bind
+                route = settings["destination"], settings["source"], settings["routing_key"]
+                await bind(*route, arguments=settings["arguments"])
 
     async def has_queue(self, queue: str) -> bool:
         try:

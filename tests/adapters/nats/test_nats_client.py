@@ -17,7 +17,7 @@ from nats.aio.client import Client, RawCredentials
 from support.waiting import until
 from unibus.driver import Unsupported
 from unibus_nats.client import failures, internals
-from unibus_nats.client.headers import QuickClient
+from unibus_nats.client.internals import QuickClient
 
 pytestmark = pytest.mark.backends("nats")
 

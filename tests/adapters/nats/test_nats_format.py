@@ -58,13 +58,13 @@ def test_subjects_are_pinned():
     assert group.due == "unibus.shop.order~placed.group.eu~billing.due"
     assert group.waiting("t1") == "unibus.shop.order~placed.group.eu~billing.wait.t1"
     assert group.owners == "unibus.shop.order~placed.group.eu~billing.owners"
-    assert group.shelf("dead") == "unibus.shop.order~placed.group.eu~billing.dead"
+    assert group.side_queue("dead") == "unibus.shop.order~placed.group.eu~billing.dead"
 
 
 def test_similar_and_long_names_stay_distinct():
     words = ["a.b", "a_b", "a-b", "A.b", "a", "b.c", "c", "x" * 200, "x" * 199 + "y"]
     groups = [names(n, t, g) for n in words for t in words for g in words]
-    for attribute in ("retry_stream", "shelf_stream", "own_consumer"):
+    for attribute in ("retry_stream", "dead_stream", "own_consumer"):
         values = {getattr(group, attribute).lower() for group in groups}
         assert len(values) == len(groups)
         assert max(map(len, values)) < 200

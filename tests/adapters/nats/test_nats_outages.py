@@ -46,14 +46,12 @@ async def test_the_size_limit_is_the_servers(rig, broker):
     assert (await rig.open(broker.url, max_payload=65536)).max_message_bytes == 56 * 1024
 
 
-@pytest.mark.parametrize(
-    ("group", "version"), [(PLAIN, 2), (ORDERED, 1), (ORDERED, 2)], ids=["plain", "1", "2"]
-)
+@pytest.mark.parametrize("group", [PLAIN, ORDERED], ids=["plain", "ordered"])
 @pytest.mark.parametrize("fault", ["cut", "shutdown", "kill"])
 async def test_a_held_message_comes_back_long_before_its_lease_ends(
-    rig, broker, proxy, group, version, fault
+    rig, broker, proxy, group, fault
 ):
-    transport = await rig.declared(group, url=proxy.url, consumer_format=version)
+    transport = await rig.declared(group, url=proxy.url)
     await rig.send(transport, group.topic, b"held", partition=0 if group.topic.ordered else None)
     receiver = await rig.join(transport, group)
     (held,) = await rig.take(receiver, 1)
@@ -68,11 +66,8 @@ async def test_a_held_message_comes_back_long_before_its_lease_ends(
     assert (await rig.take(await rig.join(transport, group), 1))[0].body == b"held"
 
 
-@pytest.mark.parametrize("version", [1, 2])
-async def test_a_partition_flows_again_after_a_kill_that_forgot_acknowledgements(
-    rig, broker, version
-):
-    transport = await rig.declared(ORDERED, url=broker.url, consumer_format=version)
+async def test_a_partition_flows_again_after_a_kill_that_forgot_acknowledgements(rig, broker):
+    transport = await rig.declared(ORDERED, url=broker.url)
     await rig.send(transport, ORDERED.topic, *(b"%d" % n for n in range(200)), partition=0)
     receiver = await rig.join(transport, ORDERED)
     for _ in range(150):
@@ -89,29 +84,6 @@ async def test_a_partition_flows_again_after_a_kill_that_forgot_acknowledgements
         await receiver.ack([delivery])
     assert seen[0] <= 150
     assert seen == list(range(seen[0], 200))
-
-
-async def test_a_message_that_another_worker_has_by_now_is_not_handed_back(
-    rig, plain, broker, proxy
-):
-    transport = await rig.declared(ORDERED, url=proxy.url, consumer_format=1)
-    await rig.send(transport, ORDERED.topic, b"held", partition=0)
-    receiver = await rig.join(transport, ORDERED)
-    (held,) = await rig.take(receiver, 1)
-    proxy.cut()
-    await lose(receiver)
-    client = await plain(broker.url)
-    await client.request(held.handle.subject, b"-NAK", timeout=10)
-    other = await rig.join(await rig.open(broker.url), ORDERED)
-    (again,) = await rig.take(other, 1)
-
-    await transport.open()
-    await (await rig.join(transport, ORDERED)).close()
-    await other.extend([again])
-    stream, name = transport.plan(ORDERED)[0].name.split("/")
-    subscription = await client.jetstream().pull_subscribe_bind(name, stream)
-    with pytest.raises(TimeoutError):
-        await subscription.fetch(1, timeout=0.3)
 
 
 async def test_a_reset_under_load_fails_sends_and_leaves_no_task(rig, proxy, caplog):

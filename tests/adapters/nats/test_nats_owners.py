@@ -1,4 +1,4 @@
-"""Ordered groups of format 2: owners, takeovers, and what a previous owner sends too late."""
+"""Ordered groups: owners, takeovers, and what a previous owner sends too late."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ import pytest
 import unibus_nats.owning_receiver
 from support import released
 from support.waiting import until
-from unibus.driver import KEY_WINDOW, BrokerError, GroupSpec, NotFound, TopicSpec
+from unibus.driver import KEY_WINDOW, BrokerError, ConfigError, GroupSpec, NotFound, TopicSpec
 
 pytestmark = pytest.mark.backends("nats")
 
@@ -241,59 +241,21 @@ async def test_a_replay_is_refused_while_a_full_worker_owns_a_partition(rig):
         await transport.rewind(ONE, 0)
 
 
-@pytest.mark.parametrize(("declared", "window"), [(1, 1), (2, KEY_WINDOW)])
-async def test_a_group_keeps_its_format_even_without_its_consumers(rig, js, declared, window):
-    await rig.declared(ONE, consumer_format=declared)
-    transport = await rig.declared(ONE, consumer_format=3 - declared)
-    await js.delete_consumer(*consumers(transport, ONE)[0])
-    await transport.declare_group(ONE)
-    assert (await rig.join(transport, ONE)).partition_window == window
+async def test_a_group_of_format_1_is_migrated_at_its_declaration(rig, client):
+    await released.declare_format_1(rig.url, rig.namespace, FOUR)
+    worker = await rig.open(provision=False)
+    await rig.send(worker, FOUR.topic, *range(4), partition=3)
+    # What a stopped worker leaves: one message finished, and the next handed back.
+    stream, name = consumers(worker, FOUR)[3]
+    puller = await client.jetstream().pull_subscribe_bind(name, stream)
+    await (await puller.fetch(1, timeout=20))[0].ack_sync()
+    await (await puller.fetch(1, timeout=20))[0].nak()
+    with pytest.raises(ConfigError, match="`unibus declare`"):
+        await worker.receiver(FOUR, 32)
+    with pytest.raises(ConfigError, match="`unibus declare`"):
+        await worker.rewind(FOUR, 0)
 
-
-async def test_a_group_moves_to_format_2_as_the_manual_says(rig, client):
-    old = await rig.declared(FOUR, consumer_format=1)
-    await rig.send(old, FOUR.topic, *range(4), partition=3)
-    receiver = await rig.join(old, FOUR)
-    await receiver.ack(await rig.take(receiver, 1))
-    await rig.take(receiver, 1)
-    await receiver.close()
-
-    stream, name = consumers(old, FOUR)[0]
-    config = (await api(client, f"CONSUMER.INFO.{stream}.{name}"))["config"]
-    change = {"stream_name": stream, "config": config | {"max_ack_pending": 256}}
-    await api(client, f"CONSUMER.CREATE.{stream}.{name}", change | {"action": "update"})
-    assert numbers(await rig.take(await rig.join(await rig.declared(FOUR), FOUR), 3)) == [1, 2, 3]
-
-
-RELEASED_WORKER = """
-import asyncio, sys
-from unibus import Bus, ConfigError, Topic
-
-async def main():
-    for provision in (True, False):
-        bus = Bus(sys.argv[1], namespace=sys.argv[2], provision=provision)
-        topic = Topic("ledger", ordered=True, partitions=4)
-
-        @bus.subscribe(topic, group="billing")
-        async def handle(body: bytes): ...
-
-        try:
-            async with bus.running():
-                print("joined")
-        except ConfigError as error:
-            print(error)
-    async with Bus(sys.argv[1], namespace=sys.argv[2]) as bus:
-        await bus.publish(topic, b"7", key="k")
-
-asyncio.run(main())
-"""
-
-
-async def test_the_release_cannot_join_and_still_publishes(rig, url, js, tmp_path):
-    group = replace(FOUR, lease=30)
-    transport = await rig.declared(group)
-    (program := tmp_path / "worker.py").write_text(RELEASED_WORKER)
-    lines = (await released.run(program, url, rig.namespace)).splitlines()
-    assert ["max_ack_pending=256" in line for line in lines] == [True, True]
-    assert len(await js.consumers_info(consumers(transport, group)[0][0])) == 4
-    assert numbers(await rig.take(await rig.join(transport, group), 1)) == [7]
+    await asyncio.gather(*(rig.declared(FOUR) for _ in range(3)))
+    receiver = await rig.join(worker, FOUR)
+    assert receiver.partition_window == KEY_WINDOW
+    assert numbers(await rig.take(receiver, 3)) == [1, 2, 3]

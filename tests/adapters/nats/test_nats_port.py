@@ -13,14 +13,12 @@ from unibus.driver import (
     ConfigError,
     Envelope,
     GroupSpec,
-    Header,
     NotFound,
     PublishRefused,
     SideQueue,
     Stats,
     TopicSpec,
 )
-from unibus_nats import postponing, wire
 
 pytestmark = pytest.mark.backends("nats")
 
@@ -129,26 +127,6 @@ async def test_a_pull_brings_at_most_prefetch_bytes_or_else_one_message(rig):
     assert received == sent
 
 
-async def test_a_fresh_message_passes_a_flood_of_delayed_ones_which_all_come_back(rig, monkeypatch):
-    monkeypatch.setattr(postponing, "FIRST_SECONDS", 2)
-    transport = await rig.declared(GROUP)
-    later = {Header.NOT_BEFORE: wire.timestamp(time.time() + 3600)}
-    await rig.send(transport, TOPIC, *range(50), headers=later)
-    await rig.send(transport, TOPIC, "due", headers={Header.NOT_BEFORE: wire.timestamp(0)})
-    await rig.send(transport, TOPIC, *["fresh"] * postponing.BACKLOG)
-    receiver = await rig.join(transport, GROUP)
-    counts = {d.body: d.count for d in await rig.take(receiver, 51 + postponing.BACKLOG)}
-    assert counts == {b"due": 1, b"fresh": 1} | {b"%d" % number: 2 for number in range(50)}
-
-
-async def test_a_delayed_message_near_its_retention_is_not_postponed(rig):
-    now = time.time()
-    later = {Header.NOT_BEFORE: wire.timestamp(now + 3600)}
-    postponer = postponing.Postponer(rig.clock, retention=7200)
-    assert postponer.seconds(later, stored_at=now, behind=10_000) > 0
-    assert postponer.seconds(later, stored_at=now - 3600, behind=10_000) == 0
-
-
 async def test_many_parked_messages_hold_up_nothing_and_waiting_is_no_delivery(rig):
     transport = await rig.declared(GROUP)
     for _ in range(20):
@@ -168,30 +146,13 @@ async def test_many_parked_messages_hold_up_nothing_and_waiting_is_no_delivery(r
 
 async def test_a_redrive_waits_its_turn_in_the_partition_and_no_other_group_sees_it(rig):
     other = replace(ORDERED, name="audit")
-    transport = await rig.declared(ORDERED, consumer_format=1)
-    await transport.declare_group(other)
+    transport = await rig.declared(ORDERED, other)
     await rig.send(transport, ORDERED.topic, b"first", partition=2)
-    receiver = await rig.join(transport, ORDERED)
-    held = await rig.take(receiver, 1)
     await rig.send(transport, ORDERED, b"redriven", partition=2)
-    await rig.send(transport, ORDERED.topic, b"elsewhere", partition=3)
-    assert bodies(await rig.take(receiver, 1)) == [b"elsewhere"]
-    assert (await transport.stats(ORDERED)).ready == 1
+    await rig.send(transport, ORDERED.topic, b"last", partition=2)
     assert (await transport.stats(other)).ready == 2
-    await receiver.ack(held)
-    assert bodies(await rig.take(receiver, 1)) == [b"redriven"]
-
-
-async def test_a_worker_with_room_for_one_leaves_the_other_partitions(rig):
-    transport = await rig.declared(ORDERED, consumer_format=1)
-    for partition in range(4):
-        await rig.send(transport, ORDERED.topic, b"a", b"b", partition=partition)
-    receiver, seen = await rig.join(transport, ORDERED, 1), []
-    for _ in range(8):
-        (delivery,) = await rig.take(receiver, 1)
-        seen.append((delivery.body, delivery.count))
-        await receiver.ack([delivery])
-    assert seen == [(b"a", 1)] * 4 + [(b"b", 1)] * 4
+    deliveries = await rig.take(await rig.join(transport, ORDERED), 3)
+    assert bodies(deliveries) == [b"first", b"redriven", b"last"]
 
 
 @pytest.mark.parametrize("group", [GROUP, ORDERED], ids=["plain", "ordered"])
@@ -212,20 +173,6 @@ async def test_what_an_open_pull_brings_is_handed_back_at_close(rig, js, group):
     )
     (delivery,) = await rig.take(await rig.join(transport, group), 1)
     assert delivery.count <= 2
-
-
-async def test_an_ordered_delivery_is_left_alone_once_its_lease_has_run_out(rig):
-    group = replace(ORDERED, lease=1)
-    transport = await rig.declared(group, consumer_format=1)
-    await rig.send(transport, group.topic, b"first", b"second", partition=0)
-    late = await rig.join(transport, group)
-    stale = await rig.take(late, 1)
-    assert bodies(await rig.take(await rig.join(transport, group), 1)) == [b"first"]
-    await late.ack(stale)
-    assert stale[0].lost
-    await late.close()
-    stats = await transport.stats(group)
-    assert (stats.ready, stats.in_flight) == (1, 1)
 
 
 async def test_ack_wait_follows_the_lease_and_is_reported(rig, url, js):
@@ -294,7 +241,7 @@ async def test_a_group_gets_all_of_a_stream_that_was_made_anew(rig, js):
     assert bodies(await rig.take(await rig.join(transport, GROUP), 1)) == [b"new"]
 
 
-async def test_a_pass_over_a_shelf_skips_gaps_and_ends(rig):
+async def test_a_pass_over_a_side_queue_skips_gaps_and_ends(rig):
     transport = await rig.declared(GROUP)
     for number in range(50):
         await rig.send(transport, SideQueue(GROUP), b"%d" % number, headers={"n": f" {number}é"})

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from support import released
 from support.rig import send, take
 from support.waiting import until
 from unibus.driver import GroupSpec, Header, Stats, TopicSpec
@@ -28,9 +29,9 @@ async def test_a_fresh_message_is_not_behind_long_delays(rig):
     assert {d.body: d.headers for d in deliveries} == {b"fresh": {}, b"later": later}
 
 
-async def test_old_groups_and_other_clients_get_a_long_delay_as_ever(rig, plain, namespace):
+async def test_groups_of_format_1_and_other_clients_get_a_long_delay_as_ever(rig, plain, namespace):
     old = GroupSpec(TOPIC, "old")
-    await rig.declared(old, queue_format=1)
+    await released.declare_format_1(rig.url, namespace, old)
     transport, queues, later = await rig.declared(GROUP), {}, due_in(3600)
     for key in ("#", "eu.*", "*", "us.#"):
         queues[key] = await plain.declare_queue(exclusive=True)
@@ -59,13 +60,3 @@ async def test_a_short_delay_goes_through_the_groups_queue(rig):
     transport = await rig.declared(GROUP)
     await send(transport, TOPIC, "soon", headers=due_in(30))
     assert await transport.stats(GROUP) == Stats(ready=1, delayed=0, dead=0)
-
-
-async def test_a_direct_binding_that_the_release_restored_is_removed(rig, plain, namespace):
-    transport = await rig.declared(GROUP)
-    await (await plain.get_queue(f"unibus:{namespace}:orders:g")).bind(
-        f"unibus:{namespace}:orders", "#"
-    )
-    await transport.declare_group(GROUP)
-    await send(transport, TOPIC, "later", headers=due_in(3600))
-    assert await transport.stats(GROUP) == Stats(ready=0, delayed=1, dead=0)

@@ -6,13 +6,11 @@ from unibus.driver import Config, Envelope, GroupSpec, TopicSpec, Url
 from unibus_rabbitmq import wire
 from unibus_rabbitmq.layout import (
     PARTITION_WINDOW,
-    dropped_queue,
     main_queues,
+    plan,
     side_queues,
-    trial_queue,
 )
-from unibus_rabbitmq.names import LATER, TopicNames
-from unibus_rabbitmq.plan import plan
+from unibus_rabbitmq.names import LATER, GroupNames, TopicNames
 from unibus_rabbitmq.receiver import RING, priority
 from unibus_rabbitmq.settings import RabbitOptions
 from unibus_rabbitmq.transport import tier_for
@@ -30,6 +28,13 @@ def config(namespace="shop", resources=None, **options):
 def names(config, target):
     named = ("queue", "stream", "exchange")
     return [resource.name for resource in plan(config, target) if resource.kind.endswith(named)]
+
+
+def queues(config, group, *, format_1=False):
+    """The arguments of a group's queues, by name."""
+    names = GroupNames.of(config, group, format_1=format_1)
+    both = side_queues(config, group, names) + main_queues(config, group, names)
+    return {queue.name: queue.settings["arguments"] for queue in both}
 
 
 def test_the_names_of_a_topic_and_its_group():
@@ -58,7 +63,7 @@ def test_the_names_of_a_topic_and_its_group():
 
 def test_the_names_of_an_ordered_group():
     group = GroupSpec(TopicSpec("t", ordered=True, partitions=2), "g")
-    assert names(config(queue_format=1), group) == [
+    assert list(queues(config(), group, format_1=True)) == [
         "unibus:shop:t:g/dead",
         "unibus:shop:t:g/trial",
         "unibus:shop:t:g/0",
@@ -71,7 +76,7 @@ def test_the_names_of_an_ordered_group():
         "unibus:shop:t:g/v2/0",
         "unibus:shop:t:g/v2/1",
     ]
-    assert trial_queue(config(), group, 2).arguments["x-expires"] == 315_360_000_000
+    assert queues(config(), group)["unibus:shop:t:g/trial"]["x-expires"] == 315_360_000_000
     assert PARTITION_WINDOW == 256
 
 
@@ -106,9 +111,7 @@ def test_routing_keys():
 
 
 def test_the_arguments_of_queues():
-    five, group = config(replicas=5), GroupSpec(TopicSpec("t"), "g")
-    queues = main_queues(five, group, 1) + side_queues(five, group, 1)
-    arguments = {queue.name: queue.arguments for queue in queues}
+    arguments = queues(config(replicas=5), GroupSpec(TopicSpec("t"), "g"), format_1=True)
     quorum = {
         "x-queue-type": "quorum",
         "x-delivery-limit": 2147483647,
@@ -128,20 +131,18 @@ def test_the_arguments_of_queues():
 
 def test_what_format_2_adds():
     group = GroupSpec(TopicSpec("t"), "g")
-    old, new = (main_queues(config(), group, n) + side_queues(config(), group, n) for n in (1, 2))
-    assert new.pop().arguments == old[-1].arguments | {"x-message-ttl": 60_000}
-    added = {
-        b.name: dict(b.arguments.items() - a.arguments.items())
-        for a, b in zip(old, new, strict=True)
-        if a != b
-    }
+    old, new = queues(config(), group, format_1=True), queues(config(), group)
+    delayed = old["unibus:shop:t:g/wait-1s"] | {"x-message-ttl": 60_000}
+    assert new.pop("unibus:shop:t:g/delayed") == delayed
+    assert new.pop("unibus:shop:t:g/dropped")["x-message-ttl"] == 1_209_600_000
+    added = {name: dict(new[name].items() - old[name].items()) for name in new}
+    added = {name: arguments for name, arguments in added.items() if arguments}
     guard = {
         "x-dead-letter-exchange": "",
         "x-dead-letter-routing-key": "unibus:shop:t:g/dropped",
         "x-overflow": "reject-publish",
     }
     assert added == {"unibus:shop:t:g": guard, "unibus:shop:t:g/dead": guard}
-    assert dropped_queue(config(), group).arguments["x-message-ttl"] == 1_209_600_000
 
 
 def test_the_properties_of_a_message():

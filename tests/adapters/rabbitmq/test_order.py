@@ -1,4 +1,4 @@
-"""A partition's window: handing it over, handing it back, and keeping the release out of it."""
+"""A partition's window: handing it over and handing it back."""
 
 import asyncio
 import random
@@ -10,9 +10,9 @@ from support import released
 from support.rig import send, take
 from support.waiting import until
 from unibus import Message, Retry, Topic
-from unibus.driver import GroupSpec, SideQueue, Stats, TopicSpec
-from unibus_rabbitmq import handover
+from unibus.driver import GroupSpec, TopicSpec
 from unibus_rabbitmq import receiver as receiver_module
+from unibus_rabbitmq import watching
 
 pytestmark = pytest.mark.backends("rabbitmq")
 
@@ -20,44 +20,10 @@ TOPIC = TopicSpec("orders", ordered=True, partitions=1)
 GROUP = GroupSpec(TOPIC, "g")
 ORDERS = Topic("orders", int, ordered=True, partitions=1)
 
-RELEASE = """
-import asyncio, sys
-from unibus import Bus, Topic, UnibusError
-
-async def main(url, namespace):
-    topic = Topic("orders", int, ordered=True, partitions=1)
-
-    async def work(**settings):
-        bus = Bus(url, namespace=namespace, **settings)
-
-        @bus.subscribe(topic, group="g")
-        async def handle(number: int) -> None:
-            print("handled")
-
-        async with bus.running():
-            pass
-
-    async def redrive():
-        async with Bus(url, namespace=namespace) as bus:
-            return await bus.dead_letters("orders", "g").redrive()
-
-    # With another retention, the broker might name only that difference, which is tolerated.
-    other = work(dead_letter_retention=60)
-    for step in (work(provision=False), redrive(), work(), other, redrive()):
-        try:
-            print(await step)
-        except UnibusError as error:
-            print(type(error).__name__)
-    async with Bus(url, namespace=namespace) as bus:
-        await bus.publish(topic, 7, key="k")
-
-asyncio.run(main(*sys.argv[1:]))
-"""
-
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(handover, "INTERVAL", 0.2)
+    monkeypatch.setattr(watching, "CLAIM_INTERVAL", 0.2)
 
 
 @pytest.fixture
@@ -76,25 +42,17 @@ def numbers(deliveries):
     return [int(delivery.body) for delivery in deliveries]
 
 
-@pytest.mark.parametrize(("queue_format", "window"), [(1, 1), (2, 256)])
-async def test_a_worker_learns_the_window_from_the_broker(rig, queue_format, window):
-    await rig.declared(GROUP, queue_format=queue_format)
-    transport = await rig.declared(GROUP, queue_format=3 - queue_format)
+@pytest.mark.parametrize(("format_1", "window"), [(True, 1), (False, 256)])
+async def test_a_worker_learns_the_window_from_the_broker(rig, format_1, window):
+    if format_1:
+        await released.declare_format_1(rig.url, rig.namespace, GROUP)
+    transport = await rig.declared(GROUP)
     await send(transport, TOPIC, *range(300), key="k")
-    worker = await rig.open(provision=False, queue_format=3 - queue_format)
+    worker = await rig.open(provision=False)
     receiver = await rig.join(worker, GROUP, 1000)
     assert receiver.partition_window == window
     assert numbers(await take(receiver, window)) == list(range(window))
     assert (await worker.stats(GROUP)).ready == 300 - window
-
-
-async def test_processes_that_prefer_different_formats_make_one_set_of_queues(rig):
-    racers = [await rig.declared(TOPIC, queue_format=number) for number in (1, 2, 1, 2)]
-    await asyncio.gather(*(racer.declare_group(GROUP) for racer in racers))
-    stem, control = f"unibus:{rig.namespace}:orders:g", racers[0]._connection("control")
-    assert await control.has_queue(f"{stem}/0") != await control.has_queue(f"{stem}/v2/0")
-    await send(racers[0], TOPIC, 1, key="k")
-    assert numbers(await take(await rig.join(racers[1], GROUP), 1)) == [1]
 
 
 async def test_each_owner_gets_exactly_what_is_unacknowledged_in_order(rig):
@@ -175,25 +133,9 @@ async def test_a_worker_with_no_room_gives_a_newcomer_its_share(rig, claim):
     assert numbers(await take(await rig.join(transport, GROUP), 256)) == list(range(256))
 
 
-async def test_the_release_can_only_publish_to_a_windowed_group(rig, url, plain, tmp_path, version):
-    if version >= (4, 3):
-        pytest.skip("the release does not run on RabbitMQ 4.3")
-    transport = await rig.declared(GROUP)
-    await send(transport, SideQueue(GROUP), 1, headers={"ce-id": "1", "ce-partitionkey": "k"})
-    (script := tmp_path / "release.py").write_text(RELEASE)
-    outcomes = (await released.run(script, url, rig.namespace)).split()
-    assert outcomes == ["NotFound", "NotFound", "ConfigError", "ConfigError", "0"]
-
-    # What its declarations left behind is not bound, and confuses nobody.
-    stray = await plain.declare_queue(f"unibus:{rig.namespace}:orders:g/0", passive=True)
-    assert stray.declaration_result.message_count == 0
-    await transport.declare_group(GROUP)
-    assert await transport.stats(GROUP) == Stats(ready=1, delayed=0, dead=1)
-    assert numbers(await take(await rig.join(transport, GROUP), 1)) == [7]
-
-
 async def test_a_group_moves_to_format_2_as_the_docs_say(rig, bus):
-    old, seen = bus(options={"queue_format": 1}), []
+    await released.declare_format_1(rig.url, rig.namespace, GROUP)
+    old, seen = bus(), []
 
     @old.subscribe(ORDERS, group="g")
     async def handle(number: int) -> None:

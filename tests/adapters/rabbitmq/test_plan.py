@@ -44,7 +44,7 @@ async def create(channel, kind, settings):
             },
         ),
         (True, {"streams": False}),
-        (False, {"queue_type": "classic", "queue_format": 1}),
+        (False, {"queue_type": "classic"}),
     ],
     ids=["plain", "ordered", "classic"],
 )

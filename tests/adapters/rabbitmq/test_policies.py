@@ -2,17 +2,17 @@
 
 import asyncio
 import json
-import shlex
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from support import released
 from support.rig import Rig, envelope, send, take
 from support.waiting import until
 from unibus import Message, PublishUnknown
 from unibus.driver import BrokerError, GroupSpec, Header, SideQueue, TopicSpec
-from unibus_rabbitmq import liveness
 from unibus_rabbitmq import transport as transport_module
+from unibus_rabbitmq import watching
 
 pytestmark = pytest.mark.xdist_group("rabbitmq-private")
 
@@ -31,7 +31,7 @@ POLICIES = {
         "dead-letter-routing-key": "nowhere",
         "dead-letter-strategy": "at-most-once",
     },
-    "advised": {"max-length": 10},
+    "advised": {"max-length": 10, "consumer-timeout": 2**40, "overflow": "reject-publish"},
 }
 
 
@@ -186,13 +186,9 @@ async def test_a_dead_letter_policy_does_not_divert_retries(rig):
 
 
 @under("advised")
-async def test_the_advised_policy_protects_queues_of_format_1(rig, broker):
-    transport = await rig.declared(GROUP, queue_format=1)
-    (advice,) = await transport.advise(GROUP)
-    *command, keys = shlex.split(advice.partition(": rabbitmqctl ")[2])
-    assert json.loads(keys)["consumer-timeout"] == 2**40
-    merged = json.dumps(json.loads(keys) | POLICIES["advised"])
-    await asyncio.to_thread(broker.ctl, *command, merged)
+async def test_the_manuals_policy_protects_queues_of_format_1(rig):
+    await released.declare_format_1(rig.url, rig.namespace, GROUP)
+    transport = await rig.declared(GROUP)
 
     async def refuses():
         return not await confirmed(transport, 1)
@@ -201,7 +197,7 @@ async def test_the_advised_policy_protects_queues_of_format_1(rig, broker):
 
 
 async def test_a_queue_that_has_stopped_makes_health_false(rig, broker, monkeypatch):
-    monkeypatch.setattr(liveness, "INTERVAL", 0.2)
+    monkeypatch.setattr(watching, "QUEUE_INTERVAL", 0.2)
     bus, seen = rig.bus(), []
     rig.delete_later("orders")
     member = f"quorum_queues, {{'%2F_unibus:{rig.namespace}:orders:g', node()}}"

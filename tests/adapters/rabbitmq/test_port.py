@@ -17,8 +17,8 @@ TOPIC = TopicSpec("orders")
 GROUP = GroupSpec(TOPIC, "g")
 
 
-async def one_pass(transport, shelf, remove=lambda entry: False):
-    browser, bodies = await transport.browse(shelf), []
+async def one_pass(transport, side, remove=lambda entry: False):
+    browser, bodies = await transport.browse(side), []
     while page := await browser.next(300):
         bodies += [entry.body for entry in page]
         if unwanted := list(filter(remove, page)):
@@ -186,12 +186,12 @@ async def test_nothing_vanishes_at_the_default_delivery_limit(rig):
 
 
 async def test_a_pass_covers_more_entries_than_one_consumer_may_hold(rig):
-    transport, shelf = await rig.declared(GROUP), SideQueue(GROUP)
+    transport, side = await rig.declared(GROUP), SideQueue(GROUP)
     bodies = [b"%d" % number for number in range(2500)]
     for start in range(0, len(bodies), 250):
-        await transport.send(shelf, [envelope(body) for body in bodies[start : start + 250]])
-    assert await one_pass(transport, shelf, lambda entry: int(entry.body) % 2) == bodies
-    assert sorted(await one_pass(transport, shelf), key=int) == bodies[::2]
+        await transport.send(side, [envelope(body) for body in bodies[start : start + 250]])
+    assert await one_pass(transport, side, lambda entry: int(entry.body) % 2) == bodies
+    assert sorted(await one_pass(transport, side), key=int) == bodies[::2]
 
 
 async def test_a_silent_worker_loses_its_message_but_not_before_its_lease(rig, url):

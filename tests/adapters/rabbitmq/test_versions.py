@@ -1,4 +1,4 @@
-"""Other versions of the broker, brokers without streams, and groups that the release declared.
+"""Other versions of the broker, brokers without streams, and groups of format 1.
 
 Where a test gives the broker another version number, it shows what unibus asks for, and not what
 that version answers. `make test-versions` runs real ones.
@@ -6,7 +6,6 @@ that version answers. `make test-versions` runs real ones.
 
 import asyncio
 import json
-from subprocess import PIPE
 
 import aiormq
 import pytest
@@ -24,29 +23,6 @@ pytestmark = pytest.mark.backends("rabbitmq")
 TOPIC = TopicSpec("orders")
 GROUP = GroupSpec(TOPIC, "g")
 ORDERED = GroupSpec(TopicSpec("orders", ordered=True, partitions=2), "g")
-
-JOIN = """
-import asyncio, sys
-from unibus import Bus, ConfigError
-
-async def main(url, namespace, provision):
-    bus = Bus(url, namespace=namespace, provision=provision == "True")
-
-    @bus.subscribe("orders", group="g")
-    async def handle(body: bytes) -> None:
-        handled.set()
-
-    handled = asyncio.Event()
-    try:
-        async with bus.running():
-            await bus.publish("orders", b"")
-            await handled.wait()
-        print("handled")
-    except ConfigError as error:
-        print(error)
-
-asyncio.run(main(*sys.argv[1:]))
-"""
 
 
 @pytest.fixture
@@ -74,20 +50,6 @@ def asked(monkeypatch):
 
     monkeypatch.setattr(aiormq.Channel, "rpc", remember)
     return lambda name: [frame for frame in frames if frame.name == name]
-
-
-@pytest.fixture
-def released_worker(rig, url, tmp_path, version):
-    if version >= (4, 3):
-        pytest.skip("the release does not run on RabbitMQ 4.3")
-
-    async def run(provision=True):
-        (script := tmp_path / "join.py").write_text(JOIN)
-        process = await released.start(script, url, rig.namespace, str(provision), stdout=PIPE)
-        return (await process.communicate())[0].decode().strip()
-
-    rig.delete_later("orders")
-    return run
 
 
 async def test_a_version_below_the_minimum_is_refused_in_one_line(rig, pretend):
@@ -142,11 +104,14 @@ async def test_every_delivery_from_a_quorum_queue_has_a_timeout_that_4_3_can_arm
     assert not asked("Basic.Get")
 
 
-async def test_a_queue_that_refuses_the_consumers_timeout_is_consumed_without(rig, monkeypatch):
-    await rig.declared(GROUP, queue_type="classic", queue_format=1)
+async def test_a_queue_that_refuses_the_consumers_timeout_is_consumed_without(
+    rig, plain, monkeypatch
+):
+    await rig.declared(GROUP, queue_type="classic")
     # Every version refuses this argument as 4.3 refuses the timeout.
     monkeypatch.setattr(receiver_module, "CONSUMER_TIMEOUT", "x-stream-offset")
     monkeypatch.setattr(receiver_module, "NO_TIMEOUT", {"x-stream-offset": "first"})
+    await plain.queue_delete(f"unibus:{rig.namespace}:orders:g/delayed")  # It would refuse too.
     transport = await rig.open()
     await send(transport, TOPIC, "a")
     assert (await take(await rig.join(transport, GROUP), 1))[0].body == b"a"
@@ -168,26 +133,25 @@ async def test_a_queue_with_the_releases_timeout_opens_where_that_is_compared(ri
     assert (await take(await rig.join(transport, GROUP), 1))[0].body == b"a"
 
 
-async def test_a_released_group_keeps_its_format_also_when_restored(rig, plain, released_worker):
-    assert await released_worker() == "handled"
-    await plain.queue_delete(f"unibus:{rig.namespace}:orders:g")
+@pytest.mark.parametrize(("group", "queue"), [(GROUP, "g"), (ORDERED, "g/0")])
+async def test_a_group_of_format_1_is_opened_and_restored_as_it_is(rig, plain, heard, group, queue):
+    await released.declare_format_1(rig.url, rig.namespace, group)
+    await plain.queue_delete(f"unibus:{rig.namespace}:orders:{queue}")
+    transport = await rig.declared(group, group)
+    assert "format 1" in (await transport.advise(group))[-1]
+    await send(transport, group.topic, "a", partition=0 if group.topic.ordered else None)
+    assert (await take(await rig.join(transport, group), 1))[0].body == b"a"
+    control = transport._connection("control")
+    assert await control.has_queue(f"unibus:{rig.namespace}:orders:{queue}")
+    assert not await control.has_queue(f"unibus:{rig.namespace}:orders:g/dropped")
+    assert heard.losses == []
+
+
+async def test_half_a_new_group_is_not_taken_for_format_1(rig, plain):
     transport = await rig.declared(GROUP)
-    assert "rabbitmqctl set_policy" in (await transport.advise(GROUP))[-1]
-    assert await released_worker() == "handled"
-
-
-async def test_the_release_joins_a_group_of_format_2_if_it_does_not_provision(rig, released_worker):
-    await rig.declared(GROUP)
-    assert "exists with another x-dead-letter-exchange" in await released_worker()
-    assert await released_worker(provision=False) == "handled"
-
-
-async def test_processes_that_prefer_different_formats_share_a_group(rig):
-    racers = [await rig.declared(TOPIC, queue_format=number) for number in (1, 2, 1, 2)]
-    for _ in range(2):
-        await asyncio.gather(*(racer.declare_group(GROUP) for racer in racers))
-    await send(racers[0], TOPIC, "a")
-    assert (await take(await rig.join(racers[1], GROUP), 1))[0].body == b"a"
+    await plain.exchange_delete(transport.plan(GROUP)[-1].name)
+    await transport.declare_group(GROUP)
+    assert await transport.advise(GROUP) == []
 
 
 async def test_without_streams_none_is_made_and_the_catalog_works(rig, asked):

@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 
+from support import released
 from support.waiting import until
 from unibus import Bus, Disconnected, Message, Reject, Retry, Stats, Topic
 from unibus._codec import wire
 from unibus._engine.multi.order import Barrier
 from unibus.bus import engine_of
-from unibus.driver import partition_for
+from unibus.driver import GroupSpec, TopicSpec, partition_for
 
 ORDERED = Topic("t", ordered=True, partitions=2)
 
@@ -210,11 +211,13 @@ async def test_order_holds_for_a_backlog_on_both_sides_of_a_cutover(both, new, o
 
 
 @pytest.mark.backends("rabbitmq")
-@pytest.mark.parametrize("queue_format", [1, 2])
+@pytest.mark.parametrize("format_1", [True, False])
 async def test_order_holds_although_rabbitmq_cannot_count_what_is_in_flight(
-    new, url, namespace, queue_format
+    new, url, namespace, format_1
 ):
-    seen, go, url = [], asyncio.Event(), f"{url}?queue_format={queue_format}"
+    if format_1:
+        await released.declare_format_1(url, namespace, GroupSpec(TopicSpec("t", True, 2), "g"))
+    seen, go = [], asyncio.Event()
     bus = await declared(recording(Bus([new.url, url], namespace=namespace), seen))
     try:
         async with recording(Bus(url, namespace=namespace), seen, go).running() as other:
