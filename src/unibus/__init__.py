@@ -1,9 +1,8 @@
 """One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, SQLite and memory."""
 
-from unibus._api.batch import Batch
 from unibus._api.dead_letter import DeadLetter
 from unibus._api.depends import Depends
-from unibus._api.message import Message, Outgoing
+from unibus._api.message import Batch, Message, Outgoing
 from unibus._api.middleware import Middleware
 from unibus._api.retry import Breaker, Retry, RetryLater
 from unibus._api.status import Health

@@ -19,9 +19,8 @@ from typing import (
     overload,
 )
 
-from unibus._api.batch import Batch
 from unibus._api.handlers import UNKNOWN_WAIT, Handler, HandlersByType
-from unibus._api.message import Message
+from unibus._api.message import Batch, Message
 from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.subscription import Subscription

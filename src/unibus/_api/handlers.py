@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unibus._api.batch import Batch
 from unibus._api.depends import Needs, annotation_of, name_of, needs_of, wants_message
-from unibus._api.message import Message
+from unibus._api.message import Batch, Message
 from unibus._codec.events import EventTypes, members_of
 from unibus._codec.events import name_of as event_name
 from unibus.errors import ConfigError

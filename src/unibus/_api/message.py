@@ -1,17 +1,17 @@
-"""Messages as users see them."""
+"""Messages and batches as users see them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
-from typing import Any, Generic, TypedDict, TypeVar, cast
+from typing import Any, Generic, TypedDict, TypeVar, cast, overload
 
 from pydantic import BaseModel
 
 from unibus._codec import wire
 from unibus._util.validators import Duration
-from unibus.errors import InvalidMessage
+from unibus.errors import ConfigError, InvalidMessage, UnibusError
 
 T = TypeVar("T")
 
@@ -127,3 +127,46 @@ def received(
         time=wire.parse_time(headers.get(wire.TIME)),
         edited_from=headers.get(wire.EDITED),
     )
+
+
+class Batch(Sequence[Message[T]]):
+    """What a handler annotated `Batch[T]` gets: a sequence of valid messages.
+
+    Returning acknowledges all but those passed to `fail`. Raising fails them all.
+    """
+
+    def __init__(self, messages: Iterable[Message[T]]) -> None:
+        self._messages = list(messages)
+        # By identity, since two messages can be equal and can even share an id.
+        self._errors: dict[int, Exception | None] = dict.fromkeys(map(id, self._messages))
+
+    @property
+    def payloads(self) -> list[T]:
+        return [message.payload for message in self._messages]
+
+    def fail(self, message: Message[T], error: Exception | str = "the handler failed it") -> None:
+        """Retry one message, or with a `Reject` send it to the dead letters."""
+        if id(message) not in self._errors:
+            raise ConfigError(
+                f"fail() takes a message of this batch, not a {type(message).__name__}."
+            )
+        self._errors[id(message)] = error if isinstance(error, Exception) else UnibusError(error)
+
+    def error(self, message: Message[T]) -> Exception | None:
+        """What a message has been failed with, if anything."""
+        return self._errors.get(id(message))
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def __iter__(self) -> Iterator[Message[T]]:
+        return iter(self._messages)
+
+    @overload
+    def __getitem__(self, index: int) -> Message[T]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Message[T]]: ...
+
+    def __getitem__(self, index: int | slice) -> Message[T] | Sequence[Message[T]]:
+        return self._messages[index]

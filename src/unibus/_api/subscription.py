@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from unibus._api.batch import Batch
 from unibus._api.handlers import Handler, HandlersByType
+from unibus._api.message import Batch
 from unibus._api.middleware import Middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.routing import Filter, filter_for

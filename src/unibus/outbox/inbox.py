@@ -20,10 +20,9 @@ from sqlalchemy import event, orm
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
-from unibus._api.batch import Batch
 from unibus._api.depends import annotation_of, name_of
 from unibus._api.handlers import Handler
-from unibus._api.message import Message
+from unibus._api.message import Batch, Message
 from unibus._codec.wire import identity
 from unibus._util.faults import Fault
 from unibus._util.logs import log

@@ -27,8 +27,8 @@ from unibus.driver import Envelope, TopicSpec
 from unibus.errors import ConfigError, InvalidMessage
 from unibus.outbox.database import AnyEngine, Database
 from unibus.outbox.relay import Relay, RelaySettings
-from unibus.outbox.rows import to_row
 from unibus.outbox.store import FailedRow, OutboxStats, Store
+from unibus.outbox.tables import to_row
 from unibus.outbox.writing import write
 
 T = TypeVar("T")

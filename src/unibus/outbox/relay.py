@@ -9,15 +9,20 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from unibus._api.retry import Retry
 from unibus._codec import wire
 from unibus._engine.runtime import Runtime
+from unibus._telemetry import conventions as names
+from unibus._telemetry.instruments import instruments_for
 from unibus._util.faults import Backoff, Fault
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
@@ -25,11 +30,9 @@ from unibus.bus import engine_of
 from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
 from unibus.errors import Disconnected, UnibusError
 from unibus.outbox import listening
-from unibus.outbox.metrics import gauges_for
-from unibus.outbox.rows import Row
 from unibus.outbox.sending import BatchResult, is_refusal
-from unibus.outbox.store import RowFailure, Store
-from unibus.outbox.tables import FAILING, READY, SET_ASIDE
+from unibus.outbox.store import OutboxStats, RowFailure, Store
+from unibus.outbox.tables import FAILING, READY, SET_ASIDE, Row
 
 if TYPE_CHECKING:
     from unibus.bus import Bus
@@ -39,6 +42,8 @@ _PAUSE = 0.25
 _UNANSWERED = Retry(delay=0.5, max_delay=30.0)
 # Work that reads every row rests this many times as long as it took.
 _REST_FACTOR = 50
+LAG = "unibus.outbox.lag"
+ROWS = "unibus.outbox.rows"
 
 
 @dataclass(frozen=True)
@@ -266,3 +271,27 @@ def _log_set_aside(rows: list[Row], row_failures: list[RowFailure]) -> None:
             final[0].error,
             extra={"topic": row.topic},
         )
+
+
+class Gauges:
+    """One set for each provider, because an SDK keeps only a gauge's first callback."""
+
+    def __init__(self, provider: MeterProvider | None) -> None:
+        self.latest: dict[object, tuple[str, OutboxStats]] = {}
+        """For each running relay, its namespace and what it last counted."""
+        gauge = instruments_for(provider).meter.create_observable_gauge
+        gauge(LAG, [self._lag], "s", "Age of the oldest row that the relay has yet to send.")
+        gauge(ROWS, [self._rows], "{message}", "Rows in the outbox.")
+
+    def _lag(self, options: CallbackOptions) -> Iterable[Observation]:
+        for namespace, stats in list(self.latest.values()):
+            yield Observation(stats.lag, {names.NAMESPACE: namespace})
+
+    def _rows(self, options: CallbackOptions) -> Iterable[Observation]:
+        for namespace, stats in list(self.latest.values()):
+            for state, number in dataclasses.asdict(stats).items():
+                if state != "lag":
+                    yield Observation(number, {names.NAMESPACE: namespace, names.STATE: state})
+
+
+gauges_for = functools.cache(Gauges)

@@ -18,7 +18,7 @@ from unibus.errors import (
     PublishManyError,
     UnibusError,
 )
-from unibus.outbox.rows import Row
+from unibus.outbox.tables import Row
 
 
 def is_refusal(error: UnibusError) -> bool:

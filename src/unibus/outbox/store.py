@@ -20,8 +20,7 @@ from unibus._codec import wire
 from unibus._util.text import printable
 from unibus.driver.headers import from_json
 from unibus.outbox.database import Database
-from unibus.outbox.rows import Row
-from unibus.outbox.tables import FAILING, HELD, READY, SET_ASIDE
+from unibus.outbox.tables import FAILING, HELD, READY, SET_ASIDE, Row
 
 _BATCH_BYTES = 8 * 2**20
 _IDS_AT_ONCE = 1000

@@ -10,8 +10,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from unibus._api.batch import Batch
-from unibus._api.message import Message
+from unibus._api.message import Batch, Message
 from unibus._api.subscription import Subscription
 from unibus._engine.control.gates import Gates
 from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, CallStep, Outcome

@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
-from unibus._api.batch import Batch
 from unibus._api.handlers import Handler
+from unibus._api.message import Batch
 from unibus._api.middleware import Middleware, overriding
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic

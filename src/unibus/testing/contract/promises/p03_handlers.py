@@ -1,8 +1,9 @@
-"""Promise 3, for batches and for requests, and its opposite by name."""
+"""Promise 3, for batches, requests and listeners, and its opposite by name."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 
 from unibus import Batch, Outgoing, Reject, RequestTimeout, ResponderError, Retry
 from unibus.testing.contract.checks import check, equal, raises, same_items
@@ -95,3 +96,22 @@ async def a_request_gets_its_own_reply_or_its_responders_failure(h: Harness) -> 
         equal(await ask(5), 0.2, "The reply after a late one")
     await h.drained(topic, "responders")
     await h.none_dead(topic, "responders")
+
+
+@case(3)
+async def a_listener_finishes_what_it_has_read_and_hands_back_the_rest(h: Harness) -> None:
+    topic = h.topic(partitions=1)
+    await h.declare(topic)
+    ids = await h.send(topic, "a", "b", "c", "d")
+    async with h.bus().listen(topic, GROUP) as messages:
+        finished = [(await anext(messages)).id]
+    with contextlib.suppress(LookupError):
+        async with h.bus().listen(topic, GROUP) as messages:
+            finished.append((await anext(messages)).id)
+            await anext(messages)
+            raise LookupError
+    _, history = await h.work(topic)
+    await h.handled(history, set(ids) - set(finished))
+    await h.settle(topic, history)
+    same_items([*finished, *history.ids], ids, "The messages")
+    equal({run.attempt for run in history.runs}, {1}, "The attempts")

@@ -1,11 +1,13 @@
-"""Promise 4: retries are durable and private."""
+"""Promise 4: retries and delays are durable, private and never early. Also expiry and priority."""
 
 from __future__ import annotations
 
+import time
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from unibus import Message, Retry
-from unibus.testing.contract.checks import check, equal, same_items
+from unibus import InvalidMessage, Message, Outgoing, Retry, Unsupported
+from unibus.testing.contract.checks import check, equal, raises, same_items
 from unibus.testing.contract.harness import Harness, failing, hang, numbered
 from unibus.testing.contract.registry import case
 
@@ -137,3 +139,71 @@ async def a_timeout_cancels_the_handler_and_costs_an_attempt(h: Harness) -> None
     runs = [(run.attempt, run.outcome) for run in history.runs]
     equal(runs, [(1, "cancelled"), (2, "cancelled")], "The runs")
     check(entry.error.startswith("HandlerTimeout"), f"The dead letter's error is {entry.error!r}.")
+
+
+@case(4)
+async def a_delayed_message_outlives_its_worker_and_is_never_early(h: Harness) -> None:
+    topic = h.topic()
+    worker, history = await h.work(topic)
+    started = time.time()
+    await h.client.publish(topic, b"", id="days", delay=timedelta(days=3))
+    await h.client.publish(topic, b"", id="delay", delay=2.5)
+    await h.client.publish(topic, b"", id="at", at=datetime.fromtimestamp(started + 1.5, UTC))
+    await h.handled(history, await h.send(topic, "now"))
+    await worker.stop()
+    await h.work(topic, history=history)
+    await h.handled(history, ["delay", "at"])
+    for id, wait in (("delay", 2.5), ("at", 1.5)):
+        waited = history.of(id)[0].started - started
+        check(waited >= wait, f"{id!r} ran after {waited:.3f} s, not {wait} s.")
+        equal(history.attempts(id), [1], f"The attempts of {id!r}")
+    await h.counted(topic, ready=0, in_flight=0, delayed=1)
+    equal(history.of("days"), [], "The runs of a message that is due in days")
+
+
+@case(4)
+async def a_delay_beyond_retention_is_refused(h: Harness) -> None:
+    with raises(InvalidMessage, "A delay of eight days"):
+        await h.client.publish(h.topic(), b"", delay=timedelta(days=8))
+
+
+@case(4)
+async def an_expired_message_is_neither_handled_nor_dead_lettered(h: Harness) -> None:
+    topic = h.topic()
+    await h.declare(topic)
+    await h.client.publish(topic, b"", id="stale", ttl=0.05)
+    expired = time.time() + 0.05
+    await h.client.publish(topic, b"", id="fresh", ttl=h.for_ever)
+    await h.until(lambda: time.time() > expired, "the ttl to pass")
+    _, history = await h.work(topic)
+    await h.handled(history, ["fresh"])
+    await h.settle(topic, history)
+    equal(history.ids, ["fresh"], "The messages handled")
+    await h.none_dead(topic)
+
+
+@case(6, "ordering")
+async def delayed_and_prioritised_publishes_are_refused_on_an_ordered_topic(h: Harness) -> None:
+    topic = h.topic(ordered=True)
+    with raises(InvalidMessage, "A delay"):
+        await h.client.publish(topic, b"", key="k", delay=5)
+    with raises(InvalidMessage, "A priority"):
+        await h.client.publish(topic, b"", key="k", priority=9)
+
+
+@case(2, "priorities")
+async def a_high_priority_overtakes_a_backlog(h: Harness) -> None:
+    topic = h.topic()
+    await h.declare(topic)
+    backlog = await h.send(topic, *numbered("m", 30))
+    await h.client.publish_many(topic, [Outgoing(b"", id="urgent", priority=9)])
+    _, history = await h.work(topic, concurrency=1, prefetch=0)
+    await h.handled(history, [*backlog, "urgent"])
+    place = history.ids.index("urgent")
+    check(place < 3, f"The urgent message ran after {place} others.")
+
+
+@case(12, lacks="priorities")
+async def a_priority_is_unsupported_unless_declared(h: Harness) -> None:
+    with raises(Unsupported, "Publishing with a priority"):
+        await h.client.publish(h.topic(), b"", priority=9)
