@@ -3,10 +3,15 @@
 import dataclasses
 import json
 import math
+from collections import deque
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from http import HTTPStatus
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -15,9 +20,11 @@ from pydantic import (
     AliasChoices,
     AliasGenerator,
     AliasPath,
+    AnyUrl,
     BaseModel,
     ConfigDict,
     Field,
+    Json,
     PlainSerializer,
     PrivateAttr,
     Secret,
@@ -30,6 +37,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
+from typing_extensions import TypedDict
 
 from support.payloads import arrived, sent
 from unibus import Bus, InvalidMessage, ResponderError, Topic
@@ -103,6 +111,42 @@ def test_a_member_of_a_union_keeps_its_class(union, caplog):
     assert caplog.messages == []
 
 
+class Size(NamedTuple):
+    width: int
+    note: Any
+
+
+class Tags(TypedDict):
+    main: Job
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Path, "a/b"),
+        (IPv4Address, "10.0.0.1"),
+        (AnyUrl, "https://example.com/a"),
+        (UUID, UUID(int=1)),
+        (HTTPStatus, 200),
+        (Size, (1, "a")),
+        (Tags, {"main": {"dry_run": True}}),
+        (deque[Job], [Job()]),
+        (Sequence[Job], [Job()]),
+        (frozenset[int], {1, 2}),
+        (dict[int, timedelta], {1: 1.5}),
+        (Json[list[int]], "[1]"),
+    ],
+)
+def test_a_change_in_one_field_is_not_blamed_on_another(kind, value):
+    payload = model(value=kind, other=Any)(value=value, other=(1,))
+    assert arrived(Topic("t", type(payload)), payload).value == payload.value
+
+
+def test_a_dataclass_with_unresolved_annotations_is_plain_data():
+    cls = dataclasses.make_dataclass("Lazy", [("x", "Undefined")])
+    assert arrived(Topic("t"), cls(1)) == {"x": 1}
+
+
 def test_bytes_in_a_union_stay_bytes():
     assert arrived(Topic("t", bytes | int), b"12") == b"12"
 
@@ -155,6 +199,7 @@ CHANGED = [
     (Opened | Closed, Slammed(door="a"), "would arrive as a Closed", "@event"),
     (Opened | Closed, {"door": "a"}, "could be Opened or Closed", "instance"),
     (Point, Point3(1, 2), "is a Point3", "@event"),
+    (None, dataclasses.make_dataclass("Pin", [("at", Point)])(Point3(1, 2)), "Point3", "Name"),
     (list[Closed], [Slammed(door="a")], '"[]" is a Slammed', "Name its class"),
     (*own(model(d=Closed)(d=Slammed(door="a"))), '"d" is a Slammed', "Name its class"),
     (*own(model(d=Opened | Closed)(d=Closed(door="a"))), '"d" is a Closed', "Literal"),

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import pydantic_core
-from pydantic import BaseModel
 
 from unibus._codec.events import CLASS, is_record, name_of
 from unibus._codec.explaining import InvalidPayload, invalid
@@ -19,6 +18,7 @@ from unibus._codec.model import Model
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
 from unibus._util.text import suggest
 from unibus.driver.headers import Header
+from unibus.errors import ConfigError
 
 Written: TypeAlias = tuple[Any, bytes, str, str, Mapping[str, str] | None]
 """The validated payload, its body, its content type, its type, and any further headers."""
@@ -93,19 +93,26 @@ class JsonWriter(_Writer):
         return payload, body, JSON, name, added
 
     def _write_untyped(self, payload: Any) -> bytes:
-        """A pydantic model is read back as its own class, and plain data as JSON has it."""
-        if isinstance(payload, BaseModel):
-            model = self._model.of_class(type(payload))
+        """A model or a dataclass is read back as its own class, and plain data as JSON has it."""
+        if model := self._own_model(payload):
             body = _to_json(model.adapter.serializer.to_json, payload, warnings=False)
             _read_back(model, payload, body, {})
             return body
         body = _to_json(pydantic_core.to_json, payload)
-        if type(payload) is list and all(isinstance(each, BaseModel) for each in payload):
+        if type(payload) is list and all(map(is_record, payload)):
             for each in payload:
                 self._write_untyped(each)
         elif not is_equal(payload, got := self._model.read(body)) or b"**" in body:
             require_written(payload, got)
         return body
+
+    def _own_model(self, payload: Any) -> Model | None:
+        """None also for a dataclass whose annotations pydantic cannot use or resolve."""
+        try:
+            model = self._model.of_class(type(payload)) if is_record(payload) else None
+        except ConfigError:
+            return None
+        return model if model and model.adapter.pydantic_complete else None
 
 
 def _to_json(write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:

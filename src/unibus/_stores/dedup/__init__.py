@@ -12,8 +12,6 @@ from unibus._util.validators import Duration, seconds
 from unibus.driver import Url
 from unibus.errors import ConfigError
 
-__all__ = ["Dedup"]
-
 _STORES = {
     scheme: EntryPoint(scheme, f"{__name__}.{target}", "unibus.dedup_stores")
     for scheme, target in {
