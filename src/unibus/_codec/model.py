@@ -45,7 +45,7 @@ class Model:
     def __init__(self, model: Any, codec: AnyCodec | None, topic: str) -> None:
         self.adapter = validator_for(model, codec)
         self.types = EventTypes(model, topic)
-        self.of_class = lru_cache(256)(lambda cls: Model(cls, codec, topic))
+        self.of_class: Callable[[Any], Model] = lru_cache(256)(lambda cls: Model(cls, codec, topic))
 
     @cached_property
     def shape(self) -> Shape:
