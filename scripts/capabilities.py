@@ -45,12 +45,10 @@ Rows = Mapping[str, tuple[str, Callable[[Any], str]]]
 FEATURES: Rows = {
     "persistent": ("Outlives the process, and is shared between processes", _flag),
     "ordering": ("`Topic(ordered=True)`", _flag),
-    "parallel_keys": ("The keys of one partition run side by side, by default", _flag),
     "temporary_groups": ("Subscribing without a group, and request/reply", _flag),
     "priorities": ("`publish(priority=)`", _flag),
     "replay": ("`subscribe(start=)` and `bus.replay`", _flag),
     "existing_resources": ("The setting `resources`", _flag),
-    "existing_dead_letters": ("`TOPIC/GROUP/dead` in `resources`", _flag),
 }
 LIMITS: Rows = {
     "max_message_bytes": ("Body and headers, by default", _size),
@@ -64,7 +62,8 @@ BATCHING: Rows = {
     "max_sends": ("Sends under way to one destination", str),
     "ordered_batches": ("One send can hold several messages of a key", _flag),
     "browsing_hides": ("Reading dead letters hides them from other readers", _flag),
-    "billed_requests": ("Requests cost money, so batches wait to fill", _flag),
+    "min_batch": ("Messages that a busy worker or publisher gathers for one call", str),
+    "linger": ("How long an acknowledgement may wait for others", "{:g} s".format),
 }
 SECTIONS = {"Features": FEATURES, "Limits": LIMITS, "Batching": BATCHING}
 

@@ -25,7 +25,6 @@ ADAPTER = Adapter(
         max_batch=1024,
         max_sends=2,
         ordered_batches=True,
-        parallel_keys=True,
     ),
     options=KafkaOptions,
     requirement="unibus[kafka]",

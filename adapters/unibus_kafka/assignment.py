@@ -16,8 +16,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError
 
 from unibus.driver import Clock, Delivery, Header, wait_for
-from unibus_kafka.client.consumer import Poller
-from unibus_kafka.client.member import Member
+from unibus_kafka.client.consumer import Member, Poller
 from unibus_kafka.client.tasks import outside
 from unibus_kafka.partition import Fetched, Partition
 
@@ -99,13 +98,8 @@ class Assignment:
             wait = min(max(due - now, 0.01), _CLOCK_WAIT)
         else:
             wait = _POLL_WAIT
-        await self._fetch(limit, 0.01 if self._overtaking() else wait)
+        await self._fetch(limit, wait)
         return self._take(limit, clock.now())
-
-    def _overtaking(self) -> list[Partition]:
-        return [
-            p for p in self._turn if p.overtaken and self.serving and p.unit not in self._closed
-        ]
 
     async def _fetch(self, limit: int, wait: float) -> None:
         """Move records from the client into those buffers that have room."""
@@ -123,11 +117,6 @@ class Assignment:
         self._pause(self._paused | {tp for tp in fetched if self.partitions[tp].overfull})
         for tp in fetched:
             await self.catch_up(tp)
-        for partition in self._overtaking():
-            if partition.tp in self._consumer.assignment():
-                end = self._consumer.last_stable_offset(partition.tp) or 0
-                more = await self._consumer.position(partition.tp) < end
-                partition.admit_overtaken(limit, more=more)
 
     async def catch_up(self, tp: TopicPartition) -> None:
         """Commit past what the client has read over: transaction markers and aborted records."""

@@ -49,9 +49,9 @@ class GroupNames:
     @property
     def own_topics(self) -> tuple[str, str, str]:
         """The topics that exist for this group."""
-        return self.retry_topic, self.shelf("dead"), self.shelf("trial")
+        return self.retry_topic, self.side_queue("dead"), self.side_queue("trial")
 
-    def shelf(self, kind: str) -> str:
+    def side_queue(self, kind: str) -> str:
         return f"{self.stem}.{kind}"
 
 

@@ -15,7 +15,6 @@ from typing import Any
 from aiokafka import TopicPartition
 
 from unibus.driver import Delivery, Header
-from unibus_kafka.overtaken import Overtaken
 from unibus_kafka.progress import Progress
 from unibus_kafka.settings import FETCH_BYTES
 from unibus_kafka.wire import decode_due, decode_headers
@@ -61,19 +60,11 @@ class Partition:
         ordered: bool,
         retries: bool,
         share: int,
-        ahead: int = 0,
     ) -> None:
-        """`share` is its part of the group's `prefetch_bytes`.
-
-        Fresh records may overtake `ahead` bytes of delayed ones.
-        """
+        """`share` is its part of the group's `prefetch_bytes`."""
         self.tp = tp
         self.retries = retries
         self.buffer: deque[Fetched] = deque()
-        self.overtaken = Overtaken(ahead, MAX_GAP)
-        self._overtakes = ahead > 0
-        self._turns = 0
-        """How many overtaken records may go next, one for each fresh one that went."""
         self.out: set[Fetched] = set()
         self.next = start.offset
         """The first offset that has not been handed out or skipped."""
@@ -95,7 +86,7 @@ class Partition:
         self._out_bytes = 0
         """On an ordered topic, no less than the bodies that are out."""
         self._returned: set[int] = set()
-        """The unfinished offsets that were out and are not now, or that were overtaken."""
+        """The unfinished offsets that were out and are not now."""
         self._floor = start.offset
         """No unfinished offset is below this."""
         self._skip = list(start.done)
@@ -106,11 +97,7 @@ class Partition:
 
     @property
     def needs_fetch(self) -> bool:
-        return len(self.buffer) <= self._low_water and not self._far_ahead
-
-    @property
-    def _far_ahead(self) -> bool:
-        return bool(self.overtaken) and self.overtaken.is_full(self.fetched)
+        return len(self.buffer) <= self._low_water
 
     @property
     def overfull(self) -> bool:
@@ -120,7 +107,7 @@ class Partition:
     @property
     def fetched(self) -> int:
         """The first offset that has not been fetched or skipped."""
-        return max(self.next, self.overtaken.end, self.buffer[-1].offset + 1 if self.buffer else 0)
+        return max(self.next, self.buffer[-1].offset + 1 if self.buffer else 0)
 
     @property
     def claimed(self) -> bool:
@@ -150,21 +137,7 @@ class Partition:
                 # The time tells this record from one at its offset in a deleted topic.
                 place = f"{record.topic}/{record.partition}/{record.offset}"
                 fetched.broker_id = f"{place}/{record.timestamp}"
-            if self._overtakes and Header.NOT_BEFORE in headers:
-                self.overtaken.add((record.offset, fetched.body, headers, fetched.broker_id))
-                self._returned.add(record.offset)
-            else:
-                append(fetched)
-
-    def admit_overtaken(self, limit: int, *, more: bool) -> None:
-        """Buffer those whose turn it is. `more` says that the broker has further records."""
-        count = limit if self._far_ahead or not (more or self.buffer) else self._turns
-        self._turns = 0
-        if records := [
-            Fetched(body, headers, 1, None, id, self, offset)
-            for offset, body, headers, id in self.overtaken.pop(count)
-        ]:
-            self.buffer = deque(merge(records, self.buffer, key=_offset))
+            append(fetched)
 
     def take(self, limit: int, now: float) -> list[Fetched]:
         buffer = self.buffer
@@ -185,8 +158,6 @@ class Partition:
                 record.count += sum(n for end, n in self._crashes.items() if record.offset < end)
         if self._returned:
             self._returned.difference_update(map(_offset, taken))
-        if self.overtaken:
-            self._turns += sum(Header.NOT_BEFORE not in record.headers for record in taken)
         self.out.update(taken)
         self._taken += count
         self.dirty = True

@@ -63,15 +63,15 @@ class Plan:
             "retention.ms": milliseconds(retry_retention(group.topic)),
             _SIZE: size,
         }
-        shelf = {
+        side_queue = {
             "cleanup.policy": "compact,delete",
             "retention.ms": milliseconds(group.dead_retention),
             _SIZE: size,
         }
         if not self._options.restricted:
             # Only a closed segment is compacted.
-            shelf |= {"delete.retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}
-        wanted = dict.fromkeys(names.own_topics, (1, shelf))
+            side_queue |= {"delete.retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}
+        wanted = dict.fromkeys(names.own_topics, (1, side_queue))
         wanted[names.retry_topic] = (partitions if names.ordered else RETRY_PARTITIONS, retries)
         return wanted
 

@@ -37,9 +37,15 @@ from unibus_kafka.assignment import Assignment
 from unibus_kafka.assignor import Assignor
 from unibus_kafka.client import admin
 from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.consumer import Listener, offsets_at, partitions_of, pattern, positions_in
+from unibus_kafka.client.consumer import (
+    Listener,
+    Member,
+    offsets_at,
+    partitions_of,
+    pattern,
+    positions_in,
+)
 from unibus_kafka.client.identity import Found, counts_of, succeeds
-from unibus_kafka.client.member import Member
 from unibus_kafka.client.tasks import outside
 from unibus_kafka.errors import translate, translating
 from unibus_kafka.names import GroupNames
@@ -53,7 +59,10 @@ _JOIN_WAIT = 4.0
 _SHORT_DRAIN = 0.5
 """Handlers that end within this spare the group a second rebalance for their partitions."""
 
-_WATCH_EVERY = 1.0
+# Each subscription asks this often. Any faster, hundreds of idle ones would keep a core busy.
+_HEARTBEAT = 1.0
+_QUIET_FETCH_WAIT = 1.0
+_WATCH_EVERY = 2.0
 
 
 class KafkaReceiver(Receiver):
@@ -70,15 +79,11 @@ class KafkaReceiver(Receiver):
         lease: float,
         drain: float,
         instance: str | None,
-        others: int,
         clock: Clock,
         notices: Notices,
         on_close: Callable[[KafkaReceiver], None],
     ) -> None:
-        """`others` is how many receivers the process has already."""
         self.names = names
-        # The first few hear of changes at once. Hundreds at that pace would keep a core busy.
-        self._slowness = slowness = min(max(others / 4, 1), 10)
         self.client_id = f"unibus-{uuid.uuid4().hex[:12]}"
         self.lease = None if group.temporary else lease
         self.instance = None if group.temporary else instance
@@ -109,13 +114,13 @@ class KafkaReceiver(Receiver):
             partition_assignment_strategy=(self._assignor,),
             session_timeout_ms=round(lease * 1000),
             # Members hear of a rebalance only through their heartbeats.
-            heartbeat_interval_ms=round(min(lease / 4, 0.3 * slowness) * 1000),
+            heartbeat_interval_ms=round(min(lease / 4, _HEARTBEAT) * 1000),
             rebalance_timeout_ms=round((lease + drain + 5) * 1000),
             max_poll_interval_ms=2**31 - 1,
             # The group's leader starts a rebalance when it sees that partitions were added.
-            metadata_max_age_ms=20_000 if shared else round(min(5 * slowness, 20) * 1000),
+            metadata_max_age_ms=20_000 if shared else 10_000,
             # How often the client looks for work that nothing has told it of.
-            consumer_timeout_ms=round(500 * slowness),
+            consumer_timeout_ms=1000,
         )
         self._client_tasks.fetch_wait = self._fetch_wait
         self._joined = False
@@ -139,7 +144,7 @@ class KafkaReceiver(Receiver):
                 listener = Listener(self._revoked, self._assigned)
                 self._consumer.subscribe(pattern=pattern(self._topics), listener=listener)
         self._spawn(self._watch)
-        until = time.monotonic() + _JOIN_WAIT * min(self._slowness, 5)
+        until = time.monotonic() + _JOIN_WAIT
         with translating(self._doing), self._client_tasks.calling():
             while not (self._joined or self.failure) and (left := until - time.monotonic()) > 0:
                 await self._assignment.poller.idle(left)
@@ -205,7 +210,7 @@ class KafkaReceiver(Receiver):
 
     def _fetch_wait(self) -> float:
         """Kafka answers as soon as there are records. Only the client's other requests wait."""
-        return min(0.5 * self._slowness, 1.0) if self._assignment.quiet else FETCH_WAIT
+        return _QUIET_FETCH_WAIT if self._assignment.quiet else FETCH_WAIT
 
     async def _claim(self, assignment: Assignment, batch: list[Delivery]) -> bool:
         """Record that this worker holds the batch, or else put it back."""
@@ -259,7 +264,7 @@ class KafkaReceiver(Receiver):
     async def _watch(self) -> None:
         """aiokafka reports neither an outage nor a deleted topic."""
         while True:
-            await asyncio.sleep(_WATCH_EVERY * self._slowness)
+            await asyncio.sleep(_WATCH_EVERY)
             with suppress(Busy):
                 self._check_partitions(await self._check_topics())
             self._check_subscription()
@@ -399,18 +404,8 @@ class KafkaReceiver(Receiver):
 
     def _partition(self, tp: TopicPartition, start: Progress) -> Partition:
         start = replace(start, topic=self._topics[tp.topic].identity)
-        retries, group = tp.topic != self.names.topic, self._group
-        # These are the groups whose delayed messages are moved to a retry topic.
-        parks = not (retries or self.names.ordered or group.temporary)
-        ahead = group.prefetch_bytes // self._count if parks else 0
-        return Partition(
-            tp,
-            start,
-            ordered=self.names.ordered,
-            retries=retries,
-            ahead=ahead,
-            share=self._share,
-        )
+        retries = tp.topic != self.names.topic
+        return Partition(tp, start, ordered=self.names.ordered, retries=retries, share=self._share)
 
     def _spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
         """Run a task that ends with the consumer."""

@@ -143,8 +143,8 @@ class KafkaTransport(Transport):
                 return await self._join(group, window, lease, topics)
         return await self._join(group, window, allowed, topics)
 
-    async def browse(self, shelf: SideQueue) -> Browser:
-        browser, _ = await self._browse(shelf)
+    async def browse(self, side_queue: SideQueue) -> Browser:
+        browser, _ = await self._browse(side_queue)
         return browser
 
     async def stats(self, group: GroupSpec) -> Stats:
@@ -182,7 +182,7 @@ class KafkaTransport(Transport):
         elif isinstance(destination, GroupSpec):
             topic = self._names.group(destination).retry_topic
         else:
-            topic = self._names.group(destination.group).shelf(destination.kind)
+            topic = self._names.group(destination.group).side_queue(destination.kind)
         if len(self._targets) >= 4096:
             self._targets.clear()
         self._targets[destination] = topic
@@ -234,7 +234,6 @@ class KafkaTransport(Transport):
             lease=lease,
             drain=self._options.drain,
             instance=self._options.instance_id,
-            others=len(self._receivers),
             clock=self.config.clock,
             notices=self.config.notices,
             on_close=self._closed,
@@ -267,8 +266,8 @@ class KafkaTransport(Transport):
                     await asyncio.sleep(0.05)
             departed.discard(client)
 
-    async def _browse(self, shelf: SideQueue) -> tuple[KafkaBrowser, int]:
-        topic = self._target(shelf)
+    async def _browse(self, side_queue: SideQueue) -> tuple[KafkaBrowser, int]:
+        topic = self._target(side_queue)
         await self._cluster.require(topic)
         browser = KafkaBrowser(self._cluster, self._sender, topic)
         try:

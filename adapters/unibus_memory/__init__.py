@@ -17,7 +17,6 @@ ADAPTER = Adapter(
         max_batch=1024,
         max_sends=1,
         ordered_batches=True,
-        parallel_keys=True,
         count_lag=0,
     ),
 )

@@ -6,10 +6,10 @@ import heapq
 import itertools
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from unibus.driver import Delivery, Envelope, GroupSpec, Stats, TopicSpec
+from unibus.driver import Delivery, Envelope, GroupSpec, Resource, SharedState, Stats, TopicSpec
 
 _sequence = itertools.count()
 
@@ -43,7 +43,7 @@ class Queue:
         self.delayed: list[tuple[float, int, Record]] = []
         self.behind: dict[Hashable, deque[Record]] = {}
         """On an ordered topic, for each key with a record ready or in flight: those after it."""
-        self.shelves: dict[str, dict[Record, None]] = {"dead": {}, "trial": {}}
+        self.side_queues: dict[str, dict[Record, None]] = {"dead": {}, "trial": {}}
         self.waiters: set[Callable[[], None]] = set()
 
     def put(self, records: Iterable[Record], now: float) -> None:
@@ -71,9 +71,9 @@ class Queue:
         while self.urgent and self.urgent[0][2].expires < now:
             heapq.heappop(self.urgent)
             self.lost += 1
-        for shelf in self.shelves.values():
-            while shelf and (oldest := next(iter(shelf))).expires < now:
-                del shelf[oldest]
+        for side_queue in self.side_queues.values():
+            while side_queue and (oldest := next(iter(side_queue))).expires < now:
+                del side_queue[oldest]
 
     def take(self, limit: int, held: Counter[int | None], share: int) -> list[Record]:
         """Lease records, leaving those of a partition of which the taker has its share."""
@@ -106,7 +106,7 @@ class Queue:
         ready = [*self.ready, *(record for _, _, record in self.urgent)]
         ready += itertools.chain.from_iterable(self.behind.values())
         oldest = min((record.due for record in (*ready, *self.in_flight)), default=now)
-        dead, age = len(self.shelves["dead"]), max(0.0, now - oldest)
+        dead, age = len(self.side_queues["dead"]), max(0.0, now - oldest)
         return Stats(len(ready), len(self.in_flight), len(self.delayed), dead, age)
 
     def wake(self) -> None:
@@ -139,3 +139,30 @@ _brokers: dict[tuple[str, str], Broker] = {}
 
 def broker_for(url: str, namespace: str) -> Broker:
     return _brokers.setdefault((url, namespace), Broker())
+
+
+class MemoryState(SharedState):
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+
+    def plan(self) -> Sequence[Resource]:
+        return []
+
+    async def declare(self) -> None:
+        """It is always there."""
+
+    async def delete(self) -> None:
+        """Its entries have been removed, or are of workers that remove their own."""
+
+    async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
+        with self._broker.lock:
+            merged = {**self._broker.state, **changes}
+            self._broker.state = {key: text for key, text in merged.items() if text is not None}
+            return self._broker.state
+
+    async def topics(self) -> Mapping[str, Sequence[str]]:
+        with self._broker.lock:
+            return {
+                topic: [name for name, queue in state.groups.items() if not queue.spec.temporary]
+                for topic, state in self._broker.topics.items()
+            }

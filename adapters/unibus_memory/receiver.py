@@ -1,4 +1,4 @@
-"""Receiving from a memory broker."""
+"""Receiving from a memory broker, and browsing its side queues."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from unibus.driver import (
+    Browser,
     Config,
     Delivery,
     Disconnected,
@@ -123,3 +124,25 @@ class MemoryReceiver(Receiver):
         if self.queue.spec.topic.ordered:
             self._partitions.subtract(record.envelope.partition for record in records)
         return records
+
+
+class MemoryBrowser(Browser):
+    def __init__(self, side_queue: dict[Record, None], lock: threading.Lock) -> None:
+        self._side_queue = side_queue
+        self._lock = lock
+        self._unseen = list(reversed(side_queue))
+
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        page: list[Delivery] = []
+        while self._unseen and len(page) < limit:
+            if (record := self._unseen.pop()) in self._side_queue:
+                page.append(record.delivery())
+        return page
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        with self._lock:
+            for delivery in deliveries:
+                self._side_queue.pop(delivery.handle, None)
+
+    async def close(self) -> None:
+        self._unseen.clear()

@@ -20,10 +20,8 @@ from unibus.driver import (
     UnibusError,
     due_time,
 )
-from unibus_memory.broker import Queue, Record, TopicState, broker_for
-from unibus_memory.browser import MemoryBrowser
-from unibus_memory.receiver import MemoryReceiver
-from unibus_memory.state import MemoryState
+from unibus_memory.broker import MemoryState, Queue, Record, TopicState, broker_for
+from unibus_memory.receiver import MemoryBrowser, MemoryReceiver
 
 
 class MemoryTransport(Transport):
@@ -80,9 +78,9 @@ class MemoryTransport(Transport):
         now = self.config.clock.now()
         with self._lock:
             if isinstance(destination, SideQueue):
-                shelf = self._queue(destination.group).shelves[destination.kind]
+                side_queue = self._queue(destination.group).side_queues[destination.kind]
                 expires = now + destination.group.dead_retention
-                shelf.update({Record(envelope, now, expires): None for envelope in batch})
+                side_queue.update({Record(envelope, now, expires): None for envelope in batch})
                 return [None] * len(batch)
             if isinstance(destination, GroupSpec):
                 queues, topic = [self._queue(destination)], destination.topic
@@ -104,11 +102,11 @@ class MemoryTransport(Transport):
         self._receivers.add(receiver)
         return receiver
 
-    async def browse(self, shelf: SideQueue) -> Browser:
+    async def browse(self, side_queue: SideQueue) -> Browser:
         with self._lock:
-            queue = self._queue(shelf.group)
+            queue = self._queue(side_queue.group)
             queue.tidy(self.config.clock.now())
-            return MemoryBrowser(queue.shelves[shelf.kind], self._lock)
+            return MemoryBrowser(queue.side_queues[side_queue.kind], self._lock)
 
     async def stats(self, group: GroupSpec) -> Stats:
         with self._lock:

@@ -25,7 +25,7 @@ ADAPTER = Adapter(
     transport="unibus_nats.transport:NatsTransport",
     service=lambda config, _: Service("nats", *config.url.addresses(4222)[0]),
     capabilities=Capabilities(
-        max_message_bytes=2**20 - OVERHEAD, existing_resources=True, replay=True, parallel_keys=True
+        max_message_bytes=2**20 - OVERHEAD, existing_resources=True, replay=True
     ),
     options=NatsOptions,
     requirement="unibus[nats]",

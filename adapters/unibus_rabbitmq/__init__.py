@@ -25,7 +25,6 @@ ADAPTER = Adapter(
         max_message_bytes=MAX_MESSAGE_BYTES,
         max_retention=MAX_TTL,
         existing_resources=True,
-        parallel_keys=True,
         priorities=True,
         replay=True,
         browsing_hides=True,

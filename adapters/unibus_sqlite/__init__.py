@@ -18,7 +18,6 @@ ADAPTER = Adapter(
         max_message_bytes=16 * 2**20,
         max_sends=1,
         ordered_batches=True,
-        parallel_keys=True,
         priorities=True,
         replay=True,
         count_lag=0,

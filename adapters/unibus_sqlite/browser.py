@@ -7,26 +7,28 @@ from sqlite3 import Connection
 
 from unibus.driver import Browser, Delivery, Envelope, SideQueue, SqliteFile
 from unibus_sqlite import topology
-from unibus_sqlite.wire import decode_headers, encode
+from unibus_sqlite.schema import decode_headers, encode
 
 
-def shelve(
-    db: Connection, group: int, shelf: SideQueue, batch: Sequence[Envelope], now: float
+def set_aside(
+    db: Connection, group: int, side_queue: SideQueue, batch: Sequence[Envelope], now: float
 ) -> None:
-    expires = now + shelf.group.dead_retention
+    expires = now + side_queue.group.dead_retention
     db.executemany(
         "INSERT INTO unibus_shelved (grp, kind, expires, headers, body) VALUES (?, ?, ?, ?, ?)",
-        [(group, shelf.kind, expires, encode(e.headers), e.body) for e in batch],
+        [(group, side_queue.kind, expires, encode(e.headers), e.body) for e in batch],
     )
 
 
 class SqliteBrowser(Browser):
     """Pages through the ids that existed when the pass began. It hides nothing from others."""
 
-    def __init__(self, db: Connection, file: SqliteFile, namespace: str, shelf: SideQueue) -> None:
+    def __init__(
+        self, db: Connection, file: SqliteFile, namespace: str, side_queue: SideQueue
+    ) -> None:
         self._file = file
-        self._kind = shelf.kind
-        self._group = topology.get_group(db, namespace, shelf.group).id
+        self._kind = side_queue.kind
+        self._group = topology.get_group(db, namespace, side_queue.group).id
         self._after = 0
         (self._last,) = db.execute("SELECT coalesce(max(id), 0) FROM unibus_shelved").fetchone()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from sqlite3 import Connection
 
-from unibus_sqlite.wire import encode
+from unibus_sqlite.schema import encode
 
 _NEVER = 2**62
 _ROW = "grp = ? AND kind = 'lost'"

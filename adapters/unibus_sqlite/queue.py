@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
 from unibus.driver import Delivery, Envelope, Stats, due_time
+from unibus_sqlite.schema import decode_headers, encode
 from unibus_sqlite.topology import PRIORITIES, Group, Topic, missing
-from unibus_sqlite.wire import decode_headers, encode
 
 # On an ordered topic, any number of the next messages may wait behind a key that is out.
 _LOOKAHEAD = 256

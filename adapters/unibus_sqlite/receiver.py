@@ -12,9 +12,8 @@ from sqlite3 import Connection
 
 from unibus.driver import Busy, Clock, Delivery, GroupSpec, Receiver, SqliteFile, UnibusError
 from unibus_sqlite import queue, topology, upkeep
-from unibus_sqlite.schema import new_id
+from unibus_sqlite.schema import encode, new_id
 from unibus_sqlite.wakeups import Poller, Waiter, wake
-from unibus_sqlite.wire import encode
 
 
 class SqliteReceiver(Receiver):

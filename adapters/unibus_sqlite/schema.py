@@ -1,5 +1,6 @@
-"""The tables. They are stored data: docs/backends/sqlite.md specifies them."""
+"""The tables, and the JSON in them. They are stored data: docs/backends/sqlite.md has both."""
 
+import json
 import secrets
 
 from unibus.driver import SqliteSchema
@@ -81,3 +82,17 @@ def new_id() -> int:
     Random, so that one remembered from a deleted group or a replaced file matches nothing.
     """
     return secrets.randbits(47)
+
+
+# Lists go to SQLite as one JSON parameter. A statement for each id would give up the GIL, and
+# wait for it, once for each.
+encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def decode_headers(text: str) -> dict[str, str]:
+    """The headers of a row. One that was edited into nonsense must not block its group."""
+    try:
+        headers = json.loads(text)
+        return {name: v if type(v) is str else encode(v) for name, v in headers.items()}
+    except (ValueError, AttributeError, RecursionError):
+        return {}

@@ -1,4 +1,4 @@
-"""The shared state: one more table, which a worker that does not know it never looks at."""
+"""The shared state: one more table, which all namespaces share."""
 
 from __future__ import annotations
 
@@ -27,10 +27,13 @@ class SqliteState(SharedState):
         await self._file.write(lambda db: db.execute(_TABLE).fetchall())
 
     async def delete(self) -> None:
-        # Other namespaces share the table. Rows that were just added by others may stay.
-        rows = "DELETE FROM unibus_state WHERE namespace = ? AND key LIKE ?"
-        values = self._namespace, f"{self.HEARTBEAT}%"
-        await self._file.write(lambda db: db.execute(rows, values).fetchall())
+        def delete(db: Connection) -> None:
+            # Other namespaces share the table. Rows that were just added by others may stay.
+            if db.execute(_EXISTS).fetchall():
+                rows = "DELETE FROM unibus_state WHERE namespace = ? AND key LIKE ?"
+                db.execute(rows, (self._namespace, f"{self.HEARTBEAT}%"))
+
+        await self._file.write(delete)
 
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
         if not changes:

@@ -26,8 +26,8 @@ from unibus.driver import (
     spawn,
     uninterrupted,
 )
-from unibus_sqlite import history, losses, queue, resources, topology, upkeep
-from unibus_sqlite.browser import SqliteBrowser, shelve
+from unibus_sqlite import history, losses, queue, topology, upkeep
+from unibus_sqlite.browser import SqliteBrowser, set_aside
 from unibus_sqlite.receiver import SqliteReceiver
 from unibus_sqlite.schema import SCHEMA
 from unibus_sqlite.settings import SqliteOptions
@@ -179,8 +179,8 @@ class SqliteTransport(Transport):
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         if isinstance(target, TopicSpec):
-            return resources.plan_topic(self._file.path, self._namespace, target, self._history)
-        return resources.plan_group(self._namespace, target)
+            return topology.plan_topic(self._file.path, self._namespace, target, self._history)
+        return topology.plan_group(self._namespace, target)
 
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
@@ -210,7 +210,7 @@ class SqliteTransport(Transport):
             queue.enqueue(db, group, batch, now)
             return group.id
         group = topology.get_group(db, self._namespace, destination.group)
-        shelve(db, group.id, destination, batch, now)
+        set_aside(db, group.id, destination, batch, now)
         return None
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
@@ -239,8 +239,8 @@ class SqliteTransport(Transport):
             async with asyncio.timeout(1):
                 await self.delete_group(group.topic.name, group.name)
 
-    async def browse(self, shelf: SideQueue) -> Browser:
-        return await self._file.read(SqliteBrowser, self._file, self._namespace, shelf)
+    async def browse(self, side_queue: SideQueue) -> Browser:
+        return await self._file.read(SqliteBrowser, self._file, self._namespace, side_queue)
 
     async def stats(self, group: GroupSpec) -> Stats:
         def count(db: Connection) -> Stats:

@@ -8,7 +8,7 @@ from sqlite3 import Connection
 
 from unibus.driver import Clock, SqliteFile
 from unibus_sqlite import losses, queue, topology
-from unibus_sqlite.wire import encode
+from unibus_sqlite.schema import encode
 
 _STEP = 500
 
@@ -18,7 +18,7 @@ async def sweep(file: SqliteFile, clock: Clock) -> None:
     steps: dict[str, Callable[[Connection, float], None]] = {
         "unibus_groups": _expire_group,
         "unibus_messages": _expire_messages,
-        "unibus_shelved": _expire_shelved,
+        "unibus_shelved": _expire_side_queues,
     }
     for table, step in steps.items():
         while await file.read(_any_expired, table, now := clock.now()):
@@ -91,7 +91,7 @@ def _expire_messages(db: Connection, now: float) -> None:
     _delete(db, "unibus_messages", gone)
 
 
-def _expire_shelved(db: Connection, now: float) -> None:
+def _expire_side_queues(db: Connection, now: float) -> None:
     _delete(db, "unibus_shelved", _ids(db, "unibus_shelved WHERE expires <= ?", now))
 
 

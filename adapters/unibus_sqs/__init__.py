@@ -25,10 +25,10 @@ ADAPTER = Adapter(
         max_retention=limits.MAX_RETENTION,
         max_lease=limits.MAX_VISIBILITY,
         existing_resources=True,
-        existing_dead_letters=True,
         # A call's requests go out side by side, so one round trip settles this many.
         max_batch=5 * limits.BATCH,
-        billed_requests=True,
+        min_batch=5 * limits.BATCH,
+        linger=0.05,
         browsing_hides=True,
         count_lag=60,
     ),

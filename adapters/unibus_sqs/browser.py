@@ -1,4 +1,4 @@
-"""A pass over a shelf. SQS cannot list a queue, so entries are received and kept hidden."""
+"""A pass over a side queue. SQS cannot list a queue, so entries are received and kept hidden."""
 
 from __future__ import annotations
 

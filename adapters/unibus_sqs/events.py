@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unibus.driver import ConfigError, GroupSpec, Record
+from unibus.driver import ConfigError, GroupSpec
+from unibus.driver.invocation import Record
 from unibus_sqs import wire
 from unibus_sqs.bindings import Address
 from unibus_sqs.wire import Json

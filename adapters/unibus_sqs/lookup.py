@@ -68,7 +68,7 @@ class Lookup:
         arn, by_key = await self.topic_arn(topic.name, topic.ordered), self.by_key(topic.name)
         try:
             return await call(arn, by_key)
-        except NotFound:
+        except (NotFound, AccessDenied):  # Its rights may name only the topic that exists.
             if (other := self.planned_arn(topic.name, topic.ordered, not by_key)) != arn:
                 with suppress(NotFound, AccessDenied):
                     result = await call(other, not by_key)
@@ -141,14 +141,14 @@ class Lookup:
     def full_address(self, group: GroupSpec) -> Address:
         return self._address(self.group_address(group))
 
-    def shelf_address(self, shelf: SideQueue) -> Address | str:
-        bound = self.bindings.dead_letters(shelf.group) if shelf.kind == "dead" else None
-        return bound or self.names_of(shelf.group).shelf(shelf.kind)
+    def side_address(self, side_queue: SideQueue) -> Address | str:
+        bound = self.bindings.dead_letters(side_queue.group) if side_queue.kind == "dead" else None
+        return bound or self.names_of(side_queue.group).side_queue(side_queue.kind)
 
     async def undelivered(self, group: GroupSpec) -> Queue | None:
         """Where SNS puts what it cannot deliver, if that is not among the dead letters."""
         name = self.names_of(group).undelivered(group.topic.ordered)
-        if not self.bindings.group(group) and name != self.shelf_address(SideQueue(group)):
+        if not self.bindings.group(group) and name != self.side_address(SideQueue(group)):
             with suppress(NotFound):
                 return await self.queue(name)
         return None

@@ -36,19 +36,19 @@ class GroupNames:
     def queue(self, ordered: bool) -> str:
         return self.stem + FIFO * ordered
 
-    def shelf(self, kind: str) -> str:
+    def side_queue(self, kind: str) -> str:
         return f"{self.stem}-{kind}"
 
     def undelivered(self, ordered: bool) -> str:
         """Where SNS puts what it cannot deliver. For a FIFO queue it insists on another."""
-        return f"{self.stem}-sns{FIFO}" if ordered else self.shelf("dead")
+        return f"{self.stem}-sns{FIFO}" if ordered else self.side_queue("dead")
 
     def temporary(self, ordered: bool) -> str:
         return f"{self.stem}-temp{FIFO * ordered}"
 
     def all(self) -> list[str]:
         queues = [self.queue(False), self.queue(True), self.undelivered(True)]
-        return [*queues, self.shelf("trial"), self.shelf("dead")]
+        return [*queues, self.side_queue("trial"), self.side_queue("dead")]
 
 
 @lru_cache(maxsize=4096)
@@ -90,7 +90,7 @@ def owner_of(namespace: str, queue: str) -> tuple[str, str] | None:
     if match := _TRIAL_QUEUE.fullmatch(queue.removeprefix(namespace_prefix(namespace))):
         for topic in (match[1], match[1].replace("_", ".")):
             for group in (match[2], match[2].replace("_", ".")):
-                if group_names(namespace, topic, group).shelf("trial") == queue:
+                if group_names(namespace, topic, group).side_queue("trial") == queue:
                     return topic, group
     return None
 

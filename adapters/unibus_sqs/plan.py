@@ -89,12 +89,12 @@ def side_queues(
     `source` is the topic that feeds the group, unless the group is bound. With `has_dead`, its
     dead letters are.
     """
-    purposes = {queues.shelf("trial"): "markers of messages suspected of crashes"}
+    purposes = {queues.side_queue("trial"): "markers of messages suspected of crashes"}
     undelivered = queues.undelivered(group.topic.ordered)
     if source:
         purposes[undelivered] = "what SNS cannot deliver"
     if not has_dead:
-        purposes[queues.shelf("dead")] = "dead letters"
+        purposes[queues.side_queue("dead")] = "dead letters"
     found = {}
     for name, purpose in sorted(purposes.items()):
         sources = [source] if source and name == undelivered else []

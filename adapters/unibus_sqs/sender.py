@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from unibus.driver import BrokerError, Envelope, NotFound, PublishRefused, UnibusError, gather_all
+from unibus.driver import (
+    AccessDenied,
+    BrokerError,
+    Envelope,
+    NotFound,
+    PublishRefused,
+    UnibusError,
+    gather_all,
+)
 from unibus_sqs import limits, wire
 from unibus_sqs.client.aws import Aws
 from unibus_sqs.client.queues import Queue
@@ -15,14 +23,14 @@ from unibus_sqs.wire import Json
 async def to_topic(
     aws: Aws, batch: Sequence[Envelope], arn: str, by_key: bool
 ) -> list[UnibusError | None]:
-    """Raises `NotFound` if the topic is not there, and nothing was stored."""
+    """Raises if the topic is not there or not allowed, and nothing was stored."""
     results = await _send(
         lambda entries: aws.sns("publish_batch", TopicArn=arn, PublishBatchRequestEntries=entries),
         [wire.encode(envelope, to_topic=True, now=0, by_key=by_key) for envelope in batch],
         aws.options.max_message_bytes,
         arn,
     )
-    missing = [result for result in results if isinstance(result, NotFound)]
+    missing = [result for result in results if isinstance(result, NotFound | AccessDenied)]
     if missing and len(missing) == len(results):
         raise missing[0]
     return results

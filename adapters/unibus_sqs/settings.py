@@ -57,7 +57,7 @@ class SqsOptions(AwsOptions):
     account: str | None = Field(default=None, pattern=r"^[0-9]{12}$")
     """The credentials' account id, for networks that cannot reach STS to ask for it."""
 
-    message_group: Literal["partition", "key"] = "partition"
+    message_group: Literal["partition", "key"] = "key"
     """What a FIFO message group is in the ordered topics that this process creates."""
 
     poll_wait: int = Field(default=10, ge=1, le=20)

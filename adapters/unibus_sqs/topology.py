@@ -244,9 +244,9 @@ class Topology:
     # Checking.
 
     async def verify(self, group: GroupSpec) -> None:
-        """Raise `NotFound` if a shelf is missing, now and not when a message first needs it."""
-        shelves = (SideQueue(group, "dead"), SideQueue(group, "trial"))
-        await gather_all(self._lookup.existing(self._lookup.shelf_address(s)) for s in shelves)
+        """Raise `NotFound` if a side queue is missing, before a message first needs it."""
+        side_queues = (SideQueue(group, "dead"), SideQueue(group, "trial"))
+        await gather_all(self._lookup.existing(self._lookup.side_address(s)) for s in side_queues)
 
     async def audit(self, topic: TopicSpec, queue: Queue) -> None:
         """Raise `NotFound` if nothing feeds the queue any more. Its polls cannot tell."""
@@ -267,14 +267,15 @@ class Topology:
         if self._lookup.by_key(topic.name):
             return []
         return [
-            f'The message groups of "{topic.name}" are its partitions, since message_group=key '
-            "applies only to topics that it creates. To move it, see docs/backends/sqs.md."
+            f'The message groups of "{topic.name}" are its partitions, so a failing key holds '
+            "up others. To move it to keys, see docs/backends/sqs.md; to keep it, set "
+            "message_group=partition."
         ]
 
     async def advise(self, group: GroupSpec) -> list[str]:
         lookup, advice = self._lookup, []
         queue = await lookup.queue(lookup.group_address(group))
-        dead = await lookup.queue(lookup.shelf_address(SideQueue(group)))
+        dead = await lookup.queue(lookup.side_address(SideQueue(group)))
         found, dead_has = await gather_all([queue.attributes("All"), dead.attributes("All")])
         for name, has in ((queue.name, found), (dead.name, dead_has)):
             if int(has.get("MaximumMessageSize", limits.QUEUE_BYTES)) < limits.QUEUE_BYTES:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from unibus.driver import (
+    AccessDenied,
     BrokerError,
     Browser,
     Config,
@@ -16,7 +17,6 @@ from unibus.driver import (
     GroupSpec,
     NotFound,
     Receiver,
-    Record,
     Resource,
     SideQueue,
     Stats,
@@ -25,6 +25,7 @@ from unibus.driver import (
     UnibusError,
     Unsupported,
 )
+from unibus.driver.invocation import Record
 from unibus_sqs import events, limits, sender, wire
 from unibus_sqs.browser import MIN_HIDE, PATIENCE, SqsBrowser
 from unibus_sqs.client.aws import Aws
@@ -46,6 +47,9 @@ class SqsTransport(Transport):
         self._topology = Topology(self._aws, config, self._lookup)
         self.shared_state = SqsState(self._aws, self._lookup, config.namespace)
         self.max_message_bytes = self._aws.options.max_message_bytes
+
+    def check_bindings(self) -> None:
+        """Dead letters can be bound too. `Bindings` checks each as it is used."""
 
     @repeatable
     async def open(self) -> None:
@@ -105,14 +109,14 @@ class SqsTransport(Transport):
             publish = partial(sender.to_topic, self._aws, batch)
             try:
                 return await lookup.on_topic(destination, publish)
-            except NotFound as error:
+            except (NotFound, AccessDenied) as error:
                 return [error] * len(batch)
         return await sender.to_queue(queue, batch, self.config.clock.now(), by_key)
 
     async def _queue(self, target: GroupSpec | SideQueue) -> Queue:
         lookup = self._lookup
         if isinstance(target, SideQueue):
-            return await lookup.queue(lookup.shelf_address(target))
+            return await lookup.queue(lookup.side_address(target))
         return await lookup.queue(lookup.group_address(target))
 
     @repeatable
@@ -148,14 +152,16 @@ class SqsTransport(Transport):
         return SqsReceiver(queue, group, self._lookup.by_key(name), audit, leave)
 
     @repeatable
-    async def browse(self, shelf: SideQueue) -> Browser:
-        queue = await self._queue(shelf)
+    async def browse(self, side_queue: SideQueue) -> Browser:
+        queue = await self._queue(side_queue)
         expected = (await queue.counts())[READY]
-        if shelf.kind == "dead" and (source := await self._lookup.undelivered(shelf.group)):
+        if side_queue.kind == "dead" and (
+            source := await self._lookup.undelivered(side_queue.group)
+        ):
             with suppress(NotFound):
-                expected += await self._shelve_undelivered(shelf.group, source, queue)
-        report = partial(self._report_pass, shelf.group, queue)
-        return SqsBrowser(queue, expected, report, whole=shelf.kind == "dead")
+                expected += await self._collect_undelivered(side_queue.group, source, queue)
+        report = partial(self._report_pass, side_queue.group, queue)
+        return SqsBrowser(queue, expected, report, whole=side_queue.kind == "dead")
 
     def _report_pass(self, group: GroupSpec, queue: Queue, incomplete: bool) -> None:
         if incomplete:
@@ -167,7 +173,7 @@ class SqsTransport(Transport):
         else:
             self.config.notices.clear(group, "unlisted")
 
-    async def _shelve_undelivered(self, group: GroupSpec, source: Queue, dead: Queue) -> int:
+    async def _collect_undelivered(self, group: GroupSpec, source: Queue, dead: Queue) -> int:
         """Move what SNS could not deliver to the other dead letters."""
         waiting = (await source.counts())[READY]
         poll = partial(source.poll, limits.BATCH, 1, MIN_HIDE)

@@ -102,7 +102,7 @@ def encode(
         entry["MessageGroupId"] = _message_group(envelope, by_key)
         entry["MessageDeduplicationId"] = envelope.token
     elif fifo:
-        # A shelf. In a group of its own, an entry that is hidden by a browser hides no other.
+        # A side_queue. In a group of its own, an entry that is hidden by a browser hides no other.
         entry["MessageGroupId"] = f"{_GROUP_PREFIX}entry-{envelope.token}"
         entry["MessageDeduplicationId"] = envelope.token
     elif envelope.not_before is not None and (wait := envelope.not_before - now) > 0.2:
@@ -141,7 +141,7 @@ def is_probe(message: Json) -> bool:
 
 
 def decode(message: Json, topic: TopicSpec | None = None, *, fifo: bool = False) -> Delivery:
-    """A received message, with no handle yet. `topic` is None on a shelf, which may be `fifo`."""
+    """A received message, with no handle. `topic` is None on a side queue, perhaps `fifo`."""
     text, broker_id = message["Body"], message["MessageId"]
     if attributes := message.get("MessageAttributes"):
         headers = {name: _value(value) for name, value in attributes.items()}

@@ -18,14 +18,8 @@ from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.steps.injection import Injector
 from unibus._util.logs import log
 from unibus.bus import Bus, engine_of
-from unibus.driver import (
-    DaemonExecutor,
-    GroupSpec,
-    Invocable,
-    Record,
-    gather_or_cancel,
-    spawn,
-)
+from unibus.driver import DaemonExecutor, GroupSpec, gather_or_cancel, spawn
+from unibus.driver.invocation import Invocable, Record
 from unibus.errors import ConfigError, Unsupported
 
 __all__ = ["LambdaHandler", "lambda_handler"]

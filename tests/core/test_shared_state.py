@@ -17,7 +17,7 @@ from unibus._engine.state import store
 from unibus.bus import engine_of
 from unibus.driver import AccessDenied, Busy, Clock
 from unibus.testing import BusTest
-from unibus_memory.state import MemoryState
+from unibus_memory.broker import MemoryState
 from unibus_memory.transport import MemoryTransport
 
 

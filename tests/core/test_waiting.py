@@ -30,7 +30,7 @@ from unibus._admin.application import Application, declare
 from unibus.bus import engine_of
 from unibus.driver import Envelope, TopicSpec
 from unibus_memory.receiver import MemoryReceiver
-from unibus_memory.state import MemoryState
+from unibus_memory.broker import MemoryState
 
 ORDERS = pytest.mark.parametrize("ordered", [False, True])
 

@@ -12,8 +12,7 @@ from unibus.testing import contract
 
 FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
 # No call asks for persistence, so there is none to refuse.
-# These two describe a backend. No call asks for them, so none can be refused.
-REFUSABLE = [name for name in capabilities.FEATURES if name not in ("persistent", "parallel_keys")]
+REFUSABLE = [name for name in capabilities.FEATURES if name != "persistent"]
 
 
 def test_the_page_is_current():

@@ -18,7 +18,6 @@ from unibus.console.tasks import explained
 from unibus.driver import cancel_and_wait, spawn, wait_for
 
 _INTERVAL = 2.0
-_BILLED_INTERVAL = 15.0
 _SLOW = 2.0
 _LAGGING = 300.0
 
@@ -114,9 +113,8 @@ class Sampler:
         self.tried = asyncio.Event()
         """Set once there are figures, or a reason why there are none."""
         self._bus = bus
-        self._interval = interval or (
-            _BILLED_INTERVAL if bus.capabilities.billed_requests else _INTERVAL
-        )
+        # Counts that lag gain nothing from being asked for often, and each request may cost money.
+        self._interval = interval or max(_INTERVAL, bus.capabilities.count_lag / 4)
         self._wake = asyncio.Event()
 
     def sample_now(self) -> None:

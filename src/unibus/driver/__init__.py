@@ -27,7 +27,6 @@ from unibus.driver.headers import (
     is_route,
     unfold_headers,
 )
-from unibus.driver.invocation import Invocable, Record
 from unibus.driver.model import (
     KEY_WINDOW,
     Delivery,
@@ -102,7 +101,6 @@ __all__ = [
     "Header",
     "Hints",
     "HoldingBrowser",
-    "Invocable",
     "NotFound",
     "Notices",
     "Options",
@@ -110,7 +108,6 @@ __all__ = [
     "PublishRefused",
     "PublishUnknown",
     "Receiver",
-    "Record",
     "Resource",
     "Rewindable",
     "Service",

@@ -27,9 +27,6 @@ class Capabilities:
     ordering: bool = True
     """Ordered topics."""
 
-    parallel_keys: bool = False
-    """In a new group, the keys of one partition run side by side, past any that is stuck."""
-
     temporary_groups: bool = True
     """Groups that last only as long as their receiver."""
 
@@ -41,9 +38,6 @@ class Capabilities:
 
     existing_resources: bool = False
     """`Config.resource` is honoured."""
-
-    existing_dead_letters: bool = False
-    """A group's dead letters can be bound too, as `Config.resource(topic, f"{group}/dead")`."""
 
     max_batch: int = 256
     """The most envelopes in one `send`, and deliveries in one `ack`, `release` or `extend`."""
@@ -57,8 +51,12 @@ class Capabilities:
     Without it the core gives an ordered topic's `send` at most one envelope of each key.
     """
 
-    billed_requests: bool = False
-    """Requests cost money, so under load the core lets receives and acks fill up."""
+    min_batch: int = 1
+    """A busy worker receives once it has room for this many, and a `send` starts beside another
+    once this many wait. Raise it where each request costs money."""
+
+    linger: float = 0.0
+    """Seconds that an acknowledgement may wait for others, to share their request."""
 
     uncounted: frozenset[str] = frozenset()
     """The counts of `Stats` that the broker cannot give. The contract suite demands the others."""

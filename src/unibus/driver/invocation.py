@@ -1,4 +1,4 @@
-"""The optional part of the port for a platform that receives messages itself, and calls us."""
+"""What `unibus.aws` asks of a transport, for a platform that receives messages and calls us."""
 
 from __future__ import annotations
 

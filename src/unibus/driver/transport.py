@@ -30,7 +30,7 @@ from unibus.driver.model import (
     Stats,
     TopicSpec,
 )
-from unibus.errors import UnibusError
+from unibus.errors import UnibusError, Unsupported
 
 
 class Receiver(ABC):
@@ -201,6 +201,18 @@ class Transport(ABC):
     def __init__(self, config: Config) -> None:
         """Raise `ConfigError` if the URL makes no sense for this backend. Open nothing."""
         self.config = config
+
+    def check_bindings(self) -> None:
+        """Refuse what `Config.resources` binds and the adapter would ignore. No I/O, not open.
+
+        Override it if dead letters can be bound, as `Config.resource(topic, f"{group}/dead")`.
+        """
+        for target in self.config.resources:
+            if target.count("/") == 2:
+                raise Unsupported(
+                    f'The setting resources binds the dead letters "{target}", which '
+                    f"{self.config.url.scheme} does not support. Remove that binding."
+                )
 
     @abstractmethod
     async def open(self) -> None:

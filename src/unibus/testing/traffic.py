@@ -6,12 +6,12 @@ import asyncio
 import dataclasses
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any, cast
 
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus.driver import (
-    Browser,
     Clock,
     Delivery,
     Destination,
@@ -19,11 +19,7 @@ from unibus.driver import (
     GroupSpec,
     Header,
     Receiver,
-    Resource,
     Rewindable,
-    SharedState,
-    SideQueue,
-    Stats,
     TopicSpec,
     Transport,
     UnibusError,
@@ -117,21 +113,24 @@ def _renamed(headers: dict[str, str], old: str, new: str) -> dict[str, str]:
     return {new if name == old else name: value for name, value in headers.items()}
 
 
-class WatchedReceiver(Receiver):
+class _Watched:
+    """Stands for a part of the port, and passes on whatever it does not watch."""
+
+    def __init__(self, inner: object) -> None:
+        self._watched = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._watched, name)
+
+
+class WatchedReceiver(_Watched):
     def __init__(self, inner: Receiver, group: tuple[str, str], traffic: Traffic) -> None:
+        super().__init__(inner)
         self._inner, self._group, self._traffic = inner, group, traffic
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         await self._inner.ack(deliveries)
         self._traffic.owe([self._group], -sum(not delivery.lost for delivery in deliveries))
-
-    @property
-    def lease(self) -> float | None:  # type: ignore[override]
-        return self._inner.lease
-
-    @property
-    def partition_window(self) -> int | None:  # type: ignore[override]
-        return self._inner.partition_window
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         deliveries = await self._inner.receive(limit)
@@ -139,24 +138,10 @@ class WatchedReceiver(Receiver):
             delivery.headers = _renamed(delivery.headers, _VIRTUAL_DUE, Header.NOT_BEFORE)
         return deliveries
 
-    async def flush(self) -> None:
-        await self._inner.flush()
 
-    async def release(self, deliveries: Sequence[Delivery]) -> None:
-        await self._inner.release(deliveries)
-
-    async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        await self._inner.extend(deliveries)
-
-    async def close(self) -> None:
-        await self._inner.close()
-
-
-class WatchedTransport(Transport):
-    """Passes every call on to another transport, and tells `Traffic` of those that it counts."""
-
+class WatchedTransport(_Watched):
     def __init__(self, inner: Transport, traffic: Traffic) -> None:
-        super().__init__(inner.config)
+        super().__init__(inner)
         self._inner, self._traffic = inner, traffic
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
@@ -168,62 +153,14 @@ class WatchedTransport(Transport):
     ) -> Sequence[UnibusError | None]:
         return await self._traffic.send(self._inner, destination, batch)
 
-    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
+    async def receiver(self, group: GroupSpec, window: int) -> WatchedReceiver:
         opened, name = await self._inner.receiver(group, window), (group.topic.name, group.name)
         self._traffic.running.add(name)
         return WatchedReceiver(opened, name, self._traffic)
 
-    @property
-    def max_message_bytes(self) -> int | None:  # type: ignore[override]
-        return self._inner.max_message_bytes
-
-    @property
-    def lacks(self) -> Mapping[str, str]:  # type: ignore[override]
-        return self._inner.lacks
-
-    @property
-    def shared_state(self) -> SharedState | None:  # type: ignore[override]
-        return self._inner.shared_state
-
-    async def open(self) -> None:
-        await self._inner.open()
-
-    async def close(self) -> None:
-        await self._inner.close()
-
-    async def check(self) -> None:
-        await self._inner.check()
-
-    async def describe(self, topic: str) -> TopicSpec | None:
-        return await self._inner.describe(topic)
-
-    async def declare_group(self, group: GroupSpec) -> None:
-        await self._inner.declare_group(group)
-
-    async def delete_group(self, topic: str, group: str) -> None:
-        await self._inner.delete_group(topic, group)
-
-    async def delete_topic(self, topic: str) -> None:
-        await self._inner.delete_topic(topic)
-
-    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
-        return self._inner.plan(target)
-
-    async def browse(self, shelf: SideQueue) -> Browser:
-        return await self._inner.browse(shelf)
-
-    async def stats(self, group: GroupSpec) -> Stats:
-        return await self._inner.stats(group)
-
-    async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
-        return await self._inner.advise(target)
-
-    def measure(self, envelope: Envelope) -> int:
-        return self._inner.measure(envelope)
-
     async def rewind(self, group: GroupSpec, since: float) -> None:
-        assert isinstance(self._inner, Rewindable)  # The core has checked the capability.
-        await self._inner.rewind(group, since)
+        """Spelled out, since a check for `Rewindable` does not consult `__getattr__`."""
+        await cast(Rewindable, self._inner).rewind(group, since)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,4 +170,5 @@ class WatchedBackend(Backend):
     def transport(self, conditions: Conditions | None = None) -> Transport:
         # Only the core lives in virtual time. In the broker, a jump would run leases out.
         real = dataclasses.replace(self.config, clock=Clock())
-        return WatchedTransport(Backend(self.adapter, real).transport(conditions), self.traffic)
+        inner = Backend(self.adapter, real).transport(conditions)
+        return cast(Transport, WatchedTransport(inner, self.traffic))

@@ -37,8 +37,13 @@ def planned(namespace, topic, group, **spec):
 def test_resource_names_are_pinned():
     topic = "shop.order.placed-f5103d46c908"
     group = f"{topic}..billing-ed906e7358e0"
-    shelves = [f"{group}.dead", f"{group}.trial"]
-    assert planned("shop", "order.placed", "billing") == [topic, group, f"{group}.retry", *shelves]
+    side_queues = [f"{group}.dead", f"{group}.trial"]
+    assert planned("shop", "order.placed", "billing") == [
+        topic,
+        group,
+        f"{group}.retry",
+        *side_queues,
+    ]
     assert planned("shop", "order.placed", "billing", ordered=True)[2] == f"{group}.redrive"
 
 
@@ -125,19 +130,17 @@ def test_commit_metadata_forgets_the_latest_ranges_to_fit():
     assert kept and kept == done[: len(kept)]
 
 
-def records(offsets, delayed=()):
+def records(offsets):
     fields = {"topic": "t", "partition": 0, "timestamp": 0, "key": None, "value": b""}
-    later = [("unibus-not-before", b"2100-01-01T00:00:00Z")]
     return [
-        SimpleNamespace(offset=n, serialized_value_size=0, headers=later * (n in delayed), **fields)
-        for n in offsets
+        SimpleNamespace(offset=n, serialized_value_size=0, headers=[], **fields) for n in offsets
     ]
 
 
-def owner(progress, log, delayed=(), ahead=2**20):
+def owner(progress, log):
     tp = TopicPartition("t", 0)
-    partition = Partition(tp, progress, ordered=False, retries=False, share=2**20, ahead=ahead)
-    partition.add(records((n for n in log if n >= progress.offset), delayed))
+    partition = Partition(tp, progress, ordered=False, retries=False, share=2**20)
+    partition.add(records(n for n in log if n >= progress.offset))
     return partition
 
 
@@ -145,12 +148,10 @@ def owner(progress, log, delayed=(), ahead=2**20):
 def test_hand_overs_repeat_nothing_finished_and_skip_nothing(seed):
     rng = random.Random(seed)
     log = sorted(rng.sample(range(400), 300))
-    delayed = set(rng.sample(log, rng.choice([0, 30, 270])))
     progress, finished = Progress(0), []
     while len(finished) < len(log):
-        partition, held = owner(progress, log, delayed), []
+        partition, held = owner(progress, log), []
         for _ in range(rng.randrange(1, 8)):
-            partition.admit_overtaken(rng.randrange(1, 20), more=rng.random() < 0.5)
             if partition.buffer:
                 held += partition.take(rng.randrange(1, 20), 0)
             rng.shuffle(held)
@@ -163,23 +164,6 @@ def test_hand_overs_repeat_nothing_finished_and_skip_nothing(seed):
                     partition.finish([delivery])
         progress = Progress.load(*partition.snapshot(leaving=True).dump())
     assert sorted(finished) == log
-
-
-def test_fresh_records_overtake_delayed_ones_and_then_take_turns_with_them():
-    partition, order = owner(Progress(0), range(8), delayed=range(5)), []
-    for _ in range(8):
-        partition.admit_overtaken(1, more=False)
-        order += [record.offset for record in partition.take(1, 0)]
-    assert order == [5, 0, 6, 1, 7, 2, 3, 4]
-
-
-@pytest.mark.parametrize(("log", "ahead"), [([0, 1], 10), ([0, MAX_GAP], 2**20)])
-def test_reading_past_delayed_records_has_an_end(log, ahead):
-    partition = owner(Progress(0), log, delayed=[0], ahead=ahead)
-    assert not partition.needs_fetch
-    partition.admit_overtaken(1, more=True)
-    assert partition.take(1, 0)[0].offset == 0
-    assert partition.needs_fetch
 
 
 def test_handing_out_stops_far_ahead_of_an_unfinished_record():

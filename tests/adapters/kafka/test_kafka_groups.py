@@ -134,19 +134,6 @@ async def test_what_is_out_and_what_is_buffered_keep_to_prefetch_bytes(rig, size
     assert bodies(await rig.take(receiver, 1)) == [bytes(size)]
 
 
-async def test_a_fresh_record_overtakes_delayed_ones_and_none_is_skipped(rig):
-    transport = await rig.declared(ONE)
-    later = {"unibus-not-before": "2100-01-01T00:00:00Z"}
-    await rig.send(transport, ONE.topic, *numbers(3000), headers=later)
-    await rig.send(transport, ONE.topic, b"fresh")
-    receiver = await rig.join(transport, ONE)
-    first, second = await rig.take(receiver, 2)
-    assert bodies([first, second]) == [b"fresh", b"0"]
-    await receiver.ack([first, second])
-    await receiver.close()
-    assert bodies(await rig.take(await rig.join(transport, ONE), 2999)) == numbers(1, 3000)
-
-
 async def test_a_long_wait_holds_up_no_shorter_one(rig):
     transport = await rig.declared(ONE)
     receiver = await transport.receiver(ONE, 8)

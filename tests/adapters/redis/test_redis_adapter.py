@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import textwrap
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ import redis
 from support.waiting import until
 from unibus import AccessDenied, Bus, ConfigError, Message, PublishRefused, Reject, Topic
 from unibus._engine.connection.backend import Backend
-from unibus._util import plugins
 from unibus.driver import Clock, Envelope, GroupSpec, TopicSpec
 from unibus.settings import load_settings
 from unibus.testing import contract
@@ -25,25 +23,6 @@ ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples/redis_adapter"
 
 pytestmark = pytest.mark.xdist_group("redis-adapter")
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """A folder with the example installed in it, so that it stays out of the environment."""
-    folder = tmp_path_factory.mktemp("redis-adapter")
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    subprocess.run(build, cwd=EXAMPLE, check=True, capture_output=True, timeout=120)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
-
-
-@pytest.fixture
-def installed(site, monkeypatch):
-    monkeypatch.syspath_prepend(site)
-    plugins.registered.cache_clear()
-    yield
-    plugins.registered.cache_clear()
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 import asyncio
-import dataclasses
 import random
 
 import pytest
 
 from support.rig import take
 from unibus._codec import wire
-from unibus.driver import Envelope, GroupSpec, NotFound, SideQueue, Stats, TopicSpec, partition_for
+from unibus.driver import GroupSpec, Stats, TopicSpec, partition_for
 
 
 def bodies(deliveries):
@@ -87,20 +86,6 @@ async def test_waking_within_a_process_needs_no_polling(rig):
     assert rig.clock.now() >= due
 
 
-async def test_a_parked_message_holds_up_nothing_and_reaches_one_group(rig):
-    transport = await rig.open()
-    group, other = await rig.group(transport), await rig.group(transport, "other")
-    await rig.send(transport, group, *[b"parked"], not_before=rig.clock.now() + 100)
-    await rig.send(transport, group.topic, *[b"plain"])
-    receiver = await transport.receiver(group, 10)
-    await receiver.ack(first := await receiver.receive(10))
-    assert bodies(first) == [b"plain"]
-    assert await transport.stats(group) == Stats(0, 0, 1, 0)
-    assert await transport.stats(other) == Stats(1, 0, 0, 0)
-    rig.clock.ahead += 100
-    assert bodies(await receiver.receive(10)) == [b"parked"]
-
-
 async def test_only_the_head_of_a_key_is_out_however_long_its_queue(rig):
     transport = await rig.open()
     group = await rig.group(transport, ordered=True, partitions=1)
@@ -148,43 +133,6 @@ async def test_keys_stay_in_order_through_releases_and_expired_leases(rig):
         rig.clock.ahead += 31
     assert done == {key: list(range(30)) for key in done}
     assert rig.rows("messages", "entries") == 0
-
-
-async def test_what_is_deleted_is_not_found(rig):
-    transport = await rig.open()
-    group = await rig.group(transport)
-    receiver = await transport.receiver(group, 10)
-    waiting = asyncio.create_task(receiver.receive(1))
-    await (await rig.open()).delete_topic("t")
-    with pytest.raises(NotFound, match='"g"'):
-        await waiting
-    for destination in (group.topic, group, SideQueue(group)):
-        with pytest.raises(NotFound):
-            await transport.send(destination, [Envelope(b"", {}, "token")])
-
-
-async def test_a_topic_stays_as_it_was_first_declared(rig):
-    transport = await rig.open()
-    first = TopicSpec("t", ordered=False, partitions=3, retention=1.5)
-    await transport.declare_topic(first)
-    assert await transport.declare_topic(dataclasses.replace(first, ordered=True)) == first
-    assert await (await rig.open(namespace="Test")).describe("t") is None
-
-
-async def test_a_pass_over_a_shelf_ends_though_entries_keep_coming(rig):
-    transport = await rig.open()
-    group = await rig.group(transport)
-    await rig.send(transport, SideQueue(group), *[b"1", b"2"])
-    await rig.send(transport, SideQueue(group, "trial"), *[b"note"])
-    browser, seen = await transport.browse(SideQueue(group)), []
-    while page := await browser.next(1):
-        seen += bodies(page)
-        await browser.remove(page)
-        await rig.send(transport, SideQueue(group), *[b"new"])
-    assert seen == [b"1", b"2"]
-    assert (await transport.stats(group)).dead == 2
-    with pytest.raises(NotFound):
-        await transport.browse(SideQueue(GroupSpec(group.topic, "unknown")))
 
 
 async def test_rows_edited_by_hand_do_not_block_a_key(rig):

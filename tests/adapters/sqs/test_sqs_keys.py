@@ -1,13 +1,11 @@
 """Ordered topics whose FIFO message groups are their keys, and how the two formats stay apart."""
 
 import asyncio
-import json
 from dataclasses import replace
 
 import pytest
 
 from adapters.sqs.support import ORDERED, ORDERED_GROUP, collect
-from support import released
 from support.fault_proxy import Refuse
 from support.waiting import until
 from unibus import Batch, ConfigError, Outgoing, Reject, Retry, Topic
@@ -15,7 +13,7 @@ from unibus.driver import KEY_WINDOW, partition_for
 
 pytestmark = pytest.mark.backends("sqs")
 
-BY_KEY = {"message_group": "key"}
+BY_PARTITION = {"message_group": "partition"}
 ORDERS = Topic("orders", ordered=True, partitions=1)
 
 
@@ -40,7 +38,7 @@ async def reject(message):
 
 
 async def test_the_keys_of_one_partition_run_at_once(rig):
-    bus, together = rig.bus(options=BY_KEY), asyncio.Barrier(40)
+    bus, together = rig.bus(), asyncio.Barrier(40)
     seen = collect(bus, ORDERS, then=lambda _: together.wait(), concurrency=40)
     async with bus.running():
         await bus.publish_many(ORDERS, [Outgoing(n, key=f"k{n % 40}") for n in range(80)])
@@ -54,7 +52,7 @@ async def test_failing_keys_with_a_backlog_stall_no_other(rig):
         if message.key.startswith("bad"):
             raise ValueError("no")
 
-    bus = rig.bus(options=BY_KEY)
+    bus = rig.bus()
     seen = collect(bus, ORDERS, then=fail_if_bad, concurrency=2, retry=Retry(delay=600))
     async with bus.running():
         await bus.publish_many(ORDERS, [Outgoing(n, key=f"bad{n % 4}") for n in range(48)])
@@ -64,7 +62,7 @@ async def test_failing_keys_with_a_backlog_stall_no_other(rig):
 
 
 async def test_a_busy_worker_leaves_other_keys_to_the_next(rig):
-    busy, idle, finish = rig.bus(options=BY_KEY), rig.bus(), asyncio.Event()
+    busy, idle, finish = rig.bus(), rig.bus(), asyncio.Event()
     held = collect(busy, ORDERS, then=lambda _: finish.wait(), concurrency=2, prefetch=2)
     seen = collect(idle, ORDERS)
     async with busy.running():
@@ -77,7 +75,7 @@ async def test_a_busy_worker_leaves_other_keys_to_the_next(rig):
 
 async def test_any_key_has_a_group_of_its_own_and_comes_back_whole(rig):
     keys = ["a-1", "x" * 128, "x" * 129, "two words", "café", "unibus-0", "unibus-key-0"]
-    transport = await rig.declared(ORDERED_GROUP, **BY_KEY)
+    transport = await rig.declared(ORDERED_GROUP)
     for key in keys:
         await rig.send(transport, ORDERED, b"x", key=key, headers={"ce-partitionkey": key})
     receiver = await rig.join(transport, ORDERED_GROUP, KEY_WINDOW)
@@ -121,9 +119,9 @@ async def test_racing_declarations_of_both_formats_make_one_topic(rig, plain):
 
 
 async def test_a_deleted_topic_is_restored_in_its_format(rig, plain):
-    await rig.declared(ORDERED_GROUP, **BY_KEY)
+    await rig.declared(ORDERED_GROUP)
     plain.sns.delete_topic(TopicArn=plain.topic())
-    transport = await rig.declared(ORDERED)
+    transport = await rig.declared(ORDERED, **BY_PARTITION)
     await rig.send(transport, ORDERED, b"x", key="k")
     assert groups_in(plain, plain.queue("audit")) == ["k"]
     await transport.delete_topic(ORDERED.name)
@@ -131,8 +129,8 @@ async def test_a_deleted_topic_is_restored_in_its_format(rig, plain):
 
 
 async def test_a_temporary_subscription_follows_the_topic(rig):
-    await rig.declared(ORDERED, **BY_KEY)
-    transport = await rig.declared(ORDERED)
+    await rig.declared(ORDERED)
+    transport = await rig.declared(ORDERED, **BY_PARTITION)
     receiver = await rig.join(transport, replace(ORDERED_GROUP, temporary=True))
     await rig.send(transport, ORDERED, b"x", key="k")
     (delivery,) = await rig.take(receiver, 1)
@@ -141,7 +139,7 @@ async def test_a_temporary_subscription_follows_the_topic(rig):
 
 
 async def test_a_batch_does_not_wait_for_what_its_partition_holds_back(rig):
-    bus, handled = rig.bus(), []
+    bus, handled = rig.bus(options=BY_PARTITION), []
 
     @bus.subscribe(ORDERS, group="billing", batch_size=100, batch_wait=600)
     async def handle(batch: Batch[int]):
@@ -186,12 +184,12 @@ async def test_a_misplaced_message_group_in_a_binding_is_refused(rig, resources)
 
 async def test_a_topic_moves_to_groups_by_key_and_keeps_its_dead_letters(rig, plain):
     """The steps of docs/backends/sqs.md."""
-    before = rig.bus()
+    before = rig.bus(options=BY_PARTITION)
     collect(before, ORDERS, then=reject)
     async with before.running():
         await before.publish(ORDERS, b"dead", key="k")
         await until(before.dead_letters(ORDERS, "billing").list)
-    adviser, spec = await rig.open(**BY_KEY), replace(ORDERED, name="orders")
+    adviser, spec = await rig.open(), replace(ORDERED, name="orders")
     assert "are its partitions" in (await adviser.advise(spec))[0]
 
     # One that was left open, and may not provision, must not go on in the old format.
@@ -199,7 +197,7 @@ async def test_a_topic_moves_to_groups_by_key_and_keeps_its_dead_letters(rig, pl
         await forgotten.publish(ORDERS, b"before", key="k")
         for arn in plain.topics():
             plain.sns.delete_topic(TopicArn=arn)
-        after = rig.bus(options=BY_KEY)
+        after = rig.bus()
         collect(after, ORDERS)
         async with after:
             await forgotten.publish(ORDERS, b"after", key="k")
@@ -208,49 +206,10 @@ async def test_a_topic_moves_to_groups_by_key_and_keeps_its_dead_letters(rig, pl
     assert await adviser.advise(spec) == []
 
 
-RELEASED = """
-import asyncio, json, sys
-from unibus import Bus, Topic
-
-url, namespace, queue = sys.argv[1:]
-orders = Topic("orders", ordered=True, partitions=1)
-
-async def attempt(topic, works=False, **settings):
-    bus = Bus(url, namespace=namespace, publish_timeout=60, **settings)
-    if works:
-        bus.subscribe(topic, group="billing")(print)
-    try:
-        async with bus:
-            await bus.publish(topic, b"x", key="k")
-    except Exception as error:
-        return str(error)
-
-async def main():
-    print(json.dumps([
-        await attempt(orders, works=True),
-        await attempt(orders, works=True, provision=False),
-        await attempt(orders),
-        await attempt("orders"),
-        await attempt(orders, resources={"orders": queue + "?message_group=key"}),
-    ]))
-
-asyncio.run(main())
-"""
-
-
-async def test_the_release_fails_on_such_a_topic_and_changes_nothing(
-    rig, url, namespace, plain, tmp_path
-):
-    bus = rig.bus(options=BY_KEY)
-    collect(bus, ORDERS)
-    async with bus:
-        topics = plain.topics()
-        (script := tmp_path / "released.py").write_text(RELEASED)
-        errors = json.loads(await released.run(script, url, namespace, plain.topic()))
-        worker, unprovisioned, publisher, by_name, bound = errors
-        for error in (worker, publisher, by_name):
-            assert "could not convert string to float: '2..604800'" in error
-        assert 'There is no topic "orders"' in unprovisioned
-        assert "message_group=key" in bound
-        assert (await bus.stats(ORDERS, "billing")).ready == 0
-    assert plain.topics() == topics
+async def test_rights_that_name_only_a_topic_by_partition_are_enough(rig, proxy, plain):
+    await rig.declared(ORDERED_GROUP, **BY_PARTITION)
+    denied = Refuse("AuthorizationError", 403)
+    proxy.on_request = lambda request: request.target.endswith("-keys.fifo") and denied
+    transport = await rig.open(proxy.url, provision=False)
+    await rig.send(transport, ORDERED, b"x", key="k", partition=3)
+    assert groups_in(plain, plain.queue("audit")) == ["unibus-3"]

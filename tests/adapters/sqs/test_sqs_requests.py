@@ -220,12 +220,14 @@ async def test_a_slow_pass_keeps_entries_hidden_until_it_ends(rig, proxy, plain,
     await send(transport, SideQueue(GROUP), *range(3))
     browser = await transport.browse(SideQueue(GROUP))
     page = await browser.next(10)
-    shelf = plain.queue(suffix="-dead")
-    rival = await asyncio.to_thread(plain.sqs.receive_message, QueueUrl=shelf, WaitTimeSeconds=3)
+    side_queue = plain.queue(suffix="-dead")
+    rival = await asyncio.to_thread(
+        plain.sqs.receive_message, QueueUrl=side_queue, WaitTimeSeconds=3
+    )
     assert not rival.get("Messages")
     await browser.remove(page[:1])
     await browser.close()
-    assert plain.attributes(shelf)["ApproximateNumberOfMessages"] == "2"
+    assert plain.attributes(side_queue)["ApproximateNumberOfMessages"] == "2"
 
 
 async def test_a_pass_ends_although_entries_keep_arriving(rig):

@@ -2,11 +2,12 @@
 
 import pytest
 
-from adapters.sqs.support import GROUP, TOPIC
+from adapters.sqs.support import GROUP, TOPIC, collect
 from support.fault_proxy import Refuse
 from support.rig import send
 from support.waiting import until
 from unibus import Bus, Disconnected
+from unibus_sqs.client.queues import DELAYED, HIDDEN, READY
 
 pytestmark = pytest.mark.backends("sqs")
 
@@ -84,3 +85,31 @@ async def test_restoring_a_topic_reconnects_its_groups_through_a_fault(rig, prox
     assert not faults
     await send(transport, TOPIC, "x")
     assert (await transport.stats(GROUP)).ready == 1
+
+
+@pytest.mark.parametrize("then", ["start a worker", "delete a group"])
+async def test_an_empty_read_of_the_state_is_not_taken_for_an_empty_state(rig, proxy, then):
+    rig.delete_later("orders")
+    bus, misses = rig.bus(proxy.url), ["ReceiveMessage", "GetQueueAttributes"]
+    seen, _ = collect(bus), collect(bus, group="audit")
+    async with bus:
+        await bus.pause("orders", "billing")
+        await bus.publish("orders", b"waits")
+
+    def miss_once(request):
+        if "state" not in request.target or misses[:1] != [request.operation]:
+            return None
+        zeros = dict.fromkeys((READY, HIDDEN, DELAYED), "0")
+        return {"Messages": []} if misses.pop(0) == "ReceiveMessage" else {"Attributes": zeros}
+
+    proxy.on_request = miss_once
+    if then == "start a worker":
+        worker = rig.bus(proxy.url)
+        seen, audited = collect(worker), collect(worker, group="audit")
+        async with worker.running():
+            await until(lambda: audited)
+    else:
+        async with rig.bus(proxy.url) as admin:
+            await admin.delete_group("orders", "audit")
+    assert (misses, seen) == ([], [])
+    assert "paused/orders/billing" in await (await rig.open()).shared_state.exchange({})

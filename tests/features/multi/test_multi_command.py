@@ -167,7 +167,7 @@ def test_a_move_that_fails_loses_nothing_and_a_second_one_repeats_nothing(
     new.answer = None
     monkeypatch.delenv("UNIBUS_PUBLISH_TIMEOUT")
     with monkeypatch.context() as patch:
-        patch.setattr("unibus_memory.browser.MemoryBrowser.remove", interrupted)
+        patch.setattr("unibus_memory.receiver.MemoryBrowser.remove", interrupted)
         assert unibus("migrate", "dead-letters", "t", "g")[0] == 1
     assert entries(old.url) == entries(new.url) == before
     assert unibus("migrate", "dead-letters", "t", "g")[0] == 0

@@ -105,7 +105,7 @@ async def test_retries_and_dead_letters_go_where_publishes_do(both, new, old, po
         await old.publish("t", False, delay=100)
         await until(stored)
     assert await (new if leaves else old).stats() == Stats(0, 0, 2, 1)
-    (record,) = (new if leaves else old).transports[0]._topic("t").groups["g"].shelves["dead"]
+    (record,) = (new if leaves else old).transports[0]._topic("t").groups["g"].side_queues["dead"]
     assert "unibus-origin" not in record.envelope.headers
 
 

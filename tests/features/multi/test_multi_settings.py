@@ -60,7 +60,7 @@ def test_capabilities_are_those_that_every_member_has():
     sqs, mixed = Bus("sqs://eu-west-1").capabilities, Bus([RABBIT, "sqs://eu-west-1"]).capabilities
     assert (mixed.priorities, mixed.replay, mixed.existing_resources) == (False, False, True)
     assert (mixed.max_message_bytes, mixed.max_lease) == (sqs.max_message_bytes, sqs.max_lease)
-    assert mixed.billed_requests
+    assert (mixed.min_batch, mixed.linger) == (sqs.min_batch, sqs.linger)
 
 
 async def test_a_feature_that_one_member_lacks_is_refused_in_its_name(new, tmp_path):

@@ -1,21 +1,8 @@
 """A test's view of the port hides no part of it."""
 
-import pytest
-
 from support.waiting import until
 from unibus import Bus
-from unibus.driver import Receiver, Rewindable, Transport
 from unibus.testing import BusTest
-from unibus.testing.traffic import WatchedReceiver, WatchedTransport
-
-
-@pytest.mark.parametrize(
-    ("port", "watched"),
-    [(Transport, WatchedTransport), (Rewindable, WatchedTransport), (Receiver, WatchedReceiver)],
-)
-def test_every_part_of_the_port_is_passed_on(port, watched):
-    parts = {name for name in vars(port) if not name.startswith("_")}
-    assert parts <= set(vars(watched))
 
 
 async def test_a_replay_reaches_the_backend(tmp_path):

@@ -3,8 +3,6 @@
 Each gets a topic's key as KEYS[1], and a group's name (or "") ahead of its own arguments.
 """
 
-from unibus_redis.names import GROUP_KEYS
-
 _COMMON = """
 local call, topic, group = redis.call, KEYS[1], table.remove(ARGV, 1)
 local groups = topic .. ':groups'
@@ -55,14 +53,13 @@ def _script(body: str, *, grows: bool = False, must_exist: bool = True) -> str:
 
 
 DESCRIBE = _script("return call('GET', topic)", must_exist=False)
+GROUPS = _script("return call('HKEYS', groups)", must_exist=False)
 
 # Arguments: the topic as JSON.
-DECLARE_TOPIC = _script(
-    "return call('SET', topic, ARGV[1], 'NX', 'GET') or ARGV[1]", must_exist=False
-)
+ADD_TOPIC = _script("call('SET', topic, ARGV[1], 'NX')", must_exist=False)
 
 # Arguments: seconds to keep dead letters.
-DECLARE_GROUP = _script(
+ADD_GROUP = _script(
     """
     if call('EXISTS', topic) == 0 then return redis.error_reply('NOGROUP') end
     local made = redis.pcall('XGROUP', 'CREATE', queue, 'g', 0, 'MKSTREAM')
@@ -72,19 +69,10 @@ DECLARE_GROUP = _script(
     must_exist=False,
 )
 
-# With no group, deletes the topic and all its groups.
-DELETE = _script(
-    f"""
-    for _, name in ipairs(group == '' and call('HKEYS', groups) or {{group}}) do
-        for suffix in string.gmatch('{" ".join(GROUP_KEYS)}', '%a+') do
-            call('UNLINK', key(suffix, name))
-        end
-        call('HDEL', groups, name)
-    end
-    if group == '' then call('DEL', topic) end
-    """,
-    must_exist=False,
-)
+DROP_GROUP = _script("call('HDEL', groups, group)", must_exist=False)
+
+# Arguments: a key.
+DROP_KEY = _script("call('UNLINK', ARGV[1])", must_exist=False)
 
 # Arguments: a key's suffix; then for each message its due time or "", a length, and its fields.
 SEND = _script(
@@ -175,7 +163,7 @@ STATS = _script("""
     return {ready, held, call('ZCARD', key('due')), call('XLEN', key('dead'))}
 """)
 
-# Each takes a shelf's suffix first.
-SHELF_END = _script("expire(group) return newest(key(ARGV[1]))")
-SHELF_PAGE = _script("return call('XRANGE', key(ARGV[1]), ARGV[2], ARGV[3], 'COUNT', ARGV[4])")
-SHELF_REMOVE = _script("for at = 2, #ARGV do call('XDEL', key(ARGV[1]), ARGV[at]) end")
+# Each takes a side queue's suffix first.
+SIDE_END = _script("expire(group) return newest(key(ARGV[1]))")
+SIDE_PAGE = _script("return call('XRANGE', key(ARGV[1]), ARGV[2], ARGV[3], 'COUNT', ARGV[4])")
+SIDE_REMOVE = _script("for at = 2, #ARGV do call('XDEL', key(ARGV[1]), ARGV[at]) end")

@@ -12,23 +12,26 @@ from unibus.driver import (
     Destination,
     Envelope,
     GroupSpec,
+    PlannedTransport,
     Receiver,
     Resource,
     SideQueue,
+    SideQueueState,
     Stats,
     TopicSpec,
-    Transport,
     UnibusError,
+    topic_of,
 )
 from unibus_redis import names, scripts, wire
 from unibus_redis.receiver import RedisBrowser, RedisReceiver
 from unibus_redis.server import Server
 
 
-class RedisTransport(Transport):
+class RedisTransport(PlannedTransport):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._server = Server(config)
+        self.shared_state = SideQueueState(self)
 
     async def open(self) -> None:
         await self._server.open()
@@ -43,34 +46,30 @@ class RedisTransport(Transport):
         stored = await self._server.run(scripts.DESCRIBE, topic, "")
         return TopicSpec(**json.loads(stored)) if stored else None
 
-    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        wanted = json.dumps(dataclasses.asdict(topic))
-        stored = await self._server.run(scripts.DECLARE_TOPIC, topic.name, "", wanted)
-        return TopicSpec(**json.loads(stored))
-
-    async def declare_group(self, group: GroupSpec) -> None:
-        await self._server.run(
-            scripts.DECLARE_GROUP, group.topic.name, group.name, group.dead_retention
-        )
-
-    async def delete_group(self, topic: str, group: str) -> None:
-        await self._server.run(scripts.DELETE, topic, group)
-
-    async def delete_topic(self, topic: str) -> None:
-        await self._server.run(scripts.DELETE, topic, "")
+    async def groups(self, topic: str) -> list[str]:
+        return [name.decode() for name in await self._server.run(scripts.GROUPS, topic, "")]
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        key = names.topic_key(self.config.namespace, topic_of(target).name)
         if isinstance(target, TopicSpec):
-            key = names.topic_key(self.config.namespace, target.name)
-            return [
-                Resource("string", key, "settings"),
-                Resource("hash", f"{key}:groups", "groups"),
-            ]
-        key = names.topic_key(self.config.namespace, target.topic.name)
-        return [
+            return [Resource("string", key, "settings")]
+        keys = [
             Resource(kind, f"{key}:{target.name}:{suffix}", purpose)
             for suffix, (kind, purpose) in names.GROUP_KEYS.items()
         ]
+        return [*keys, Resource("hash field", f"{key}:groups", "the group's place on its topic")]
+
+    async def create(self, resource: Resource, target: TopicSpec | GroupSpec) -> None:
+        if isinstance(target, TopicSpec):
+            settings = json.dumps(dataclasses.asdict(target))
+            await self._server.run(scripts.ADD_TOPIC, target.name, "", settings)
+        elif resource.kind == "hash field":  # Redis makes a key when it is first written.
+            group = target.topic.name, target.name
+            await self._server.run(scripts.ADD_GROUP, *group, target.dead_retention)
+
+    async def delete(self, resource: Resource, target: TopicSpec | GroupSpec) -> None:
+        script = scripts.DROP_GROUP if resource.kind == "hash field" else scripts.DROP_KEY
+        await self._server.run(script, topic_of(target).name, target.name, resource.name)
 
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
@@ -94,10 +93,12 @@ class RedisTransport(Transport):
         await self.stats(group)  # Raises NotFound now, and not at the first receive.
         return RedisReceiver(self._server, self.config, group)
 
-    async def browse(self, shelf: SideQueue) -> Browser:
-        group = shelf.group
-        end = await self._server.run(scripts.SHELF_END, group.topic.name, group.name, shelf.kind)
-        return RedisBrowser(self._server, shelf, end)
+    async def browse(self, side_queue: SideQueue) -> Browser:
+        group = side_queue.group
+        end = await self._server.run(
+            scripts.SIDE_END, group.topic.name, group.name, side_queue.kind
+        )
+        return RedisBrowser(self._server, side_queue, end)
 
     async def stats(self, group: GroupSpec) -> Stats:
         return Stats(*await self._server.run(scripts.STATS, group.topic.name, group.name))

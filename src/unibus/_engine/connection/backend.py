@@ -71,13 +71,9 @@ class Backend:
 
     def transport(self, conditions: Conditions | None = None) -> Transport:
         """A new transport, not yet open."""
-        if any(target.count("/") < 2 for target in self.config.resources):
+        if self.config.resources:
             self.require(
                 "The setting resources binds existing resources", lambda has: has.existing_resources
-            )
-        if any(target.count("/") == 2 for target in self.config.resources):
-            self.require(
-                "The setting resources binds dead letters", lambda has: has.existing_dead_letters
             )
         module, _, name = self.adapter.transport.partition(":")
         try:
@@ -89,7 +85,9 @@ class Backend:
                 f"The {self.adapter.name} backend needs the module {error.name}, which is not "
                 f'installed. Install the extra "{self.adapter.requirement}".'
             ) from None
-        return factory(dataclasses.replace(self.config, notices=conditions or Notices()))
+        transport = factory(dataclasses.replace(self.config, notices=conditions or Notices()))
+        transport.check_bindings()
+        return transport
 
     def service(self, topic: str | None) -> Service:
         """See `Adapter.service`."""

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from unibus._codec import wire
-from unibus.driver import Delivery, Invocable, Receiver, Record
+from unibus.driver import Delivery, Receiver
+from unibus.driver.invocation import Invocable, Record
 
 
 class EventReceiver(Receiver):

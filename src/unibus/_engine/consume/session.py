@@ -17,8 +17,6 @@ from unibus.errors import BrokerError, UnibusError
 
 _FLUSH_TIMEOUT = 2.0
 _CLOSE_TIMEOUT = 5.0
-# Where requests are billed, acknowledgements wait this long for others that are about to come.
-_BILLED_LINGER = 0.05
 
 
 class _Job(Protocol):
@@ -74,7 +72,8 @@ class ReceiverSession(Generic[Job]):
         self._connection = connection
         self._receiver = receiver
         self._max_batch = connection.capabilities.max_batch
-        self._billed = connection.capabilities.billed_requests
+        self._min_batch = connection.capabilities.min_batch
+        self._linger = connection.capabilities.linger
         self._acks: list[Job] = []
         self._releases: list[Job] = []
         self._unsettled = asyncio.Event()
@@ -161,7 +160,7 @@ class ReceiverSession(Generic[Job]):
 
     async def _fetch(self) -> None:
         owner = self.owner
-        least = max(1, min(self._max_batch, owner.subscription.prefetch)) if self._billed else 1
+        least = max(1, min(self._min_batch, owner.subscription.prefetch))
         while True:
             if deliveries := await self._receiver.receive(await owner.window.room(least)):
                 if owner.subscription.at_most_once:
@@ -181,9 +180,9 @@ class ReceiverSession(Generic[Job]):
         try:
             while True:
                 await self._unsettled.wait()
-                if self._billed and not ordered and self._expects_more():
+                if self._linger and not ordered and self._expects_more():
                     self._batch_full.clear()
-                    await wait_for(self._batch_full, _BILLED_LINGER)
+                    await wait_for(self._batch_full, self._linger)
                 if ordered and self.error is not None:
                     return
                 pending = self._acks or self._releases

@@ -76,8 +76,7 @@ def _intersection(members: Sequence[Capabilities]) -> Capabilities:
     shared = {}
     for field in dataclasses.fields(Capabilities):
         shared[field.name] = least(getattr(member, field.name) for member in members)
-    shared["billed_requests"] = any(member.billed_requests for member in members)
-    shared["browsing_hides"] = any(member.browsing_hides for member in members)
-    shared["count_lag"] = max(member.count_lag for member in members)
+    for name in ("min_batch", "linger", "browsing_hides", "count_lag"):
+        shared[name] = max(getattr(member, name) for member in members)
     uncounted = frozenset(name for member in members for name in member.uncounted)
     return Capabilities(**shared | {"uncounted": uncounted})  # type: ignore[arg-type]

@@ -136,8 +136,7 @@ class SendQueue:
         busy = len(self._senders)
         if self._sender_starting or busy >= self._capabilities.max_sends:
             return
-        billed = busy and self._capabilities.billed_requests
-        if len(self._queue) >= (self._capabilities.max_batch if billed else 1):
+        if len(self._queue) >= (self._capabilities.min_batch if busy else 1):
             self._sender_starting = True
             self._senders.add(spawn(self._send_all()))
 

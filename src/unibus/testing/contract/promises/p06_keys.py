@@ -16,7 +16,7 @@ def rounds(keys: list[str], count: int) -> list[Outgoing[bytes]]:
     return [Outgoing(b"", key=key, id=f"{key}-{n}") for n in range(count) for key in keys]
 
 
-@case(6, "ordering", "parallel_keys")
+@case(6, "ordering")
 async def keys_of_one_partition_run_side_by_side(h: Harness) -> None:
     topic, keys, gate = h.topic(ordered=True, partitions=1), numbered("k", 40), asyncio.Event()
 
@@ -33,7 +33,7 @@ async def keys_of_one_partition_run_side_by_side(h: Harness) -> None:
         history.check_order(key, numbered(f"{key}-", 2))
 
 
-@case(6, "ordering", "parallel_keys")
+@case(6, "ordering")
 async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
     topic, mended = h.topic(ordered=True, partitions=1), False
     stuck, free = numbered("stuck", 20), numbered("free", 10)
@@ -52,7 +52,7 @@ async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
         history.check_order(key, numbered(f"{key}-", 3))
 
 
-@case(6, "ordering", "parallel_keys")
+@case(6, "ordering")
 async def a_key_with_more_than_a_window_behind_it_is_named_and_stops_no_other_partition(
     h: Harness,
 ) -> None:

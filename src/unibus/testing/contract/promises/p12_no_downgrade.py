@@ -93,24 +93,13 @@ async def a_bound_resource_that_is_missing_is_reported_not_replaced(h: Harness) 
     check(not isinstance(caught.error, Unsupported), f"Declared, and yet: {caught.error}")
 
 
-@case(12, lacks="existing_dead_letters")
-async def binding_dead_letters_is_unsupported_unless_declared(h: Harness) -> None:
-    with raises(Unsupported, "Binding dead letters to an existing resource"):
-        await _start_with_bound_dead_letters(h)
-
-
-@case(12, "existing_dead_letters")
-async def bound_dead_letters_that_are_missing_stop_the_start(h: Harness) -> None:
-    with raises(UnibusError, "Binding dead letters to a resource that does not exist") as caught:
-        await _start_with_bound_dead_letters(h)
-    check(not isinstance(caught.error, Unsupported), f"Declared, and yet: {caught.error}")
-
-
-async def _start_with_bound_dead_letters(h: Harness) -> None:
+@case(12)
+async def bound_dead_letters_that_cannot_be_used_stop_the_start(h: Harness) -> None:
     topic = h.topic()
-    bus = h.bus(resources={f"{topic.name}/{GROUP}/dead": f"{h.namespace}-missing"})
-    h.subscribe(bus, topic)
-    await h.start(bus)
+    with raises(UnibusError, "Binding dead letters to a resource that does not exist"):
+        bus = h.bus(resources={f"{topic.name}/{GROUP}/dead": f"{h.namespace}-missing"})
+        h.subscribe(bus, topic)
+        await h.start(bus)
 
 
 async def _open_bound(h: Harness) -> None:
