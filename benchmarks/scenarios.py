@@ -63,7 +63,6 @@ class Scenario:
         return [f"key{n}" for n in range(self.count(100 if self.broker == "sqs" else 1000))]
 
     def bus(self, namespace: str | None = None, **options: Any) -> Bus:
-        options |= {"message_group": "key"} if self.broker == "sqs" else {}
         namespace = namespace or f"bench-{secrets.token_hex(5)}"
         return Bus(self.url, namespace=namespace, options=options, publish_timeout=60, grace=1)
 

@@ -41,12 +41,6 @@ class MemberKeeper(SessionKeeper):
         except UnibusError as error:
             raise named(member, error) from None
 
-    async def join(self) -> None:
-        await super().join()
-        assert self.session is not None
-        name = self.group.topic.name, self.group.name
-        self._member.partition_windows[name] = self.session.partition_window
-
     async def restore(self) -> None:
         self._member.topology.forget(self.group.topic.name)
         await self._member.prepare(self.group.topic.name)

@@ -42,8 +42,6 @@ class Member(Connection):
         self.lag = count_lag(backend, settings)
         self.tried = asyncio.Event()
         """The first attempt to connect has ended."""
-        self.partition_windows: dict[tuple[str, str], int] = {}
-        """By topic and group, as this process last joined them."""
         self.sending = conditions.fault(self.subject, f"Sending to {label}")
         self._declaring = conditions.fault(self.subject, f"Declaring topics and groups on {label}")
         self.topology = Topology(self)

@@ -19,7 +19,7 @@ from unibus._engine.consume.job import WAITING, Job, State
 from unibus._engine.multi.member import Member
 from unibus._engine.multi.sender import CLOCK_SKEW
 from unibus._util.faults import Fault
-from unibus.driver import KEY_WINDOW, GroupSpec, Stats
+from unibus.driver import GroupSpec, Stats
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import UnibusError
 
@@ -103,12 +103,12 @@ class Barrier:
     async def _fence(self, member: Member) -> float:
         """Find out what a broker does not count: whether another worker still holds a message.
 
-        RabbitMQ gives out one window of a partition at a time, and workers hold a fence until the
-        messages before it are finished. So of a window of fences, one stays ready until then.
+        Workers hold a fence until the messages before it are finished, so of enough fences one
+        stays ready until then.
         """
         when, topic = member.backend.config.clock.now(), self._group.topic
-        window = member.partition_windows.get((topic.name, self._group.name), KEY_WINDOW)
-        fences = [fence(partition) for _ in range(window) for partition in range(topic.partitions)]
+        count = await member.once(functools.partial(member.transport.fences_needed, self._group))
+        fences = [fence(partition) for _ in range(count) for partition in range(topic.partitions)]
         size = member.capabilities.max_batch
         for start in range(0, len(fences), size):
             send = functools.partial(member.transport.send, self._group, fences[start:][:size])
