@@ -9,7 +9,7 @@ See docs/backends/sqs.md.
 
 from unibus.driver import Adapter, Capabilities, Hints
 from unibus_sqs import limits
-from unibus_sqs.service import service
+from unibus_sqs.bindings import service
 from unibus_sqs.settings import SqsOptions
 
 __all__ = ["ADAPTER", "SqsOptions"]

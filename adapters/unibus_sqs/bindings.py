@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from urllib.parse import urlsplit
 
-from unibus.driver import Config, ConfigError, GroupSpec, TopicMismatch
+from unibus.driver import Config, ConfigError, GroupSpec, Service, TopicMismatch
 from unibus_sqs.names import FIFO
+from unibus_sqs.settings import SqsOptions, region_of
 
 _REGION = r"([a-z]+(?:-[a-z]+)+-[0-9]+)"
 # sqs.REGION.amazonaws.com and its kin, the older REGION.queue.amazonaws.com, LocalStack's path.
@@ -121,3 +124,18 @@ def _parse(key: str, resource: str, service: str, region: str) -> Address:
             region = "us-east-1"
     account = path[-1] if path and path[-1].isdecimal() else None
     return Address(service, region, account, name, binding, by_key)
+
+
+def service(config: Config, topic: str | None) -> Service:
+    name, region = "sqs" if topic is None else "sns", region_of(config.url)
+    if topic is not None and (bound := Bindings(config, region).topic(topic)):
+        name, region = bound.service, bound.region
+    endpoint = urlsplit(
+        config.options_as(SqsOptions).endpoint
+        or os.environ.get(f"AWS_ENDPOINT_URL_{name.upper()}")
+        or os.environ.get("AWS_ENDPOINT_URL")
+        or f"https://{name}.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}"
+    )
+    port = endpoint.port or (80 if endpoint.scheme == "http" else 443)
+    # The conventions spell the two differently.
+    return Service("aws.sns" if name == "sns" else "aws_sqs", endpoint.hostname, port)
