@@ -17,6 +17,8 @@ NOWHERE = "sqs://us-east-1?endpoint=http://127.0.0.1:1"  # Never opened.
 
 def test_resource_names_are_pinned():
     transport = Rig(NOWHERE, "shop.eu").build()
+    assert transport.plan(ORDERED)[0].name == "shop_eu-ledger-ccaa93a1e9d5-keys.fifo"
+    transport = Rig(NOWHERE, "shop.eu").build(message_group="partition")
     targets = (TOPIC, GROUP, ORDERED, ORDERED_GROUP)
     assert [f"{r.kind} {r.name}" for target in targets for r in transport.plan(target)] == [
         "SNS topic shop_eu-orders-6272a3d0f0aa",

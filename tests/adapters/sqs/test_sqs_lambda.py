@@ -158,7 +158,9 @@ def test_a_duplicate_in_a_later_invocation_is_skipped(bus, deploy):
     assert len(seen) == 1
 
 
-def test_nothing_of_a_fifo_group_runs_after_a_message_that_waits(bus, deploy, plain):
+def test_nothing_of_a_fifo_group_runs_after_a_message_that_waits(url, namespace, deploy, plain):
+    bus = Bus(url, namespace=namespace, options={"message_group": "partition"})
+
     async def fail_on_b(message):
         if message.body == b"b":
             raise ValueError("no")
@@ -183,7 +185,7 @@ def test_with_groups_by_key_a_message_that_waits_holds_only_its_key(url, namespa
         if message.body == b"a1":
             raise ValueError("no")
 
-    bus = Bus(url, namespace=namespace, options={"message_group": "key"})
+    bus = Bus(url, namespace=namespace)
     seen = collect(bus, ORDERED, then=fail_on_first, retry=Retry(attempts=2, delay=600))
     function = deploy(bus)
     for body, key in ((b"a1", "key a"), (b"b1", "key b"), (b"a2", "key a")):
@@ -192,7 +194,9 @@ def test_with_groups_by_key_a_message_that_waits_holds_only_its_key(url, namespa
     assert sorted((m.body, m.key) for m in seen) == [(b"a1", "key a"), (b"b1", "key b")]
 
 
-def test_a_fifo_retry_that_fits_runs_in_place(bus, deploy):
+def test_a_fifo_retry_that_fits_runs_in_place(url, namespace, deploy):
+    bus = Bus(url, namespace=namespace, options={"message_group": "partition"})
+
     async def fail_once(message):
         if len(seen) == 1:
             raise ValueError("no")
