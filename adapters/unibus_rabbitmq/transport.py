@@ -38,7 +38,7 @@ from unibus_rabbitmq.browser import RabbitBrowser
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import Nacked
-from unibus_rabbitmq.layout import options_of, plan
+from unibus_rabbitmq.layout import PARTITION_WINDOW, options_of, plan
 from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, TopicNames, partitions
 from unibus_rabbitmq.receiver import RabbitReceiver, heartbeat_for
 from unibus_rabbitmq.sender import publish, publish_unconfirmed
@@ -253,6 +253,10 @@ class RabbitTransport(Transport):
         # AMQP shows a message's time only by delivering it, which would count against it.
         age = None if any(ready) else 0.0
         return Stats(ready=sum(ready), delayed=sum(delayed), dead=dead, oldest_age=age)
+
+    async def fences_needed(self, group: GroupSpec) -> int:
+        # The broker gives out one prefetch of a partition at a time, to one worker.
+        return PARTITION_WINDOW if (await self._topology.names(group)).windowed else 1
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         advice = []

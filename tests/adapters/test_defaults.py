@@ -2,9 +2,13 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 
+import unibus_memory
+from support.waiting import until
+from unibus import Reject
 from unibus.driver import (
     BufferedReceiver,
     Delivery,
@@ -14,7 +18,9 @@ from unibus.driver import (
     NotFound,
     SideQueueState,
     TopicSpec,
+    Transport,
 )
+from unibus_memory.transport import MemoryTransport
 
 GROUP = GroupSpec(TopicSpec("orders"), "billing", prefetch_bytes=1000)
 
@@ -83,3 +89,66 @@ async def test_the_state_on_a_side_queue_stays_small(rig, backend, monkeypatch):
         await state.exchange({"worker/live": str(beat)})
     assert await SideQueueState(transport).exchange({}) == {"paused/a": "{}", "worker/live": "99"}
     assert (await transport.stats(state._LOG.group)).dead <= 5
+
+
+class Bare(Transport):
+    """Has the methods that every adapter must write, and none of the ready-made parts."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.inner = MemoryTransport(config)
+
+    def open(self):
+        return self.inner.open()
+
+    def close(self):
+        return self.inner.close()
+
+    def check(self):
+        return self.inner.check()
+
+    def describe(self, topic):
+        return self.inner.describe(topic)
+
+    def declare_topic(self, topic):
+        return self.inner.declare_topic(topic)
+
+    def declare_group(self, group):
+        return self.inner.declare_group(group)
+
+    def delete_group(self, topic, group):
+        return self.inner.delete_group(topic, group)
+
+    def delete_topic(self, topic):
+        return self.inner.delete_topic(topic)
+
+    def plan(self, target):
+        return self.inner.plan(target)
+
+    def send(self, destination, batch):
+        return self.inner.send(destination, batch)
+
+    def receiver(self, group, window):
+        return self.inner.receiver(group, window)
+
+    def browse(self, queue):
+        return self.inner.browse(queue)
+
+    def stats(self, group):
+        return self.inner.stats(group)
+
+
+@pytest.mark.backends("memory")
+async def test_an_adapter_needs_none_of_them(rig, backend, monkeypatch):
+    bare = replace(unibus_memory.ADAPTER, transport=f"{__name__}:Bare")
+    monkeypatch.setattr(unibus_memory, "ADAPTER", bare)
+    bus = rig.bus()
+
+    @bus.subscribe("orders", group="billing")
+    async def reject(body: bytes):
+        raise Reject("no")
+
+    async with bus.running():
+        await bus.publish("orders", b"x")
+        await until(bus.dead_letters("orders", "billing").list)
+        assert (await bus.stats("orders", "billing")).dead == 1

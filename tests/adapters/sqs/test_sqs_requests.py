@@ -164,15 +164,22 @@ asyncio.run(main())
 
 async def test_exit_does_not_wait_for_a_poll_nor_the_next_worker_for_a_lease(rig, proxy, namespace):
     await rig.declared(GROUP)
-    exited = threading.Event()
-    proxy.on_request = lambda r: r.operation == "ReceiveMessage" and exited.wait(60) is None
+    polling, exited = threading.Event(), threading.Event()
+
+    def hold_polls(request):
+        if request.operation == "ReceiveMessage" and "billing" in request.target:
+            polling.set()
+            exited.wait(60)
+
+    proxy.on_request = hold_polls
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-c", CHILD, proxy.url, namespace, stdin=asyncio.subprocess.PIPE
     )
     try:
-        await until(lambda: proxy.requests["ReceiveMessage"])
+        await until(polling.is_set)
         await asyncio.wait_for(child.communicate(b"\n"), 15)
         assert child.returncode == 0
+        state_reads = proxy.forwarded["ReceiveMessage"]
     finally:
         exited.set()
         if child.returncode is None:
@@ -180,7 +187,7 @@ async def test_exit_does_not_wait_for_a_poll_nor_the_next_worker_for_a_lease(rig
             await child.wait()
     transport = await rig.open()
     await send(transport, TOPIC, "late")
-    await until(lambda: proxy.forwarded["ReceiveMessage"])
+    await until(lambda: proxy.forwarded["ReceiveMessage"] > state_reads)
     receiver = await rig.join(transport, GROUP, 10)
     assert [(d.body, d.count) for d in await take(receiver, 1)] == [(b"late", 2)]
     await receiver.close()
