@@ -29,8 +29,8 @@ from unibus import (
 from unibus._admin.application import Application, declare
 from unibus.bus import engine_of
 from unibus.driver import Envelope, TopicSpec
-from unibus_memory.receiver import MemoryReceiver
 from unibus_memory.broker import MemoryState
+from unibus_memory.receiver import MemoryReceiver
 
 ORDERS = pytest.mark.parametrize("ordered", [False, True])
 
