@@ -229,6 +229,8 @@ class Dispatcher:
             outcome = await self.steps.run(attempt)
         finally:
             del self._with_slot[attempt]
+            if job.packed:  # From here on the window counts its packed size again.
+                attempt.body, attempt.payload = job.delivery.body, None
         if outcome is None and attempt.completed and time.monotonic() > job.session.valid_until:
             self._finished.add(job)
         if attempt.abandoned:
