@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import time
+from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 
 from unibus.driver import (
     AccessDenied,
@@ -17,9 +19,8 @@ from unibus.driver import (
     TopicSpec,
     UnibusError,
 )
-from unibus_nats import backlog, resources, schedules, topology, wire
-from unibus_nats.client.connection import Connection, Request
-from unibus_nats.errors import checked
+from unibus_nats import backlog, resources, topology, wire
+from unibus_nats.client.connection import Connection, Message, Request
 from unibus_nats.names import GroupNames, Names
 from unibus_nats.settings import NatsOptions
 
@@ -28,6 +29,8 @@ from unibus_nats.settings import NatsOptions
 CROWDED, FULL = 0.5, 0.75
 RECHECK_SECONDS = 10.0
 TRIM_SECONDS = 0.25
+OVERDUE_SECONDS = 10.0
+_PATIENCE = 2.0
 _BYTES_BESIDE_MESSAGE = 64
 
 Results = list[UnibusError | None]
@@ -89,7 +92,7 @@ class Limits:
             self._next_rescue[stream] = now + RECHECK_SECONDS
             before = self._ran_out.get(stream)
             with suppress(AccessDenied):
-                done = await schedules.fire_overdue(connection, names, thorough=before is not None)
+                done = await _fire_overdue(connection, names, thorough=before is not None)
                 if done and before is False and self._ran_out.get(stream) is False:
                     del self._ran_out[stream]
 
@@ -112,8 +115,7 @@ class Limits:
         owed = [message["seq"] for message in await backlog.first_owed(connection, infos)]
         keep = min([state["last_seq"] + 1, *owed])
         if state["messages"] and keep > state["first_seq"]:
-            answer = await connection.call(f"STREAM.PURGE.{names.stream}", {"seq": keep})
-            checked(answer, f'stream "{names.stream}"')
+            await topology.purge(connection, names.stream, {"seq": keep})
             self._config.notices.warn(
                 topic,
                 "trimmed",
@@ -155,3 +157,40 @@ def _refusal(stream: str, size: int, used: int, limit: int) -> UnibusError | Non
     if used + size > limit * FULL:
         return Busy(f'The NATS stream "{stream}" is full. Raise its max_bytes.')
     return None
+
+
+async def _fire_overdue(connection: Connection, names: GroupNames, *, thorough: bool) -> bool:
+    """Do what the server should have done, and say whether nothing overdue is left.
+
+    It fires a schedule once. If the account is full then, the schedule stays in the stream, and
+    nothing delivers it while that server runs.
+
+    Unless `thorough`, this goes past the oldest schedule only if that one is overdue.
+    """
+    stream = names.retry_stream
+    info = await topology.read_stream(connection, stream)
+    now, state = datetime.fromisoformat(info["ts"]).timestamp(), info["state"]
+    sequence, settled = state["first_seq"], True
+    while state["messages"] and sequence <= state["last_seq"]:
+        request = {"seq": sequence, "next_by_subj": names.waiting("*")}
+        if not (found := await topology.get_messages(connection, stream, request)):
+            break
+        (message,) = found
+        sequence = message["seq"] + 1
+        headers = wire.parse(b64decode(message.get("hdrs", "")))
+        due = wire.scheduled_for(headers)
+        if due is None or now < due + OVERDUE_SECONDS:
+            settled = settled and (due is None or now < due)
+            if not thorough:
+                break
+            continue
+        thorough = True
+        # Every worker gives the copy this token, so the server stores it once.
+        copy = wire.encode(wire.decode(headers), {"Nats-Msg-Id": f"due-{message['subject']}"})
+        body = b64decode(message.get("data", ""))
+        (result,) = await connection.exchange([(names.due, body, copy)], _PATIENCE)
+        if not (isinstance(result, Message) and wire.confirms(result.data, stream)):
+            return False
+        removal = {"seq": message["seq"], "no_erase": True}
+        await connection.call(f"STREAM.MSG.DELETE.{stream}", removal)
+    return settled

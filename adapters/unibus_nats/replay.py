@@ -5,7 +5,7 @@ from __future__ import annotations
 from unibus.driver import BrokerError, GroupSpec, Unsupported
 from unibus_nats import backlog, resources, topology
 from unibus_nats.client.connection import Connection
-from unibus_nats.errors import Json, checked
+from unibus_nats.errors import Json
 from unibus_nats.names import GroupNames
 from unibus_nats.owners import OwnerRecord
 from unibus_nats.resources import STREAM_ID
@@ -42,7 +42,7 @@ async def rewind(
         if group.topic.ordered and owed > 1:
             # Finished redrives are copies, and would come again beside their originals.
             request = {"filter": names.redrive(partition), "seq": owed}
-            checked(await connection.call(f"STREAM.PURGE.{stream}", request), f'stream "{stream}"')
+            await topology.purge(connection, stream, request)
         floors.pop((resources.metadata(info).get(STREAM_ID, ""), info["name"]), None)
         await _restart(connection, stream, info["config"], min(target, owed))
 

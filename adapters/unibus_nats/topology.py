@@ -56,6 +56,10 @@ async def get_messages(connection: Connection, stream: str, *requests: Json) -> 
     return [checked(answer, f'stream "{stream}"')["message"] for answer in found]
 
 
+async def purge(connection: Connection, stream: str, request: Json) -> None:
+    _found(await connection.call(f"STREAM.PURGE.{stream}", request), f'stream "{stream}"')
+
+
 async def find_consumers(
     connection: Connection, consumers: Sequence[tuple[str, str]]
 ) -> list[Json | None]:
@@ -238,8 +242,7 @@ async def delete_group(connection: Connection, names: GroupNames) -> None:
             consumers = [(stream, names.consumer(p)) for p in partitions_of(topic)]
             await delete_consumers(connection, consumers)
         if topic.ordered:
-            answer = await connection.call(f"STREAM.PURGE.{stream}", {"filter": names.redrive("*")})
-            _found(answer, f'stream "{stream}"')
+            await purge(connection, stream, {"filter": names.redrive("*")})
     # The streams go last: an interrupted `delete_topic` finds the group again by them.
     await delete_stream(connection, names.retry_stream)
     await delete_stream(connection, names.dead_stream)

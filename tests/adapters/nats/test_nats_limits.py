@@ -7,7 +7,6 @@ import pytest
 
 import unibus_nats.limits
 import unibus_nats.receiver
-import unibus_nats.schedules
 from support.waiting import until
 from unibus import Message, Retry, Topic
 from unibus.driver import Busy, ConfigError, GroupSpec, PublishRefused, SideQueue, TopicSpec
@@ -133,7 +132,7 @@ async def test_a_full_retry_stream_drops_nothing_and_is_emptied_before_the_topic
 @pytest.mark.parametrize("url", ["small"], indirect=True)
 async def test_in_a_full_account_a_worker_drains_and_no_retry_is_stranded(rig, monkeypatch):
     monkeypatch.setattr(unibus_nats.limits, "RECHECK_SECONDS", 0.05)
-    monkeypatch.setattr(unibus_nats.schedules, "OVERDUE_SECONDS", 0.5)
+    monkeypatch.setattr(unibus_nats.limits, "OVERDUE_SECONDS", 0.5)
     hog = TopicSpec("hog")
     transport = await rig.declared(PLAIN, hog)
     await rig.send(transport, PLAIN.topic, b"", headers={"n": "0"})

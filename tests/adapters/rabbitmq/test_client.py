@@ -21,8 +21,7 @@ from support.rig import envelope
 from support.waiting import until
 from unibus.driver import Disconnected, GroupSpec, SideQueue, TopicSpec, UnibusError
 from unibus_rabbitmq.client.login import Dialer
-from unibus_rabbitmq.client.repair import Repairer
-from unibus_rabbitmq.client.sockets import PacedReader, Socket
+from unibus_rabbitmq.client.sockets import PacedReader, Repairer, Socket
 
 pytestmark = pytest.mark.backends("rabbitmq")
 
