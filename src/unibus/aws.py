@@ -126,6 +126,8 @@ class LambdaHandler:
                 f"{limited.label} has a rate, which invocations cannot share. Limit the event "
                 "source mapping's concurrency instead."
             )
+        if scheduled := next((s for s in subscriptions if s.schedule is not None), None):
+            raise Unsupported(f'The schedule "{scheduled.group}" needs a worker, not a function.')
         if self._injector is None:
             engine.lists_groups = False
             application = engine.application(self._bus, subscriptions)

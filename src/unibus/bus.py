@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from unibus._api.depends import GivenBus
@@ -114,6 +114,10 @@ class Bus(Router, GivenBus):
     @property
     def subscriptions(self) -> Sequence[Subscription]:
         return tuple(self._engine.registry.subscriptions)
+
+    def now(self) -> datetime:
+        """The time in UTC, which is virtual under `bus_test`."""
+        return datetime.fromtimestamp(self._engine.backend.config.clock.now(), UTC)
 
     # Subscribing
 

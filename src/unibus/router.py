@@ -19,10 +19,13 @@ from typing import (
     overload,
 )
 
+from pydantic import AwareDatetime
+
 from unibus._api.handlers import UNKNOWN_WAIT, Handler, HandlersByType
 from unibus._api.message import Batch, Message
 from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
 from unibus._api.retry import Breaker, Retry
+from unibus._api.schedule import Schedule, schedule_topic
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, types_of
 from unibus._stores.dedup import Dedup
@@ -37,6 +40,7 @@ P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNKNOWN = ("wait", "skip", "dead")
+_TICKS = (None, Any, datetime, AwareDatetime)
 
 
 class Registers(Protocol[T_co]):
@@ -76,20 +80,25 @@ class Sink(Protocol):
     def is_running(self) -> bool: ...
 
 
-class GroupOptions(TypedDict, total=False):
+class ScheduleOptions(TypedDict, total=False):
+    """The options of `subscribe` that `every` takes, for type checkers."""
+
+    retry: Retry | None
+    breaker: Breaker | None
+    timeout: Duration | None
+    lease: Duration
+    max_lease: Duration
+    max_crashes: int
+    middleware: Iterable[Middleware | HandleFunction]
+
+
+class GroupOptions(ScheduleOptions, total=False):
     """The options of `subscribe` that `group` takes, for type checkers."""
 
     concurrency: int | None
     prefetch: int | None
     prefetch_bytes: int
-    retry: Retry | None
-    breaker: Breaker | None
-    timeout: Duration | None
     dedup: Dedup | None
-    lease: Duration
-    max_lease: Duration
-    max_crashes: int
-    middleware: Iterable[Middleware | HandleFunction]
     route: str | Iterable[str] | None
     where: Mapping[str, str | Iterable[str]] | None
     delivery: Literal["at-least-once", "at-most-once"]
@@ -195,11 +204,27 @@ class Router:
             raise ConfigError("group() takes a Topic whose model is a class or a union of classes.")
         if unknown not in _UNKNOWN:
             raise ConfigError(f"Unknown choice {unknown!r}.{suggest(str(unknown), _UNKNOWN)}")
-        for option in sorted(options.keys() - GroupOptions.__annotations__):
-            hint = suggest(option, GroupOptions.__annotations__)
-            raise ConfigError(f"group() has no option {option!r}.{hint}")
+        _check_names("group", options, GroupOptions.__annotations__)
         by_type = HandlersByType(types_of(topic), unknown, seconds(unknown_wait, "unknown_wait"))
         return Group(self, by_type, _checked(topic=topic, group=name, **options))
+
+    def every(
+        self,
+        when: Duration,
+        *,
+        name: str,
+        tz: str = "UTC",
+        missed: Literal["latest", "skip"] = "latest",
+        **options: Unpack[ScheduleOptions],
+    ) -> Registers[datetime]:
+        """Register a handler that one worker calls with each tick of a cron line or a duration.
+
+        Ticks never overlap. Of missed ones the latest runs, or none. docs/time.md has the rest.
+        """
+        schedule = Schedule.checked(when, tz, missed)
+        _check_names("every", options, ScheduleOptions.__annotations__)
+        checked = _checked(topic=schedule_topic(name), group=name, concurrency=1, **options)
+        return self._decorator(checked, schedule)
 
     def include(self, router: Router) -> None:
         """Take a router's handlers, also those that it gets later."""
@@ -212,11 +237,16 @@ class Router:
             self._add(subscription)
         router._includers.add(self)
 
-    def _decorator(self, options: Mapping[str, Any]) -> Registers[Any]:
+    def _decorator(
+        self, options: Mapping[str, Any], schedule: Schedule | None = None
+    ) -> Registers[Any]:
         def register(function: Any, /) -> Any:
             self._check_stopped()
             handler = Handler.inspect(function, sys._getframe(1).f_locals)
-            self._add(Subscription.checked(handler, **options))
+            if schedule and (handler.wants is Batch or handler.model not in _TICKS):
+                raise ConfigError(f"The handler {handler.name} must take a datetime, its tick.")
+            subscription = Subscription.checked(handler, **options)
+            self._add(dataclasses.replace(subscription, schedule=schedule))
             return function
 
         return register
@@ -241,6 +271,11 @@ class Router:
 def register_with(router: Router, sink: Sink) -> None:
     """Have whatever a router gets from now on go to a bus."""
     router._sink = sink
+
+
+def _check_names(method: str, options: Mapping[str, object], known: Mapping[str, object]) -> None:
+    for option in sorted(options.keys() - known.keys()):
+        raise ConfigError(f"{method}() has no option {option!r}.{suggest(option, known)}")
 
 
 def _checked(

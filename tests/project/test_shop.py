@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import uuid
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx2
@@ -15,6 +14,7 @@ import pytest
 
 from support.waiting import until
 from unibus import Bus
+from unibus._admin.groups import run_now
 
 SHOP = Path(__file__).parents[2] / "examples" / "shop"
 
@@ -30,7 +30,7 @@ def test_its_own_tests_pass(tmp_path):
 async def bus(url, namespace):
     async with Bus(url, namespace=namespace) as bus:
         yield bus
-        for topic in ("orders", "deadlines", "days"):
+        for topic in ("orders", "deadlines", "every.report"):
             await bus.delete_topic(topic)
 
 
@@ -100,16 +100,15 @@ async def test_it_runs_as_a_service_and_two_workers(programs, bus, tmp_path):
         await order(lost, "no-answer")
         await sees(f"{provider}/payments", {paid: 500, declined: 0, lost: 500})
         # A real timer is a quarter of an hour, or a night, away.
-        yesterday = str(datetime.now(UTC).date() - timedelta(days=1))
         for order_id in (paid, lost):
             await bus.publish("deadlines", {"order_id": order_id}, delay=0.2)
-        await bus.publish_many("days", [{"day": yesterday}] * 4)
+        await run_now(bus, "report")
         await sees(f"{provider}/payments", {paid: 500, declined: 0, lost: 0})
         await sees(f"{service}/orders/{lost}", {"status": "cancelled"})
 
         async def reported():
             reports = (await client.get(f"{service}/reports")).json()
-            return yesterday in reports and sum(reports.values()) == 500
+            return sum(reports.values()) == 500
 
         await until(reported)
     await until(lambda: printed(f"{paid} is paid") and printed(f"{lost} is cancelled (timed out)"))

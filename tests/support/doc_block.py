@@ -20,7 +20,7 @@ import pytest
 from unibus import Bus, Topic
 from unibus.testing import BusTest
 
-_REGISTRARS = {"subscribe", "respond", "on"}
+_REGISTRARS = {"subscribe", "respond", "on", "every"}
 _TEXTS = {
     "date-time": "2025-01-01T12:00:00Z",
     "date": "2025-01-01",

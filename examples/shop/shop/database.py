@@ -33,11 +33,6 @@ class Report(Base):
     cents: Mapped[int] = mapped_column(default=0)
 
 
-class EndedDay(Base):
-    __tablename__ = "ended_days"
-    day: Mapped[date] = mapped_column(primary_key=True)
-
-
 add_tables(Base.metadata)
 
 

@@ -1,7 +1,5 @@
 """What the parts of the shop say to each other."""
 
-from datetime import date
-
 from pydantic import BaseModel
 
 from unibus import Topic, event
@@ -29,11 +27,6 @@ class Deadline(BaseModel):
     order_id: str
 
 
-class DayEnded(BaseModel):
-    day: date
-
-
 orders = Topic("orders", OrderPlaced | OrderPaid | OrderCancelled, key="order_id", ordered=True)
 # A delayed message would hold up its key, so timers have topics of their own.
 deadlines = Topic("deadlines", Deadline)
-days = Topic("days", DayEnded)

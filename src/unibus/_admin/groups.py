@@ -13,8 +13,10 @@ from unibus import Bus
 from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.trend import Trend
+from unibus._api.schedule import KEY, schedule_topic
 from unibus._api.status import GroupInfo
 from unibus._api.topic import reply_topic
+from unibus._util.text import suggest
 from unibus.driver import Stats
 from unibus.errors import NotFound, UnibusError
 
@@ -116,6 +118,17 @@ async def overview(bus: Bus, topic: str | None = None) -> dict[str, list[GroupSt
         name: [GroupStatus(info, counts[name, info.group]) for info in groups]
         for name, groups in found.items()
     }
+
+
+async def run_now(bus: Bus, name: str) -> GroupInfo:
+    """Have a schedule run once more, with the present as its tick."""
+    topic, infos = schedule_topic(name), await bus.groups()
+    for info in infos:
+        if (info.topic, info.group) == (topic.name, name):
+            await bus.publish(topic, bus.now(), key=KEY)
+            return info
+    hint = suggest(name, known) if (known := [i.group for i in infos if i.schedule]) else ""
+    raise NotFound(f'There is no schedule "{name}" in namespace "{bus.namespace}".{hint}')
 
 
 async def group_names(bus: Bus, topic: str | None = None) -> list[Group]:

@@ -56,6 +56,8 @@ class Message(Generic[T]):
     """When it was published. None if another producer did not say."""
     lost: bool = cast("bool", _Lost())
     """True once another worker may have this message. A long plain handler should stop then."""
+    stopping: bool = False
+    """True once the worker has begun to stop. A long handler has `grace` to save its place."""
     edited_from: str | None = None
     """If this is a dead letter that somebody has mended, the id that it was published with."""
 

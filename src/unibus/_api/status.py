@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,20 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
+class ScheduleInfo:
+    when: str
+    tz: str
+    last: datetime | None
+    """The latest tick that has succeeded or become a dead letter."""
+    next: datetime | None
+    """None while it is paused or has no worker."""
+
+
+@dataclass(frozen=True)
 class GroupInfo:
     topic: str
     group: str
     paused: bool = False
     workers: tuple[WorkerInfo, ...] | None = None
     """The live ones, or None if the namespace has no shared state to tell."""
+    schedule: ScheduleInfo | None = None

@@ -12,6 +12,7 @@ from unibus._api.message import Batch
 from unibus._api.middleware import Middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.routing import Filter, filter_for
+from unibus._api.schedule import Schedule
 from unibus._api.topic import Topic, types_of
 from unibus._codec import Decoder, decoder_for
 from unibus._codec.events import members_of
@@ -54,6 +55,7 @@ class Subscription:
     """Handler starts a second, for the whole group."""
     by_type: HandlersByType | None = None
     """The handlers of a `group()`, of which `handler` is the first."""
+    schedule: Schedule | None = None
 
     @classmethod
     def checked(

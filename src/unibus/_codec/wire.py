@@ -42,6 +42,7 @@ WAITING_FOR = "unibus-waiting-for"
 WAITING_SINCE = "unibus-waiting-since"
 WAITING = WAITING_FOR, WAITING_SINCE
 REDRIVE = "unibus-redrive"
+TICK = "unibus-tick"
 EDITED = "unibus-edited"
 """On a mended message, the id that it had before its first edit."""
 ENTRY = "unibus-entry"

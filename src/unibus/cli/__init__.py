@@ -26,6 +26,7 @@ COMMANDS = {
     "console": "console",
     "pause": "groups.changes",
     "resume": "groups.changes",
+    "trigger": "groups.changes",
     "dlq": "dlq",
     "find": "messages.reading",
     "replay": "groups.changes",

@@ -91,13 +91,27 @@ class BusTest:
         """Wait until every message is done or dead, skipping over every backoff and delay.
 
         That includes the rows that a running outbox relay has yet to send. `timeout` is in real
-        time.
+        time. No schedule ticks meanwhile.
         """
         await self._run_until(math.inf, timeout)
 
     async def advance(self, duration: Duration, timeout: Duration = 60) -> None:
-        """Let virtual time pass, and wait for all that is due by then. Zero is allowed."""
-        target = self._clock.now() + seconds(duration, "The duration", zero=True)
+        """Let virtual time pass, and wait for all that is due by then. Zero is allowed.
+
+        Schedules tick only here. `timeout` begins again with each tick.
+        """
+        now = self._clock.now()
+        target = now + seconds(duration, "The duration", zero=True)
+        for tested in self._tested:
+            await tested.settle()
+        tickers = [t for bus in self._buses for t in engine_of(bus).worker().tickers.values()]
+        coming = {ticker: ticker.schedule.after(now) for ticker in tickers}
+        while (tick := min(coming.values(), default=math.inf)) <= target:
+            await self._run_until(tick, timeout)
+            self._clock.jump_to(tick)
+            for ticker in [ticker for ticker in tickers if coming[ticker] == tick]:
+                await ticker.send(tick)
+                coming[ticker] = ticker.schedule.after(tick)
         await self._run_until(target, timeout)
         self._clock.jump_to(target)
 

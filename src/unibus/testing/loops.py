@@ -89,6 +89,7 @@ class EngineUnderTest(Engine):
     @contextlib.asynccontextmanager
     async def testing(self, bus: object, groups: Iterable[str] | None) -> AsyncIterator[None]:
         own = self.registry.select(groups)
+        self.worker().keeps_time = False
         async with self.started(bus, own) as self._injector, self._added:
             self._own = own
             try:

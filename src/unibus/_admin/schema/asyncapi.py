@@ -35,8 +35,12 @@ def describe(
     bus: Bus, topics: Mapping[str, Topic[Any]], *, title: str, version: str
 ) -> dict[str, Any]:
     """A channel for each topic, and a receive operation for each subscription."""
+    # A schedule's topic is no interface: no other service sends to it or receives from it.
+    private = {s.topic_name for s in bus.subscriptions if s.schedule}
+    subscriptions = [s for s in bus.subscriptions if s.topic_name not in private]
+    topics = {name: topic for name, topic in topics.items() if name not in private}
     defined = set(topics)
-    topics = {s.topic_name: Topic(s.topic_name) for s in bus.subscriptions} | dict(topics)
+    topics = {s.topic_name: Topic(s.topic_name) for s in subscriptions} | topics
     models: dict[tuple[str, str], TypeAdapter[Any]] = {}
     channels = {name: _channel(topics[name], name in defined) for name in sorted(topics)}
     operations: dict[str, Any] = {}
@@ -60,7 +64,7 @@ def describe(
             headers = {"type": "object", "properties": named, "required": ["ce-type"]}
             message = add_message(topic, _event_key(event), cls)
             message |= {"name": event, "title": cls.__name__, "headers": headers, TYPE: event}
-    for subscription in bus.subscriptions:
+    for subscription in subscriptions:
         topic = topics[subscription.topic_name]
         name = f"{topic.name}.{subscription.group or 'temporary'}"
         while name in operations:

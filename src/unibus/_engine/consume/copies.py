@@ -67,6 +67,8 @@ class CopyWriter:
         # Another producer's message can be too near the broker's limit to take all of that.
         brief = {**full, wire.ERROR: wire.clipped(dead.error, 200), wire.TRACEBACK: ""}
         body, key = job.delivery.body, original.get(wire.KEY)
+        if wire.TICK in original:
+            body = job.attempt.body  # A copy that has waited runs as the latest tick.
         try:
             while True:
                 for headers in (full, brief, job.delivery.headers):

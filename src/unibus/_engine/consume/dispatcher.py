@@ -256,6 +256,8 @@ class Dispatcher:
             self._loop.call_soon(self._give_slots, context=self._context)
         for attempt in attempts:
             attempt.called = True
+            if self._stopping:
+                attempt.announce_stop()
             self.window.move(self._with_slot[attempt], RUNNING)
         return True
 
@@ -276,6 +278,8 @@ class Dispatcher:
                 return
         elif isinstance(outcome, Dead) and self.subscription.keeps_failures:
             self._hooks.call(await self.copies.dead_letter(job, outcome))
+            if self.steps.died is not None:
+                await self.steps.died(attempt)
         elif isinstance(outcome, Reply):
             await self.copies.reply(attempt, outcome)
             self._reporter.debug(attempt, "is answered")
@@ -368,6 +372,7 @@ class Dispatcher:
         """Hand back every job whose handler has not been called, and any that comes."""
         self._stopping = True
         for job in list(self.jobs):
+            job.attempt.announce_stop()
             # An at-most-once message is acknowledged already, so this is its only chance.
             if job.state < RUNNING and job in job.session.jobs:
                 self.abandon(job)

@@ -52,7 +52,8 @@ class Subscriber:
         )
         dispatcher.window.brokers = len(self.keepers)
         self._runtime = runtime
-        self._monitor: asyncio.Task[None] | None = None
+        self.tasks: list[asyncio.Task[None]] = []
+        """Cancelled when it has stopped."""
 
     async def start(self) -> None:
         """Join the group. Call `stop` also if this fails or is cancelled."""
@@ -61,7 +62,7 @@ class Subscriber:
         if not any(keeper.session for keeper in self.keepers):
             raise self.keepers[0].fault.error or Disconnected("No broker is up.")
         self.controls.joined = True
-        self._monitor = spawn(monitor(self._runtime, self.dispatcher))
+        self.tasks.append(spawn(monitor(self._runtime, self.dispatcher)))
 
     async def stop(self, grace: float) -> None:
         """Stop fetching, finish what runs within `grace`, and hand back the rest.
@@ -86,4 +87,4 @@ class Subscriber:
         await gather_or_cancel(keeper.close() for keeper in self.keepers)
         await self.dispatcher.crashes.close()
         self.controls.close()
-        await cancel_and_wait([self._monitor])
+        await cancel_and_wait(self.tasks)

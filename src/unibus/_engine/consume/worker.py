@@ -10,6 +10,7 @@ from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic
 from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.subscriber import Subscriber
+from unibus._engine.consume.ticker import Ticker
 from unibus._engine.control.controls import Controls
 from unibus._engine.control.presence import Presence
 from unibus._engine.runtime import Runtime
@@ -22,6 +23,9 @@ _STOP_TIMEOUT = 30.0
 class Worker:
     def __init__(self, runtime: Runtime) -> None:
         self.subscribers: list[Subscriber] = []
+        self.tickers: dict[Subscriber, Ticker] = {}
+        self.keeps_time = True
+        """False where a test says when a schedule's ticks are due."""
         self.presence = Presence(runtime)
         self._runtime = runtime
         self._isolation = Isolation()
@@ -39,7 +43,12 @@ class Worker:
 
         async def join(subscriber: Subscriber) -> None:
             async with some_at_once:
+                if (schedule := subscriber.subscription.schedule) is not None:
+                    self.tickers[subscriber] = Ticker(runtime, schedule, subscriber, self.presence)
+                    await self.tickers[subscriber].start()
                 await subscriber.start()
+                if schedule is not None and self.keeps_time:
+                    subscriber.tasks.append(spawn(self.tickers[subscriber].keep_time()))
 
         try:
             groups = await runtime.declare(subscriptions, topics)
@@ -68,7 +77,11 @@ class Worker:
             await uninterrupted(cancel_and_wait(stops, _STOP_TIMEOUT))
             raise
         finally:
-            await uninterrupted(self.presence.leave(_controls(subscribers)))
+            await uninterrupted(self._leave(subscribers))
+
+    async def _leave(self, stopped: Sequence[Subscriber]) -> None:
+        await gather_or_cancel(self.tickers.pop(s).save() for s in stopped if s in self.tickers)
+        await self.presence.leave(_controls(stopped))
 
     async def probe(self) -> dict[str, str]:
         """Bring the subscriptions' faults up to date, and name those that have not started."""

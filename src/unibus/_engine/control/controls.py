@@ -34,6 +34,8 @@ class Controls:
         """The state has been read, or this deployment is known to have none."""
         self.awaited = False
         """Another worker may still skip what this one wants, as it has not heard of it yet."""
+        self.last_tick = 0.0
+        """Of a schedule: the latest that this worker knows to be finished."""
         self._conditions = runtime.conditions
         self._gates = gates
         self._pause, self._unread = _Shut(), _Shut()
@@ -56,7 +58,8 @@ class Controls:
 
     def role(self) -> Role:
         demand = self.pacer.demand() if self.pacer else 0.0
-        return Role(wants=self.filters.own, knows=sorted(self.filters.others), demand=demand)
+        knows = sorted(self.filters.others)
+        return Role(wants=self.filters.own, knows=knows, demand=demand, last_tick=self.last_tick)
 
     def apply(self, snapshot: Snapshot, peers: Peers, sure_until: float) -> None:
         label, wants = self.label, self.filters.own
@@ -71,6 +74,7 @@ class Controls:
             demands = [role.demand for role in roles]
             if self.pacer.divide(own.demand if own else None, demands, peers.in_touch_for):
                 self._gates.changed()
+        self.last_tick = max(self.last_tick, snapshot.last_tick(label))
         if snapshot.paused(label):
             self._gates.add(self._pause)
             text = f'The group is paused, until "unibus resume {label.replace("/", " ")}".'

@@ -101,6 +101,10 @@ class Presence:
             with contextlib.suppress(UnibusError):
                 await self._store.exchange()
 
+    async def say(self, others: Callable[[], Changes]) -> None:
+        """Try once to write the heartbeat now, with other changes."""
+        await self._store.exchange(lambda: {**others(), **self._beat(self._describe())})
+
     async def leave(self, stopped: Sequence[Controls]) -> None:
         """With the last of its subscriptions, this worker is gone."""
         self._controls = [controls for controls in self._controls if controls not in stopped]
@@ -232,13 +236,12 @@ class Presence:
             and rested < (self._write_interval if news else self._heartbeat)
         ):
             return {}
-        self._said, self._said_at = own, now
+        return {**dict.fromkeys(self._peers.long_dead()), **lasting, **self._beat(own)}
+
+    def _beat(self, own: Heartbeat) -> Changes:
+        self._said, self._said_at = own, time.monotonic()
         entry = own.model_copy(update={"until": round(time.time() + self._peers.life, 1)})
-        return {
-            **dict.fromkeys(self._peers.long_dead()),
-            **lasting,
-            self._key: entry.model_dump_json(exclude_defaults=True),
-        }
+        return {self._key: entry.model_dump_json(exclude_defaults=True)}
 
     def _describe(self) -> Heartbeat:
         # Only what is known already: asking would cost requests, and could hang.

@@ -9,12 +9,15 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ValidationError
 
-from unibus._api.status import Health, WorkerInfo
+from unibus._api.schedule import Schedule
+from unibus._api.status import Health, ScheduleInfo, WorkerInfo
 from unibus.driver import SharedState, digest
+from unibus.errors import ConfigError
 
 GROUP = "group/"
 PAUSED = "paused/"
 FILTER = "filter/"
+SCHEDULE = "schedule/"
 WORKER = SharedState.HEARTBEAT
 
 
@@ -51,6 +54,14 @@ class FilterRecord(BaseModel):
         return self.model_copy(update=changes).model_dump_json(exclude_defaults=True)
 
 
+class ScheduleRecord(BaseModel):
+    when: str | float
+    tz: str
+    since: float
+    """When it got this line and this zone, in seconds since the epoch."""
+    last_tick: float = 0.0
+
+
 class Role(BaseModel):
     """A worker's part in one group."""
 
@@ -59,6 +70,7 @@ class Role(BaseModel):
     """The digests of the other workers' filters that it respects."""
     demand: float | None = 0.0
     """Handler starts a second that it uses of the group's rate. None: all that it can get."""
+    last_tick: float = 0.0
 
 
 class Heartbeat(BaseModel):
@@ -90,6 +102,7 @@ class Snapshot:
         self.workers: dict[str, Heartbeat] = {}
         self.filters: dict[str, dict[str, FilterRecord]] = {}
         """By "topic/group", and then by digest."""
+        self.schedules: dict[str, ScheduleRecord] = {}
         for key, text in self.entries.items():
             with contextlib.suppress(ValidationError):
                 if before and key in before.workers and before.entries[key] == text:
@@ -100,6 +113,24 @@ class Snapshot:
                     label, _, name = key.removeprefix(FILTER).rpartition("/")
                     record = FilterRecord.model_validate_json(text)
                     self.filters.setdefault(label, {})[name] = record
+                elif key.startswith(SCHEDULE):
+                    self.schedules[key[len(SCHEDULE) :]] = ScheduleRecord.model_validate_json(text)
+
+    def last_tick(self, label: str) -> float:
+        """The latest finished tick that a schedule's record or any heartbeat tells of, or 0."""
+        told = [self.schedules.get(label), *(w.roles.get(label) for w in self.workers.values())]
+        return max((each.last_tick for each in told if each), default=0.0)
+
+    def schedule(self, label: str) -> ScheduleInfo | None:
+        """None for a group that is no schedule, or whose zone this host lacks."""
+        with contextlib.suppress(KeyError, ConfigError):
+            record, last = self.schedules[label], self.last_tick(label)
+            schedule = Schedule.checked(record.when, record.tz)
+            ticking = self.live(label) and not self.paused(label)
+            coming = schedule.local(schedule.after(time.time())) if ticking else None
+            when = record.when if isinstance(record.when, str) else f"{record.when:.15g}s"
+            return ScheduleInfo(when, record.tz, schedule.local(last) if last else None, coming)
+        return None
 
     def newest_filter(self, label: str, wants: Interest) -> dict[str, str | None]:
         """The change that makes a filter its group's newest, if it is not."""

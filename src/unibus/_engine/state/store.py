@@ -144,7 +144,7 @@ class StateStore:
             workers = tuple(w.info(key, label) for key, w in sorted(snapshot.live(label).items()))
             known = workers if snapshot.declared else None
             found.setdefault(topic, []).append(
-                GroupInfo(topic, group, snapshot.paused(label), known)
+                GroupInfo(topic, group, snapshot.paused(label), known, snapshot.schedule(label))
             )
         return dict(sorted(found.items()))
 

@@ -112,6 +112,7 @@ class Attempt:
         "payload",
         "refused",
         "result",
+        "stopping",
         "subscription",
         "task",
         "trace",
@@ -153,6 +154,7 @@ class Attempt:
         """It has passed the last gate."""
         self.completed = False
         """The handler has returned, and had not been told to stop."""
+        self.stopping = False
         self._message: Message[Any] | None = None
 
     def waiting_since(self, reason: str) -> float | None:
@@ -170,7 +172,7 @@ class Attempt:
                 self.payload, self.id, topic, self.headers, self.body
             )
             message.group, message.attempt = self.subscription.group, self.number
-            message.lost = self.abandoned
+            message.lost, message.stopping = self.abandoned, self.stopping
         return self._message
 
     def messages(self) -> Sequence[Message[Any]]:
@@ -181,6 +183,11 @@ class Attempt:
         if wants_message:
             return self.message()
         return self.payload if self._message is None else self._message.payload
+
+    def announce_stop(self) -> None:
+        self.stopping = True
+        if self._message is not None:
+            self._message.stopping = True
 
     def abandon(self) -> None:
         """Stop the handler, and have the message handed back."""

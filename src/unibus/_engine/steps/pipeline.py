@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from unibus._api.handlers import Handler
@@ -68,6 +68,8 @@ class Pipeline:
         if subscription.responds:
             step = reply(step)
         self.run = trace_attempt(runtime.telemetry, subscription, step)
+        self.died: Callable[[Attempt], Awaitable[None]] | None = None
+        """Called between storing a dead letter and acknowledging its message."""
 
     def _calling(self, handler: Handler) -> Step:
         subscription, begin = self._subscription, self._begin

@@ -1,4 +1,4 @@
-"""`unibus declare`, `pause`, `resume`, `replay` and `delete`."""
+"""`unibus declare`, `pause`, `resume`, `trigger`, `replay` and `delete`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import typer
 
 from unibus._admin import application as declaring
 from unibus._admin import topics
+from unibus._admin.groups import run_now
 from unibus._admin.topics import replay_start
 from unibus._util.text import counted
 from unibus._util.validators import checked_name
@@ -72,6 +73,13 @@ def resume(target: Target, topic: TopicName, group: GroupName) -> None:
     """Let a paused group's workers go on."""
     run_open(target.bus, lambda: target.bus.resume(topic, group))
     out(f"Resumed {topic}/{group}.")
+
+
+def trigger(target: Target, name: Annotated[str, typer.Argument(metavar="SCHEDULE")]) -> None:
+    """Run a schedule once, now. Its own ticks stay as they are."""
+    info = run_open(target.bus, lambda: run_now(target.bus, name))
+    waits = " It is paused." if info.paused else "" if info.workers else " It has no worker."
+    out(f"Triggered {name}.{waits}")
 
 
 def replay(

@@ -42,6 +42,10 @@ def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
         out(f"Found no groups in the namespace {bus.namespace} on {bus.url}.")
         return
     table(("TOPIC", "GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD", "WORKERS", "STATE"), rows)
+    infos = [status.info for groups in found.values() for status in groups]
+    if rows := [[info.group, *vars(info.schedule).values()] for info in infos if info.schedule]:
+        out("")
+        table(("SCHEDULE", "WHEN", "ZONE", "LAST TICK", "NEXT TICK"), rows)
     for status in (status for groups in found.values() for status in groups):
         label = f"{status.info.topic}/{status.info.group}"
         if not isinstance(status.count, Count):
@@ -84,6 +88,7 @@ def _record(status: GroupStatus) -> dict[str, object]:
         "paused": info.paused,
         "unattended": status.unattended,
         "workers": None if info.workers is None else workers,
+        **({"schedule": vars(info.schedule)} if info.schedule else {}),
         "error": None if isinstance(status.count, Count) else str(status.count),
     }
 

@@ -84,9 +84,11 @@ class Harness:
 
     # Things to work with
 
-    def name(self, suffix: str = "", *, length: int = 0, namespace: str | None = None) -> str:
+    def name(
+        self, suffix: str = "", *, length: int = 0, namespace: str | None = None, prefix: str = ""
+    ) -> str:
         """A topic name that is deleted afterwards, padded in the middle to `length`."""
-        name = self._prefix.ljust(length - len(suffix), "x") + suffix
+        name = prefix + self._prefix.ljust(length - len(suffix), "x") + suffix
         self._topics[namespace or self.namespace, name] = None
         return name
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
+from datetime import datetime
 
 from unibus import Bus, Message, NotFound, Outgoing, Topic, Unsupported
 from unibus._api.status import GroupInfo
@@ -145,3 +146,19 @@ async def an_old_worker_skips_nothing_that_the_newest_filter_wants(h: Harness) -
 @case(2, "ordering")
 async def nor_does_it_on_an_ordered_topic(h: Harness) -> None:
     await _deploy_a_wider_filter(h, h.topic(ordered=True))
+
+
+@case(2, "ordering")
+async def a_schedules_tick_runs_once_while_workers_come_and_go(h: Harness) -> None:
+    if not await _has_state(h, h.topic()):
+        return
+    name, ticks, workers = h.name(prefix="every.").removeprefix("every."), list[datetime](), []
+    for _ in range(3):
+        bus = h.bus()
+        bus.every(0.3, name=name)(lambda tick: ticks.append(tick))
+        workers.append(await h.start(bus))
+        for older in workers[:-1]:
+            await older.stop()
+        seen = len(ticks)
+        await h.until(lambda: len(ticks) > seen + 1, "two more ticks")  # noqa: B023
+    equal(ticks, sorted(set(ticks)), "The ticks that ran")
