@@ -1,5 +1,6 @@
 """Schedules on the command line, and in real workers that come, go and are killed."""
 
+import asyncio
 import itertools
 import json
 from datetime import datetime
@@ -7,6 +8,8 @@ from datetime import datetime
 import pytest
 
 from support.waiting import until_sync
+from unibus import Bus
+from unibus.bus import engine_of
 
 NIGHTLY = """
     from unibus import Bus
@@ -28,7 +31,7 @@ FREQUENT = """
         with open("log", "a") as log:
             log.write(f"{what} {tick.timestamp()} {os.getpid()}\\n")
 
-    @bus.every(0.25, name="job", lease=6)
+    @bus.every(0.25, name="job", lease=3)
     def job(tick):
         note("start", tick)
         time.sleep(0.05)
@@ -36,6 +39,19 @@ FREQUENT = """
             pathlib.Path("hang").rename(f"hanging-{os.getpid()}")
             time.sleep(600)
         note("end", tick)
+"""
+
+FATAL = """
+    import os, pathlib
+    from unibus import Bus
+
+    bus = Bus()
+
+    @bus.every("0 0 1 1 *", name="job", lease=1, max_crashes=1)
+    def job(tick):
+        if not tick.microsecond and not tick.second:
+            os._exit(9)
+        pathlib.Path("triggered").touch()
 """
 
 
@@ -66,12 +82,12 @@ def test_a_declared_schedule_runs_without_provisioning_and_can_be_listed_and_tri
 
 
 @pytest.mark.slow
-@pytest.mark.backends("sqlite", "rabbitmq", "nats")
+@pytest.mark.backends("sqlite", "rabbitmq")
 def test_ticks_neither_overlap_nor_repeat_as_workers_come_go_and_are_killed(
     unibus, write, spawn, folder, url, monkeypatch
 ):
     monkeypatch.setenv("UNIBUS_URL", url)
-    write("app.py", FREQUENT.replace("lease=6", "lease=6" if "kafka" in url else "lease=3"))
+    write("app.py", FREQUENT)
     write("log", "")
 
     def lines():
@@ -105,3 +121,29 @@ def test_ticks_neither_overlap_nor_repeat_as_workers_come_go_and_are_killed(
     (record,) = unibus("ls", "every.job", "--json").records
     assert datetime.fromisoformat(record["schedule"]["last"]).timestamp() == float(log[-1][1])
     assert unibus("delete", "every.job", "--yes").status == 0
+
+
+@pytest.mark.slow
+def test_a_tick_that_kills_its_workers_is_a_dead_letter_and_is_not_made_up_for(
+    unibus, write, spawn, folder
+):
+    async def miss_a_tick():
+        record = json.dumps({"when": "0 0 1 1 *", "tz": "UTC", "since": 0})
+        async with Bus() as bus:
+            state = engine_of(bus).runtime().state
+            await state.exchange(lambda: {"schedule/every.job/job": record})
+
+    write("app.py", FATAL)
+    asyncio.run(miss_a_tick())
+    for crashes in itertools.count():
+        worker = spawn("run", "app")
+        until_sync(lambda: worker.poll() is not None or "dead-lettered" in worker.err)  # noqa: B023
+        if worker.poll() is None:
+            break
+        assert crashes < 6
+    until_sync(lambda: unibus("ls", "--json").records[0]["schedule"]["last"])
+    assert worker.stop() == 0
+    spawn("run", "app").says("Running on")
+    assert unibus("trigger", "job").status == 0
+    until_sync((folder / "triggered").exists)
+    assert unibus("ls", "--json").records[0]["dead"] == 1

@@ -96,3 +96,12 @@ def test_a_history_keeps_its_start_and_its_peak_in_bounded_space():
         history.add(second, 500 if second == 77 else 1)
     assert len(history.points) <= 240
     assert (history.points[0][0], max(value for _, value in history.points)) == (0, 500)
+
+
+async def test_a_schedules_page_has_its_last_and_next_tick(shop):
+    bus, ticks = shop.rig.bus(), []
+    bus.every(0.2, name="sweep")(lambda tick: ticks.append(tick))
+    async with bus.running():
+        await until(lambda: len(ticks) > 1)
+        page = await (await shop.console()).showing("/groups/every.sweep/sweep", "Last tick: 2")
+    assert re.search(r"0\.2s</code> in UTC.*Next tick: 2", page)
