@@ -7,6 +7,7 @@ PROGRAM = """
 from pydantic import BaseModel
 from typing import Annotated
 from unibus import Batch, Bus, Depends, Message, Outgoing, Retry, Topic
+from unibus.outbox import Inbox
 
 class Video(BaseModel):
     size: int
@@ -45,6 +46,14 @@ async def by_name(message: Message[Sound]) -> None: ...
 async def other_model(sound: Sound) -> None: ...
 @bus.respond(videos)  # wrong
 async def other_message(message: Message[Sound]) -> None: ...
+
+def register(inbox: Inbox) -> None:
+    @bus.subscribe(videos, group="g")
+    @inbox.handler
+    def once(video: Video, session: object) -> None: ...
+    @bus.subscribe(videos, group="h")  # wrong
+    @inbox.handler
+    def once_wrong(sound: Sound, session: object) -> None: ...
 
 async def main() -> None:
     async with bus.listen(videos) as messages:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 from unibus._api.message import Message
+from unibus._codec.events import evaluated, taken_apart
 from unibus._util.text import suggest
 from unibus.errors import ConfigError
 
@@ -26,8 +29,9 @@ class Depends:
     acknowledgement. With "bus" it runs once at start-up, and is closed at the stop.
     """
 
-    provider: Callable[..., Any]
+    provider: Callable[..., Any] = field(compare=False)
     scope: Literal["message", "bus"] = "message"
+    _key: Hashable = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not callable(self.provider):
@@ -37,6 +41,7 @@ class Depends:
             )
         if self.scope not in _SCOPES:
             raise ConfigError(f"Unknown scope {self.scope!r}.{suggest(str(self.scope), _SCOPES)}")
+        object.__setattr__(self, "_key", key_of(self.provider))
 
 
 class GivenBus:
@@ -48,6 +53,7 @@ class Dependency:
     """A provider, with what its own parameters need."""
 
     provider: Callable[..., Any]
+    key: Hashable
     scope: str
     needs: Needs
 
@@ -56,17 +62,46 @@ Needs: TypeAlias = Mapping[str, Dependency | Literal["bus", "message"]]
 """What to pass for each parameter, by name."""
 
 
+def key_of(provider: Callable[..., Any]) -> Hashable:
+    """What tells providers apart. One that has no hash, such as a dataclass, is only itself."""
+    try:
+        hash(provider)
+    except TypeError:
+        return id(provider)
+    return provider
+
+
 def name_of(function: object) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
     return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def body_of(function: Any) -> Any:
+    """The function that a call ends in, behind partials, decorators, instances and classes."""
+    function = inspect.unwrap(typing.get_origin(function) or function)
+    if isinstance(function, functools.partial):
+        return body_of(function.func)
+    if inspect.isroutine(function):
+        return function
+    inner = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
+    return body_of(inner) if inspect.isfunction(inspect.unwrap(inner)) else function
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    function = typing.get_origin(function) or function
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # Or a name under TYPE_CHECKING would raise, even in an annotation that is never needed.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def annotation_of(function: Callable[..., Any], annotation: Any, scope: Mapping[str, Any]) -> Any:
     """One of a function's annotations, evaluated. `scope` has the local names that it may use."""
-    holder = types.SimpleNamespace(__annotations__={"value": annotation})
-    target = inspect.unwrap(getattr(function, "func", function))
-    module = inspect.getmodule(target)
-    names = getattr(target, "__globals__", vars(module) if module else {})
-    return typing.get_type_hints(holder, names, scope, include_extras=True)["value"]
+    module = inspect.getmodule(body := body_of(function))
+    names = getattr(body, "__globals__", vars(module) if module else {})
+    return evaluated(annotation, names, scope)
 
 
 def needs_of(
@@ -77,8 +112,10 @@ def needs_of(
 ) -> Needs:
     """What some parameters of a function need. `within` are the dependencies that led to it."""
     needs: dict[str, Dependency | Literal["bus", "message"]] = {}
+    bound = function.keywords if isinstance(function, functools.partial) else {}
     for parameter in parameters:
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if not many and parameter.name not in bound:
             need = _need(function, parameter, scope, within)
             if need is not None:
                 needs[parameter.name] = need
@@ -89,14 +126,14 @@ def dependency(
     depends: Depends, scope: Mapping[str, Any], within: tuple[Depends, ...] = ()
 ) -> Dependency:
     provider = depends.provider
-    if any(provider == outer.provider for outer in within):
+    if any(key_of(provider) == key_of(outer.provider) for outer in within):
         raise ConfigError(f"The dependency {name_of(provider)} depends on itself.")
     try:
-        parameters = list(inspect.signature(provider).parameters.values())
+        parameters = list(signature_of(provider).parameters.values())
     except ValueError:  # A built-in, such as dict.
         parameters = []
     needs = needs_of(provider, parameters, scope, (*within, depends))
-    return Dependency(provider, depends.scope, needs)
+    return Dependency(provider, key_of(provider), depends.scope, needs)
 
 
 def wants_message(needs: Needs) -> bool:
@@ -114,16 +151,20 @@ def _need(
 ) -> Dependency | Literal["bus", "message"] | None:
     who = f'The parameter "{parameter.name}" of {name_of(function)}'
     optional = parameter.default is not parameter.empty
+    annotation = None
     try:
         annotation = annotation_of(function, parameter.annotation, scope)
+        kinds, notes = taken_apart(annotation)
     except Exception as error:
-        if not optional or "Depends" in str(parameter.annotation):
+        # An alias that cannot be read may hide a Depends.
+        if not optional or annotation is not None or "Depends" in str(parameter.annotation):
             raise ConfigError(
                 f"{who} has an annotation that cannot be read ({error}). Import or define what it "
                 "names before the function, and not only under TYPE_CHECKING."
             ) from None
-        annotation = None
-    kind, *notes = typing.get_args(annotation) if _is_annotated(annotation) else (annotation,)
+        kinds, notes = [], []
+    kinds = [typing.get_origin(kind) or kind for kind in kinds if kind is not types.NoneType]
+    kind = kinds[0] if len(set(map(id, kinds))) == 1 else None
     for note in (*notes, parameter.default):
         if type(note).__module__.partition(".")[0] in ("fastapi", "fast_depends"):
             raise ConfigError(f"{who} has another library's {name_of(note)}. Write {_FORM}.")
@@ -136,7 +177,7 @@ def _need(
         raise ConfigError(f"{who} is positional only, and unibus passes it by name.")
     if depends is None and isinstance(kind, type) and issubclass(kind, GivenBus):
         return "bus"
-    if depends is None and (typing.get_origin(kind) or kind) is not Message:
+    if depends is None and kind is not Message:
         raise ConfigError(
             f"{who} gets nothing: a handler takes one positional argument. Write {_FORM}, annotate "
             "it as Bus, or give it a default."
@@ -146,7 +187,3 @@ def _need(
             f'{who} lasts for one message, but its function has scope="bus". Give both one scope.'
         )
     return "message" if depends is None else dependency(depends, scope, within)
-
-
-def _is_annotated(annotation: Any) -> bool:
-    return typing.get_origin(annotation) is Annotated

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unibus._api.depends import Needs, annotation_of, name_of, needs_of, wants_message
+from unibus._api.depends import (
+    Depends,
+    Needs,
+    annotation_of,
+    name_of,
+    needs_of,
+    signature_of,
+    wants_message,
+)
 from unibus._api.message import Batch, Message
-from unibus._codec.events import EventTypes, members_of
+from unibus._codec.events import EventTypes, members_of, taken_apart
 from unibus._codec.events import name_of as event_name
 from unibus.errors import ConfigError
 
@@ -37,32 +46,38 @@ class Handler:
     def inspect(cls, function: Callable[..., Any], scope: Mapping[str, Any]) -> Handler:
         """Read a function's signature. `scope` has the names that its annotations may use."""
         name = name_of(function)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        calls = function, type(function).__call__
+        if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in calls):
             raise ConfigError(f"The handler {name} is a generator, so its body would never run.")
         try:
-            signature = inspect.signature(function)
+            signature = signature_of(function)
             signature.bind_partial(None)
         except (TypeError, ValueError):
             raise ConfigError(f"The handler {name} must take one positional argument.") from None
         first, *others = signature.parameters.values()
-        model = None
+        model, members, notes = None, list[Any](), list[Any]()
         if first.annotation is not first.empty:
             try:
                 model = annotation_of(function, first.annotation, scope)
+                members, notes = taken_apart(model)
             except Exception as error:
                 raise ConfigError(
                     f"Cannot read the annotation of the handler {name} ({error}). Its type "
                     "validates each message, so import or define it before the handler."
                 ) from None
-        wants = typing.get_origin(model) or model
-        if wants is Message or wants is Batch:
-            model = next(iter(typing.get_args(model)), None)
-        else:
-            wants = None
+        if any(isinstance(note, Depends) for note in (*notes, first.default)):
+            raise ConfigError(f"The handler {name} gets the message first. Put Depends after it.")
+        members = [member for member in members if member is not types.NoneType]
+        kinds = [typing.get_origin(member) or member for member in members]
+        if wants := next((kind for kind in kinds if kind is Message or kind is Batch), None):
+            if any(kind is not wants for kind in kinds):
+                raise ConfigError(f"The handler {name} must take {wants.__name__}[A | B], whole.")
+            models = tuple(next(iter(typing.get_args(member)), None) for member in members)
+            model = None if None in models else typing.Union[models]  # noqa: UP007
         needs = needs_of(function, others, scope)
         if wants is Batch and wants_message(needs):
             raise ConfigError(f"The handler {name} takes a Batch, so nothing of it gets a Message.")
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        is_async = any(map(inspect.iscoroutinefunction, calls))
         return cls(function, is_async, wants, model, needs)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import pydantic_core
 
-from unibus._codec.events import CLASS, EventTypes
+from unibus._codec.events import CLASS, EventTypes, unaliased
 from unibus._codec.explaining import InvalidPayload
-from unibus._codec.labels import BINARY, content_type_of, decompressed, json_of, text_of
+from unibus._codec.labels import BINARY, content_type_of, decompressed, is_json, json_of, text_of
 from unibus._codec.model import Headers, Model, Validate
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
 from unibus.driver.headers import Header
@@ -31,9 +32,9 @@ def decoder_for(
 
     `carried` are the topic's types, if a message must not be mistaken for another of those.
     """
-    if model is bytes:
+    if (plain := unaliased(model)) is bytes:
         return lambda body, _: body
-    untyped = model is None or model is Any
+    untyped = plain is None or plain is Any
     reader = None if untyped else _Reader(Model(model, codec, topic), limit, carried)
     if codec is not None:
         return _through_codec(codec, reader)
@@ -48,7 +49,8 @@ class _Reader:
         members = model.types.members
         self._optional = NoneType in members
         self._takes_bytes = bytes in members
-        self._is_text = [member for member in members if member is not NoneType] == [str]
+        members = [member for member in members if member is not NoneType]
+        self._is_bytes, self._is_text = members == [bytes], all(map(_is_text, members))
 
     def is_none(self, body: bytes, headers: Headers) -> bool:
         """Whether the model takes None, and this is a tombstone or a CloudEvent with no data."""
@@ -64,14 +66,25 @@ class _Reader:
         if self._takes_bytes and content_type == BINARY:
             return self._model.validate(body)
         body = decompressed(body, headers, self._limit)
-        if self._is_text and content_type.startswith("text/"):
-            return self._model.validate(text_of(body, content_type))
         if not body and Header.TOMBSTONE in headers:
             raise InvalidPayload(
                 "ValidationError: the message is a tombstone, which has no body. A handler that "
                 'is annotated with "| None" gets it as None.'
             )
+        if self._is_bytes and not is_json(content_type):
+            return self._model.validate(body)
+        if self._is_text and self._is_plain(body, content_type):
+            return self._model.validate(text_of(body, content_type))
         return self.validated(Model.read, json_of(body, content_type), headers)
+
+    def _is_plain(self, body: bytes, content_type: str) -> bool:
+        """Whether text is to be taken as it stands. Unlabelled, it is unless it is JSON's text."""
+        if content_type not in ("", BINARY):
+            return not is_json(content_type)
+        with contextlib.suppress(ValueError):
+            value = pydantic_core.from_json(json_of(body, ""))
+            return not (isinstance(value, str) or (value is None and self._optional))
+        return True
 
     def validated(self, validate: Validate, value: Any, headers: Headers) -> Any:
         return self._model.by_class(validate, value, headers, self._rivals(headers))
@@ -85,6 +98,13 @@ class _Reader:
         events = () if Header.TYPE in headers else carried.named().values()
         if not carried.find(headers.get(Header.TYPE, "")):
             yield from (c for c in dict.fromkeys([*carried.records, *events]) if c not in own)
+
+
+def _is_text(member: Any) -> bool:
+    if get_origin(member) is Literal:
+        return all(isinstance(value, str) for value in get_args(member))
+    member = getattr(member, "__supertype__", member)
+    return isinstance(member, type) and issubclass(member, str)
 
 
 def _through_codec(codec: AnyCodec, reader: _Reader | None) -> Decoder:
@@ -118,6 +138,6 @@ def _decode_untyped(limit: int, body: bytes, headers: Headers) -> Any:
     try:
         return pydantic_core.from_json(json_of(body, content_type))
     except ValueError:
-        if "json" in content_type:
+        if is_json(content_type):
             raise
         return body

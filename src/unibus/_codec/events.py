@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -67,25 +69,44 @@ def is_record(value: object) -> bool:
     return issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls)
 
 
-def members_of(model: Any) -> list[Any]:
-    """The alternatives of a union, or the one type that is none, without their annotations."""
-    origin = typing.get_origin(model)
+def evaluated(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any] | None) -> Any:
+    """An annotation with what it spells as text looked up, in `scope` and then in `names`."""
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    return typing.get_type_hints(holder, names, scope, include_extras=True)["value"]
+
+
+def unaliased(model: Any) -> Any:
+    """What an alias from a `type` statement stands for, with its arguments filled in."""
+    alias = typing.get_origin(model) or model
+    if not is_typealiastype(alias):
+        return model
+    value = alias.__value__
+    # Pydantic may yet find a name that is not in the alias's module.
+    with contextlib.suppress(NameError, KeyError):
+        value = evaluated(value, vars(sys.modules[alias.__module__ or ""]), None)
+    given: dict[Any, Any] = dict(zip(alias.__type_params__, typing.get_args(model), strict=False))
+    if isinstance(value, TypeVar):
+        value = given.get(value, Any)
+    elif given and (free := getattr(value, "__parameters__", ())):
+        value = value[tuple(given.get(each, each) for each in free)]
+    return unaliased(value)
+
+
+def taken_apart(model: Any) -> tuple[list[Any], list[Any]]:
+    """The alternatives of a union, or the one type that is none, and all that `Annotated` adds."""
+    model = unaliased(model)
+    origin, arguments = typing.get_origin(model), typing.get_args(model)
     if origin is Annotated:
-        return members_of(typing.get_args(model)[0])
+        members, notes = taken_apart(arguments[0])
+        return members, [*notes, *arguments[1:]]
     if origin is typing.Union or origin is types.UnionType:
-        return [member for each in typing.get_args(model) for member in members_of(each)]
-    if origin is None and is_typealiastype(model):
-        return members_of(model.__value__)
-    return [model]
+        parts = list(map(taken_apart, arguments))
+        return [m for part in parts for m in part[0]], [n for part in parts for n in part[1]]
+    return [model], []
 
 
-def _is_annotated(model: Any) -> bool:
-    origin = typing.get_origin(model)
-    if origin is typing.Union or origin is types.UnionType:
-        return any(map(_is_annotated, typing.get_args(model)))
-    if origin is None and is_typealiastype(model):
-        return _is_annotated(model.__value__)
-    return origin is Annotated
+def members_of(model: Any) -> list[Any]:
+    return taken_apart(model)[0]
 
 
 class NoClass(enum.Enum):
@@ -105,12 +126,12 @@ class EventTypes:
 
     def __init__(self, model: Any, topic: str) -> None:
         self.topic = topic
-        self.members = members_of(model)
+        self.members, notes = taken_apart(model)
         self.classes = [m for m in self.members if isinstance(m, type) and m is not Any]
         self.records = [cls for cls in self.classes if is_record(cls)]
         unnamed = [member for member in self.members if name_of(member) is None]
         self.only_events = unnamed != self.members and all(m is types.NoneType for m in unnamed)
-        self.annotated = _is_annotated(model)
+        self.annotated = bool(notes)
         """Whether the model says more than its members do, as with a validator in `Annotated`."""
         self._named: dict[str, type] = {}
         for cls in self.classes:

@@ -33,7 +33,13 @@ def label(headers: Mapping[str, str], name: str) -> str:
 
 
 def content_type_of(headers: Mapping[str, str]) -> str:
-    return label(headers, Header.CONTENT_TYPE)
+    # The bindings have no such attribute, but Spring writes it.
+    return label(headers, Header.CONTENT_TYPE) or label(headers, "ce-datacontenttype")
+
+
+def is_json(content_type: str) -> bool:
+    """Whether it is one JSON value, which application/x-ndjson, for one, is not."""
+    return content_type.partition(";")[0].strip().lower().endswith(("/json", "+json"))
 
 
 def decompressed(body: bytes, headers: Mapping[str, str], limit: int) -> bytes:

@@ -13,14 +13,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import event, orm
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
-from unibus._api.depends import annotation_of, name_of
+from unibus._api.depends import annotation_of, name_of, signature_of
 from unibus._api.handlers import Handler
 from unibus._api.message import Batch, Message
 from unibus._codec.wire import identity
@@ -32,7 +32,9 @@ from unibus.errors import ConfigError
 from unibus.outbox.database import AnyEngine, Database, begin_writing
 from unibus.outbox.tables import FORMAT
 
+T = TypeVar("T")
 R = TypeVar("R")
+P = ParamSpec("P")
 
 # A sweep removes more records than can have been written since the last, so it keeps up.
 _SWEEP_SIZE = 1000
@@ -89,7 +91,9 @@ class Inbox:
         """Create the outbox's and the inbox's tables, unless they exist."""
         await self._database.create_tables()
 
-    def handler(self, function: Callable[..., R]) -> Callable[..., R]:
+    def handler(
+        self, function: Callable[Concatenate[T, Any, P], R]
+    ) -> Callable[Concatenate[T, P], R]:
         """Give a handler a session as its second argument. Goes below `@bus.subscribe`.
 
         Further parameters may be dependencies, which are made before the transaction begins.
@@ -104,7 +108,8 @@ class Inbox:
             )
 
         def call(message: Message[Any], session: object, given: dict[str, Any]) -> Any:
-            return function(message if handler.wants else message.payload, session, **given)
+            untyped: Callable[..., R] = function
+            return untyped(message if handler.wants else message.payload, session, **given)
 
         async def in_task(message: Message[Any], /, **given: Any) -> Any:
             assert isinstance(engine, AsyncEngine)
@@ -141,7 +146,7 @@ class Inbox:
         # The bus validates by this signature: the function's own type, inside a Message.
         generic: Any = Message
         annotation = Message if handler.model is None else generic[handler.model]
-        first, *others = inspect.signature(function).parameters.values()
+        first, *others = signature_of(function).parameters.values()
         scope = sys._getframe(1).f_locals
         given = [
             other.replace(annotation=annotation_of(function, other.annotation, scope))
@@ -197,7 +202,7 @@ class Inbox:
 
 def _inspect(function: Callable[..., Any], scope: dict[str, Any]) -> Handler:
     try:
-        _, session = inspect.signature(function).bind_partial(None, None).arguments
+        _, session = signature_of(function).bind_partial(None, None).arguments
     except (TypeError, ValueError):
         raise ConfigError(
             f"The inbox handler {name_of(function)} must take the message and a session."

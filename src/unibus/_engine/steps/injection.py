@@ -7,11 +7,11 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from unibus._api.depends import Dependency, Depends, Needs, dependency
+from unibus._api.depends import Dependency, Depends, Needs, body_of, dependency, name_of
 from unibus._api.message import Message
 from unibus._engine.steps.django import check_connections
 from unibus.driver import DaemonExecutor, uninterrupted
@@ -47,7 +47,7 @@ class Injector:
 
     def effective(self, need: Dependency) -> Dependency:
         """A dependency, or what a test has put in its place."""
-        if need.provider not in self._overrides:
+        if need.key not in self._overrides:
             return need
         return self._read(Depends(self._overrides[need.provider], need.scope))  # type: ignore[arg-type]
 
@@ -84,7 +84,7 @@ class Scope:
         self.thread: DaemonExecutor | None = None
         self._injector = injector
         self._message = message
-        self._values: dict[Provider, Any] = {}
+        self._values: dict[Hashable, Any] = {}
         self._exits = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Scope:
@@ -115,32 +115,31 @@ class Scope:
         return values
 
     async def value(self, need: Dependency) -> Any:
-        if need.provider not in self._values:
+        if need.key not in self._values:
             used = self._injector.effective(need)
             made = await self._make(used.provider, await self.arguments(used.needs))
-            self._values[need.provider] = made
-        return self._values[need.provider]
+            self._values[need.key] = made
+        return self._values[need.key]
 
     async def _make(self, provider: Provider, arguments: dict[str, Any]) -> Any:
         # Looking through decorators, since a generator may be a context manager already.
-        bodies = inspect.unwrap(getattr(provider, "func", provider)), type(provider).__call__
-        call = functools.partial(provider, **arguments)
-        if any(map(inspect.iscoroutinefunction, bodies)):
-            return await call()
-        if any(map(inspect.isasyncgenfunction, bodies)):
+        body, call = body_of(provider), functools.partial(provider, **arguments)
+        if inspect.iscoroutinefunction(provider) or inspect.iscoroutinefunction(body):
+            return await made if inspect.isawaitable(made := call()) else made
+        if inspect.isasyncgenfunction(body):
             if inspect.isasyncgen(made := call()):
                 made = contextlib.asynccontextmanager(lambda steps: steps)(made)
-            return await self._enter(made.__aenter__, made.__aexit__)
+            return await self._enter(provider, made.__aenter__, made.__aexit__)
         context = contextvars.copy_context()
         in_thread = functools.partial(self._in_thread, context)
-        if any(map(inspect.isgeneratorfunction, bodies)):
+        if inspect.isgeneratorfunction(body):
             if inspect.isgenerator(made := call()):
                 made = contextlib.contextmanager(lambda steps: steps)(made)
             enter, leave = (
                 functools.partial(in_thread, f) for f in (made.__enter__, made.__exit__)
             )
             # A thread cannot be cancelled, so what it opens must be on the stack before this ends.
-            value = await uninterrupted(self._enter(enter, leave))
+            value = await uninterrupted(self._enter(provider, enter, leave))
         else:
             value = await in_thread(call)
         # What it has set, the handler sees, as after an async provider.
@@ -148,13 +147,15 @@ class Scope:
             variable.set(setting)
         return await value if inspect.iscoroutine(value) else value
 
-    async def _enter(self, enter: Callable[[], Any], leave: Callable[..., Any]) -> Any:
+    async def _enter(self, provider: Provider, enter: Provider, leave: Provider) -> Any:
         async def close(*exception: Any) -> bool:
-            await leave(*exception)
+            with _naming(provider):
+                await leave(*exception)
             # A generator that catches the handler's exception has not made it a success.
             return False
 
-        value = await enter()
+        with _naming(provider):
+            value = await enter()
         self._exits.push_async_exit(close)
         return value
 
@@ -168,6 +169,17 @@ class Scope:
         if error is not None:
             raise error
         return result
+
+
+@contextlib.contextmanager
+def _naming(provider: Provider) -> Iterator[None]:
+    """Python's own error does not say which generator failed to yield, or to stop."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("generator didn't"):
+            raise
+        raise RuntimeError(f"The dependency {name_of(provider)} must yield once: {error}") from None
 
 
 def run_plain(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
