@@ -80,7 +80,8 @@ def decode(wire: Mapping[str, str] | None) -> dict[str, str]:
     if wire:
         for spelling, value in wire.items():
             name, encoded = _incoming(spelling)
-            if name is not None:
+            # A structured event may repeat its datacontenttype, and Content-Type decides.
+            if name is not None and not (encoded and name == Header.CONTENT_TYPE in headers):
                 headers[name] = _unquote(value) if encoded and "%" in value else value
     return unfold_headers(headers) if FOLDED in headers else headers
 

@@ -35,6 +35,7 @@ Json = dict[str, Any]
 
 _NAME = re.compile(r"(?!(?i:aws|amazon)\.)[\w-]+(\.[\w-]+)*", re.ASCII)
 _NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_FROM_SNS = {"Subject": "sns-subject", "TopicArn": "sns-topic-arn", "Timestamp": Header.TIME}
 _GROUP_PREFIX = "unibus-"
 _GROUP = re.compile(_GROUP_PREFIX + "([0-9]+)")
 _HASHED_KEY = _GROUP_PREFIX + "key-"
@@ -198,5 +199,6 @@ def _notification(text: str) -> tuple[str, str, dict[str, str]] | None:
         is_sns = outer["Type"] == "Notification" and outer["TopicArn"].startswith("arn:")
         if is_sns and isinstance(body, str) and isinstance(id, str):
             attributes = outer.get("MessageAttributes", {})
-            return body, id, {name: str(value["Value"]) for name, value in attributes.items()}
+            headers = {h: outer[n] for n, h in _FROM_SNS.items() if isinstance(outer.get(n), str)}
+            return body, id, headers | {n: str(value["Value"]) for n, value in attributes.items()}
     return None

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from unibus._codec import JSON
-from unibus._codec.labels import content_type_of, decompressed
+from unibus._codec.labels import content_type_of, decompressed, is_json, json_of
 from unibus.driver.headers import Header, from_json, to_json
 from unibus.driver.naming import digest
 from unibus.errors import InvalidMessage
@@ -93,7 +93,7 @@ def format_time(when: float) -> str:
 def parse_time(text: str | None) -> datetime | None:
     """An RFC 3339 time, or None if it is missing or malformed."""
     try:
-        when = datetime.fromisoformat(text or "")
+        when = datetime.fromisoformat((text or "").upper())
     except ValueError:
         return None
     return when if when.tzinfo else when.replace(tzinfo=UTC)
@@ -191,12 +191,15 @@ def unwrapped(headers: dict[str, str], body: bytes, limit: int) -> tuple[dict[st
 
     `limit` bounds an event that is compressed.
     """
-    if SPEC_VERSION in headers:
+    if SPEC_VERSION in headers and headers.get(CONTENT_TYPE) == JSON:
+        return headers, body
+    # The content type decides, since a structured event may repeat its attributes as headers.
+    structured = (label := content_type_of(headers)).startswith("application/cloudevents")
+    if SPEC_VERSION in headers and not structured:
         return headers, body
     try:
-        plain = body
-        if body[:1] == b"\x1f" and content_type_of(headers).startswith("application/cloudevents"):
-            plain = decompressed(body, headers, limit)
+        plain = decompressed(body, headers, limit) if structured else body
+        packed, plain = plain is not body, json_of(plain, label) if structured else plain
         # The label alone will not do: NATS's binding has none, and SQS has no binding.
         if b'"specversion"' not in plain:
             return headers, body
@@ -219,7 +222,7 @@ def unwrapped(headers: dict[str, str], body: bytes, limit: int) -> tuple[dict[st
     except (ValueError, TypeError, KeyError, RecursionError):
         return headers, body
     # These describe the event as a whole, and not its data.
-    spent = (CONTENT_TYPE,) if plain is body else (CONTENT_TYPE, "content-encoding")
+    spent = (CONTENT_TYPE, "ce-datacontenttype", *["content-encoding"] * packed)
     outer = {name: value for name, value in headers.items() if name.lower() not in spent}
     # A trace context outside the event is the more recent one.
     outer_trace = {name: headers[name] for name in TRACE if name in headers}
@@ -230,14 +233,17 @@ def unwrapped(headers: dict[str, str], body: bytes, limit: int) -> tuple[dict[st
 
 def _take_data(event: dict[str, Any], text: str) -> tuple[str | None, bytes]:
     """Remove a structured event's data from its attributes, and return it with its label."""
-    content_type = str(event.pop("datacontenttype", None) or JSON)
-    if "data_base64" in event:
-        return content_type, base64.b64decode(event.pop("data_base64"), validate=True)
-    if "data" not in event:
-        return None, b""
+    label, encoded = event.pop("datacontenttype", None), event.pop("data_base64", None)
+    has_data, value = "data" in event, event.pop("data", None)
+    if encoded is not None:
+        if value is not None:
+            raise ValueError("An event has data or data_base64, and not both.")
+        return str(label) if label else None, base64.b64decode(encoded, validate=True)
     # It is UTF-8 now, whatever charset it had before it was put into the event.
-    content_type = content_type.partition(";")[0].strip()
-    if isinstance(value := event.pop("data"), str) and "json" not in content_type:
+    content_type = str(label or JSON).partition(";")[0].strip()
+    if not has_data or (value is None and not is_json(content_type)):
+        return None, b""
+    if isinstance(value, str) and not is_json(content_type):
         return content_type, value.encode()
     return content_type, _member(text, "data").encode()
 

@@ -118,7 +118,16 @@ def test_a_binary_attribute_is_the_same_text_raw_and_enveloped():
     outer = NOTIFICATION | {"MessageAttributes": {"b": {"Type": "Binary", "Value": "/w=="}}}
     for message in (raw, {"Body": json.dumps(outer)}):
         got = wire.decode(message | {"MessageId": "m"})
-        assert (got.body, got.headers) == (b"inner", {"b": "/w=="})
+        assert (got.body, got.headers["b"]) == (b"inner", "/w==")
+
+
+def test_a_notification_has_its_subject_time_and_topic():
+    outer = NOTIFICATION | {"Subject": "Hi", "Timestamp": "2030-01-01T00:00:00.000Z"}
+    assert wire.decode({"Body": json.dumps(outer), "MessageId": "m"}).headers == {
+        "sns-subject": "Hi",
+        "sns-topic-arn": "arn:t",
+        "ce-time": "2030-01-01T00:00:00.000Z",
+    }
 
 
 @pytest.mark.parametrize(

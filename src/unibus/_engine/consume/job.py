@@ -89,7 +89,7 @@ class Job:
         headers, body = self.delivery.headers, self.delivery.body
         self.packed = False
         """Its body is larger once unwrapped, which waits for `unpack` so that memory is bounded."""
-        if wire.SPEC_VERSION in headers or len(body) > self._max_body_bytes:
+        if len(body) > self._max_body_bytes:
             return headers, body
         headers, data = wire.unwrapped(headers, body, self._max_body_bytes)
         self.packed = len(data) > len(body)
