@@ -20,6 +20,7 @@ from support.summary import BackendSummary
 BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
 
 os.environ.update(localbrokers.AWS_ENV)
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # The default URL is refused there.
 for name in [name for name in os.environ if name.startswith("UNIBUS_")]:
     if not name.startswith(("UNIBUS_TEST_", "UNIBUS_BROKERS_")):
         del os.environ[name]

@@ -27,6 +27,7 @@ from unibus.sync import SyncBus
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
+    from pydantic import AnyUrl, SecretStr
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,7 +56,7 @@ class Bus(Router, GivenBus):
 
     def __init__(
         self,
-        url: str | Sequence[str] | None = None,
+        url: str | SecretStr | AnyUrl | Sequence[str | SecretStr | AnyUrl] | None = None,
         *,
         namespace: str | None = None,
         middleware: Iterable[Middleware | HandleFunction] = (),
@@ -72,7 +73,7 @@ class Bus(Router, GivenBus):
         dead_letter_retention: Duration | None = None,
         source: str | None = None,
         max_body_bytes: int | None = None,
-        blob_store: str | None = None,
+        blob_store: str | SecretStr | None = None,
         blob_threshold: int | None = None,
         max_blob_bytes: int | None = None,
         log_payloads: bool | None = None,

@@ -1,8 +1,9 @@
-"""Settings: from arguments, then `UNIBUS_*` variables, then `unibus.toml`."""
+"""Settings: from arguments, then `UNIBUS_*` variables, then `.env`, then `unibus.toml`."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -12,9 +13,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from dotenv import dotenv_values
 from pydantic import BaseModel, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import (
     BaseSettings,
+    EnvSettingsSource,
     InitSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
@@ -22,7 +25,7 @@ from pydantic_settings import (
 )
 
 from unibus._util.files import BadText, read_document
-from unibus._util.text import suggest, unquoted
+from unibus._util.text import revealed, suggest, unquoted
 from unibus._util.validators import checked_name, seconds
 from unibus.errors import ConfigError
 
@@ -30,6 +33,17 @@ DEFAULT_URL = "sqlite:///.unibus/unibus.db"
 
 # A comma alone will not do, because it also separates the hosts of one URL.
 _BETWEEN_URLS = re.compile(r"[\s,]+(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
+_ASSIGNED = re.compile(r"^[ \t]*(?:export +|set +|\$env:)?(UNIBUS_\w+)", re.I | re.MULTILINE)
+_PASSING_DISKS = {
+    "KUBERNETES_SERVICE_HOST": "Kubernetes",
+    "ECS_CONTAINER_METADATA_URI": "ECS",
+    "ECS_CONTAINER_METADATA_URI_V4": "ECS",
+    "AWS_LAMBDA_FUNCTION_NAME": "Lambda",
+    "K_SERVICE": "Cloud Run",
+    "CLOUD_RUN_JOB": "Cloud Run",
+    "CLOUD_RUN_WORKER_POOL": "Cloud Run",
+    "DYNO": "Heroku",
+}
 
 
 class Settings(BaseSettings):
@@ -49,7 +63,8 @@ class Settings(BaseSettings):
     cutover: Literal["pending"] | datetime | None = None
     count_lag: float | None = None
     namespace: str = "default"
-    require_url: bool = False
+    require_url: bool | None = None
+    """None requires one where the disk does not last."""
     provision: bool = True
     grace: float = 25.0
     publish_timeout: float = 10.0
@@ -74,7 +89,7 @@ class Settings(BaseSettings):
         value = _unquoted(value)
         name = info.field_name or ""
         if name == "url":
-            return _joined(value)
+            return _joined(_unquoted(value))
         if name == "cutover":
             return _cutover(value)
         if name == "count_lag" and value is not None:
@@ -102,7 +117,21 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, InitSettingsSource(settings_cls, _read_file())
+        sources, has_url = [init_settings], "url" in init_settings()
+        for variables in (layers := _variables()):
+            if not has_url and "unibus_url" not in variables and "unibus_url_file" in variables:
+                variables["unibus_url"] = _read_urls(variables["unibus_url_file"])
+            has_url |= "unibus_url" in variables
+            sources.append(source := _Variables(settings_cls))
+            source.env_vars = variables
+        return *sources, InitSettingsSource(settings_cls, _read_file(layers))
+
+
+class _Variables(EnvSettingsSource):
+    def decode_complex_value(self, field_name: str, field: Any, value: Any) -> Any:
+        # As JSON, the password 1e5 would be a number, and "true" or "null" no text either.
+        decoded = super().decode_complex_value(field_name, field, value)
+        return decoded if isinstance(decoded, dict | list) else value
 
 
 def load_settings(arguments: Mapping[str, Any]) -> Settings:
@@ -112,8 +141,9 @@ def load_settings(arguments: Mapping[str, Any]) -> Settings:
         settings = Settings(**given)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        variable = f"UNIBUS_{name.upper()}"
-        origin = variable if os.environ.get(variable) else _file_path()
+        variable, layers = f"UNIBUS_{name.upper()}", _variables()
+        real, saved = (any(n.startswith(variable.lower()) for n in layer) for layer in layers)
+        origin = variable if real else f"{variable} in .env" if saved else _file_path(layers)
         where = "" if name in given else f" (from {origin})"
         raise invalid(error, Settings, "setting", where) from None
     except SettingsError as error:
@@ -124,6 +154,16 @@ def load_settings(arguments: Mapping[str, Any]) -> Settings:
             "put url in unibus.toml."
         )
     return settings
+
+
+def check_default_url(settings: Settings) -> None:
+    """Refuse the default of SQLite where its file, and every message in it, would vanish."""
+    for variable, host in _PASSING_DISKS.items():
+        if os.environ.get(variable) and settings.require_url is None:
+            raise ConfigError(
+                f"No broker URL is set, and on {host} the disk does not last, so SQLite would "
+                "lose messages. Set UNIBUS_URL."
+            )
 
 
 def invalid(error: ValidationError, model: type[BaseModel], kind: str, where: str) -> ConfigError:
@@ -166,22 +206,55 @@ def _cutover(value: Any) -> Any:
 def _unquoted(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _unquoted(item) for name, item in value.items()}
-    return unquoted(value) if isinstance(value, str) else value
+    if isinstance(value, list | tuple):
+        return list(map(revealed, value))
+    # A secret stays exactly as it is.
+    return unquoted(value) if isinstance(value, str) else revealed(value)
 
 
-def _file_path() -> Path:
-    return Path(unquoted(os.environ.get("UNIBUS_CONFIG", "")) or "unibus.toml")
+def _variables() -> list[dict[str, str]]:
+    """Those of the process, and those of `.env`, by their names in lower case."""
+    path, saved = Path(".env"), dict[str, str | None]()
+    # A virtual environment may have that name, and other programs' lines any encoding.
+    text = _read(path, ".env", strict=False) if path.exists() and not path.is_dir() else ""
+    if names := _ASSIGNED.findall(text):
+        saved = dotenv_values(stream=io.StringIO(text))
+    for name in names:
+        if (value := saved.get(name)) is None or re.search("[\ud800-\udfff]", value):
+            raise ConfigError(f"Cannot read {name} in .env. Write NAME=VALUE, in UTF-8.")
+    return [
+        {n.lower(): v for n, v in layer.items() if v and n.lower().startswith("unibus_")}
+        for layer in (os.environ, saved)
+    ]
 
 
-def _read_file() -> dict[str, Any]:
-    path = _file_path()
+def _read(path: Path, name: str, *, strict: bool = True) -> str:
     try:
-        return tomllib.loads(read_document(path))
+        return read_document(path, strict=strict)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not os.environ.get("UNIBUS_CONFIG"):
-            return {}
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {name}: {error.strerror}.") from None
     except BadText as error:
-        raise ConfigError(f"{path} {error}") from None
+        raise ConfigError(f"{name} {error}") from None
+
+
+def _read_urls(path: str) -> str:
+    # The path is not quoted, in case it is the URL itself.
+    lines = map(unquoted, _read(Path(unquoted(path)), "UNIBUS_URL_FILE").split("\n"))
+    urls = [line for line in lines if line and not line.startswith("#")]
+    if not urls or not all(_BETWEEN_URLS.match(f" {url}") for url in urls):
+        raise ConfigError("UNIBUS_URL_FILE must name a file that has only URLs, one on a line.")
+    return " ".join(urls)
+
+
+def _file_path(layers: list[dict[str, str]]) -> Path:
+    return Path(unquoted((layers[1] | layers[0]).get("unibus_config", "")) or "unibus.toml")
+
+
+def _read_file(layers: list[dict[str, str]]) -> dict[str, Any]:
+    path = _file_path(layers)
+    if not (path.exists() or any("unibus_config" in layer for layer in layers)):
+        return {}
+    try:
+        return tomllib.loads(_read(path, str(path)))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from None

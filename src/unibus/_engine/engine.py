@@ -30,7 +30,7 @@ from unibus._telemetry import Telemetry
 from unibus._util.logs import log
 from unibus.driver import Clock, gather_or_cancel, uninterrupted
 from unibus.errors import ConfigError, NotOpen
-from unibus.settings import Settings, load_settings
+from unibus.settings import Settings, check_default_url, load_settings
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -248,6 +248,7 @@ class Engine:
 
     async def _connect(self) -> Opened:
         if self.settings.url is None:
+            check_default_url(self.settings)
             log.warning(
                 "No broker URL is set, so unibus is using SQLite in ./.unibus/. "
                 "Set UNIBUS_URL to choose a backend."

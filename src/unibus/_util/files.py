@@ -45,11 +45,11 @@ def read_text(
         chunk = os.read(descriptor, _CHUNK)
 
 
-def read_document(path: Path) -> str:
+def read_document(path: Path, *, strict: bool = True) -> str:
     """The whole text of a file that must be parsed at once."""
     text = io.StringIO()
     with path.open("rb") as file:
-        for piece in read_text(file.fileno()):
+        for piece in read_text(file.fileno(), strict=strict):
             if text.tell() + len(piece) > _LONGEST_DOCUMENT:
                 raise BadText(f"is over the limit of {_LONGEST_DOCUMENT:,} characters.")
             text.write(piece)

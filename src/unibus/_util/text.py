@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 def unquoted(text: str) -> str:
@@ -12,6 +13,12 @@ def unquoted(text: str) -> str:
     if len(text) >= 2 and text[0] + text[-1] in ('""', "''", "\u201c\u201d", "\u2018\u2019"):
         return text[1:-1].strip()
     return text
+
+
+def revealed(value: Any) -> Any:
+    """The text of a pydantic secret or URL, which is how applications' settings hold one."""
+    value = value.get_secret_value() if hasattr(value, "get_secret_value") else value
+    return str(value) if hasattr(value, "unicode_string") else value
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

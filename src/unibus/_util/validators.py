@@ -14,9 +14,21 @@ Duration: TypeAlias = float | timedelta | str
 
 MAX_NAME = 200
 _NAME = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
-_DURATION = re.compile(r"([0-9]*\.?[0-9]+) *(ms|s|m|h|d|)", re.IGNORECASE)
-_RATE = re.compile(r"([0-9]*\.?[0-9]+) */ *([smh])", re.IGNORECASE)
-_UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
+_PART = re.compile(rf"({_NUMBER}) *([a-z]+) *")
+_RATE = re.compile(rf"({_NUMBER}) *(?:/|per ) *([0-9.]?)(.*)")
+_UNITS = {
+    spelling: length
+    for length, spellings in (
+        (0.001, "ms millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86_400, "d day days"),
+        (604_800, "w week weeks"),
+    )
+    for spelling in spellings.split()
+}
 
 
 def checked_name(name: object, kind: str) -> str:
@@ -32,14 +44,14 @@ def checked_name(name: object, kind: str) -> str:
 
 
 def seconds(value: object, what: str, *, zero: bool = False) -> float:
-    """A duration: a number of seconds, a `timedelta`, or text such as "90", "5m" or "14d"."""
+    """A duration: a number of seconds, a `timedelta`, or text such as "90", "1h30m" or "2 days"."""
     result = math.nan
     if isinstance(value, timedelta):
         result = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
         result = float(value)
-    elif isinstance(value, str) and (match := _DURATION.fullmatch(value.strip())):
-        result = float(match[1]) * _UNITS[match[2].lower()]
+    elif isinstance(value, str):
+        result = _length(value.strip().lower())
     if not math.isfinite(result) or result < 0 or (result == 0 and not zero):
         raise ConfigError(
             f"{what} must be a duration {'of zero or more' if zero else 'above zero'} "
@@ -48,15 +60,25 @@ def seconds(value: object, what: str, *, zero: bool = False) -> float:
     return result
 
 
+def _length(text: str) -> float:
+    """NaN unless the text is a duration."""
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_PART.pattern})+", text):
+        return math.nan
+    return sum(float(number) * _UNITS.get(unit, math.nan) for number, unit in _PART.findall(text))
+
+
 def per_second(value: object, what: str) -> float:
-    """A rate, from text such as "50/s", "100/m" or "1000/h"."""
-    match = _RATE.fullmatch(value.strip()) if isinstance(value, str) else None
-    if match is None or not 0 < float(match[1]) < math.inf:
+    """A rate, from text such as "50/s", "100 per minute" or "5/10m"."""
+    match = _RATE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    period = _length((match[2] or "1") + match[3]) if match and match[3][-1:].isalpha() else 0
+    if not (match and period and 0 < (rate := float(match[1]) / period) < math.inf):
         raise ConfigError(
-            f'{what} must be a number above zero for each second, minute or hour, such as "50/s", '
-            f'"100/m" or "1000/h", not {value!r}.'
+            f'{what} must be a number above zero for each length of time, such as "50/s", '
+            f'"100/min" or "5/10m", not {value!r}.'
         )
-    return float(match[1]) / _UNITS[match[2].lower()]
+    return rate
 
 
 def since(value: object, what: str) -> float:

@@ -83,7 +83,9 @@ def _host(text: str) -> tuple[str, int | None]:
 class Options(BaseModel):
     """Base of an adapter's options. Give each secret the type `SecretStr`."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, coerce_numbers_to_str=True
+    )
 
 
 class TlsOptions(Options):

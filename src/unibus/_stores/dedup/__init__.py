@@ -5,9 +5,11 @@ from __future__ import annotations
 from datetime import timedelta
 from importlib.metadata import EntryPoint
 
+from pydantic import SecretStr
+
 from unibus._stores.dedup.store import Store
 from unibus._util import plugins
-from unibus._util.text import suggest, unquoted
+from unibus._util.text import revealed, suggest, unquoted
 from unibus._util.validators import Duration, seconds
 from unibus.driver import Url
 from unibus.errors import ConfigError
@@ -28,8 +30,8 @@ _STORES = {
 class Dedup:
     """Makes a group handle each message id once within `window`. Opens nothing."""
 
-    def __init__(self, store_url: str, window: Duration = timedelta(days=1)) -> None:
-        self._text = unquoted(store_url)
+    def __init__(self, store_url: str | SecretStr, window: Duration = timedelta(days=1)) -> None:
+        self._text = unquoted(revealed(store_url))
         self._url = Url.parse(self._text)
         self.window = seconds(window, "The dedup window")
         if self._url.scheme not in _STORES:
