@@ -10,27 +10,55 @@ import math
 import sys
 import tempfile
 import time
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from unibus._api.dead_letter import DeadLetter
 from unibus._api.message import Message, received
+from unibus._api.middleware import Middleware
 from unibus._api.topic import Topic
 from unibus._codec import decoder_for, wire
 from unibus._engine.connection.backend import Backend
 from unibus._engine.engine import engines
 from unibus._stores.dedup import Dedup
+from unibus._util.text import describe_error
 from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of, use_engine
-from unibus.errors import UnibusError
+from unibus.errors import Reject, UnibusError
 from unibus.testing.blocking import in_background
 from unibus.testing.clock import VirtualClock
 from unibus.testing.loops import EngineUnderTest, on_loop
 from unibus.testing.traffic import Traffic, WatchedBackend
 
 T = TypeVar("T")
+
+
+class _Assertions(Middleware):
+    """Keeps a handler's failed assertion for the test, since a retry would hide it."""
+
+    def __init__(self) -> None:
+        self._failed: list[BaseException] = []
+
+    async def handle(
+        self, messages: Sequence[Message[Any]], call_next: Callable[[], Awaitable[None]]
+    ) -> None:
+        try:
+            await call_next()
+        except BaseException as error:
+            pytest = sys.modules.get("pytest")
+            kinds = (AssertionError, pytest.fail.Exception) if pytest else (AssertionError,)
+            if BaseExceptionGroup("", [error]).subgroup(kinds) is None:
+                raise
+            self._failed.append(error)
+            raise Reject(describe_error(error)) from error
+
+    def check(self) -> None:
+        """Raise the first that has failed since the last call."""
+        failed, self._failed = self._failed, []
+        if failed:
+            raise failed[0]
 
 
 class BusTest:
@@ -52,6 +80,7 @@ class BusTest:
         self._groups = None if groups is None else list(groups)
         self._clock = VirtualClock()
         self._traffic = Traffic(self._clock)
+        self._assertions = _Assertions()
         self._tested: list[EngineUnderTest] = []
         self._stack = contextlib.AsyncExitStack()
         self._background = contextlib.ExitStack()
@@ -71,6 +100,7 @@ class BusTest:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._stack.aclose()
+        self._assertions.check()
 
     def __enter__(self) -> SyncBusTest:
         return SyncBusTest(self, self._background.enter_context(in_background(self)))
@@ -181,7 +211,10 @@ class BusTest:
         # In a new namespace there is no past to start in.
         subscriptions = [
             dataclasses.replace(
-                s, start=None, dedup=s.dedup and Dedup(f"memory://{self._name}", s.dedup.window)
+                s,
+                middleware=(self._assertions, *s.middleware),
+                start=None,
+                dedup=s.dedup and Dedup(f"memory://{self._name}", s.dedup.window),
             )
             for s in bus.subscriptions
         ]
@@ -211,6 +244,7 @@ class BusTest:
             if self._traffic.error is not None:
                 raise self._traffic.error
             busy = self._busy() or await self._relaying()
+            self._assertions.check()
             due = self._clock.next_alarm()
             if not busy and (due is None or due > limit):
                 return

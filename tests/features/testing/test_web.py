@@ -29,7 +29,8 @@ class Site:
         @bus.subscribe("t", group="g", retry=Retry(2, delay="1h", jitter=0))
         async def handle(n: int, _: Annotated[None, Depends(client, scope="bus")]):
             self.handled.append(n)
-            assert n >= 0
+            if n < 0:
+                raise ValueError(n)
 
         @bus.respond("double")
         async def double(n: int):
