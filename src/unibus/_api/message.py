@@ -84,6 +84,13 @@ class Outgoing(Generic[T]):
             self.headers = dict(self.headers or {})
 
 
+@dataclass
+class Relayed(Outgoing[T]):
+    """Another producer's event, which keeps some of its own metadata. Empty text removes one."""
+
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
 class PublishOptions(TypedDict, total=False):
     """The keyword arguments of `Bus.publish`, for type checkers."""
 

@@ -149,6 +149,11 @@ def types_of(topic: Topic[Any]) -> EventTypes:
     return topic._writer.types
 
 
+def from_json(topic: Topic[Any], body: bytes, name: str | None) -> Any:
+    """The payload that some JSON spells, whatever the topic's codec. `name` is its type."""
+    return topic._writer.from_json(body, name)
+
+
 def encodes_async(topic: Topic[Any]) -> bool:
     """Whether its payloads need `encode_async`."""
     return isinstance(topic._writer, CodecWriter) and topic._writer.is_async

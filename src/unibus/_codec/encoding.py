@@ -35,6 +35,11 @@ class _Writer:
         self._model = Model(Any if self._untyped else model, codec, topic)
         self.types = self._model.types
 
+    def from_json(self, body: bytes, name: str | None) -> Any:
+        if self.types.members == [bytes]:
+            return pydantic_core.from_json(body)
+        return self._model.by_class(Model.read, body, {Header.TYPE: name} if name else {})
+
     def _validated(self, payload: Any, given: str | None) -> tuple[Any, str]:
         """A payload as its model has it, and its type. `given` is the publisher's `type`."""
         model, types, own = self._model, self.types, name_of(type(payload))

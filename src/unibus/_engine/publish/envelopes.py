@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol, TypeVar
 
-from unibus._api.message import Outgoing
+from unibus._api.message import Outgoing, Relayed
 from unibus._api.routing import checked_route
 from unibus._api.topic import Encoded, Topic, encode, encode_async
 from unibus._codec import wire
@@ -56,6 +56,8 @@ def to_envelope(
         wire.TIME: wire.timestamp(),
         wire.CONTENT_TYPE: content_type,
     }
+    if isinstance(item, Relayed):
+        headers = {name: value for name, value in {**headers, **item.metadata}.items() if value}
     if key is not None:
         headers[wire.KEY] = key = wire.checked_key(key)
     envelope = Envelope(body, headers, token, key)

@@ -16,9 +16,12 @@ from typing import Annotated, Any
 import pydantic_core
 import typer
 
-from unibus import AccessDenied, Bus, InvalidMessage, Outgoing, PublishManyError
+from unibus import AccessDenied, Bus, InvalidMessage, Outgoing, PublishManyError, Topic
 from unibus._admin import operations, topics
-from unibus._codec import JsonBytes
+from unibus._api.message import Relayed
+from unibus._api.topic import encode, from_json
+from unibus._codec import JSON, JsonBytes, explain, wire
+from unibus._codec.labels import is_json
 from unibus._util.files import BadText, read_text
 from unibus._util.text import counted
 from unibus._util.validators import seconds
@@ -89,7 +92,7 @@ def publish(
     bus = target.bus
     # A fault in the options is reported as such, and not as one in the first line.
     operations(bus).check_options(topic, key=key, **options)
-    form = _Form(topic, key, key_field, options)
+    form = _Form(topic, target.application.topics.get(topic), key, key_field, options)
     if payload is not None:
         sent_id = run_async(_publish_one(bus, form, payload))
         if as_json:
@@ -110,27 +113,53 @@ class _Form:
     """What the command line says about every message."""
 
     topic: str
+    defined: Topic[Any] | None
+    """The topic as the application of --app has it."""
     key: str | None
     key_field: str | None
     options: dict[str, Any]
 
-    def fill(self, text: str) -> Outgoing[bytes]:
+    def fill(self, text: str) -> Outgoing[Any]:
         body, value = parsed(text)
         key = self.key if self.key_field is None else _key(value, self.key_field)
-        return Outgoing(JsonBytes(body), key=key, **self.options)
+        event, data = wire.unwrapped({}, body, len(body))
+        item: Relayed[Any] = Relayed(JsonBytes(data), key=key, **self.options)
+        if event:
+            item.id, item.type = item.id or event[wire.ID], item.type or event[wire.TYPE]
+            item.key = event.get(wire.KEY) if key is None else key
+            item.headers = wire.user_headers(event) | item.headers
+            item.metadata = {
+                n: event[n] for n in (wire.SOURCE, wire.TIME, *wire.TRACE) if n in event
+            }
+        if not is_json(label := event.get(wire.CONTENT_TYPE, "" if event else JSON)):
+            item.metadata = {**item.metadata, wire.CONTENT_TYPE: label}
+        elif self.defined is not None:
+            self._apply(self.defined, item)
+        return item
 
-    async def check(self, bus: Bus) -> bool:
-        """Refuse what the topic cannot take, before anything is sent. Returns whether it is new."""
+    @staticmethod
+    def _apply(topic: Topic[Any], item: Outgoing[Any]) -> None:
+        """Make the payload that the application would publish."""
+        try:
+            payload = from_json(topic, item.payload, item.type)
+            if topic.codec or topic.model not in (None, Any, bytes):
+                item.payload = payload
+            elif item.key is None:  # The text goes as it is, with every digit of its numbers.
+                item.key = encode(Topic(topic.name, key=topic.key), payload, None, None, {})[2]
+        except ValueError as error:
+            raise BadLine(f"was refused. {explain(error)}") from None
+
+    async def prepare(self, bus: Bus, first: Outgoing[Any]) -> None:
+        """Refuse what the topic cannot take, before anything is sent, and create it if need be."""
         try:
             found = await topics.destination(bus, self.topic)
         except AccessDenied:
-            return False  # The publish itself tells whether the rights are enough.
-        if found and found.ordered and self.key is None and self.key_field is None:
+            return  # The publish itself tells whether the rights are enough.
+        if found and found.ordered and first.key is None and not getattr(self.defined, "key", None):
             raise CommandError(f'"{self.topic}" is ordered, so it needs --key or --key-field.')
-        return found is None
-
-    async def create_topic(self, bus: Bus) -> None:
-        await operations(bus).create_topic(self.topic)
+        if found:
+            return
+        await operations(bus).create_topic(self.defined or self.topic)
         err(
             f'Warning: "{self.topic}" is a new topic in namespace "{bus.namespace}", so no group '
             'will get these messages. Check the name, or run "unibus declare" and send them again.'
@@ -165,9 +194,11 @@ async def _publish_one(bus: Bus, form: _Form, text: str) -> str:
     except BadLine as error:
         raise CommandError(f"The payload {error}") from None
     async with bus:
-        if await form.check(bus):
-            await form.create_topic(bus)
-        return await bus.publish(form.topic, item.payload, key=item.key, **form.options)
+        await form.prepare(bus, item)
+        try:
+            return (await bus.publish_many(form.defined or form.topic, [item]))[0]
+        except PublishManyError as error:
+            raise error.errors[0] or error from None
 
 
 class _Upload:
@@ -178,12 +209,11 @@ class _Upload:
         self._form = form
         self._sent = 0
         self._unconfirmed = 0
-        self._new_topic = False
+        self._prepared = False
 
     async def send(self, descriptor: int) -> int:
         try:
             async with self._bus:
-                self._new_topic = await self._form.check(self._bus)
                 limit = operations(self._bus).largest_body()
                 with _progress(descriptor, lambda: self._sent) as advance:
                     async for lines in read_lines(descriptor, limit, advance):
@@ -210,13 +240,13 @@ class _Upload:
             except BadLine as error:
                 fault = BadLine(str(error), number)
                 break
-        if items and self._new_topic:
-            self._new_topic = False
-            await self._form.create_topic(self._bus)
+        if items and not self._prepared:
+            self._prepared = True
+            await self._form.prepare(self._bus, items[0])
         while items:
             self._unconfirmed = len(items)
             try:
-                await self._bus.publish_many(self._form.topic, items)
+                await self._bus.publish_many(self._form.defined or self._form.topic, items)
                 break
             except PublishManyError as error:
                 invalid = [i for i, e in enumerate(error.errors) if isinstance(e, InvalidMessage)]
