@@ -39,6 +39,27 @@ jobs:
         working-directory: ${{ runner.temp }}
         run: unibus contract --container "$BROKER"
 
+  # These jobs have not been run yet.
+  systems:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-2025, macos-15]
+        url: ["memory://", "sqlite:///contract.db"]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: python -m pip install .
+      - name: Check the promises
+        working-directory: ${{ runner.temp }}
+        run: unibus contract "${{ matrix.url }}"
+
   # The oldest and the newest supported version of each broker.
   versions:
     runs-on: ubuntu-24.04

@@ -16,7 +16,7 @@ from unibus._util.logs import enable_logs, log
 from unibus.driver.executor import DaemonExecutor
 from unibus.driver.tasks import cancel_and_wait
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK")]
 _replaced: dict[object, dict[signal.Signals, Any]] = {}
 """For each `on_signals` block that is open, the handlers from before it."""
 _forking = threading.local()
@@ -26,7 +26,7 @@ def run_until_signalled(
     running: Callable[[], AbstractAsyncContextManager[object]],
     until: Callable[[], Awaitable[object]] | None = None,
 ) -> None:
-    """Stay inside `running()` until SIGTERM or SIGINT, or until `until()` returns.
+    """Stay inside `running()` until a signal to stop, or until `until()` returns.
 
     The first signal leaves the block in the ordinary way. Another, or one that comes before the
     block has been entered, cancels whatever is being waited for. Uses uvloop if it is installed.
@@ -94,23 +94,35 @@ def _inside_loop() -> bool:
 
 @contextlib.contextmanager
 def on_signals(callback: Callable[[], None]) -> Iterator[None]:
-    """Within the block, SIGTERM and SIGINT call `callback`: in this process, and in no child."""
+    """Within the block, signals to stop call `callback`: in this process, and in no child."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    loop = asyncio.get_running_loop()
+    loop, signalled = asyncio.get_running_loop(), False
+
+    def on_signal(number: signal.Signals) -> None:
+        nonlocal signalled
+        # A closing terminal sends SIGHUP twice, and systemd may send it after SIGTERM.
+        if not (signalled and number.name == "SIGHUP"):
+            signalled = True
+            callback()
+
     with contextlib.ExitStack() as stack:
         # A handler that was installed from C reads as None, and cannot be put back.
         before = {number: signal.getsignal(number) or signal.SIG_DFL for number in _SIGNALS}
+        # Under nohup it stays ignored, and an application's own handler of it stays too.
+        before = {n: h for n, h in before.items() if n.name != "SIGHUP" or h == signal.SIG_DFL}
         _replaced[stack] = before
         stack.callback(_replaced.pop, stack, None)
-        for number in _SIGNALS:
+        for number in before:
             stack.callback(signal.signal, number, before[number])
             try:
-                loop.add_signal_handler(number, callback)
+                loop.add_signal_handler(number, on_signal, number)
                 stack.callback(loop.remove_signal_handler, number)
             except RuntimeError:  # Windows
-                signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+                signal.signal(
+                    number, lambda n, _: loop.call_soon_threadsafe(on_signal, signal.Signals(n))
+                )
         yield
 
 

@@ -127,7 +127,9 @@ def check(
     else:
         table(("", "PROMISE", "STATUS", "PASSED"), map(_row, verdicts))
         for result in (r for verdict in verdicts for r in verdict.results if r.unsupported):
-            out(f"\n{result.case.id}\n  Raised Unsupported, as it should. {result.unsupported}")
+            what = "Skipped" if result.case.skipped else "Raised Unsupported, as it should"
+            out(f"\n{result.case.id}\n  {what}. {result.unsupported}")
+            total -= bool(result.case.skipped)
         for result in sorted(failures, key=lambda result: result.case.id):
             out(_failure(result))
         out(f"\n{total - len(failures)} of {counted(total, 'case')} passed on {bus.url}")
@@ -146,7 +148,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _row(verdict: Verdict) -> tuple[object, ...]:
-    count = len(verdict.results)
+    count = sum(not result.case.skipped for result in verdict.results)
     passed = f"{count - len(verdict.failures)} of {count}" if count else None
     return verdict.promise, verdict.title, verdict.status, passed
 
@@ -162,6 +164,7 @@ def _fields(verdict: Verdict) -> dict[str, object]:
                 "seconds": round(result.seconds, 2),
                 "error": result.error,
                 "unsupported": result.unsupported,
+                "skipped": bool(result.case.skipped),
             }
             for result in verdict.results
         ],

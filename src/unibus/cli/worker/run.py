@@ -91,9 +91,9 @@ def run(
         if reload and workers:
             raise CommandError("--reload runs one worker. Leave out --reload or --workers.")
         if reload:
-            reload_on_edit(
-                command(health_port=health_port, health_host=health_host, parent=os.getpid())
-            )
+            # On Windows a virtual environment's launcher stands between, and is the parent.
+            pid = os.getpid() if os.name == "posix" else None
+            reload_on_edit(command(health_port=health_port, health_host=health_host, parent=pid))
             return
         if workers:
             if os.name != "posix":

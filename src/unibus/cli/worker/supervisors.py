@@ -65,7 +65,9 @@ class Supervisor:
             status = await self._run_one(number)
             if self._stopping.is_set():
                 return
-            if status == 1 and not self._started.is_set():
+            if not self._started.is_set():
+                if status != 1:  # With 1, it has said why.
+                    log.error("Worker %d %s before it had started.", number, _fate(status))
                 self._failed = True
                 self._stop()
                 return
@@ -248,7 +250,7 @@ def reload_on_edit(arguments: Sequence[str]) -> None:
         nonlocal stopping
         stopping = True
         if worker is not None:
-            worker.terminate()
+            _ask_to_stop(worker)
 
     edits = _edits()
     next(edits)  # The watch has begun, so no edit after the worker's start is missed.
@@ -258,7 +260,8 @@ def reload_on_edit(arguments: Sequence[str]) -> None:
         # -B, because cached bytecode misses an edit made within the same second. A session of its
         # own, or Ctrl-C would reach the worker twice and cut its grace period short.
         command = [sys.executable, "-B", "-m", "unibus", *arguments]
-        with subprocess.Popen(command, start_new_session=True) as process:
+        group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+        with subprocess.Popen(command, start_new_session=True, creationflags=group) as process:
             worker, reported = process, False
             try:
                 while not stopping and not (changed := next(edits)):
@@ -269,8 +272,14 @@ def reload_on_edit(arguments: Sequence[str]) -> None:
                     err(f"{min(changed)} changed. Restarting.")
             finally:
                 if not stopping:
-                    process.terminate()
+                    _ask_to_stop(process)
         worker = None
+
+
+def _ask_to_stop(process: subprocess.Popen[bytes]) -> None:
+    # On Windows, SIGTERM would end it in the middle of a handler.
+    if process.poll() is None:
+        process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
 
 
 def _edits() -> Iterator[list[Path]]:
@@ -301,7 +310,7 @@ def _edits() -> Iterator[list[Path]]:
 
 
 def _is_source(path: Path) -> bool:
-    return (path.suffix == ".py" or path.name == "unibus.toml") and not any(
+    return (path.suffix == ".py" or path.name in ("unibus.toml", ".env")) and not any(
         folder.name.startswith(".")
         or folder.name in ("__pycache__", "node_modules")
         or (folder / "pyvenv.cfg").exists()

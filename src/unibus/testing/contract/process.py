@@ -13,6 +13,9 @@ from typing import Any
 
 from unibus.testing.contract.history import History, Run
 
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+"""On Windows, SIGTERM ends a process at once, and becomes its exit code."""
+
 
 class Process:
     """The parent's side of `child.py`."""
@@ -52,7 +55,7 @@ class Process:
                 os.kill(self._process.pid, number)
 
     async def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        self.signal(KILL)
         if self._reader:
             await asyncio.shield(self._reader)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -45,6 +46,13 @@ class Case:
     alone: bool
     """The case must not share its event loop with another."""
     _body: Body = field(repr=False)
+    posix: bool = False
+    """The case forks, or sends a signal that a process can handle."""
+
+    @property
+    def skipped(self) -> str | None:
+        """Why this system cannot run the case, if it cannot."""
+        return "It needs fork and signals." if self.posix and not hasattr(os, "fork") else None
 
     @property
     def id(self) -> str:
@@ -73,8 +81,10 @@ class Case:
 
         If this server lacks what the case needs, as an old version may, then asking for that must
         raise `Unsupported`. The case checks this instead, and returns the server's reason.
+        A case that is `skipped` only returns why.
         """
-        reason = None
+        if reason := self.skipped:
+            return reason
 
         async def body(h: Harness) -> None:
             nonlocal reason
@@ -94,13 +104,13 @@ REGISTERED: list[Case] = []
 
 
 def case(
-    promise: int, *needs: str, lacks: str | None = None, alone: bool = False
+    promise: int, *needs: str, lacks: str | None = None, alone: bool = False, posix: bool = False
 ) -> Callable[[Body], Body]:
     """Register a case under a promise, for backends that have the capabilities in `needs`."""
 
     def register(body: Body) -> Body:
         REGISTERED.append(
-            Case(promise, body.__name__, needs, (lacks,) if lacks else (), alone, body)
+            Case(promise, body.__name__, needs, (lacks,) if lacks else (), alone, body, posix)
         )
         return body
 

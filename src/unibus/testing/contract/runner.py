@@ -26,7 +26,7 @@ class Result:
     error: str | None = None
     """What went wrong, or None if the case passed."""
     unsupported: str | None = None
-    """What this server lacks, if the case passed by seeing `Unsupported` raised for it."""
+    """What is lacking, if the case was skipped or passed by seeing `Unsupported` raised."""
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ async def a_bus_that_is_not_open_refuses_to_publish(h: Harness) -> None:
         await bus.publish(topic, b"")
 
 
-@case(1, "persistent")
+@case(1, "persistent", posix=True)
 async def a_new_bus_opens_nothing_and_a_forked_one_stores_or_raises(h: Harness) -> None:
     topic = h.topic()
     _, history = await h.work(topic)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import signal
 from typing import Any
 
 from unibus import Message, Topic
 from unibus.testing.contract.checks import check, equal
 from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
 from unibus.testing.contract.history import History
+from unibus.testing.contract.process import KILL
 from unibus.testing.contract.registry import case
 
 
@@ -120,7 +120,7 @@ async def _survive_a_killer(h: Harness, topic: Topic[Any], deaths: int, **option
         await h.until(died_or_finished, "the killer to strike or to be dead-lettered", pause=0.2)
         if worker.exit_code is None:
             break
-        check(worker.exit_code == -signal.SIGKILL, str(worker))
+        check(worker.exit_code in (-KILL, KILL), str(worker))
     check(worker.exit_code is None, f"The message killed {deaths + 1} workers, with max_crashes=1.")
     await h.drained(topic)
     entries = await dead.list()

@@ -142,7 +142,7 @@ async def a_key_resumes_in_order_on_the_next_worker(h: Harness) -> None:
     history.check_order("k", ids)
 
 
-@case(6, "ordering", "persistent")
+@case(6, "ordering", "persistent", posix=True)
 async def order_holds_across_processes_that_retry_join_leave_and_die(h: Harness) -> None:
     topic, history = ordered(h), h.history()
     published: dict[str, list[str]] = {key: [] for key in keys_apart(PARTITIONS)}

@@ -83,12 +83,12 @@ async def a_poll_under_way_at_stop_keeps_no_message(h: Harness) -> None:
     await h.handled(history, ids)
 
 
-@case(8, "persistent")
+@case(8, "persistent", posix=True)
 async def sigterm_drains_and_exits_with_zero(h: Harness) -> None:
     await _drain_on(h, signal.SIGTERM)
 
 
-@case(8, "persistent")
+@case(8, "persistent", posix=True)
 async def sigint_drains_and_exits_with_zero(h: Harness) -> None:
     await _drain_on(h, signal.SIGINT)
 
