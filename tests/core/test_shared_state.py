@@ -77,7 +77,7 @@ def test_a_rate_goes_to_the_workers_that_have_work(loads, expected):
     assert simulate(60, loads) == pytest.approx(expected, rel=0.05)
 
 
-@pytest.mark.parametrize("rate", [50, "50", "0/s", "-1/s", "5/d", "fast", "1e999/s"])
+@pytest.mark.parametrize("rate", [50, "50", "0/s", "-1/s", "5/y", "fast", "1e999/s"])
 def test_a_rate_that_makes_no_sense_is_refused(worker, rate):
     with pytest.raises(ConfigError, match='such as "50/s"'):
         worker(rate=rate)
