@@ -199,6 +199,8 @@ def _notification(text: str) -> tuple[str, str, dict[str, str]] | None:
         is_sns = outer["Type"] == "Notification" and outer["TopicArn"].startswith("arn:")
         if is_sns and isinstance(body, str) and isinstance(id, str):
             attributes = outer.get("MessageAttributes", {})
-            headers = {h: outer[n] for n, h in _FROM_SNS.items() if isinstance(outer.get(n), str)}
+            # A CloudEvent, as unibus's own messages are, has just the headers it was given.
+            added = {} if Header.SPEC_VERSION in attributes else _FROM_SNS
+            headers = {h: outer[n] for n, h in added.items() if isinstance(outer.get(n), str)}
             return body, id, headers | {n: str(value["Value"]) for n, value in attributes.items()}
     return None

@@ -193,7 +193,8 @@ async def test_raw_and_enveloped_deliveries_are_the_same(url, namespace, plain):
         async with bus.running():
             await until(lambda: (len(raw), len(enveloped)) == (6, 5))
     expected = dict.fromkeys(bodies, headers) | {b"theirs": {"b": "é"}}
-    assert {m.body: dict(m.headers) for m in enveloped} == expected
+    got = {m.body: dict(m.headers) for m in enveloped}
+    assert got[b"theirs"].pop("sns-topic-arn").startswith("arn:") and got == expected
     assert {m.body: dict(m.headers) for m in raw} == expected | {b"probe": {}}
 
 
