@@ -5,17 +5,17 @@ that the worker held. So before a redelivered message runs, a marker on the brok
 worker that lives takes its markers back. A marker that stays is a death with that message running.
 
 Suspects run at full speed until they have `max_crashes` + 2 such deaths, which clears all but
-those beside a killer. Then each runs alone, and a further death convicts it.
+those beside a killer. Then they are isolated: each runs alone, or in a batch that shrinks with
+every death. A death alone convicts a message.
 """
 
 from __future__ import annotations
 
 import asyncio
-import heapq
-import itertools
+import math
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
@@ -28,52 +28,71 @@ from unibus._util.logs import log
 from unibus.driver import GroupSpec, cancel_and_wait, spawn
 
 _SECOND_LOOK = 3.0
+# Each death divides a batch of suspects by this. A smaller number costs deaths, a larger one time.
+_SPLIT = 10
+
+
+class _Entrant(NamedTuple):
+    company: int
+    """How many suspects may be isolated together, or 0 if it needs no isolation."""
+    deaths: int
+    subscription: object
+    all_together: bool
+    """Nothing says yet that the killer is in its subscription."""
+    granted: asyncio.Future[int]
 
 
 class Isolation:
-    """Keeps a suspect that runs alone apart from the others, over all of a bus's subscriptions."""
+    """Keeps isolated suspects apart from the others, over all of a bus's subscriptions."""
 
     def __init__(self) -> None:
         self.worker = wire.new_id()
         """This process's name in markers."""
         self.latest_death = (0.0, "")
         """The time and the worker of the newest marker that a suspect here has."""
-        self._queue: list[tuple[bool, int, int, asyncio.Future[None]]] = []
-        self._order = itertools.count()
-        self._inside, self._alone = 0, False
+        self._queue: list[_Entrant] = []
+        self._inside, self._isolating = 0, False
 
-    async def enter(self, deaths: int, *, alone: bool) -> None:
-        """The least accused go first. In a crash loop that no message causes, none stands out."""
-        loop = asyncio.get_running_loop()
-        granted = loop.create_future()
-        heapq.heappush(self._queue, (alone, deaths, next(self._order), granted))
-        loop.call_soon(self._grant)
+    async def enter(self, entrant: _Entrant) -> int:
+        """Return how many are isolated together with it, itself included. Then call `leave`."""
+        self._queue.append(entrant)
+        asyncio.get_running_loop().call_soon(self._grant)
         try:
-            await granted
+            return await entrant.granted
         except asyncio.CancelledError:
-            if not granted.cancelled():
+            if not entrant.granted.cancelled():
                 self.leave()
             raise
 
     def leave(self) -> None:
         self._inside -= 1
-        self._grant()
+        if not self._inside:
+            self._grant()
 
     def _grant(self) -> None:
-        while self._queue:
-            alone, _, _, granted = self._queue[0]
-            if not granted.cancelled():
-                if self._inside and (alone or self._alone):
-                    return
-                self._inside, self._alone = self._inside + 1, alone
-                granted.set_result(None)
-            heapq.heappop(self._queue)
+        if self._inside and self._isolating:
+            return
+        queue = self._queue = [each for each in self._queue if not each.granted.done()]
+        chosen = [each for each in queue if not each.company]
+        self._isolating = bool(queue and not (chosen or self._inside))
+        if self._isolating:
+            # The least accused go first, so that in a crash loop with no killer none stands out.
+            first = min(queue, key=lambda each: each.deaths)
+            chosen = [each for each in queue if each[:3] == first[:3]]
+            # One run at full speed clears a subscription when the killer is in another.
+            others = any(each.subscription is not first.subscription for each in queue)
+            if not (first.all_together and others):
+                del chosen[first.company :]
+        for each in chosen:
+            each.granted.set_result(len(chosen) * self._isolating)
+        self._inside += len(chosen)
 
 
 @dataclass(eq=False)
 class _OwnMarker:
     """Names the suspects that began together, and stays until the last of them has ended."""
 
+    isolated: int
     entry: str = field(default_factory=wire.new_id)
     fingerprints: list[str] = field(default_factory=list)
     running: int = 0
@@ -86,7 +105,7 @@ class _Suspect:
     deaths: list[Marker]
     """One marker for each worker that died while it ran this message, the oldest first."""
     marker: _OwnMarker | None = None
-    isolated: bool = False
+    entered: bool = False
 
 
 class CrashDetector:
@@ -98,10 +117,11 @@ class CrashDetector:
         holds = [Hold(self._unexamined, self._examine), Hold(self._accused, self._isolate)]
         self.holds = holds if subscription.keeps_failures else []
         self._runtime = runtime
+        self._subscription = subscription
         self._label = subscription.label
         self._isolation = isolation
         self._second_look = min(group.lease, _SECOND_LOOK)
-        self._alone_from = subscription.max_crashes + 2
+        self._isolated_from = subscription.max_crashes + 2
         ttl = max(86_400, subscription.max_lease * 2)
         self._markers = Markers(runtime, group, subscription.label, isolation.worker, ttl)
         self._suspects: dict[Job, _Suspect] = {}
@@ -115,11 +135,10 @@ class CrashDetector:
         """Return once the broker has a marker for a suspect that is about to run."""
         if (suspect := self._suspects.get(job)) is None:
             return
-        marker, alone = self._gathering, job.attempt.alone
-        if alone or marker is None or len(marker.fingerprints) == MAX_MARKED:
-            marker = _OwnMarker()
-            marker.writing = self._spawn(self._write(marker, alone))
-            self._gathering = None if alone else marker
+        marker, isolated = self._gathering, job.attempt.isolated
+        if marker is None or marker.isolated != isolated or len(marker.fingerprints) == MAX_MARKED:
+            marker = self._gathering = _OwnMarker(isolated)
+            marker.writing = self._spawn(self._write(marker))
         marker.fingerprints.append(suspect.fingerprint)
         marker.running += 1
         suspect.marker = marker
@@ -135,9 +154,9 @@ class CrashDetector:
             if not marker.running:
                 marker.writing.add_done_callback(lambda _: self._markers.discard(marker.entry))
         finished = for_good and not (job.abandoned or job.delivery.lost)
-        if suspect.isolated:
-            suspect.isolated = False
-            leaving = self._spawn(self._make_safe(job, finished, job.attempt.alone))
+        if suspect.entered:
+            suspect.entered = False
+            leaving = self._spawn(self._make_safe(job, finished, job.attempt.isolated))
             leaving.add_done_callback(lambda _: self._isolation.leave())
         if for_good:
             del self._suspects[job]
@@ -173,13 +192,19 @@ class CrashDetector:
     def _accused(self, job: Job) -> State | None:
         if (suspect := self._suspects.get(job)) is None or not suspect.deaths:
             return None
-        return WAITING if len(suspect.deaths) >= self._alone_from else QUEUED
+        return WAITING if len(suspect.deaths) >= self._isolated_from else QUEUED
 
     async def _isolate(self, job: Job) -> Dead | None:
-        suspect = self._suspects[job]
-        job.attempt.alone = len(suspect.deaths) >= self._alone_from
-        await self._isolation.enter(len(suspect.deaths), alone=job.attempt.alone)
-        suspect.isolated = True
+        suspect, subscription = self._suspects[job], self._subscription
+        deaths, before, company = len(suspect.deaths), suspect.deaths[-1].isolated, 0
+        if deaths >= self._isolated_from:
+            company = min(
+                math.ceil((before or subscription.slots) / _SPLIT), subscription.batch_size
+            )
+        granted = asyncio.get_running_loop().create_future()
+        entrant = _Entrant(company, deaths, self, not before, granted)
+        job.attempt.isolated = await self._isolation.enter(entrant)
+        suspect.entered = True
         if not self._is_guilty(suspect):
             return None
         # A worker that only lost the message is about to take its marker back.
@@ -195,21 +220,21 @@ class CrashDetector:
         )
 
     def _is_guilty(self, suspect: _Suspect) -> bool:
-        alone = [marker.worker for marker in suspect.deaths if marker.alone]
+        alone = [marker.worker for marker in suspect.deaths if marker.isolated == 1]
         # If workers have gone on dying without it, its one death alone may be a coincidence.
         repeated = len(alone) > 1 or self._isolation.latest_death[1] in alone
-        return len(suspect.deaths) > self._alone_from and repeated
+        return len(suspect.deaths) > self._isolated_from and repeated
 
-    async def _make_safe(self, job: Job, finished: bool, alone: bool) -> None:
+    async def _make_safe(self, job: Job, finished: bool, isolated: int) -> None:
         """If the next suspect kills this worker, this one must not come back looking guilty."""
-        if alone and not (finished and await job.session.flush()):
+        if isolated and not (finished and await job.session.flush()):
             await self._markers.scan()
 
-    async def _write(self, marker: _OwnMarker, alone: bool) -> None:
+    async def _write(self, marker: _OwnMarker) -> None:
         # By now, all that got a slot in the same pass of the event loop have added themselves.
         if self._gathering is marker:
             self._gathering = None
-        await self._markers.write(marker.entry, marker.fingerprints, alone)
+        await self._markers.write(marker.entry, marker.fingerprints, marker.isolated)
 
     async def _deaths(self, fingerprint: str, since: float) -> list[Marker]:
         markers = sorted(await self._markers.naming(fingerprint, since), key=lambda m: m.written_at)
@@ -233,7 +258,7 @@ class CrashDetector:
         if self._with_deaths:
             text = (
                 "A search is on for a message that may be crashing workers: some that were running "
-                "when a worker died have come back. They run under a marker, and one at a time if "
+                "when a worker died have come back. They run under a marker, and apart if "
                 "workers keep dying."
             )
             self._runtime.conditions.show(self._label, "crashes", text)

@@ -160,7 +160,7 @@ class Dispatcher:
         # the one that would close it.
         self.window.move(job, WAITING if job.stays and self.lanes is not None else QUEUED)
         job.attempt.task = None
-        (self._front if turned_back or job.attempt.alone else self._queue).append(job)
+        (self._front if turned_back or job.attempt.isolated else self._queue).append(job)
         self._give_slots()
 
     # Running

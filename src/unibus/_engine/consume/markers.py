@@ -15,8 +15,8 @@ from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, cancel_and_w
 from unibus.errors import NotFound, UnibusError
 
 _WORKER = "unibus-worker"
-_ALONE = "unibus-turn"
-"""Is "1" on the marker of a suspect that runs alone."""
+_ISOLATED = "unibus-turn"
+"""How many suspects were isolated together, if they were."""
 _SUSPECT = "unibus-suspect"
 """The one fingerprint of a marker without a list. Its message ran alone."""
 
@@ -36,7 +36,7 @@ class Marker:
     entry: str
     worker: str
     fingerprints: frozenset[str]
-    alone: bool
+    isolated: int
     written_at: float
 
 
@@ -63,15 +63,15 @@ class Markers:
         self._scanned_at = 0.0
         self._failed_at = -_REST_AFTER_FAILURE
 
-    async def write(self, entry: str, fingerprints: Collection[str], alone: bool) -> None:
+    async def write(self, entry: str, fingerprints: Collection[str], isolated: int) -> None:
         """Store a marker if the broker takes it soon. A full broker needs its workers to go on."""
         runtime, loop = self._runtime, asyncio.get_running_loop()
         if loop.time() - self._failed_at < _REST_AFTER_FAILURE:
             return
         now = wire.format_time(runtime.clock.now())
         headers = {wire.ENTRY: entry, _WORKER: self._worker, wire.TIME: now}
-        if alone:
-            headers[_ALONE] = "1"
+        if isolated:
+            headers[_ISOLATED] = str(isolated)
         envelope = Envelope(" ".join(fingerprints).encode(), headers, entry)
         deadline = loop.time() + _WRITE_TIMEOUT
         (error,) = await runtime.publisher.send(self._queue, [envelope], deadline)
@@ -176,11 +176,12 @@ class Markers:
 def _read(delivery: Delivery, now: float) -> Marker:
     headers = delivery.headers
     names = headers.get(_SUSPECT) or delivery.body.decode(errors="replace")
+    isolated = headers.get(_ISOLATED, "1" if _SUSPECT in headers else "")
     written = wire.parse_time(headers.get(wire.TIME))
     return Marker(
         headers.get(wire.ENTRY, ""),
         headers.get(_WORKER, ""),
         frozenset(names.split()),
-        _SUSPECT in headers or headers.get(_ALONE) == "1",
+        int(isolated) if isolated.isdecimal() else 0,
         written.timestamp() if written else now,
     )

@@ -98,7 +98,6 @@ class Attempt:
     __slots__ = (
         "_message",
         "abandoned",
-        "alone",
         "body",
         "called",
         "completed",
@@ -106,6 +105,7 @@ class Attempt:
         "headers",
         "holds_back",
         "id",
+        "isolated",
         "not_awaited",
         "number",
         "partition",
@@ -140,8 +140,8 @@ class Attempt:
         self.result: Any = None
         self.refused = False
         """This worker's `route` or `where` does not match."""
-        self.alone = False
-        """It may be what kills workers, so it shares its batch with no other."""
+        self.isolated = 0
+        """As a suspect, how many are isolated with it. They share a batch with no others."""
         self.holds_back = False
         """Order keeps other messages waiting for this one, or kept it waiting for another."""
         self.task: asyncio.Task[Any] | None = None

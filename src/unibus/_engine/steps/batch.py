@@ -62,7 +62,8 @@ class Batcher:
         self._inner = inner
         self._context = contextvars.copy_context()
         self._slots = asyncio.Semaphore(subscription.concurrency)
-        self._gathering: _BatchCall | None = None
+        self._gathering: dict[int, _BatchCall] = {}
+        """By `Attempt.isolated`."""
         self._calls: set[_BatchCall] = set()
 
     async def step(self, attempt: Attempt) -> Outcome:
@@ -85,13 +86,13 @@ class Batcher:
 
     def cut_short(self, attempt: Attempt) -> None:
         """If an attempt is in the batch that is gathering, that does not wait to fill."""
-        call = self._gathering
+        call = self._gathering.get(attempt.isolated)
         if call and attempt in call.attempts and not (call.cut_short or call.full.is_set()):
             call.cut_short = asyncio.get_running_loop().call_later(_LINGER, call.full.set)
 
     def flush(self) -> None:
-        if self._gathering is not None:
-            self._gathering.full.set()
+        for call in self._gathering.values():
+            call.full.set()
 
     async def close(self) -> None:
         for call in self._calls:
@@ -99,16 +100,17 @@ class Batcher:
         await cancel_and_wait([call.task for call in self._calls], 0.1)
 
     def _join(self, attempt: Attempt) -> _BatchCall:
-        if attempt.alone or (call := self._gathering) is None:
-            self._calls.add(call := _BatchCall())
-            call.task = asyncio.create_task(self._run(call), context=self._context.copy())
+        if (call := self._gathering.get(key := attempt.isolated)) is None:
+            self._gathering[key] = call = _BatchCall()
+            self._calls.add(call)
+            call.task = asyncio.create_task(self._run(call, key), context=self._context.copy())
         call.attempts[attempt] = trace.get_current_span().get_span_context()
-        full = len(call.attempts) == self._subscription.batch_size
-        if not attempt.alone:
-            self._gathering = None if full else call
-        if full or attempt.alone or not self._gates.whole_batches:
+        if len(call.attempts) in (self._subscription.batch_size, key):
+            del self._gathering[key]
             call.full.set()
-        elif attempt.holds_back:
+        elif not self._gates.whole_batches:
+            call.full.set()
+        elif attempt.holds_back or attempt.isolated:
             self.cut_short(attempt)
         return call
 
@@ -130,14 +132,14 @@ class Batcher:
             with contextlib.suppress(asyncio.CancelledError):
                 await call.finished.wait()
 
-    async def _run(self, call: _BatchCall) -> None:
+    async def _run(self, call: _BatchCall, key: int) -> None:
         try:
             await wait_for(call.full, self.wait)
             if call.cut_short is not None:
                 call.cut_short.cancel()
             async with self._slots:
-                if self._gathering is call:
-                    self._gathering = None
+                if self._gathering.get(key) is call:
+                    del self._gathering[key]
                 if call.attempts and self._begin(list(call.attempts)):
                     call.batch = Batch(attempt.message() for attempt in call.attempts)
                     topic, group = self._subscription.topic_name, self._subscription.group

@@ -26,7 +26,7 @@ async def a_killer_on_an_ordered_topic_is_kept_and_its_neighbours_run(h: Harness
 
 @case(5, "persistent")
 async def a_killer_in_a_batch_is_kept_and_the_rest_of_the_batch_runs(h: Harness) -> None:
-    await _survive_a_killer(h, h.topic(partitions=1), 5, batch_size=10, batch_wait=0.2)
+    await _survive_a_killer(h, h.topic(partitions=1), 6, batch_size=10, batch_wait=0.2)
 
 
 @case(5, "persistent")
