@@ -73,6 +73,7 @@ class Bus(Router, GivenBus):
         dead_letter_retention: Duration | None = None,
         source: str | None = None,
         max_body_bytes: int | None = None,
+        store: str | SecretStr | None = None,
         blob_store: str | SecretStr | None = None,
         blob_threshold: int | None = None,
         max_blob_bytes: int | None = None,
@@ -188,12 +189,16 @@ class Bus(Router, GivenBus):
     async def publish(self, topic: Topic[Any] | str, payload: Any, **options: Any) -> str:
         """Validate and send a message. Returns its id once the broker has confirmed it.
 
-        The options are `key`, `id`, `headers`, `route`, `delay`, `at`, `ttl`, `priority` and
-        `type`.
+        The options are `key`, `id`, `headers`, `route`, `delay`, `at`, `ttl`, `priority`,
+        `type`, `slot` and `max_wait`.
         Raises `PublishRefused` if it is certainly not stored, and `PublishUnknown` if it may be.
         """
         (id,) = await self._engine.publish(topic, (Outgoing(payload, **options),))
         return id
+
+    async def cancel(self, topic: Topic[Any] | str, slot: str) -> None:
+        """Have no group start the messages that a slot has so far. A running handler finishes."""
+        await self._engine.cancel(topic, slot)
 
     @overload
     async def publish_many(

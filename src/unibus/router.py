@@ -98,7 +98,7 @@ class GroupOptions(ScheduleOptions, total=False):
     concurrency: int | None
     prefetch: int | None
     prefetch_bytes: int
-    dedup: Dedup | None
+    dedup: Dedup | bool | None
     route: str | Iterable[str] | None
     where: Mapping[str, str | Iterable[str]] | None
     delivery: Literal["at-least-once", "at-most-once"]
@@ -151,7 +151,7 @@ class Router:
         retry: Retry | None = None,
         breaker: Breaker | None = None,
         timeout: Duration | None = None,
-        dedup: Dedup | None = None,
+        dedup: Dedup | bool | None = None,
         lease: Duration = 30,
         max_lease: Duration = timedelta(hours=12),
         max_crashes: int = 3,

@@ -72,6 +72,7 @@ class Settings(BaseSettings):
     dead_letter_retention: float = 14 * 86_400.0
     source: str = Field(default="/unibus", min_length=1, max_length=255)
     max_body_bytes: int = Field(default=16 * 2**20, gt=0)
+    store: str | None = Field(default=None, repr=False)
     blob_store: str | None = Field(default=None, repr=False)
     blob_threshold: int | None = Field(default=None, ge=0)
     max_blob_bytes: int = Field(default=256 * 2**20, gt=0)

@@ -66,6 +66,10 @@ class SyncBus:
         outgoing = outgoing_items(items)
         return self._call(lambda engine: engine.publish(topic, outgoing, many=True))
 
+    def cancel(self, topic: Topic[Any] | str, slot: str) -> None:
+        """Like `Bus.cancel`."""
+        self._call(lambda engine: engine.cancel(topic, slot))
+
     def request(
         self,
         topic: Topic[Any] | str,

@@ -26,6 +26,7 @@ async def tailing(
     """Open and run a bus that has no handlers, and pass on a topic's new messages one by one."""
     async with bus:
         await operations(bus).topic(topic)  # Subscribing to a misspelt name would create it.
+        operations(bus).observe()
 
         @bus.subscribe(topic, group=None, concurrency=1, prefetch=128)
         async def tail(message: Message[bytes]) -> None:

@@ -77,6 +77,8 @@ class Outgoing(Generic[T]):
     ttl: Duration | None = None
     priority: int | None = None
     type: str | None = None
+    slot: str | None = None
+    max_wait: Duration | None = None
 
     def __post_init__(self) -> None:
         # A copy, so that middleware can add to it without touching the caller's.
@@ -103,6 +105,8 @@ class PublishOptions(TypedDict, total=False):
     ttl: Duration | None
     priority: int | None
     type: str | None
+    slot: str | None
+    max_wait: Duration | None
 
 
 def identified(item: Outgoing[Any]) -> Outgoing[Any]:

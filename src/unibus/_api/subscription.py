@@ -71,7 +71,7 @@ class Subscription:
         retry: Retry | None = None,
         breaker: Breaker | None = None,
         timeout: Duration | None = None,
-        dedup: Dedup | None = None,
+        dedup: Dedup | bool | None = None,
         lease: Duration = lease,
         max_lease: Duration = max_lease,
         max_crashes: int = max_crashes,
@@ -91,6 +91,8 @@ class Subscription:
         if handler is None:
             single = batch_size is None and batch_wait is None
             handler = Handler(print, False, None if single else Batch, None)
+        if isinstance(dedup, bool):
+            dedup = Dedup() if dedup else None
         for name, value, kind in (
             ("retry", retry, Retry),
             ("breaker", breaker, Breaker),

@@ -205,8 +205,9 @@ class DeadLetters:
 
 def _redriven(group: GroupSpec, entry: DeadLetter, delivery: Delivery, run: str) -> Envelope:
     headers = {**wire.for_copy(delivery.headers), wire.ID: entry.id, wire.REDRIVE: run}
-    # Whoever redrives a message wants it handled, however old it is.
-    headers.pop(wire.EXPIRES, None)
+    # Whoever redrives a message wants it handled, however old it is and whatever came after it.
+    for name in (wire.EXPIRES, wire.SLOT):
+        headers.pop(name, None)
     copy = copy_envelope(delivery.body, headers)
     if group.topic.ordered:
         copy.partition = partition_for(entry.key or "", group.topic.partitions)

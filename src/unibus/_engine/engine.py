@@ -21,11 +21,17 @@ from unibus._engine.connection.backend import Backend
 from unibus._engine.consume.keeper import SeveralBrokers
 from unibus._engine.consume.worker import Worker
 from unibus._engine.listening import Listener
-from unibus._engine.publish.envelopes import to_envelope, to_envelopes, to_envelopes_async
+from unibus._engine.publish.envelopes import (
+    cancellation,
+    to_envelope,
+    to_envelopes,
+    to_envelopes_async,
+)
 from unibus._engine.registry import Registry
 from unibus._engine.requests import Requests
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.injection import Injector
+from unibus._stores.dedup import store_url
 from unibus._telemetry import Telemetry
 from unibus._util.logs import log
 from unibus.driver import Clock, gather_or_cancel, uninterrupted
@@ -119,6 +125,8 @@ class Engine:
         merged = self.arguments | {n: v for n, v in arguments.items() if v is not None}
         settings = load_settings(merged)
         self.backend = choose_backend(settings, Clock())
+        if settings.store:
+            store_url(settings, "")
         self.arguments, self.settings = merged, settings
 
     def add(self, subscription: Subscription) -> None:
@@ -143,6 +151,9 @@ class Engine:
     def check_support(self) -> None:
         """Raise `Unsupported` for the first thing that the backend cannot do."""
         self.registry.check_support(self.backend, self.settings.dead_letter_retention)
+        for each in self.registry.subscriptions:
+            if each.dedup is not None:
+                store_url(self.settings, f"Dedup in {each.label}", each.dedup)
 
     # Opening and running
 
@@ -270,6 +281,7 @@ class Engine:
     async def health(self) -> Health:
         runtime, worker = self.runtime(), self.worker()
         probes: list[Coroutine[Any, Any, Any]] = [worker.probe(), runtime.connection.probe()]
+        probes.append(runtime.slots.probe())
         if isinstance(transport := runtime.connection.transport, SeveralBrokers):
             probes.append(transport.probe())
         unstarted, *_ = await gather_or_cancel(probes)
@@ -297,6 +309,10 @@ class Engine:
 
         name = self.registry.resolve(topic)[0].name
         return await self.current().requests.ask(name, send, reply, timeout)
+
+    async def cancel(self, topic: Topic[Any] | str, slot: str) -> None:
+        runtime, (_, reference) = self.runtime(), self.registry.resolve(topic)
+        await runtime.publisher.cancel(reference, [cancellation(slot, runtime.clock)])
 
     async def publish(
         self,

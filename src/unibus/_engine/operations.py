@@ -108,6 +108,10 @@ class Operations:
 
     # Looking
 
+    def observe(self) -> None:
+        """Have subscriptions that start from now on show every message, as a tail does."""
+        self._runtime().observes = True
+
     async def topic(self, name: str) -> TopicSpec:
         """The topic as the broker has it. Raises `NotFound`, and never creates it."""
         return await self._runtime().topic(name)

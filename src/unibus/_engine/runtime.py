@@ -16,6 +16,7 @@ from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
 from unibus._engine.publish.publisher import Publisher
+from unibus._engine.publish.slots import Slots
 from unibus._engine.side_queues import SideQueues
 from unibus._engine.state.store import StateStore
 from unibus._stores.blobs import Blobs
@@ -64,7 +65,12 @@ class Runtime:
         self.side_queues = SideQueues(connection, self.state)
         fault = functools.partial(self.conditions.fault, "blob store")
         self.blobs = Blobs(settings.blob_store, settings, fault) if settings.blob_store else None
-        self.publisher = Publisher(connection, self.topology, telemetry, self.blobs, settings)
+        self.slots = Slots(settings, self.clock, self.conditions)
+        self.publisher = Publisher(
+            connection, self.topology, telemetry, self.blobs, self.slots, settings
+        )
+        self.observes = False
+        """Its subscriptions show an operator every message, and act on none."""
         self.lists_groups = settings.provision
         """Whether the groups that it declares are entered in the shared state."""
         self._sdk_watcher: asyncio.Task[None] | None = None
@@ -81,6 +87,7 @@ class Runtime:
         finally:
             await cancel_and_wait([self._sdk_watcher])
             await self.connection.close()
+            await self.slots.close()
             if self.blobs is not None:
                 await self.blobs.close()
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "run": "worker.run",
     "declare": "groups.changes",
     "publish": "messages.publish",
+    "cancel": "groups.changes",
     "tail": "messages.reading",
     "ls": "groups.counts",
     "stats": "groups.counts",

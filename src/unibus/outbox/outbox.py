@@ -20,7 +20,8 @@ from unibus._api.middleware import (
 from unibus._api.retry import Retry
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
-from unibus._engine.publish.envelopes import check_publishable, to_envelope
+from unibus._engine.publish.envelopes import cancellation, check_publishable, to_envelope
+from unibus._stores.dedup import store_url
 from unibus._util.validators import Duration, count, seconds
 from unibus.bus import Bus, engine_of
 from unibus.driver import Envelope, TopicSpec
@@ -112,15 +113,25 @@ class Outbox:
         `session` is a `Session`, an `AsyncSession`, a `Connection` or `django.db.connection`. The
         options are those of `Bus.publish`. The bus need not be open.
         """
-        bus = self.bus
-        definition, reference = engine_of(bus).registry.resolve(topic)
+        definition, reference = engine_of(self.bus).registry.resolve(topic)
         item = identified(Outgoing(payload, **options))
         add_headers(self._header_middleware, definition, [item])
         envelope = self._envelope(definition, item)
         self._check(reference, envelope)
         if "traceparent" not in envelope.headers:
             propagate.inject(envelope.headers)
-        row = to_row(bus.namespace, reference, envelope)
+        return self._write(session, reference, envelope)
+
+    def cancel(self, session: object, topic: Topic[Any] | str, slot: str) -> MessageId:
+        """Like `Bus.cancel`, if the session's transaction commits. Returns the row's id."""
+        engine = engine_of(self.bus)
+        envelope = cancellation(slot, engine.backend.config.clock)
+        return self._write(session, engine.registry.resolve(topic)[1], envelope)
+
+    def _write(self, session: object, topic: Topic[Any] | str, envelope: Envelope) -> MessageId:
+        if wire.SLOT in envelope.headers:
+            store_url(engine_of(self.bus).settings, "A slot")
+        row = to_row(self.bus.namespace, topic, envelope)
         write(session, self._database.tables.outbox, row, notify=self._settings.notify)
         return MessageId(envelope.headers[wire.ID])
 

@@ -26,6 +26,12 @@ def is_refusal(error: UnibusError) -> bool:
     return isinstance(error, UNSENDABLE) or isinstance(error.__cause__, (*REFUSED, NotFound))
 
 
+def _kind(row: Row) -> tuple[object, ...]:
+    # Within a header's value, JSON would have escaped the quotes.
+    names = wire.PRIORITY, wire.SLOT, wire.CANCELS
+    return row.definition, *(f',"{name}":' in row.headers for name in names)
+
+
 class BatchResult:
     """Afterwards a row is in `confirmed`, in `failures`, or behind a failure of its key."""
 
@@ -47,7 +53,7 @@ class BatchResult:
 
     async def _send_topic(self, rows: list[Row]) -> None:
         # Rows travel together only if what refuses them all is true of each.
-        for _, run in itertools.groupby(rows, lambda r: (r.definition, wire.PRIORITY in r.headers)):
+        for _, run in itertools.groupby(rows, _kind):
             remaining = list(run)
             while remaining := [row for row in remaining if self._may_go(row)]:
                 if await self._try(remaining):
@@ -65,7 +71,10 @@ class BatchResult:
             return False
         errors: Sequence[UnibusError | None] = [None] * len(rows)
         try:
-            await self._publisher.publish(rows[0].reference(), envelopes, many=True)
+            if wire.CANCELS in envelopes[0].headers:
+                await self._publisher.cancel(rows[0].reference(), envelopes)
+            else:
+                await self._publisher.publish(rows[0].reference(), envelopes, many=True)
         except PublishManyError as many:
             errors = many.errors
         except UnibusError as error:

@@ -18,6 +18,8 @@ from unibus.driver.headers import from_json, to_json
 from unibus.errors import InvalidMessage
 
 FORMAT = 1
+WITH_SLOT = 2
+"""The format of a row that has a slot, which an older relay would send without recording it."""
 
 # The states of a row. The relay's queries rely on this order.
 READY, FAILING, SET_ASIDE, HELD = range(4)
@@ -99,7 +101,7 @@ def to_row(namespace: str, reference: Topic[Any] | str, envelope: Envelope) -> d
         definition = json.dumps(fields, separators=(",", ":"))
     key = envelope.key
     return {
-        "format": FORMAT,
+        "format": WITH_SLOT if wire.SLOT in envelope.headers else FORMAT,
         "namespace": namespace,
         "topic": name,
         "definition": definition,
@@ -130,13 +132,15 @@ class Row:
     attempts: int
 
     def wire_headers(self) -> dict[str, str]:
-        if self.format != FORMAT:
+        if self.format not in (FORMAT, WITH_SLOT):
             raise InvalidMessage(
-                f"The row has format {self.format}, and this relay knows {FORMAT}. Upgrade it."
+                f"The row has format {self.format}, which this relay does not know. Upgrade it."
             )
         headers = from_json(self.headers)
         if headers is None or wire.ID not in headers:
             raise InvalidMessage("The row's headers are damaged.")
+        if wire.SLOT in headers:
+            headers[wire.OUTBOX_ROW] = str(self.seq)
         return headers
 
     def reference(self) -> Topic[Any] | str:

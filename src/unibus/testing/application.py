@@ -65,7 +65,7 @@ class BusTest:
     """Runs the handlers of some buses, with the real retry, dead-letter and dedup logic.
 
     Within `async with`, the buses use a namespace of their own on `url` (by default, in memory),
-    with dedup stores in memory and large payloads in a temporary folder. Backoffs, delays, expiry
+    with their stores in memory and large payloads in a temporary folder. Backoffs, delays, expiry
     and dedup windows run in virtual time. Afterwards, all of that is removed and undone.
 
     A test that is not async uses a plain `with`, and gets a `SyncBusTest`.
@@ -203,6 +203,7 @@ class BusTest:
                 "options": {
                     n: table for n, table in own.options.items() if isinstance(table, dict)
                 },
+                "store": f"memory://{self._name}",
                 "blob_store": own.blob_store and folder.as_uri(),
             }
         )
@@ -214,7 +215,7 @@ class BusTest:
                 s,
                 middleware=(self._assertions, *s.middleware),
                 start=None,
-                dedup=s.dedup and Dedup(f"memory://{self._name}", s.dedup.window),
+                dedup=s.dedup and Dedup(window=s.dedup.window),
             )
             for s in bus.subscriptions
         ]

@@ -77,6 +77,10 @@ class EngineUnderTest(Engine):
         async with self._opened():
             return await super().request(*arguments, **options)
 
+    async def cancel(self, *arguments: Any, **options: Any) -> None:
+        async with self._opened():
+            await super().cancel(*arguments, **options)
+
     @contextlib.asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
         """Open the bus for one call from another loop, which may end with that call."""

@@ -165,3 +165,20 @@ def test_a_new_topic_is_pointed_out(unibus):
 )
 def test_a_wrong_command_line_gets_a_short_error(unibus, arguments, cause):
     assert cause in unibus("publish", *arguments).error
+
+
+async def test_a_slot_is_taken_and_cancelled(unibus):
+    bus, seen = Bus(), []
+
+    @bus.subscribe("numbers", group="g", concurrency=1)
+    async def keep(number: int):
+        seen.append(number)
+
+    async with bus:
+        for number, slot in enumerate("aabc"):
+            await asyncio.to_thread(unibus, "publish", "numbers", number, "--slot", slot)
+        assert (await asyncio.to_thread(unibus, "cancel", "numbers", "b")).status == 0
+        assert "no topic" in (await asyncio.to_thread(unibus, "cancel", "numbres", "c")).error
+        async with bus.running():
+            await until(lambda: 3 in seen)
+    assert seen == [1, 3]

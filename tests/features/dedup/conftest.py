@@ -3,8 +3,8 @@ import uuid
 import psycopg
 import pytest
 
-from unibus import Dedup
-from unibus._stores.dedup import store_of
+from unibus._stores.dedup import store_at
+from unibus.driver import Url
 
 # Each server starts once, in the one test process that runs its group.
 KINDS = [
@@ -42,7 +42,7 @@ async def new_store():
     stores = []
 
     def new(url):
-        stores.append(store_of(Dedup(url)))
+        stores.append(store_at(Url.parse(url)))
         return stores[-1]
 
     yield new

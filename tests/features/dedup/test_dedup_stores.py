@@ -138,11 +138,12 @@ async def test_new_stores_race_to_set_up_and_one_wins_each_claim(new_store, stor
 
 CHILD = """
 import asyncio, sys
-from unibus._stores.dedup import store_of
+from unibus._stores.dedup import store_at
+from unibus.driver import Url
 from unibus import Dedup
 
 async def main(url, token, *entries):
-    store = store_of(Dedup(url))
+    store = store_at(Url.parse(url))
     print(flush=True)
     sys.stdin.read()
     for entry in entries:

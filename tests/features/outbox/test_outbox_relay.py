@@ -255,7 +255,7 @@ async def test_a_key_goes_on_once_its_bad_row_is_gone(db, bus, outbox, watch, ho
     seen = watch(events)
     outbox = Outbox(bus, db.engine, retry=Retry(attempts=1), lease=0.5)
     add(db, outbox, "a", range(4))
-    db.sql("UPDATE unibus_outbox SET format = 2 WHERE id = 'a1'")
+    db.sql("UPDATE unibus_outbox SET format = 99 WHERE id = 'a1'")
     async with bus.running(), outbox.relaying():
         await until(lambda: db.count("unibus_outbox WHERE state = 3") == 2)
         assert "Upgrade" in (await outbox.failed())[0].error

@@ -12,7 +12,7 @@ from unibus._api.routing import checked_route
 from unibus._api.topic import Encoded, Topic, encode, encode_async
 from unibus._codec import wire
 from unibus._codec.events import CLASS, MAX_TYPE, is_type_name
-from unibus._util.validators import seconds
+from unibus._util.validators import Duration, seconds
 from unibus.driver import Capabilities, Clock, Envelope, TopicSpec, headers_size, is_route
 from unibus.errors import (
     ConfigError,
@@ -69,6 +69,8 @@ def to_envelope(
         headers[wire.PRIORITY], envelope.priority = str(item.priority), item.priority
     if not (item.delay is None and item.at is None and item.ttl is None):
         _add_times(headers, item, clock.now())
+    if not (item.slot is None and item.max_wait is None):
+        _add_slot(headers, item.slot, item.max_wait, clock.now())
     if request is not None:
         headers[wire.REQUEST] = request
     if added or item.headers != {}:
@@ -180,6 +182,26 @@ def copy_envelope(body: bytes, headers: dict[str, str], token: str | None = None
     if (priority := headers.get(wire.PRIORITY)) in tuple("123456789"):
         envelope.priority = int(priority)
     return envelope
+
+
+def cancellation(slot: str, clock: Clock) -> Envelope:
+    """What takes a slot in place of a message."""
+    headers = {wire.ID: wire.new_id(), wire.CANCELS: "1"}
+    _add_slot(headers, slot, None, clock.now())
+    return Envelope(b"", headers, headers[wire.ID])
+
+
+def _add_slot(headers: dict[str, str], slot: object, max_wait: Duration | None, now: float) -> None:
+    if max_wait is not None:
+        if slot is None:
+            raise InvalidMessage("max_wait bounds the replacements in a slot, so it needs slot.")
+        try:
+            longest = min(_TEN_YEARS, seconds(max_wait, "max_wait"))
+        except ConfigError as error:
+            raise InvalidMessage(str(error)) from None
+        headers[wire.MAX_WAIT] = str(int(longest * 1e9))
+    headers[wire.SLOT] = wire.checked_text(slot, "The slot")
+    headers[wire.SLOT_VERSION] = str(int(now * 1e9))
 
 
 def _check_item(item: Outgoing[Any]) -> None:

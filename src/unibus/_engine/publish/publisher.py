@@ -7,16 +7,26 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from unibus._api.topic import Topic
+from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
 from unibus._engine.publish.envelopes import check_all, check_publishable
 from unibus._engine.publish.send_queue import Errors, SendQueue
+from unibus._engine.publish.slots import Slots
 from unibus._stores.blobs import Blobs
+from unibus._stores.dedup.store import Record
 from unibus._telemetry import Telemetry
 from unibus.driver import Destination, Envelope, TopicSpec, partition_for
-from unibus.errors import BrokerError, MessageTooLarge, NotOpen, PublishManyError, PublishRefused
+from unibus.errors import (
+    BrokerError,
+    MessageTooLarge,
+    NotOpen,
+    PublishManyError,
+    PublishRefused,
+    PublishUnknown,
+    UnibusError,
+)
 from unibus.settings import Settings
 
 _CLOSE_TIMEOUT = 3.0
@@ -34,12 +44,14 @@ class Publisher:
         topology: Topology,
         telemetry: Telemetry,
         blobs: Blobs | None,
+        slots: Slots,
         settings: Settings,
     ) -> None:
         self._connection = connection
         self._topology = topology
         self._telemetry = telemetry
         self._blobs = blobs
+        self._slots = slots
         self._clock = connection.backend.config.clock
         self._timeout = settings.publish_timeout
         self._loop = asyncio.get_running_loop()
@@ -62,6 +74,12 @@ class Publisher:
                     large = check_all(lambda e: self._address(spec, e), envelopes, _ids(envelopes))
                 else:
                     large = [self._address(spec, envelopes[0])]
+                records = None
+                if wire.SLOT in envelopes[0].headers or (
+                    many and any(wire.SLOT in e.headers for e in envelopes)
+                ):
+                    records = await self._prepare_slots(spec, envelopes)
+                    deadline = self._loop.time() + self._timeout if many else deadline
                 if True in large:
                     for envelope, is_large in zip(envelopes, large, strict=True):
                         if is_large:
@@ -73,9 +91,16 @@ class Publisher:
                     raise
                 raise PublishManyError(_ids(envelopes), [error] * len(envelopes)) from error
             errors = await self.send(spec, envelopes, deadline)
+            if records is not None:
+                errors = await self._record_slots(records, errors)
             for failure in errors:
                 if failure is not None:
                     raise PublishManyError(_ids(envelopes), errors) if many else failure
+
+    async def cancel(self, topic: Topic[Any] | str, cancellations: Sequence[Envelope]) -> None:
+        """Needs no broker: a slot's record has the lifetime of its messages already."""
+        spec = TopicSpec(topic) if isinstance(topic, str) else spec_of(topic)
+        await self._slots.cancel(spec, cancellations)
 
     def send(
         self, destination: Destination, envelopes: Sequence[Envelope], deadline: float | None = None
@@ -106,6 +131,27 @@ class Publisher:
             raise PublishRefused(
                 f'Refused: a message for "{name}" was not sent. {reason}'
             ) from error
+
+    async def _prepare_slots(
+        self, topic: TopicSpec, envelopes: Sequence[Envelope]
+    ) -> list[Sequence[Record]]:
+        try:
+            return await self._slots.prepare(topic, envelopes)
+        except BrokerError as error:
+            raise PublishRefused(
+                f'Refused: a message for "{topic.name}" was not sent. {error}'
+            ) from error
+
+    async def _record_slots(self, records: list[Sequence[Record]], errors: Errors) -> Errors:
+        pairs = list(zip(records, errors, strict=True))
+        try:
+            await self._slots.record([r for own, error in pairs if error is None for r in own])
+        except UnibusError as error:
+            unknown = PublishUnknown(
+                f"Unknown: the message is stored, but may not have replaced its slot's. {error}"
+            )
+            return [failure or (unknown if own else None) for own, failure in pairs]
+        return errors
 
     def _address(self, topic: TopicSpec, envelope: Envelope) -> bool:
         """Check an envelope and give it a partition. Says whether its body needs the blob store."""

@@ -33,7 +33,9 @@ class Wait:
     Each reason has its own clock, so time spent waiting for one never counts against another.
     """
 
-    reason: Literal["retry", "later", "breaker", "worker", "twin", "blob", "codec", "due", "gate"]
+    reason: Literal[
+        "retry", "later", "breaker", "worker", "twin", "blob", "codec", "store", "due", "gate"
+    ]
     delay: float | None = None
     """Seconds. None is a delay that grows with the time waited so far."""
     limit: float = math.inf
@@ -72,7 +74,7 @@ class Skip:
     """Acknowledge the message without its handler."""
 
     reason: str
-    """One of "duplicate", "expired", "filtered", "unwanted" and "unknown"."""
+    """One of "duplicate", "expired", "filtered", "superseded", "unwanted" and "unknown"."""
     warning: str | None = None
 
 

@@ -11,31 +11,30 @@ from unibus._codec import wire
 from unibus._engine.conditions import subject_of
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Outcome, Skip, Step, Wait
-from unibus._stores.dedup import Dedup, store_of
+from unibus._stores.dedup import Dedup, store_at, store_url
 from unibus._stores.dedup.store import Claim
+from unibus._stores.dedup.watched import WatchedStore
 from unibus._util.faults import Backoff
-from unibus._util.text import describe_error
 from unibus.driver import GroupSpec
 from unibus.errors import AccessDenied, ConfigError, UnibusError
 
 T = TypeVar("T")
 
 _TWIN_WAIT = 1.0
-_CALL_TIMEOUT = 5.0
-_SWEEP_INTERVAL = 60.0
 
 
 class Deduplicator:
     """One subscription's use of a dedup store."""
 
     def __init__(self, runtime: Runtime, dedup: Dedup, group: GroupSpec) -> None:
-        self._store = store = store_of(dedup)
+        self._store = store = store_at(store_url(runtime.settings, "Dedup", dedup))
         store.clock = runtime.clock
         self._window = dedup.window
         self._scope = (runtime.settings.namespace, group.topic.name, group.name)
         self._lease = group.lease
         self._claims: dict[Attempt, tuple[str, str]] = {}
-        self.fault = runtime.conditions.fault(subject_of(group), f"The dedup store {store.url}")
+        fault = runtime.conditions.fault(subject_of(group), f"The dedup store {store.url}")
+        self._watched = WatchedStore(store, fault)
 
     def wrap(self, inner: Step) -> Step:
         async def step(attempt: Attempt) -> Outcome:
@@ -63,9 +62,9 @@ class Deduplicator:
                 with contextlib.suppress(UnibusError):
                     if handled:
                         # The delivery was lost after the work was done. A twin must not repeat it.
-                        await self._try(lambda: store.complete(entry, self._window), _CALL_TIMEOUT)
+                        await self._watched.call(lambda: store.complete(entry, self._window))
                     else:
-                        await self._try(lambda: store.release(entry, token), 1.0)
+                        await self._watched.call(lambda: store.release(entry, token), 1.0)
                 raise
             return outcome
 
@@ -74,29 +73,23 @@ class Deduplicator:
     async def start(self) -> None:
         """Raise if the store can never work. If it is merely down, messages wait for it."""
         try:
-            await self._try(self._store.check, _CALL_TIMEOUT)
+            await self._watched.call(self._store.check)
         except (AccessDenied, ConfigError):
             raise
         except UnibusError:
             pass
 
     async def probe(self) -> None:
-        """Bring `fault` up to date."""
-        with contextlib.suppress(UnibusError):
-            await self._try(self._store.check, _CALL_TIMEOUT)
+        await self._watched.probe()
 
     async def keep(self) -> None:
         """Renew claims and remove old entries, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._renew_claims())
-                while True:
-                    with contextlib.suppress(UnibusError):
-                        await self._try(self._store.sweep, _SWEEP_INTERVAL)
-                    await asyncio.sleep(_SWEEP_INTERVAL)
+                await self._watched.keep_sweeping()
         finally:
-            self.fault.drop()
-            await self._store.close()
+            await self._watched.close()
 
     async def _renew_claims(self) -> None:
         while True:
@@ -104,7 +97,7 @@ class Deduplicator:
             # While the store is down no twin can claim either, so the handlers go on.
             if self._claims:
                 with contextlib.suppress(UnibusError):
-                    await self._try(self._renew, _CALL_TIMEOUT)
+                    await self._watched.call(self._renew)
 
     async def _renew(self) -> None:
         claims = dict(self._claims)
@@ -121,22 +114,6 @@ class Deduplicator:
         backoff = Backoff()
         while True:
             try:
-                return await self._try(call, _CALL_TIMEOUT)
+                return await self._watched.call(call)
             except UnibusError:
                 await backoff.wait()
-
-    async def _try(self, call: Callable[[], Awaitable[T]], timeout: float) -> T:
-        try:
-            async with asyncio.timeout(timeout):
-                result = await call()
-        except Exception as error:
-            if isinstance(error, UnibusError):
-                failure = error
-            elif isinstance(error, TimeoutError):
-                failure = UnibusError(f"No answer within {timeout:g} s.")
-            else:
-                failure = UnibusError(describe_error(error))
-            self.fault.report(failure)
-            raise failure from None
-        self.fault.clear()
-        return result

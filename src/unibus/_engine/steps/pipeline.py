@@ -24,13 +24,14 @@ from unibus._engine.steps.handler import call_handler, with_dependencies
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.retry import reply, retry
 from unibus._engine.steps.screen import choose_handler, screen
+from unibus._engine.steps.slot import newest_of_slot
 from unibus._engine.steps.tracing import trace_attempt
 from unibus.driver import DaemonExecutor, GroupSpec, cancel_and_wait, spawn
 
 
 class Pipeline:
-    """From the outside in: tracing, reply, retry, screen, blob, decode, dedup, batch, the last
-    gate, and the call, which is the user's middleware, dependencies and handler."""
+    """From the outside in: tracing, reply, slot, retry, screen, blob, decode, dedup, batch, the
+    last gate, and the call, which is the user's middleware, dependencies and handler."""
 
     def __init__(
         self,
@@ -65,6 +66,8 @@ class Pipeline:
         if subscription.accepts or filters.types:
             step = screen(filters, by_type, step)
         step = retry(subscription, group.topic.retention, runtime.clock, self._breaker, step)
+        if not runtime.observes:
+            step = newest_of_slot(runtime, group.topic, step)
         if subscription.responds:
             step = reply(step)
         self.run = trace_attempt(runtime.telemetry, subscription, step)

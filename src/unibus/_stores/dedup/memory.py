@@ -7,7 +7,7 @@ import heapq
 import threading
 from collections.abc import Sequence
 
-from unibus._stores.dedup.store import Claim, Store
+from unibus._stores.dedup.store import Claim, Record, Store
 from unibus.driver import Url
 from unibus.errors import ConfigError
 
@@ -35,8 +35,8 @@ _tables: dict[str, _Table] = {}
 
 
 class MemoryStore(Store):
-    def __init__(self, url: Url, text: str) -> None:
-        super().__init__(url, text)
+    def __init__(self, url: Url) -> None:
+        super().__init__(url)
         if url.query:
             raise ConfigError("The memory dedup store takes no options.")
         self._table = _tables.setdefault(str(url), _Table())
@@ -73,6 +73,18 @@ class MemoryStore(Store):
         with table.lock:
             if entry in table.entries and table.entries[entry][0] == token:
                 del table.entries[entry]
+
+    async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
+        table, now = self._table, self.clock.now()
+        with table.lock:
+            return [(table.live(entry, now) or (None,))[0] for entry in entries]
+
+    async def advance(self, records: Sequence[Record]) -> None:
+        table, now = self._table, self.clock.now()
+        with table.lock:
+            for entry, value, keep in records:
+                old, expires = table.live(entry, now) or ("", now)
+                table.put(entry, max(old or "", value), max(expires, now + keep))
 
     async def sweep(self) -> None:
         table, now = self._table, self.clock.now()

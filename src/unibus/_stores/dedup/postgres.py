@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from unibus._stores.dedup.store import Claim, Store
+from unibus._stores.dedup.store import Claim, Record, Store
 from unibus.driver import Url
 from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError
 
@@ -62,6 +62,22 @@ _COMPLETE = f"""
     ON CONFLICT (entry) DO UPDATE SET token = NULL, expires = excluded.expires
 """
 _RELEASE = "DELETE FROM unibus_dedup WHERE entry = %s AND token = %s"
+_READ = """
+    SELECT encode(entry, 'hex'), token FROM unibus_dedup
+    WHERE entry = ANY (%s::bytea[]) AND expires > now()
+"""
+# In order, so that two of these cannot deadlock.
+_ADVANCE = """
+    INSERT INTO unibus_dedup AS old (entry, token, expires)
+    SELECT entry, max(token COLLATE "C"), now() + make_interval(secs => max(keep))
+    FROM unnest(%s::bytea[], %s::text[], %s::float8[]) AS given (entry, token, keep)
+    GROUP BY entry ORDER BY entry
+    ON CONFLICT (entry) DO UPDATE SET
+        token = greatest(
+            CASE WHEN old.expires > now() THEN old.token END COLLATE "C", excluded.token
+        ),
+        expires = greatest(old.expires, excluded.expires)
+"""
 _SWEEP = f"""
     WITH gone AS (
         DELETE FROM unibus_dedup WHERE entry = ANY (ARRAY(
@@ -80,10 +96,14 @@ _MISCONFIGURED = re.compile(r'database ".*" does not exist|invalid \w+ value')
 
 
 class PostgresStore(Store):
-    def __init__(self, url: Url, text: str) -> None:
-        super().__init__(url, text)
+    def __init__(self, url: Url) -> None:
+        super().__init__(url)
         self._conninfo = _conninfo(url)
         self._pool = _Pool()
+
+    @staticmethod
+    def takes(option: str) -> bool:
+        return any(each.keyword.decode() == option for each in psycopg.pq.Conninfo.get_defaults())
 
     async def check(self) -> None:
         await self._query(_CHECK)
@@ -104,6 +124,15 @@ class PostgresStore(Store):
 
     async def release(self, entry: str, token: str) -> None:
         await self._query(_RELEASE, bytes.fromhex(entry), token)
+
+    async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
+        rows = await self._query(_READ, list(map(bytes.fromhex, entries)))
+        values = {row[0]: row[1] for row in rows}
+        return [values.get(entry) for entry in entries]
+
+    async def advance(self, records: Sequence[Record]) -> None:
+        entries, values = [bytes.fromhex(r.entry) for r in records], [r.value for r in records]
+        await self._query(_ADVANCE, entries, values, [float(r.keep) for r in records])
 
     async def sweep(self) -> None:
         while await self._query(_SWEEP) == [(_SWEEP_STEP,)]:

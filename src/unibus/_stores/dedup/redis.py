@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 
-from unibus._stores.dedup.store import Claim, Store
+from unibus._stores.dedup.store import Claim, Record, Store
 from unibus.driver import Url
 from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError
 
@@ -42,11 +42,23 @@ return held
 """
 _COMPLETE = "redis.call('SET', KEYS[1], 'done', 'PX', ARGV[1])"
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+_READ = """
+local values = {}
+for i, key in ipairs(KEYS) do values[i] = redis.call('GET', key) or '' end
+return values
+"""
+_ADVANCE = """
+for i, key in ipairs(KEYS) do
+    local old, new = redis.call('GET', key) or '', ARGV[2 * i - 1]
+    local keep = math.max(redis.call('PTTL', key), tonumber(ARGV[2 * i]))
+    redis.call('SET', key, old > new and old or new, 'PX', string.format('%.0f', keep))
+end
+"""
 
 
 class RedisStore(Store):
-    def __init__(self, url: Url, text: str) -> None:
-        super().__init__(url, text)
+    def __init__(self, url: Url) -> None:
+        super().__init__(url)
         if len(url.hosts) > 1 or not re.fullmatch(r"/?[0-9]*/?", url.path):
             raise ConfigError(
                 "A Redis URL has one host and a database number, as in redis://localhost:6379/0."
@@ -75,6 +87,13 @@ class RedisStore(Store):
 
     async def release(self, entry: str, token: str) -> None:
         await self._run(_RELEASE, [entry], f"held:{token}")
+
+    async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
+        return [value or None for value in await self._run(_READ, list(entries))]
+
+    async def advance(self, records: Sequence[Record]) -> None:
+        values = [text for r in records for text in (r.value, _milliseconds(r.keep))]
+        await self._run(_ADVANCE, [record.entry for record in records], *values)
 
     async def sweep(self) -> None:
         """Every entry has a time to live."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from sqlite3 import Connection
 from typing import TypeVar
 
-from unibus._stores.dedup.store import Claim, Store
+from unibus._stores.dedup.store import Claim, Record, Store
 from unibus._util.text import suggest
 from unibus.driver import SqliteFile, SqliteSchema, Url
 from unibus.errors import Busy, ConfigError, UnibusError
@@ -25,6 +25,13 @@ _SCHEMA = SqliteSchema(
     ),
 )
 _PUT = "INSERT OR REPLACE INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)"
+_READ = "SELECT token FROM unibus_dedup WHERE entry = ? AND expires > ?"
+_ADVANCE = """
+    INSERT INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)
+    ON CONFLICT (entry) DO UPDATE SET
+        token = max(CASE WHEN expires > ? THEN token ELSE '' END, excluded.token),
+        expires = max(expires, excluded.expires)
+"""
 _EXPIRED = "SELECT entry FROM unibus_dedup WHERE expires <= ? LIMIT 500"
 # The last two mean nothing here, and are allowed so that the bus's own URL can be given.
 _OPTIONS = ("synchronous", "poll_interval", "busy_timeout")
@@ -33,8 +40,8 @@ _BUSY_TIMEOUT = 3.0
 
 
 class SqliteStore(Store):
-    def __init__(self, url: Url, text: str) -> None:
-        super().__init__(url, text)
+    def __init__(self, url: Url) -> None:
+        super().__init__(url)
         for name in url.query:
             if name not in _OPTIONS:
                 raise ConfigError(
@@ -46,6 +53,10 @@ class SqliteStore(Store):
         self._file = SqliteFile(url, _SCHEMA, synchronous=synchronous, busy_timeout=_BUSY_TIMEOUT)
         self._open = False
         self._completions: dict[object, tuple[bytes, float]] = {}
+
+    @staticmethod
+    def takes(option: str) -> bool:
+        return option in _OPTIONS
 
     async def check(self) -> None:
         with self._watching():
@@ -59,9 +70,7 @@ class SqliteStore(Store):
             # Only completions are synced: a claim's holder does not outlive a power cut either.
             with self._file.transaction(db, sync=False):
                 now = time.time()
-                row = db.execute(
-                    "SELECT token FROM unibus_dedup WHERE entry = ? AND expires > ?", (key, now)
-                ).fetchone()
+                row = db.execute(_READ, (key, now)).fetchone()
                 if row is not None and row[0] != token:
                     return Claim.COMPLETED if row[0] is None else Claim.HELD
                 db.execute(_PUT, (key, token, now + lease))
@@ -113,6 +122,22 @@ class SqliteStore(Store):
                 )
 
         await self._run(release)
+
+    async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
+        def read(db: Connection) -> list[str | None]:
+            rows = (db.execute(_READ, (bytes.fromhex(e), time.time())).fetchone() for e in entries)
+            return [row and row[0] for row in rows]
+
+        return await self._run(read)
+
+    async def advance(self, records: Sequence[Record]) -> None:
+        def advance(db: Connection) -> None:
+            with self._file.transaction(db):
+                now = time.time()
+                rows = [(bytes.fromhex(r.entry), r.value, now + r.keep, now) for r in records]
+                db.executemany(_ADVANCE, rows)
+
+        await self._run(advance)
 
     async def sweep(self) -> None:
         now = time.time()

@@ -1,10 +1,11 @@
-"""What a dedup store does."""
+"""What a store does, for dedup and for slots."""
 
 from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from unibus.driver import Clock, Url
 
@@ -18,8 +19,16 @@ class Claim(enum.Enum):
     COMPLETED = "completed"
 
 
+class Record(NamedTuple):
+    """An entry that holds a value, which is ASCII text, for at least `keep` seconds."""
+
+    entry: str
+    value: str
+    keep: float
+
+
 class Store(ABC):
-    """Entries that say which messages are being handled, and which are done.
+    """Entries that say which messages are being handled, which are done, and which are newest.
 
     An entry's name is 64 hex digits and a token is at most 64 ASCII characters. Each method is
     atomic across processes, may run beside any other on one event loop, may be cancelled, and is
@@ -30,10 +39,14 @@ class Store(ABC):
     clock = Clock()
     """For a store that has no server to tell the time."""
 
-    def __init__(self, url: Url, text: str) -> None:
-        """`text` is the whole URL, for a client library that parses its own. Open nothing."""
+    def __init__(self, url: Url) -> None:
+        """Open nothing."""
         self.url = url
-        self._text = text
+
+    @staticmethod
+    def takes(option: str) -> bool:
+        """Whether an option in the URL of a bus on this kind of database applies here too."""
+        return False
 
     @abstractmethod
     async def check(self) -> None:
@@ -54,6 +67,14 @@ class Store(ABC):
     @abstractmethod
     async def release(self, entry: str, token: str) -> None:
         """Remove the entry if this token holds it and it is not completed."""
+
+    @abstractmethod
+    async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
+        """The value of each record, or None if it is absent or expired."""
+
+    @abstractmethod
+    async def advance(self, records: Sequence[Record]) -> None:
+        """Store records. Each keeps the greater of two values, by bytes, and the later expiry."""
 
     @abstractmethod
     async def sweep(self) -> None:

@@ -1,4 +1,4 @@
-"""`unibus declare`, `pause`, `resume`, `trigger`, `replay` and `delete`."""
+"""`unibus declare`, `cancel`, `pause`, `resume`, `trigger`, `replay` and `delete`."""
 
 from __future__ import annotations
 
@@ -61,6 +61,21 @@ def _print_plan(application: declaring.Application, as_json: bool) -> None:
             emit({**dict(zip(fields, row, strict=True)), "settings": dict(each.resource.settings)})
     else:
         table([field.upper() for field in fields], rows)
+
+
+def cancel(
+    target: Target,
+    topic: TopicName,
+    slot: Annotated[str, typer.Argument(metavar="SLOT", help="The slot's name.")],
+) -> None:
+    """Have no group start the messages that a slot has so far."""
+
+    async def work() -> None:
+        await topics.contents(target.bus, topic, None)  # A wrong name must not pass for a success.
+        await target.bus.cancel(topic, slot)
+
+    run_open(target.bus, work)
+    out(f"Cancelled the slot {slot!r} of {topic}.")
 
 
 def pause(target: Target, topic: TopicName, group: GroupName) -> None:

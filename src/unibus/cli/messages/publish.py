@@ -62,6 +62,12 @@ def publish(
     delay: Annotated[
         str | None, typer.Option(metavar="TIME", help="Handle it no sooner, such as 10m.")
     ] = None,
+    slot: Annotated[
+        str | None, typer.Option("--slot", metavar="SLOT", help="Replace this slot's message.")
+    ] = None,
+    max_wait: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The longest that a slot is put off.")
+    ] = None,
     ttl: Annotated[
         str | None, typer.Option(metavar="TIME", help="Skip it if it has waited longer than this.")
     ] = None,
@@ -86,6 +92,8 @@ def publish(
         "route": route,
         "delay": None if delay is None else seconds(delay, "--delay", zero=True),
         "ttl": None if ttl is None else seconds(ttl, "--ttl"),
+        "slot": slot,
+        "max_wait": None if max_wait is None else seconds(max_wait, "--max-wait"),
         "priority": priority,
         "type": event,
     }

@@ -104,6 +104,7 @@ class Harness:
             "namespace": self.namespace,
             "options": self.options,
             "provision": True,
+            "store": f"memory://{self.namespace}",
             "blob_store": "",
             "max_body_bytes": 2**28,
             "publish_timeout": deadline,
