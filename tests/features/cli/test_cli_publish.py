@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support.waiting import until_sync
+from support.waiting import until, until_sync
 from unibus import Bus, Topic
 from unibus._codec import wire
 from unibus._util import files as reader
