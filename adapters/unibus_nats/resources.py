@@ -5,6 +5,7 @@ Their metadata is stored data. Nothing here does any I/O.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from unibus.driver import KEY_WINDOW, ConfigError, GroupSpec, Resource, TopicSpec
@@ -207,8 +208,8 @@ def _owner(names: TopicNames) -> dict[str, str]:
 
 
 def _age(seconds: float) -> int:
-    # The server takes no less.
-    return nanoseconds(max(seconds, 0.1))
+    # The server takes no less, and zero is no limit.
+    return 0 if seconds == math.inf else nanoseconds(max(seconds, 0.1))
 
 
 def _consumer(name: str, group: GroupSpec) -> Json:

@@ -44,6 +44,9 @@ if each owner takes all that the last one returned, and returns its own all toge
 # A stream lets go of whole segments only, and the default one is 500 MB.
 SEGMENT_BYTES = 16 * 1024 * 1024
 
+# Finite, or a group that has no worker would fill the disk in spite of its retention.
+_DROPPED_SECONDS = 14 * 86_400
+
 _REPLICAS = "x-quorum-initial-group-size"
 
 
@@ -97,7 +100,7 @@ def _milliseconds(seconds: float) -> int:
 
 
 def _ttl(seconds: float) -> dict[str, Any]:
-    return {"x-message-ttl": _milliseconds(seconds)}
+    return {} if seconds == math.inf else {"x-message-ttl": _milliseconds(seconds)}
 
 
 def _passing_to(queue: str) -> dict[str, Any]:
@@ -157,7 +160,7 @@ def side_queues(config: Config, group: GroupSpec, names: GroupNames) -> list[Res
     queues = []
     if not names.format_1:
         # At least the retention, for which a delayed message that expired too soon is still owed.
-        dropped = dead | _ttl(max(group.topic.retention, group.dead_retention))
+        dropped = dead | _ttl(max(group.topic.retention, _DROPPED_SECONDS))
         purpose = "what the broker removed, until a worker reports it"
         queues.append(_queue(names.dropped, purpose, dropped))
         dead = dead | _passing_to(names.dropped)

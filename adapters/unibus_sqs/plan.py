@@ -41,7 +41,7 @@ def topic(aws: Aws, name: str, label: str | None) -> Json:
 def queue(aws: Aws, name: str, retention: float, *sources: str) -> Json:
     """For CreateQueue. `sources` are the SNS topics that may send to it."""
     options = aws.options
-    seconds = min(max(math.ceil(retention), limits.MIN_RETENTION), limits.MAX_RETENTION)
+    seconds = math.ceil(min(max(retention, limits.MIN_RETENTION), limits.MAX_RETENTION))
     attributes = {
         "MessageRetentionPeriod": str(seconds),
         # Some tools still default to 256 KiB, which leaves no room for a dead letter's headers.

@@ -69,7 +69,7 @@ class Settings(BaseSettings):
     grace: float = 25.0
     publish_timeout: float = 10.0
     connect_timeout: float = 10.0
-    dead_letter_retention: float = 14 * 86_400.0
+    dead_letter_retention: float | None = None
     source: str = Field(default="/unibus", min_length=1, max_length=255)
     max_body_bytes: int = Field(default=16 * 2**20, gt=0)
     store: str | None = Field(default=None, repr=False)
@@ -93,8 +93,8 @@ class Settings(BaseSettings):
             return _joined(_unquoted(value))
         if name == "cutover":
             return _cutover(value)
-        if name == "count_lag" and value is not None:
-            return seconds(value, "It", zero=True)
+        if name in ("count_lag", "dead_letter_retention") and value is not None:
+            return seconds(value, "It", zero=name == "count_lag")
         if cls.model_fields[name].annotation is float:
             return seconds(value, "It", zero=name == "grace")
         return checked_name(value, "namespace") if name == "namespace" else value

@@ -79,9 +79,9 @@ class Registry:
         # Temporary subscriptions belong to the process, whichever groups it runs.
         return [s for s in self.subscriptions if s.group is None or s.group in wanted]
 
-    def check_support(self, backend: Backend, dead_letter_retention: float) -> None:
+    def check_support(self, backend: Backend, dead_letter_retention: float | None) -> None:
         """Raise `Unsupported` for the first thing that the backend cannot do."""
-        backend.require_retention("The setting dead_letter_retention", dead_letter_retention)
+        backend.require_retention("The setting dead_letter_retention", dead_letter_retention or 0)
         for topic in self.topics.values():
             backend.require_topic(spec_of(topic))
         for subscription in self.subscriptions:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,7 +41,7 @@ def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings)
         topic,
         subscription.group or f"tmp-{wire.new_id()}",
         subscription.lease,
-        settings.dead_letter_retention,
+        settings.dead_letter_retention or math.inf,
         temporary=subscription.group is None,
         start=subscription.start,
         prefetch_bytes=subscription.prefetch_bytes,
@@ -129,7 +130,9 @@ class Runtime:
         if declared := self.topology.group(topic, group):
             return declared
         spec = await self.topic(topic)
-        return GroupSpec(spec, group, dead_retention=self.settings.dead_letter_retention)
+        return GroupSpec(
+            spec, group, dead_retention=self.settings.dead_letter_retention or math.inf
+        )
 
     async def stats(self, group: GroupSpec) -> Stats:
         async with self.state.naming(group.topic.name, group.name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -48,8 +49,13 @@ class GroupSpec:
     name: str
     lease: float = 30.0
     """Seconds that a dead worker's deliveries stay out of reach. It may change between runs."""
-    dead_retention: float = 14 * DAY
-    """Only `declare_group` may act on it: elsewhere it can be an operator's default."""
+    dead_retention: float = math.inf
+    """Seconds that side queues keep an entry. Infinite: until it is removed, or for the
+    `max_retention` of a broker that has one, which the core then outlasts by renewing entries.
+
+    `declare_group` lifts an existing group's limit if this is infinite and the broker allows it.
+    It never shortens one. Elsewhere this can be an operator's default.
+    """
     temporary: bool = False
     """The group begins with its one receiver and ends with it, leaving nothing behind.
 

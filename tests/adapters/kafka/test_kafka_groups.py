@@ -210,8 +210,8 @@ async def test_a_group_can_start_and_rewind_by_time_but_never_forwards(rig):
 
 
 async def test_removed_and_expired_dead_letters_are_neither_listed_nor_counted(rig):
-    transport = await rig.declared(ONE)
-    old = int((time.time() - ONE.dead_retention - 60) * 1000)
+    transport = await rig.declared(replace(ONE, dead_retention=3600))
+    old = int((time.time() - 3660) * 1000)
     plain = await rig.producer()
     await plain.send_and_wait(rig.names(transport, ONE)[2], b"expired", b"old", timestamp_ms=old)
     await rig.send(transport, SideQueue(ONE), b"", b"removed", b"kept")

@@ -119,7 +119,7 @@ def test_the_arguments_of_queues():
     }
     held = quorum | {"x-consumer-timeout": 2**40}
     assert arguments["unibus:shop:t:g"] == held | {"x-message-ttl": 604_800_000}
-    assert arguments["unibus:shop:t:g/dead"] == held | {"x-message-ttl": 1_209_600_000}
+    assert arguments["unibus:shop:t:g/dead"] == held
     assert arguments["unibus:shop:t:g/wait-4s"] == quorum | {
         "x-message-ttl": 4000,
         "x-dead-letter-exchange": "",

@@ -296,7 +296,7 @@ async def test_format_1(rig):
         "token": token,
         "count": 1,
     }
-    assert table("shelved") == dict(id=1, grp=grp, kind="dead", expires=1_210_600, **content)
+    assert table("shelved") == dict(id=1, grp=grp, kind="dead", expires=float("inf"), **content)
 
 
 @pytest.mark.parametrize("pattern", ["bus.db", "bus.db*"])

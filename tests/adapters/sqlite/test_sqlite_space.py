@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
@@ -63,7 +64,7 @@ async def test_retention_is_enforced_and_the_space_is_given_back(rig):
     group = await rig.group(transport)
     await rig.send(transport, group.topic, *[b"x" * 10_000] * 1200)
     await rig.send(transport, group, *[b"retry"], not_before=rig.clock.now() + 3 * DAY)
-    await rig.send(transport, SideQueue(group), *[b"dead"])
+    await rig.send(transport, SideQueue(replace(group, dead_retention=14 * DAY)), *[b"dead"])
     rig.clock.ahead = 7 * DAY + 1
     await until(lambda: rig.rows("messages") == 1)
     assert await transport.stats(group) == Stats(1, 0, 0, 1)

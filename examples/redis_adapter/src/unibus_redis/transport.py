@@ -65,7 +65,7 @@ class RedisTransport(PlannedTransport):
             await self._server.run(scripts.ADD_TOPIC, target.name, "", settings)
         elif resource.kind == "hash field":  # Redis makes a key when it is first written.
             group = target.topic.name, target.name
-            await self._server.run(scripts.ADD_GROUP, *group, target.dead_retention)
+            await self._server.run(scripts.ADD_GROUP, *group, min(target.dead_retention, 1e12))
 
     async def delete(self, resource: Resource, target: TopicSpec | GroupSpec) -> None:
         script = scripts.DROP_GROUP if resource.kind == "hash field" else scripts.DROP_KEY
