@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from typing import TypeAlias
 
 from unibus._util.validators import Duration, count, seconds
@@ -14,14 +18,40 @@ Errors: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
 
 class RetryLater(UnibusError):
-    """Raise this in a handler to run the message again after a while, spending no attempt."""
+    """Raise this in a handler to run the message again later, spending no attempt.
 
-    def __init__(self, after: Duration) -> None:
-        self.after = seconds(after, "RetryLater's wait", zero=True)
+    `after` is a duration, a time with a zone, or the text of an HTTP Retry-After header.
+    """
+
+    def __init__(self, after: Duration | datetime) -> None:
+        self._until = _moment(after)
+        if self._until is not None:
+            after = self._until - time.time()
+        elif isinstance(after, timedelta):
+            after = after.total_seconds()
+        # A wait that was worked out from a deadline may have just run out.
+        past = isinstance(after, int | float) and after < 0
+        self.after = 0.0 if past else seconds(after, "RetryLater's wait", zero=True)
         super().__init__(self.after)
+
+    def wait(self, now: float) -> float:
+        """Seconds from `now`, which in a test is virtual."""
+        return self.after if self._until is None else max(0.0, self._until - now)
 
     def __str__(self) -> str:
         return f"in {self.after:g} s"
+
+
+def _moment(value: object) -> float | None:
+    if isinstance(value, str) and ":" in (text := value.strip()):
+        with contextlib.suppress(ValueError):
+            value = datetime.fromisoformat(text)
+        with contextlib.suppress(ValueError):
+            date = parsedate_to_datetime(text)
+            value = date if date.tzinfo else date.replace(tzinfo=UTC)
+    if isinstance(value, datetime) and not value.tzinfo:
+        raise ConfigError(f"RetryLater's time needs a time zone, and {value} has none.")
+    return value.timestamp() if isinstance(value, datetime) else None
 
 
 @dataclass(frozen=True, init=False)

@@ -42,7 +42,7 @@ def retry(
 
     def failed(attempt: Attempt, error: BaseException) -> Outcome:
         errors = list(_leaves(error))
-        waits = [each.after for each in errors if isinstance(each, RetryLater)]
+        waits = [each.wait(clock.now()) for each in errors if isinstance(each, RetryLater)]
         if len(waits) == len(errors) and not subscription.at_most_once:
             return put_off("later", max(waits), error)
         if all(isinstance(each, (Reject, *policy.give_up_on)) for each in errors):
