@@ -132,7 +132,7 @@ class Outbox:
         if wire.SLOT in envelope.headers:
             store_url(engine_of(self.bus).settings, "A slot")
         row = to_row(self.bus.namespace, topic, envelope)
-        write(session, self._database.tables.outbox, row, notify=self._settings.notify)
+        write(session, self._database, row, notify=self._settings.notify)
         return MessageId(envelope.headers[wire.ID])
 
     def _envelope(self, topic: Topic[Any], item: Outgoing[Any]) -> Envelope:

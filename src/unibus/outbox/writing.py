@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -11,16 +12,21 @@ from sqlalchemy import event, orm
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 
 from unibus.errors import ConfigError
+from unibus.outbox.database import Database
 from unibus.outbox.tables import CHANNEL
 
 _TO_NOTIFY = "unibus.outbox.notify"
 
 
-def write(target: Any, table: sa.Table, values: dict[str, Any], *, notify: bool) -> None:
+def write(target: Any, database: Database, values: dict[str, Any], *, notify: bool) -> None:
+    table = database.tables.outbox
     if isinstance(target, orm.scoped_session | async_scoped_session):
         target = target()
     if isinstance(target, orm.Session | AsyncSession):
         # As a pending object, the row shares the fate of the caller's own, savepoints included.
+        _bind(target.sync_session if isinstance(target, AsyncSession) else target, database)
+        if sa.inspect(_mapped(table), raiseerr=False) is None:  # After `clear_mappers()`.
+            _mapped.cache_clear()
         row = _mapped(table)()
         for column, value in values.items():
             setattr(row, column, value)
@@ -45,6 +51,26 @@ def write(target: Any, table: sa.Table, values: dict[str, Any], *, notify: bool)
             "outbox.add takes a Session, an AsyncSession, a Connection or django.db.connection "
             f"first, not a {type(target).__name__}."
         )
+
+
+def _bind(session: orm.Session, database: Database) -> None:
+    """Of a session's several databases, have the row go to the one that the relay reads."""
+    table, url = database.tables.outbox, database.engine.url
+    binds = getattr(session, "binds", {})  # SQLAlchemy 2.0 does not show them.
+    if not binds or table in binds or type(session).get_bind is not orm.Session.get_bind:
+        return
+    found = set(filter(None, [session.bind, *binds.values()]))
+    if len(found) > 1:
+        place = operator.attrgetter("host", "port", "database")
+        found = {bind for bind in found if place(bind.engine.url) == place(url)}
+    if session.bind in found:
+        return
+    if len(found) != 1:
+        raise ConfigError(
+            "outbox.add cannot tell which of the session's binds is the outbox's database. Pass "
+            'session.connection(bind_arguments={"mapper": MODEL}) in its place.'
+        )
+    session.bind_table(table, found.pop())
 
 
 @functools.cache
