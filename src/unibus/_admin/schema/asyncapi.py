@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
 from unibus import Bus
 from unibus._api.topic import Topic, types_of
@@ -97,7 +99,7 @@ def describe(
         schema_generator=_Lenient,
     )
     for ((name, key), _), payload in payloads.items():
-        channels[name]["messages"][key]["payload"] = _draft_7(payload)
+        channels[name]["messages"][key]["payload"] = _draft_7(_as_json(payload))
     return {
         "asyncapi": "3.0.0",
         "info": {"title": title, "version": version},
@@ -105,7 +107,9 @@ def describe(
         "defaultContentType": JSON,
         "channels": channels,
         "operations": operations,
-        "components": {"schemas": {n: _draft_7(s) for n, s in shared.get("$defs", {}).items()}},
+        "components": {
+            "schemas": {n: _draft_7(_as_json(s)) for n, s in shared.get("$defs", {}).items()}
+        },
     }
 
 
@@ -135,6 +139,19 @@ class _Lenient(GenerateJsonSchema):
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
         """A class that only a codec understands, such as a Protobuf message, may be anything."""
         return {}
+
+
+def _as_json(value: Any) -> Any:
+    """Without NaN and the infinities, as in a default or a bound, which JSON does not have."""
+    if isinstance(value, dict):
+        return {name: _as_json(each) for name, each in value.items() if _is_finite(each)}
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value if _is_finite(each)]
+    return to_jsonable_python(value, fallback=str, inf_nan_mode="null")
+
+
+def _is_finite(value: object) -> bool:
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _draft_7(schema: Any) -> Any:
