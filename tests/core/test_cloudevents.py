@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from support.waiting import until
 from unibus import Message, Retry
-from unibus._codec import decoder_for, wire
+from unibus._codec import decoder_for, explain, wire
 from unibus.bus import engine_of
 from unibus.driver import Envelope, TopicSpec
 from unibus_nats import wire as nats
@@ -73,6 +73,28 @@ def read(model, body, headers):
 )
 def test_a_message_is_read_as_its_producer_meant(model, body, headers, payload):
     assert read(model, body, headers) == payload
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "named"),
+    [
+        (b'\0\0\0\0\7{"n": 1}', {}, "schema registry"),
+        (b"\3\0" + b"u" * 16 + b'{"n": 1}', {}, "schema registry"),
+        (b'{"schema": null, "payload": {"n": 1}}', {}, "Kafka Connect"),
+        (b'{"messageType": ["urn:message:Order"], "message": {"n": 1}}', {}, "MassTransit"),
+        (b'{"detail-type": "x", "detail": {"n": 1}}', {}, "EventBridge"),
+        (b'{"TopicArn": "arn:", "Message": "{}"}', {}, "SNS"),
+        (b'{"op": "c", "after": {"n": 1}}', {}, "Debezium"),
+        (b"\x1f\x8b\x08", {}, "gzip"),
+        (b"[%s]" % event(), {"content-type": "application/cloudevents-batch+json"}, "batch"),
+        (event(data={"n": 1}, data_base64="MQ=="), STRUCTURED, "not one valid event"),
+        (event(data={"n": 1}, id=None), STRUCTURED, "not one valid event"),
+    ],
+)
+def test_the_error_names_what_is_round_a_payload(body, headers, named):
+    with pytest.raises(ValueError) as caught:
+        read(Order, body, headers)
+    assert named in explain(caught.value)
 
 
 async def test_an_event_that_repeats_its_attributes_is_unwrapped_on_every_attempt(bus):

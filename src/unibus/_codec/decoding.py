@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 import pydantic_core
 
 from unibus._codec.events import CLASS, EventTypes, unaliased
-from unibus._codec.explaining import InvalidPayload
+from unibus._codec.explaining import InvalidPayload, wrapping_of
 from unibus._codec.labels import BINARY, content_type_of, decompressed, is_json, json_of, text_of
 from unibus._codec.model import Headers, Model, Validate
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
@@ -75,7 +75,12 @@ class _Reader:
             return self._model.validate(body)
         if self._is_text and self._is_plain(body, content_type):
             return self._model.validate(text_of(body, content_type))
-        return self.validated(Model.read, json_of(body, content_type), headers)
+        try:
+            return self.validated(Model.read, json_of(body, content_type), headers)
+        except InvalidPayload as error:
+            if (wrapping := wrapping_of(body, content_type)) is None:
+                raise
+            raise InvalidPayload(f"{str(error).rstrip('.')}. The body {wrapping}.") from None
 
     def _is_plain(self, body: bytes, content_type: str) -> bool:
         """Whether text is to be taken as it stands. Unlabelled, it is unless it is JSON's text."""

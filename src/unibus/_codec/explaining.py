@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, PydanticKnownError, PydanticSerializationError
+from pydantic_core import ErrorDetails, PydanticKnownError, PydanticSerializationError, from_json
 
 from unibus._codec.shape import Shape
 from unibus._util.text import describe_error
@@ -17,6 +18,13 @@ _FROM_INPUT = frozenset({"tag", "error", "reason", "tz_actual", "encoding_error"
 _FIXED_TEXT = re.compile(r"json_invalid|url_\w+|(date|time|datetime|time_delta)\w*_parsing")
 """Errors whose detail is one of the parser's own phrases."""
 _UNKNOWN_TYPE = re.compile(r"Unable to serialize unknown type: <class '[\w.<>]+'>")
+_WRAPPERS = {
+    ("schema", "payload"): 'Kafka Connect\'s wrapper, with the message in "payload"',
+    ("messageType", "message"): 'MassTransit\'s envelope, with the message in "message"',
+    ("detail-type", "detail"): 'an EventBridge event, with the message in "detail"',
+    ("TopicArn", "Message"): 'an SNS notification, with the message in "Message"',
+    ("op", "after"): 'a Debezium change, with the row in "after"',
+}
 
 
 class InvalidPayload(ValueError):
@@ -42,6 +50,22 @@ def invalid(error: Exception, shape: Shape | None = None) -> InvalidPayload:
     if len(faults) > _SHOWN:
         parts.append(f"and {len(faults) - _SHOWN} more")
     return InvalidPayload(f"ValidationError: not a valid {error.title}: {'; '.join(parts)}")
+
+
+def wrapping_of(body: bytes, content_type: str) -> str | None:
+    """What another producer has put round an invalid payload, as the rest of "The body"."""
+    if len(body) > 5 and body.startswith((b"\0\0", b"\3\0", b"\3\5")):
+        return "begins with a schema registry's prefix. Give the topic a codec that reads it"
+    if body.startswith(b"\x1f\x8b"):
+        return "is gzip data, and has no header content-encoding: gzip"
+    if content_type.startswith("application/cloudevents"):
+        return "is labelled as CloudEvents, but is a batch, or is not one valid event in JSON"
+    with contextlib.suppress(ValueError):
+        if isinstance(value := from_json(body), dict):
+            for names, wrapper in _WRAPPERS.items():
+                if all(name in value for name in names):
+                    return f"looks like {wrapper}. Give the handler a model of the whole"
+    return None
 
 
 def location(fault: ErrorDetails, shape: Shape | None) -> str:
