@@ -20,6 +20,7 @@ import typer
 from unibus import Bus, Topic, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Application, Group
+from unibus._util.logs import traceback_of
 from unibus._util.validators import checked_name
 from unibus.cli.options import FromApp, Namespace, Url, joined
 from unibus.cli.output import CommandError, err
@@ -167,7 +168,7 @@ def _users_code(report: Callable[[str], None], module: str = "") -> Iterator[Non
             raise CommandError(
                 f"{theirs[-1].filename}, line {theirs[-1].lineno}: {error}"
             ) from None
-        report("".join(traceback.format_exception(error)).rstrip())
+        report(traceback_of(error).rstrip())
         raise typer.Exit(1) from None
 
 

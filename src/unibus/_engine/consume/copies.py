@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import traceback
 from typing import Any
 
 from unibus._api.dead_letter import DeadLetter, read_entry
@@ -16,7 +15,7 @@ from unibus._engine.publish.envelopes import copy_envelope, to_envelope
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Dead, Reply, Wait
 from unibus._util.faults import Backoff
-from unibus._util.logs import log
+from unibus._util.logs import log, traceback_of
 from unibus._util.text import describe_error, printable
 from unibus.driver import Delivery, Destination, Envelope, GroupSpec, SideQueue
 from unibus.errors import REFUSED, InvalidMessage, PublishError, UnibusError
@@ -56,7 +55,7 @@ class CopyWriter:
     async def dead_letter(self, job: Job, dead: Dead) -> DeadLetter:
         """Store a copy in the dead letters. While the broker refuses, the message stays held."""
         entry, original = wire.new_id(), _headers(job)
-        trace = "".join(traceback.format_exception(dead.cause)) if dead.cause else dead.error
+        trace = traceback_of(dead.cause) if dead.cause else dead.error
         full = original | {
             wire.ATTEMPT: str(job.attempt.number),
             wire.ENTRY: entry,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,8 @@ class Reporter:
         """DEBUG is on. Successes look here, since asking the logger each time is slow."""
         self._deaths: Counter[type[BaseException]] = Counter()
         self._counting_since = -math.inf
+        self._traced: set[object] = set()
+        self._traced_since = -math.inf
         self._cancelled: dict[str, list[Attempt]] = {}
         self._waiting: dict[str, str] = {}
         """For each reason with a warning, the id of the latest message to wait for it."""
@@ -71,7 +74,7 @@ class Reporter:
                 "%s: attempt %d of message %r failed; retrying in %.1f s. %s",
                 *(self._label, attempt.number, attempt.id, delay),
                 printable(describe_error(wait.cause)[:_MAX_LOGGED]),
-                exc_info=wait.cause,
+                exc_info=self._if_new("retry", wait.cause),
                 extra=self._fields(attempt),
             )
 
@@ -88,7 +91,7 @@ class Reporter:
         log.error(
             "%s: message %r %s on attempt %d. %s",
             *(self._label, attempt.id, fate, attempt.number, printable(dead.error[:_MAX_LOGGED])),
-            exc_info=dead.cause,
+            exc_info=self._if_new("dead", dead.cause),
             extra=self._fields(attempt),
         )
         headers = {**attempt.headers, **(attempt.trace or {}), wire.ID: attempt.id}
@@ -156,6 +159,19 @@ class Reporter:
             f"{describe_error(error)[:_MAX_LOGGED]}"
         )
         self._runtime.conditions.show(self._label, "error", text, RECENT, error)
+
+    def _if_new(self, outcome: str, error: BaseException | None) -> BaseException | None:
+        """An error, unless the log has lately had the traceback of one from the same place."""
+        if (now := self._runtime.clock.monotonic()) - self._traced_since > RECENT:
+            self._traced, self._traced_since = set(), now
+        inner = error
+        while isinstance(inner, BaseExceptionGroup):
+            inner = inner.exceptions[0]
+        frames = traceback.walk_tb(inner.__traceback__ if inner else None)
+        cause = outcome, type(inner), *((frame.f_code, line) for frame, line in frames)
+        seen = cause in self._traced
+        self._traced.add(cause)
+        return None if seen else error
 
     def _hint_at_breaker(self, cause: type[BaseException]) -> None:
         if (now := self._runtime.clock.monotonic()) - self._counting_since > RECENT:
