@@ -2,10 +2,11 @@ import asyncio
 import subprocess
 import sys
 import uuid
+from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import pytest
-from opentelemetry import baggage, context, metrics, trace
+from opentelemetry import baggage, context, metrics, propagate, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -385,3 +386,30 @@ async def test_cancelled_handlers_are_counted_and_share_a_line_of_the_log(metere
     assert (point.value, point.attributes["unibus.reason"]) == (7, reason)
     (line,) = [line for line in caplog.messages if "cancelled the handler" in line]
     assert "t/g: cancelled the handler of 'm0', 'm1', 'm2', 'm3', 'm4' and 2 more, because" in line
+
+
+async def test_an_intended_delay_is_no_latency_and_a_long_one_begins_a_trace(memory_url, spans):
+    reader = InMemoryMetricReader()
+    meters = MeterProvider([reader], shutdown_on_exit=False)
+    bus = Bus(memory_url, tracer_provider=spans.provider, meter_provider=meters)
+    bus.subscribe("t", group="g", retry=Retry(2, delay=0.01))(
+        lambda _: 1 / len(spans.named("process t"))
+    )
+    async with bus.running():
+        with spans.provider.get_tracer("t").start_as_current_span("earlier") as earlier:
+            headers = {"ce-time": "2020-01-01T00:00:00Z", "ce-type": "x", "ce-partitionkey": "k"}
+            propagate.inject(headers)
+        headers["unibus-not-before"] = datetime.now(UTC).isoformat()
+        await (
+            engine_of(bus).runtime().publisher.send(TopicSpec("t"), [Envelope(b"1", headers, "1")])
+        )
+        await until(lambda: len(spans.named("process t")) == 2)
+    for span in spans.named("process t"):
+        assert span.parent is None and span.links[0].context.span_id == earlier.context.span_id
+        assert (span.attributes["unibus.key"], span.attributes["cloudevents.event_type"]) == (
+            "k",
+            "x",
+        )
+    found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    (latency,) = next(m for m in found if m.name == "unibus.latency").data.data_points
+    assert latency.count == 1 and latency.sum < 86_400

@@ -38,6 +38,7 @@ EXPIRES = "unibus-expires"
 REQUEST = "unibus-request"
 ATTEMPT = "unibus-attempt"
 NOT_BEFORE = "unibus-not-before"
+FIRST_DUE = "unibus-first-due"
 WAITING_FOR = "unibus-waiting-for"
 WAITING_SINCE = "unibus-waiting-since"
 WAITING = WAITING_FOR, WAITING_SINCE
@@ -173,7 +174,14 @@ def user_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 def for_copy(headers: Mapping[str, str]) -> dict[str, str]:
     """The headers that every copy of a message keeps."""
-    return {name: value for name, value in headers.items() if name not in _OF_ONE_COPY}
+    kept = {name: value for name, value in headers.items() if name not in _OF_ONE_COPY}
+    return kept | {FIRST_DUE: due} if (due := first_due(headers)) else kept
+
+
+def first_due(headers: Mapping[str, str]) -> str | None:
+    """The time that a message's publisher delayed it until."""
+    parked = ATTEMPT in headers or headers.get(WAITING_FOR) == "worker"
+    return headers.get(FIRST_DUE) or (None if parked else headers.get(NOT_BEFORE))
 
 
 def attempt(headers: Mapping[str, str]) -> int:

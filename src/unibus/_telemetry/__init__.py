@@ -15,11 +15,13 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from unibus._codec import wire
 from unibus._telemetry import conventions as names
 from unibus._telemetry.instruments import instruments_for
-from unibus._util.text import describe_error
+from unibus._util.logs import traceback_of
+from unibus._util.text import describe_error, printable
 from unibus.driver import Envelope, Service, Stats
 
 _LOOK_FOR_SDK_INTERVAL = 1.0
 _MAX_LINKS = 128
+_LONGEST_TRACE = 600.0
 _MAX_DESCRIPTION = 500
 
 
@@ -115,7 +117,7 @@ class Telemetry:
             f"send {attributes[names.DESTINATION]}",
             trace.set_span_in_context(current if current.get_span_context().is_valid else own),
             SpanKind.CLIENT,
-            {**attributes, names.MESSAGE_ID: envelope.headers[wire.ID]},
+            {**attributes, **described(envelope.headers)},
             [Link(own.get_span_context())],
         )
 
@@ -127,7 +129,7 @@ class Telemetry:
             f"{operation} {attributes[names.DESTINATION]}",
             parent,
             SpanKind.PRODUCER,
-            {**attributes, names.MESSAGE_ID: headers[wire.ID]},
+            {**attributes, **described(headers)},
         )
         propagate.inject(headers, trace.set_span_in_context(span, parent))
         return span
@@ -186,10 +188,10 @@ class Telemetry:
         """Mark in a message's own trace that it went into the dead letters, or out of them."""
         if self.tracing:
             attributes = self.attributes(topic, group, operation, "send")
-            attributes |= {**extra, names.MESSAGE_ID: headers.get(wire.ID, "")}
-            parent = propagate.extract(headers, context.Context())
+            attributes |= {**extra, **described(headers)}
+            parent, links = continued(headers)
             self.tracer.start_span(
-                f"{operation} {topic}", parent, SpanKind.CLIENT, attributes
+                f"{operation} {topic}", parent, SpanKind.CLIENT, attributes, links
             ).end()
 
     @contextlib.contextmanager
@@ -210,6 +212,26 @@ class Telemetry:
             backlogs.pop(key, None)
 
 
+def described(headers: Mapping[str, str]) -> dict[str, str]:
+    """What a span says of its message."""
+    sources = (names.MESSAGE_ID, wire.ID), (names.EVENT_TYPE, wire.TYPE), (names.KEY, wire.KEY)
+    return {name: printable(headers[header]) for name, header in sources if header in headers}
+
+
+def continued(headers: Mapping[str, str]) -> tuple[context.Context, list[Link]]:
+    """The parent of a message's span, and its links."""
+    # From an empty context, so that a span around `bus.running()` adopts no message.
+    parent = propagate.extract(headers, context.Context())
+    due = wire.NOT_BEFORE in headers and wire.parse_time(headers[wire.NOT_BEFORE])
+    published = due and wire.parse_time(headers.get(wire.TIME))
+    producer = trace.get_current_span(parent).get_span_context()
+    # Tracing systems close a trace within minutes, and would show a span of days later nowhere.
+    if due and published and (due - published).total_seconds() > _LONGEST_TRACE:
+        links = [Link(producer)] if producer.is_valid else []
+        return trace.set_span_in_context(trace.INVALID_SPAN, parent), links
+    return parent, []
+
+
 def _callers_span(headers: Mapping[str, str]) -> Span | None:
     """The span of a valid `traceparent` that the caller passed among its own headers."""
     if wire.USER not in headers or "traceparent" not in wire.user_headers(headers):
@@ -222,7 +244,7 @@ def fail(span: Span, error: BaseException) -> str:
     """Mark a span as failed, and return the error's type."""
     kind = type(error).__qualname__
     set_error(span, kind, describe_error(error).partition(": ")[2])
-    span.record_exception(error)
+    span.record_exception(error, {"exception.stacktrace": traceback_of(error)})
     return kind
 
 

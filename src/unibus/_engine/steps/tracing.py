@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, SpanKind
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Skip, Step
-from unibus._telemetry import Telemetry, fail, set_error
+from unibus._telemetry import Telemetry, continued, described, fail, set_error
 from unibus._telemetry import conventions as names
 
 
@@ -23,15 +23,15 @@ def trace_attempt(telemetry: Telemetry, subscription: Subscription, inner: Step)
     span_name = f"process {topic}"
 
     def begin(attempt: Attempt) -> Span:
-        attributes = {**processing, names.MESSAGE_ID: attempt.id, names.ATTEMPT: attempt.number}
+        attributes = {**processing, **described(attempt.headers)}
+        attributes |= {names.MESSAGE_ID: attempt.id, names.ATTEMPT: attempt.number}
         if attempt.partition is not None:
             attributes[names.PARTITION] = str(attempt.partition)
-        # From an empty context, so that a span around `bus.running()` adopts no message.
         carrier = {**attempt.headers, **attempt.trace} if attempt.trace else attempt.headers
-        parent = propagate.extract(carrier, context.Context())
-        span = telemetry.tracer.start_span(span_name, parent, SpanKind.CONSUMER, attributes)
+        parent, links = continued(carrier)
+        span = telemetry.tracer.start_span(span_name, parent, SpanKind.CONSUMER, attributes, links)
         current = trace.set_span_in_context(span, parent)
-        if not trace.get_current_span(parent).get_span_context().is_valid:
+        if not (links or trace.get_current_span(parent).get_span_context().is_valid):
             attempt.trace = {}
             propagate.inject(attempt.trace, current)
         # Never detached: each attempt runs in a context of its own, which ends with it.
@@ -50,8 +50,10 @@ def trace_attempt(telemetry: Telemetry, subscription: Subscription, inner: Step)
             instruments.duplicates.add(1, plain)
         elif result == "expired":
             instruments.expired.add(1, plain)
-        elif result == "done" and (published := wire.parse_time(attempt.headers.get(wire.TIME))):
-            instruments.latency.record(max(0.0, time.time() - published.timestamp()), plain)
+        elif result == "done":
+            headers = attempt.headers
+            if due := wire.parse_time(wire.first_due(headers) or headers.get(wire.TIME)):
+                instruments.latency.record(max(0.0, time.time() - due.timestamp()), plain)
 
     async def observed(attempt: Attempt) -> Outcome:
         span = begin(attempt) if telemetry.tracing else trace.INVALID_SPAN
