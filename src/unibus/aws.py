@@ -128,10 +128,13 @@ class LambdaHandler:
             )
         if scheduled := next((s for s in subscriptions if s.schedule is not None), None):
             raise Unsupported(f'The schedule "{scheduled.group}" needs a worker, not a function.')
+        if self._injector is not None and engine.current().lifespan.task.done():
+            await self._close()  # Raises what has ended it. The next event begins anew.
         if self._injector is None:
             engine.lists_groups = False
             application = engine.application(self._bus, subscriptions)
             self._injector = await self._application.enter_async_context(application)
+        engine.current().lifespan.share_variables()
         runtime = engine.runtime()
         if not isinstance(transport := runtime.connection.transport, Invocable):
             raise Unsupported(

@@ -8,7 +8,7 @@ import inspect
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from unibus._api.message import Outgoing, identified
@@ -20,6 +20,7 @@ from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
 from unibus._engine.consume.keeper import SeveralBrokers
 from unibus._engine.consume.worker import Worker
+from unibus._engine.lifespan import LifespanTask
 from unibus._engine.listening import Listener
 from unibus._engine.publish.envelopes import (
     cancellation,
@@ -56,6 +57,8 @@ class Opened:
     worker: Worker
     requests: Requests
     running: bool = False
+    lifespan: LifespanTask[Injector] = field(init=False, repr=False)
+    """While it is running."""
 
 
 _inherited: list[Opened] = []
@@ -215,12 +218,13 @@ class Engine:
         self, bus: object, subscriptions: Sequence[Subscription]
     ) -> AsyncIterator[Injector]:
         async with self.application(bus, subscriptions) as injector:
-            worker = self.worker()
-            subscribers = await worker.start(subscriptions, self.registry.topics, injector)
+            current, registry = self.current(), self.registry
+            subscribers = await current.worker.start(subscriptions, registry.topics, injector)
             try:
                 yield injector
             finally:
-                await worker.stop(subscribers, self.settings.grace)
+                current.lifespan.stopping = True
+                await current.worker.stop(subscribers, self.settings.grace)
 
     @contextlib.asynccontextmanager
     async def application(
@@ -238,6 +242,14 @@ class Engine:
             # Handlers may have been registered since an outer block opened the bus.
             self.check_support()
             await current.runtime.declare(self.registry.subscriptions, self.registry.topics)
+            current.lifespan = LifespanTask(self._prepared(bus, subscriptions))
+            yield await stack.enter_async_context(current.lifespan)
+
+    @contextlib.asynccontextmanager
+    async def _prepared(
+        self, bus: object, subscriptions: Sequence[Subscription]
+    ) -> AsyncIterator[Injector]:
+        async with contextlib.AsyncExitStack() as stack:
             if self.lifespan is not None:
                 await stack.enter_async_context(self.lifespan(bus))
             injector = Injector(bus, self.overrides)

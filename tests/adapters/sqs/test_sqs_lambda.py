@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextvars
 import copy
 import json
 import selectors
@@ -336,3 +337,17 @@ def test_a_missing_dead_letter_queue_fails_the_first_invocation(bus, deploy, url
     collect(cold)
     with closing(lambda_handler(cold)) as handler, pytest.raises(NotFound, match="-dead"):
         handler({"Records": []}, Context())
+
+
+def test_every_invocation_sees_the_lifespans_context_variables(url, namespace, deploy):
+    variable, seen = contextvars.ContextVar("v", default=None), []
+
+    async def lifespan(bus):
+        variable.set("set")
+        yield
+
+    bus = Bus(url, namespace=namespace, lifespan=lifespan)
+    bus.subscribe("orders", group="billing")(lambda _: seen.append(variable.get()))
+    function = deploy(bus)
+    bus.sync.publish("orders", 1)
+    assert (function.invoke(), seen) == ([], ["set"])
