@@ -165,6 +165,10 @@ async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
             report.add(kind, "skipped", str(reason))
     for spec in dict.fromkeys(existing):
         await _advise(bus, spec, report)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(report.timeout):
+            for text in await engine.strays(subscriptions):
+                report.add("advice", "warning", text)
 
 
 async def _advise(bus: Bus, target: TopicSpec | GroupSpec, report: _Report) -> None:

@@ -20,6 +20,7 @@ from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
 from unibus._engine.consume.keeper import SeveralBrokers
 from unibus._engine.consume.worker import Worker
+from unibus._engine.control.strays import log_strays
 from unibus._engine.lifespan import LifespanTask
 from unibus._engine.listening import Listener
 from unibus._engine.publish.envelopes import (
@@ -35,7 +36,7 @@ from unibus._engine.steps.injection import Injector
 from unibus._stores.dedup import store_url
 from unibus._telemetry import Telemetry
 from unibus._util.logs import log
-from unibus.driver import Clock, gather_or_cancel, uninterrupted
+from unibus.driver import Clock, cancel_and_wait, gather_or_cancel, spawn, uninterrupted
 from unibus.errors import ConfigError, NotOpen
 from unibus.settings import Settings, check_default_url, load_settings
 
@@ -220,11 +221,15 @@ class Engine:
         async with self.application(bus, subscriptions) as injector:
             current, registry = self.current(), self.registry
             subscribers = await current.worker.start(subscriptions, registry.topics, injector)
+            looking = spawn(log_strays(current.runtime, registry.subscriptions))
             try:
                 yield injector
             finally:
                 current.lifespan.stopping = True
-                await current.worker.stop(subscribers, self.settings.grace)
+                try:
+                    await current.worker.stop(subscribers, self.settings.grace)
+                finally:
+                    await cancel_and_wait([looking])
 
     @contextlib.asynccontextmanager
     async def application(

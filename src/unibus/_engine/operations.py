@@ -17,6 +17,7 @@ from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
 from unibus._engine.consume.monitor import NEAR_RETENTION
 from unibus._engine.control.filters import Filters
+from unibus._engine.control.strays import strays
 from unibus._engine.dead_letters import DeadLetters
 from unibus._engine.engine import Engine
 from unibus._engine.publish.envelopes import to_envelope
@@ -152,6 +153,9 @@ class Operations:
 
     def lacks(self) -> Mapping[str, str]:
         return self._runtime().connection.transport.lacks
+
+    async def strays(self, among: Sequence[Subscription]) -> list[str]:
+        return await strays(self._runtime(), among, ())
 
     def warnings(self) -> Mapping[str, str]:
         return self._runtime().conditions.warnings()

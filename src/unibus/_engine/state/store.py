@@ -39,6 +39,8 @@ class StateStore:
         self._connection = connection
         self._config = connection.backend.config
         self._lock = asyncio.Lock()
+        self.new_topics: set[str] = set()
+        """Those that had no group until this bus listed one."""
         self._unlisted: set[str] = set()
         self._enrolling: set[asyncio.Task[None]] = set()
 
@@ -117,6 +119,9 @@ class StateStore:
                 entries = (await self._exchange({})).entries
                 if new := {GROUP + n: "{}" for n in labels if GROUP + n not in entries}:
                     await self._exchange(new)
+                    listed = {key.rpartition("/")[0] for key in entries}
+                    topics = {label.partition("/")[0] for label in labels}
+                    self.new_topics |= {topic for topic in topics if GROUP + topic not in listed}
                 self._unlisted -= labels
 
     async def close(self) -> None:
