@@ -74,6 +74,7 @@ class Bus(Router, GivenBus):
         source: str | None = None,
         max_body_bytes: int | None = None,
         store: str | SecretStr | None = None,
+        encryption_keys: Sequence[str | SecretStr] | None = None,
         blob_store: str | SecretStr | None = None,
         blob_threshold: int | None = None,
         max_blob_bytes: int | None = None,

@@ -24,6 +24,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from unibus._codec.cipher import checked_keys
 from unibus._util.files import BadText, read_document
 from unibus._util.text import revealed, suggest, unquoted
 from unibus._util.validators import checked_name, seconds
@@ -73,6 +74,7 @@ class Settings(BaseSettings):
     source: str = Field(default="/unibus", min_length=1, max_length=255)
     max_body_bytes: int = Field(default=16 * 2**20, gt=0)
     store: str | None = Field(default=None, repr=False)
+    encryption_keys: str = Field(default="", repr=False)
     blob_store: str | None = Field(default=None, repr=False)
     blob_threshold: int | None = Field(default=None, ge=0)
     max_blob_bytes: int = Field(default=256 * 2**20, gt=0)
@@ -91,6 +93,8 @@ class Settings(BaseSettings):
         name = info.field_name or ""
         if name == "url":
             return _joined(_unquoted(value))
+        if name == "encryption_keys":
+            return checked_keys(value)
         if name == "cutover":
             return _cutover(value)
         if name in ("count_lag", "dead_letter_retention") and value is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from unibus import Bus
 from unibus._admin import operations
-from unibus._api.topic import Topic, reply_topic, spec_of
+from unibus._api.topic import Topic, encryption_record, reply_topic, spec_of
 from unibus.driver import Resource, TopicSpec
 
 Group = tuple[str, str]
@@ -68,7 +68,8 @@ def plan(application: Application) -> list[PlannedResource]:
     topics = {name: spec_of(topic) for name, topic in application.topics.items()}
     topics |= {name: TopicSpec(name) for name in application.undefined_topics}
     replies = [reply_topic(s.topic_name) for s in subscriptions if s.responds]
-    topics |= {topic.name: spec_of(topic) for topic in replies}
+    records = [encryption_record(n) for n, topic in application.topics.items() if topic.encrypted]
+    topics |= {topic.name: spec_of(topic) for topic in [*replies, *records]}
     planned = []
     for name, topic in topics.items():
         planned += [PlannedResource(name, None, each) for each in engine.plan(topic)]

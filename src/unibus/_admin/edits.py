@@ -16,6 +16,7 @@ from unibus import Bus, DeadLetters
 from unibus._admin import operations
 from unibus._admin.dead_letters import plain_body
 from unibus._api.dead_letter import DeadLetter
+from unibus._codec.cipher import MAGIC
 from unibus._util.files import BadText
 from unibus.errors import InvalidMessage, UnibusError
 
@@ -98,7 +99,8 @@ class Edits(Mapping[str, Edit]):
                 raise InvalidMessage(
                     f"The edit of {entry.id!r} changes its {name}, and only a body can change."
                 )
-        edited = edit.body not in (entry.body, plain_body(entry))
+        # An export without --decrypt has the body as it is stored.
+        edited = edit.body not in (entry.body, plain_body(entry)) and edit.body[:4] != MAGIC
         self._run("INSERT OR REPLACE INTO seen VALUES (?, ?)", entry.entry_id, edited)
         return edit.body if edited else entry.body
 

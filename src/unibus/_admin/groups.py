@@ -15,7 +15,7 @@ from unibus._admin.application import Group
 from unibus._admin.trend import Trend
 from unibus._api.schedule import KEY, schedule_topic
 from unibus._api.status import GroupInfo
-from unibus._api.topic import reply_topic
+from unibus._api.topic import encryption_record, reply_topic
 from unibus._util.text import suggest
 from unibus.driver import Stats
 from unibus.errors import NotFound, UnibusError
@@ -105,8 +105,8 @@ async def directory(bus: Bus, topic: str | None = None) -> dict[str, list[GroupI
         if topic not in found:
             await operations(bus).topic(topic)
         return {topic: found.get(topic, [])}
-    replies = {reply_topic(name).name for name in found}
-    return {topic: groups for topic, groups in found.items() if groups or topic not in replies}
+    own = {beside(name).name for name in found for beside in (reply_topic, encryption_record)}
+    return {topic: groups for topic, groups in found.items() if groups or topic not in own}
 
 
 async def overview(bus: Bus, topic: str | None = None) -> dict[str, list[GroupStatus]]:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 from pydantic import BaseModel
 
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 Encoded: TypeAlias = tuple[bytes, str, str | None, str, Mapping[str, str] | None]
 """A body, its content type, its key, its type, and any further headers."""
+
+Encrypted: TypeAlias = bool | Literal["migrating"] | None
 
 MAX_PARTITIONS = 1024
 _RAW = (bytes, bytearray, memoryview)
@@ -50,6 +52,7 @@ class Topic(Generic[T]):
         retention: Duration = ...,
         durable: bool = ...,
         codec: AnyCodec | None = ...,
+        encrypted: Encrypted = ...,
     ) -> None: ...
 
     @overload
@@ -64,6 +67,7 @@ class Topic(Generic[T]):
         retention: Duration = ...,
         durable: bool = ...,
         codec: AnyCodec | None = ...,
+        encrypted: Encrypted = ...,
     ) -> None: ...
 
     @overload
@@ -78,6 +82,7 @@ class Topic(Generic[T]):
         retention: Duration = ...,
         durable: bool = ...,
         codec: AnyCodec | None = ...,
+        encrypted: Encrypted = ...,
     ) -> None: ...
 
     @overload
@@ -92,6 +97,7 @@ class Topic(Generic[T]):
         retention: Duration = ...,
         durable: bool = ...,
         codec: AnyCodec | None = ...,
+        encrypted: Encrypted = ...,
     ) -> None: ...
 
     def __init__(
@@ -105,6 +111,7 @@ class Topic(Generic[T]):
         retention: Duration = timedelta(days=7),
         durable: bool = True,
         codec: AnyCodec | None = None,
+        encrypted: Encrypted = None,
     ) -> None:
         self.name = checked_name(name, "topic")
         self.model = model
@@ -114,13 +121,20 @@ class Topic(Generic[T]):
         self.retention = seconds(retention, f'Topic "{name}": retention')
         self.durable = bool(durable)
         self.codec = codec
+        self.encrypted = encrypted
+        if not (encrypted is None or isinstance(encrypted, bool) or encrypted == "migrating"):
+            raise ConfigError(f'Topic "{name}": encrypted must be True, False or "migrating".')
         if ordered and not durable:
             raise ConfigError(f'Topic "{name}": an ordered topic has to be durable.')
         if partitions > MAX_PARTITIONS:
             raise ConfigError(f'Topic "{name}": partitions can be at most {MAX_PARTITIONS}.')
         if not (key is None or isinstance(key, str) or callable(key)):
             raise ConfigError(f'Topic "{name}": key must be the name of a field, or a function.')
-        self._writer = JsonWriter(model, name) if codec is None else CodecWriter(model, codec, name)
+        self._writer = (
+            JsonWriter(model, name, reveals=bool(encrypted))
+            if codec is None
+            else CodecWriter(model, codec, name)
+        )
         for cls in self._writer.types.classes if isinstance(key, str) else ():
             # The member of a union may be one that is only read, unless it is an event.
             if issubclass(cls, BaseModel) and (cls is model or name_of(cls)):
@@ -220,13 +234,19 @@ def _key_of(topic: str, payload: Any, source: str | Callable[[Any], str]) -> Any
     return str(value) if isinstance(value, int | uuid.UUID) else value
 
 
-def reply_topic(name: str) -> Topic[Any]:
+def encryption_record(name: str) -> Topic[Any]:
+    """The empty topic whose existence says that a topic is encrypted."""
+    return Topic(f"{name[:150].rstrip('.')}.encrypted-{digest(name)}", partitions=1)
+
+
+def reply_topic(name: str, *, encrypted: Encrypted = None) -> Topic[Any]:
     """Where the replies to a topic's requests go."""
     topic = Topic(
         f"{name[:150].rstrip('.')}.replies-{digest(name)}",
         partitions=1,
         retention=600,
         durable=False,
+        encrypted=encrypted,
     )
     assert isinstance(topic._writer, JsonWriter)
     topic._writer.names_classes = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from unibus._codec.fidelity import is_equal, require_equal, require_written
 from unibus._codec.labels import BINARY, JSON
 from unibus._codec.model import Model
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
+from unibus._codec.revealing import with_secrets
 from unibus._util.text import suggest
 from unibus.driver.headers import Header
 from unibus.errors import ConfigError
@@ -73,8 +75,9 @@ class _Writer:
 class JsonWriter(_Writer):
     """Writes a payload, and reads it back as a handler would, to refuse one that would change."""
 
-    def __init__(self, model: Any, topic: str) -> None:
+    def __init__(self, model: Any, topic: str, *, reveals: bool = False) -> None:
         super().__init__(model, None, topic)
+        self._to_json = _to_json_with_secrets if reveals else _to_json
         self.names_classes = False
         """Say each payload's class, as the reader may expect a union that the writer cannot see."""
 
@@ -93,17 +96,17 @@ class JsonWriter(_Writer):
         model = self._model if whole else self._model.of_class(member)
         # A model that validates its instances again has made a subclass into its base by now.
         original = sent if is_record(sent) and isinstance(sent, cls) else payload
-        body = _to_json(model.adapter.serializer.to_json, payload, warnings=False)
+        body = self._to_json(model.adapter.serializer.to_json, payload, warnings=False)
         _read_back(model, original, body, {Header.TYPE: name, **added} if whole else {})
         return payload, body, JSON, name, added
 
     def _write_untyped(self, payload: Any) -> bytes:
         """A model or a dataclass is read back as its own class, and plain data as JSON has it."""
         if model := self._own_model(payload):
-            body = _to_json(model.adapter.serializer.to_json, payload, warnings=False)
+            body = self._to_json(model.adapter.serializer.to_json, payload, warnings=False)
             _read_back(model, payload, body, {})
             return body
-        body = _to_json(pydantic_core.to_json, payload)
+        body = self._to_json(pydantic_core.to_json, payload)
         if type(payload) is list and all(map(is_record, payload)):
             for each in payload:
                 self._write_untyped(each)
@@ -129,6 +132,10 @@ def _to_json(write: Callable[..., bytes], payload: Any, **options: bool) -> byte
     if body.find(b"NaN") < 0 and body.find(b"Infinity") < 0:
         return body
     return _NOT_JSON.sub(lambda match: _AS_JSON.get(match[0], match[0]), body)
+
+
+def _to_json_with_secrets(write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
+    return _to_json(functools.partial(with_secrets, write), payload, **options)
 
 
 def _read_back(model: Model, sent: Any, body: bytes, headers: Mapping[str, str]) -> None:

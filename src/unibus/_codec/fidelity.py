@@ -53,8 +53,9 @@ def require_written(sent: Any, got: Any, path: str = "", *, numbers: bool = True
         if isinstance(leaf, _SECRETS) and texts & {_MASK, _MASK.encode(), str(leaf)}:
             raise _refused(
                 place,
-                "is a secret, and would arrive as asterisks. To send it, use a plain type, or a "
-                "field_serializer that calls get_secret_value(). To keep it back, exclude it.",
+                "is a secret, and would arrive as asterisks. To send it, encrypt the topic, or "
+                "use a plain type or a field_serializer that calls get_secret_value(). To keep it "
+                "back, exclude it.",
             )
         if numbers and _is_not_finite(leaf) and (not_finite := not_finite - 1) < 0:
             raise _refused(
@@ -62,6 +63,10 @@ def require_written(sent: Any, got: Any, path: str = "", *, numbers: bool = True
                 "is NaN or infinite, which JSON has no number for. Send None, or use a float "
                 'field of a model that has ser_json_inf_nan="strings".',
             )
+
+
+def secrets_in(payload: Any) -> list[Any]:
+    return [leaf for _, leaf in _leaves(payload, "") if isinstance(leaf, _SECRETS)]
 
 
 def is_equal(sent: Any, got: Any) -> bool:

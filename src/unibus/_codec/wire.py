@@ -31,6 +31,7 @@ RESERVED = "unibus-"
 USER = "unibus-user"
 REQUIRES = "unibus-requires"
 FEATURE_BLOB = "blob"
+FEATURE_ENCRYPTION = "encryption"
 BLOB = "unibus-blob"
 ROUTE = Header.ROUTE
 PRIORITY = "unibus-priority"
@@ -57,6 +58,7 @@ OUTBOX_ROW = "unibus-outbox-row"
 ENTRY = "unibus-entry"
 ERROR = "unibus-error"
 TRACEBACK = "unibus-traceback"
+ENCRYPTED_ERROR = "unibus-encrypted-error"
 FAILED_AT = "unibus-failed-at"
 ORIGIN = "unibus-origin"
 """On a copy, the label of the broker that its message came from. It never leaves the process."""
@@ -69,7 +71,9 @@ METADATA_ROOM = 12 * 1024
 """Kept free in every published message, for what a retry or a dead letter adds."""
 
 _METADATA = frozenset({SPEC_VERSION, ID, SOURCE, TYPE, TIME, KEY, CONTENT_TYPE, *TRACE})
-_OF_ONE_COPY = frozenset({ATTEMPT, NOT_BEFORE, *WAITING, ENTRY, ERROR, TRACEBACK, FAILED_AT})
+_OF_ONE_COPY = frozenset(
+    {ATTEMPT, NOT_BEFORE, *WAITING, ENTRY, ERROR, TRACEBACK, ENCRYPTED_ERROR, FAILED_AT}
+)
 _PUNCTUATION = re.compile(r"\s*[{,:]\s*")
 _HEADER_NAME = re.compile(r"[ -~]+")
 
@@ -182,6 +186,23 @@ def first_due(headers: Mapping[str, str]) -> str | None:
     """The time that a message's publisher delayed it until."""
     parked = ATTEMPT in headers or headers.get(WAITING_FOR) == "worker"
     return headers.get(FIRST_DUE) or (None if parked else headers.get(NOT_BEFORE))
+
+
+def requires(headers: Mapping[str, str], feature: str) -> bool:
+    """Whether a message's reader must have a feature."""
+    return REQUIRES in headers and feature in headers[REQUIRES].split()
+
+
+def requiring(headers: dict[str, str], feature: str) -> dict[str, str]:
+    return {**headers, REQUIRES: " ".join([*headers.get(REQUIRES, "").split(), feature])}
+
+
+def without(headers: dict[str, str], feature: str) -> dict[str, str]:
+    """The headers once a feature has been dealt with."""
+    rest = dict(headers)
+    if features := [each for each in rest.pop(REQUIRES, "").split() if each != feature]:
+        rest[REQUIRES] = " ".join(features)
+    return rest
 
 
 def attempt(headers: Mapping[str, str]) -> int:

@@ -49,12 +49,13 @@ class DeadLetters:
         with tempfile.SpooledTemporaryFile(2**22) as spool:
             total = 0
             async with contextlib.aclosing(self._entries(_PAGE)) as entries:
-                async for entry in entries:
-                    pickle.dump(entry, spool)
+                async for entry in entries:  # As stored, so that nothing is decrypted onto a disk.
+                    pickle.dump((entry.body, entry.headers, entry.broker_id), spool)
                     total += 1
             spool.seek(0)
             for _ in range(total):
-                yield pickle.load(spool)
+                body, headers, broker_id = pickle.load(spool)
+                yield await self._with_body(Delivery(body, headers, broker_id=broker_id))
 
     async def redrive(
         self,
@@ -79,6 +80,7 @@ class DeadLetters:
         queue, chosen = await self._queue(), self._chooser(ids, where)
         size = _PAGE if transform is None else _MENDED_PAGE
         size = size if rate is None else max(1, min(size, int(rate / 10)))
+        mender = Mender(runtime, queue.group.topic, self._decoder(runtime.settings.max_body_bytes))
         total, started = 0, runtime.loop.time()
         async with runtime.side_queues.browse(queue) as browser:
             while deliveries := await browser.next(size):
@@ -89,11 +91,13 @@ class DeadLetters:
                 copies = [_redriven(queue.group, *pair, run) for pair in page]
                 if transform is not None:
                     try:
-                        await self._mend(queue.group, page, copies, transform, dry_run)
+                        await self._mend(mender, page, copies, transform, dry_run)
                     except Exception as problem:
                         sent_before = 0 if dry_run else total
                         problem.add_note(f"The redrive stopped after {sent_before}; the rest stay.")
                         raise
+                for copy in copies if runtime.keys else ():
+                    await mender.encrypt(copy, dry_run=dry_run)
                 if dry_run:
                     total += len(page)
                     continue
@@ -128,14 +132,12 @@ class DeadLetters:
 
     async def _mend(
         self,
-        group: GroupSpec,
+        mender: Mender,
         page: _Page,
         copies: Sequence[Envelope],
         transform: Transform,
         dry_run: bool,
     ) -> None:
-        runtime = self._runtime()
-        mender = Mender(runtime, self._decoder(runtime.settings.max_body_bytes))
         for (entry, _), copy in zip(page, copies, strict=True):
             old = await mender.body(copy)
             body: object = transform(dataclasses.replace(entry, body=old))
@@ -146,27 +148,29 @@ class DeadLetters:
                 )
             # An export shows a blob that it could not fetch as empty, which is no edit.
             if body != old and (body or wire.BLOB not in copy.headers):
-                await mender.replace(copy, entry.entry_id, body)
-                await runtime.publisher.fit(group.topic, copy, dry_run=dry_run)
+                await mender.replace(copy, entry.entry_id, body, dry_run=dry_run)
 
     def _read(self, delivery: Delivery) -> DeadLetter:
-        return read_entry(delivery, self._topic, self._group)
+        return read_entry(delivery, self._topic, self._group, self._runtime().keys)
 
     async def _queue(self) -> SideQueue:
         return SideQueue(await self._runtime().group(self._topic, self._group))
 
-    async def _entries(self, size: int) -> AsyncGenerator[DeadLetter, None]:
+    async def _entries(self, size: int) -> AsyncGenerator[Delivery, None]:
         async with self._runtime().side_queues.browse(await self._queue()) as browser:
             while deliveries := await browser.next(size):
                 for delivery in deliveries:
-                    yield await self._with_body(self._read(delivery), delivery)
+                    yield delivery
 
-    async def _with_body(self, entry: DeadLetter, delivery: Delivery) -> DeadLetter:
+    async def _with_body(self, delivery: Delivery) -> DeadLetter:
         """An entry with its body from the blob store, if it is there and can be had."""
-        blobs = self._runtime().blobs
+        entry, blobs, keys = self._read(delivery), self._runtime().blobs, self._runtime().keys
         if blobs is not None and wire.BLOB in delivery.headers:
             with contextlib.suppress(UnibusError):
-                return dataclasses.replace(entry, body=await blobs.fetch(delivery.headers))
+                body = keys.readable(
+                    self._topic, delivery.headers, await blobs.fetch(delivery.headers)
+                )
+                return dataclasses.replace(entry, body=body)
         return entry
 
     def _chooser(
@@ -195,7 +199,8 @@ class DeadLetters:
         found: list[DeadLetter] = []
         if count(limit, "The limit", least=0):
             async with contextlib.aclosing(self._entries(min(limit, _PAGE))) as entries:
-                async for entry in entries:
+                async for delivery in entries:
+                    entry = await self._with_body(delivery)
                     if where is None or where(entry):
                         found.append(entry)
                     if len(found) == limit:

@@ -8,7 +8,7 @@ import inspect
 from unibus._codec import Decoder, explain, wire
 from unibus._codec.labels import GZIP, content_type_of
 from unibus._engine.runtime import Runtime
-from unibus.driver import Envelope, digest
+from unibus.driver import Envelope, TopicSpec, digest
 from unibus.driver.headers import Header
 from unibus.errors import ConfigError, InvalidMessage, NotFound
 
@@ -16,12 +16,16 @@ from unibus.errors import ConfigError, InvalidMessage, NotFound
 class Mender:
     """Turns the copies of a redrive into mended messages."""
 
-    def __init__(self, runtime: Runtime, decode: Decoder) -> None:
+    def __init__(self, runtime: Runtime, topic: TopicSpec, decode: Decoder) -> None:
+        self._topic = topic
         self._runtime = runtime
         self._decode = decode
 
     async def body(self, copy: Envelope) -> bytes:
         """The body to start from. A blob that is gone for good is empty, so it can be replaced."""
+        return self._runtime.keys.readable(self._topic.name, copy.headers, await self._stored(copy))
+
+    async def _stored(self, copy: Envelope) -> bytes:
         if wire.BLOB not in copy.headers:
             return copy.body
         if self._runtime.blobs is None:
@@ -33,8 +37,25 @@ class Mender:
         except NotFound:
             return b""
 
-    async def replace(self, copy: Envelope, entry_id: str, body: bytes) -> None:
+    async def encrypt(self, copy: Envelope, *, dry_run: bool) -> None:
+        """Encrypt a copy that is older than its topic's encryption, or workers would refuse it."""
+        runtime, name = self._runtime, self._topic.name
+        if wire.requires(copy.headers, wire.FEATURE_ENCRYPTION):
+            return
+        if await runtime.encryption.applies(name) and (
+            (body := await self._stored(copy)) or wire.BLOB not in copy.headers
+        ):
+            headers = wire.without(copy.headers, wire.FEATURE_BLOB)
+            headers.pop(wire.BLOB, None)
+            copy.headers, copy.body = wire.unwrapped(headers, body, runtime.settings.max_body_bytes)
+            runtime.keys.encrypt(name, copy)
+            await runtime.publisher.fit(self._topic, copy, dry_run=dry_run)
+
+    async def replace(self, copy: Envelope, entry_id: str, body: bytes, *, dry_run: bool) -> None:
         """Put a body in, or raise `InvalidMessage` if a worker could not take it."""
+        encrypted = wire.requires(copy.headers, wire.FEATURE_ENCRYPTION)
+        for feature in (wire.FEATURE_BLOB, wire.FEATURE_ENCRYPTION):
+            copy.headers = wire.without(copy.headers, feature)
         headers, original = copy.headers, copy.headers[wire.ID]
         # A worker without a model takes an empty body, so decoding would not notice.
         if not body and "json" in (content_type_of(headers) or "json"):
@@ -42,8 +63,6 @@ class Mender:
                 f"The new body of {original!r} is empty, which is not JSON. To drop it, purge it."
             )
         stale: set[str] = {wire.BLOB, Header.TOMBSTONE}
-        if headers.get(wire.REQUIRES) == wire.FEATURE_BLOB:
-            stale.add(wire.REQUIRES)
         if not body.startswith(GZIP):
             stale |= {name for name, value in headers.items() if _says_gzip(name, value)}
         for name in stale:
@@ -51,7 +70,9 @@ class Mender:
         headers.setdefault(wire.EDITED, original)
         # A new id, since dedup may know the old one as handled. The same edit gets the same id,
         # so dedup does drop the second copy of a redrive that was interrupted and repeated.
-        headers[wire.ID] = digest(entry_id, hashlib.sha256(body).hexdigest(), length=32)
+        # It is keyed for an encrypted body, or it would confirm a guess at that.
+        secret = self._runtime.settings.encryption_keys.split(",")[:1] if encrypted else []
+        headers[wire.ID] = digest(*secret, entry_id, hashlib.sha256(body).hexdigest(), length=32)
         copy.body = body
         try:
             event_headers, data = wire.unwrapped(
@@ -63,6 +84,11 @@ class Mender:
             raise InvalidMessage(
                 f"The new body of {original!r} is invalid. {explain(error)}"
             ) from None
+        if encrypted:
+            self._runtime.keys.encrypt(self._topic.name, copy)
+        else:
+            await self.encrypt(copy, dry_run=dry_run)
+        await self._runtime.publisher.fit(self._topic, copy, dry_run=dry_run)
 
 
 def _says_gzip(name: str, value: str) -> bool:

@@ -84,7 +84,7 @@ class Operations:
         await self._runtime().declare(subscriptions, topics)
 
     async def create_topic(self, topic: Topic[Any] | str) -> None:
-        await self._runtime().topology.topic(topic)
+        await self._runtime().declare_topic(topic)
 
     async def declare_state(
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
@@ -190,12 +190,14 @@ class Operations:
         spec, size = await self._runtime().topology.existing(topic), broker.capabilities.max_batch
         group = GroupSpec(spec, f"tmp-{wire.new_id()}", temporary=True, start=since)
         receiver = await broker.once(lambda: broker.transport.receiver(group, _WINDOW))
-        until = loop.time() + _QUIET
+        until, keys = loop.time() + _QUIET, self._runtime().keys
         try:
             with contextlib.suppress(TimeoutError):
                 while loop.time() < until:
                     async with asyncio.timeout_at(until):
                         page = await broker.once(lambda: receiver.receive(_WINDOW), None)
+                    for each in page:
+                        each.body = keys.readable(topic, each.headers, each.body)
                     old = sum(map(note, page))
                     for start in range(0, len(page), size):
                         part = page[start : start + size]

@@ -41,6 +41,8 @@ class Registry:
                 raise TopicMismatch(
                     f'Topic "{name}" is defined twice, with other ordered, partitions or durable.'
                 )
+            if first.encrypted != topic.encrypted:
+                raise TopicMismatch(f'Topic "{name}" is defined twice, with another encrypted.')
         self.subscriptions.append(subscription)
 
     def resolve(self, topic: Topic[Any] | str) -> tuple[Topic[Any], Topic[Any] | str]:

@@ -71,6 +71,8 @@ class Requests:
         if reply is None:
             raise NotOpen("The bus closed before the reply came.")
         if (failure := reply.headers.get(wire.REPLY_ERROR)) is not None:
+            whole = self._runtime.keys.readable_error(reply.topic, reply.payload)
+            failure = whole[0] if whole else failure
             raise ResponderError(f'The responder on "{topic}" failed: {printable(failure)}')
         try:
             return decode(reply.body, reply.payload)

@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unibus._api.subscription import Subscription
-from unibus._api.topic import Topic, reply_topic
+from unibus._api.topic import Topic, encryption_record, reply_topic
 from unibus._codec import wire
+from unibus._codec.cipher import keyring
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
+from unibus._engine.publish.encryption import Encryption
 from unibus._engine.publish.publisher import Publisher
 from unibus._engine.publish.slots import Slots
 from unibus._engine.side_queues import SideQueues
@@ -67,8 +69,10 @@ class Runtime:
         fault = functools.partial(self.conditions.fault, "blob store")
         self.blobs = Blobs(settings.blob_store, settings, fault) if settings.blob_store else None
         self.slots = Slots(settings, self.clock, self.conditions)
+        self.keys = keyring(settings.encryption_keys)
+        self.encryption = Encryption(connection, self.topology, self.keys)
         self.publisher = Publisher(
-            connection, self.topology, telemetry, self.blobs, self.slots, settings
+            connection, self.topology, telemetry, self.blobs, self.slots, self.encryption, settings
         )
         self.observes = False
         """Its subscriptions show an operator every message, and act on none."""
@@ -101,7 +105,7 @@ class Runtime:
         async def one(subscription: Subscription) -> GroupSpec:
             name = subscription.topic_name
             async with few_at_once:
-                topic = await self.topology.topic(topics.get(name, name))
+                topic = await self.declare_topic(topics.get(name, name))
                 if subscription.at_most_once and topic.ordered:
                     raise ConfigError(
                         f'Topic "{name}" is ordered, which an at-most-once group cannot honour: '
@@ -119,6 +123,12 @@ class Runtime:
         if self.lists_groups and new:
             await self.state.enrol(new)
         return groups
+
+    async def declare_topic(self, topic: Topic[Any] | str) -> TopicSpec:
+        spec = await self.topology.topic(topic)
+        if isinstance(topic, Topic) and topic.encrypted:
+            await self.encryption.applies(topic)
+        return spec
 
     async def topic(self, name: str) -> TopicSpec:
         """A topic that should exist."""
@@ -151,12 +161,14 @@ class Runtime:
             await connection.call(lambda: transport.delete_group(topic, group))
             await self.state.forget(topic, group)
             return
-        replies = reply_topic(topic).name
-        has_replies = await connection.call(lambda: transport.describe(replies))
-        for name in (replies, topic) if has_replies else (topic,):
+        # The record of encryption goes last, or a failure could leave the topic without it.
+        for name in (reply_topic(topic).name, topic, encryption_record(topic).name):
             try:
-                await connection.call(functools.partial(transport.delete_topic, name))
+                describe = functools.partial(transport.describe, name)
+                if name == topic or await connection.call(describe) is not None:
+                    await connection.call(functools.partial(transport.delete_topic, name))
             finally:
+                self.encryption.forget(topic)
                 self.topology.forget(name)
         await self.state.forget(topic, None)
 

@@ -45,7 +45,7 @@ class Blobs:
         name, body = wire.new_id(), envelope.body
         checksum = await asyncio.to_thread(_sha256, body)
         await self._call(self._store.put(f"{self._namespace}/{name}", body), timeout)
-        envelope.headers[wire.REQUIRES] = wire.FEATURE_BLOB
+        envelope.headers = wire.requiring(envelope.headers, wire.FEATURE_BLOB)
         envelope.headers[wire.BLOB] = f"{name};size={len(body)};sha256={checksum}"
         envelope.body = b""
 

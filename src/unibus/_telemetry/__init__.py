@@ -16,7 +16,7 @@ from unibus._codec import wire
 from unibus._telemetry import conventions as names
 from unibus._telemetry.instruments import instruments_for
 from unibus._util.logs import traceback_of
-from unibus._util.text import describe_error, printable
+from unibus._util.text import describe_error, printable, withheld
 from unibus.driver import Envelope, Service, Stats
 
 _LOOK_FOR_SDK_INTERVAL = 1.0
@@ -136,7 +136,11 @@ class Telemetry:
 
     @contextlib.contextmanager
     def batch(
-        self, topic: str, group: str | None, members: Sequence[trace.SpanContext]
+        self,
+        topic: str,
+        group: str | None,
+        members: Sequence[trace.SpanContext],
+        confidential: bool,
     ) -> Iterator[None]:
         """A span for one call of a batch handler, linked to the span of each message in it."""
         if not self.tracing:
@@ -152,7 +156,7 @@ class Telemetry:
             try:
                 yield
             except Exception as error:
-                fail(span, error)
+                fail(span, withheld(error) if confidential else error)
                 raise
 
     def died(

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import traceback
 from collections.abc import Iterable
 from typing import Any
+
+_WITHHELD = "(withheld, since the message is encrypted)"
 
 
 def unquoted(text: str) -> str:
@@ -47,3 +51,20 @@ def describe_error(error: BaseException) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def withheld_text(description: str) -> str:
+    """What `describe_error` gave, without the message."""
+    return f"{description.partition(':')[0]}: {_WITHHELD}"
+
+
+def withheld(error: BaseException) -> Exception:
+    """A stand-in with an exception's name and stack, and without its text or its frames' values."""
+    stand_in = _named(type(error).__module__, type(error).__qualname__)(_WITHHELD)
+    stand_in.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return stand_in
+
+
+@functools.lru_cache(256)
+def _named(module: str, name: str) -> type[Exception]:
+    return type(name.rpartition(".")[2], (Exception,), {"__module__": module, "__qualname__": name})

@@ -34,6 +34,7 @@ COMMANDS = {
     "outbox": "outbox",
     "migrate": "groups.migrate",
     "delete": "groups.changes",
+    "keygen": "keygen",
     "doctor": "doctor",
     "asyncapi": "schema",
     "schema": "schema",

@@ -179,9 +179,16 @@ def export(
     decompress: Annotated[
         bool, typer.Option("--decompress", help="Unpack gzip bodies, so that they can be edited.")
     ] = False,
+    decrypt: Annotated[
+        bool, typer.Option("--decrypt", help="Write encrypted bodies and errors as clear text.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Implied.")] = True,
 ) -> None:
     """Write dead letters as JSON Lines, with their exact bodies. Takes none away."""
+    if not decrypt:
+        operations(target.bus).reconfigure(encryption_keys=[])
+    elif not operations(target.bus).settings.encryption_keys:
+        raise CommandError("--decrypt needs the setting encryption_keys.")
     chosen = Chosen(target, (topic, group), ids, filters, as_json)
     path = None if output == Path("-") else output
 

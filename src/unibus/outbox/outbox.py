@@ -20,6 +20,7 @@ from unibus._api.middleware import (
 from unibus._api.retry import Retry
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
+from unibus._codec.cipher import keyring
 from unibus._engine.publish.envelopes import cancellation, check_publishable, to_envelope
 from unibus._stores.dedup import store_url
 from unibus._util.validators import Duration, count, seconds
@@ -118,6 +119,10 @@ class Outbox:
         add_headers(self._header_middleware, definition, [item])
         envelope = self._envelope(definition, item)
         self._check(reference, envelope)
+        # Only the broker can tell of a topic that does not say. If it is clear, the relay decrypts.
+        keys = keyring(engine_of(self.bus).settings.encryption_keys)
+        if definition.encrypted or (keys and definition.encrypted is None):
+            keys.encrypt(definition.name, envelope)
         if "traceparent" not in envelope.headers:
             propagate.inject(envelope.headers)
         return self._write(session, reference, envelope)

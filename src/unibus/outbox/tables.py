@@ -98,6 +98,8 @@ def to_row(namespace: str, reference: Topic[Any] | str, envelope: Envelope) -> d
     if isinstance(reference, Topic):
         name = reference.name
         fields = {n: getattr(reference, n) for n in ("ordered", "partitions", "retention")}
+        if reference.encrypted is not None:
+            fields["encrypted"] = reference.encrypted
         definition = json.dumps(fields, separators=(",", ":"))
     key = envelope.key
     return {

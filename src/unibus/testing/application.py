@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import importlib.util
 import inspect
 import math
 import sys
@@ -20,6 +21,7 @@ from unibus._api.message import Message, received
 from unibus._api.middleware import Middleware
 from unibus._api.topic import Topic
 from unibus._codec import decoder_for, wire
+from unibus._codec.cipher import keyring, new_key
 from unibus._engine.connection.backend import Backend
 from unibus._engine.engine import engines
 from unibus._stores.dedup import Dedup
@@ -78,6 +80,7 @@ class BusTest:
         self._name = f"test-{wire.new_id()[:12]}"
         self._url = url or f"memory://{self._name}"
         self._groups = None if groups is None else list(groups)
+        self._key = new_key() if importlib.util.find_spec("cryptography") else ""
         self._clock = VirtualClock()
         self._traffic = Traffic(self._clock)
         self._assertions = _Assertions()
@@ -162,7 +165,8 @@ class BusTest:
             decode = decoder_for(bytes, None)
         for name, envelope in self._traffic.published:
             if name == definition.name:
-                body, headers = envelope.body, envelope.headers
+                headers = envelope.headers
+                body = keyring(self._key).readable(name, headers, envelope.body)
                 message: Message[Any] = received(body, headers[wire.ID], name, headers, body)
                 with contextlib.suppress(Exception):
                     message.payload = decode(body, headers)
@@ -204,6 +208,7 @@ class BusTest:
                     n: table for n, table in own.options.items() if isinstance(table, dict)
                 },
                 "store": f"memory://{self._name}",
+                "encryption_keys": self._key,
                 "blob_store": own.blob_store and folder.as_uri(),
             }
         )

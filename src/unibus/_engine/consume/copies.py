@@ -16,12 +16,13 @@ from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Dead, Reply, Wait
 from unibus._util.faults import Backoff
 from unibus._util.logs import log, traceback_of
-from unibus._util.text import describe_error, printable
+from unibus._util.text import describe_error, printable, withheld_text
 from unibus.driver import Delivery, Destination, Envelope, GroupSpec, SideQueue
 from unibus.errors import REFUSED, InvalidMessage, PublishError, UnibusError
 
 _MAX_ERROR = 2048
 _MAX_TRACEBACK = 6144
+_MAX_ENCRYPTED_TRACEBACK = 3840  # In Base64 and with the error, it takes as much room.
 _AFTER_REFUSAL = 5.0
 
 
@@ -32,7 +33,9 @@ class CopyWriter:
         self._runtime = runtime
         self._group = group
         self._label = label
-        self._replies = reply_topic(group.topic.name)
+        self._replies = {
+            each: reply_topic(group.topic.name, encrypted=each) for each in (False, True)
+        }
         self.fault = runtime.conditions.fault(
             label, f"Storing retries and dead letters for {label}"
         )
@@ -55,16 +58,20 @@ class CopyWriter:
     async def dead_letter(self, job: Job, dead: Dead) -> DeadLetter:
         """Store a copy in the dead letters. While the broker refuses, the message stays held."""
         entry, original = wire.new_id(), _headers(job)
-        trace = traceback_of(dead.cause) if dead.cause else dead.error
+        keys, topic = self._runtime.keys, self._group.topic.name
         full = original | {
             wire.ATTEMPT: str(job.attempt.number),
             wire.ENTRY: entry,
             wire.FAILED_AT: wire.format_time(self._runtime.clock.now()),
             wire.ERROR: wire.clipped(dead.error, _MAX_ERROR),
-            wire.TRACEBACK: wire.clipped(trace, _MAX_TRACEBACK, keep_end=True),
+            wire.TRACEBACK: wire.clipped(_trace(dead), _MAX_TRACEBACK, keep_end=True),
         }
         # Another producer's message can be too near the broker's limit to take all of that.
         brief = {**full, wire.ERROR: wire.clipped(dead.error, 200), wire.TRACEBACK: ""}
+        if (whole := dead.whole) is not None:
+            error = wire.clipped(whole.error, _MAX_ERROR)
+            trace = wire.clipped(_trace(whole), _MAX_ENCRYPTED_TRACEBACK, keep_end=True)
+            full = {**brief, wire.ENCRYPTED_ERROR: keys.encrypt_error(topic, full, error, trace)}
         body, key = job.delivery.body, original.get(wire.KEY)
         if wire.TICK in original:
             body = job.attempt.body  # A copy that has waited runs as the latest tick.
@@ -75,7 +82,7 @@ class CopyWriter:
                     if (refusal := await self._send(SideQueue(self._group), envelope)) is None:
                         body = job.attempt.body if job.attempt.from_blob else body
                         stored = Delivery(body, headers, broker_id=entry)
-                        return read_entry(stored, self._group.topic.name, self._group.name)
+                        return read_entry(stored, topic, self._group.name, keys)
                 self.fault.report(UnibusError(f"Message {job.attempt.id!r} is held. {refusal}"))
                 await asyncio.sleep(_AFTER_REFUSAL)
         finally:
@@ -87,13 +94,22 @@ class CopyWriter:
         async def send(payload: Any, error: str | None) -> None:
             headers = {}
             if error is not None:
-                headers[wire.REPLY_ERROR] = error = wire.clipped(error, _MAX_ERROR)
-                log.error("Request %r failed. %s", attempt.id, printable(error), extra=fields)
+                error = wire.clipped(error, _MAX_ERROR)
+                headers[wire.REPLY_ERROR] = said = (
+                    withheld_text(error) if topic.encrypted else error
+                )
+                log.error("Request %r failed. %s", attempt.id, printable(said), extra=fields)
             item = Outgoing(payload, id=reply.token, headers=headers)
-            envelope = to_envelope(self._replies, runtime.settings.source, item, runtime.clock)
-            await runtime.publisher.publish(self._replies, [envelope])
+            envelope = to_envelope(topic, runtime.settings.source, item, runtime.clock)
+            if topic.encrypted:
+                runtime.keys.encrypt(topic.name, envelope)
+                if error is not None:
+                    sealed = runtime.keys.encrypt_error(topic.name, envelope.headers, error, "")
+                    envelope.headers[wire.ENCRYPTED_ERROR] = sealed
+            await runtime.publisher.publish(topic, [envelope], as_is=True)
 
         runtime, fields = self._runtime, attempt.log_fields()
+        topic = self._replies[attempt.confidential]
         try:
             try:
                 await send(reply.result, reply.error)
@@ -117,6 +133,10 @@ class CopyWriter:
         except asyncio.CancelledError:
             self.fault.drop()  # If the fault lasts, the next copy reports it again.
             raise
+
+
+def _trace(dead: Dead) -> str:
+    return traceback_of(dead.cause) if dead.cause else dead.error
 
 
 def _headers(job: Job) -> dict[str, str]:

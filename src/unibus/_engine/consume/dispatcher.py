@@ -40,7 +40,7 @@ from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Skip, Wa
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.pipeline import Pipeline
 from unibus._engine.steps.screen import FILTERED
-from unibus._util.text import describe_error
+from unibus._util.text import describe_error, withheld
 from unibus.driver import Delivery, GroupSpec, cancel_and_wait, spawn, wait_for
 
 _UNWIND_TIMEOUT = 2.0
@@ -277,7 +277,7 @@ class Dispatcher:
                 spawn(hold, self._context.copy())
                 return
         elif isinstance(outcome, Dead) and self.subscription.keeps_failures:
-            self._hooks.call(await self.copies.dead_letter(job, outcome))
+            self._hooks.call(await self.copies.dead_letter(job, outcome), attempt.confidential)
             if self.steps.died is not None:
                 await self.steps.died(attempt)
         elif isinstance(outcome, Reply):
@@ -292,6 +292,7 @@ class Dispatcher:
     async def _recover(self, job: Job, error: BaseException) -> None:
         """Count an error outside the handler as a failed attempt, so that it has an end."""
         number = job.attempt.number
+        error = withheld(error) if job.attempt.confidential else error
         # The error may be in the logging itself.
         with contextlib.suppress(Exception):
             self._reporter.broke(job.attempt, error)

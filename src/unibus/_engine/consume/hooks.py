@@ -11,7 +11,7 @@ from unibus._api.middleware import Middleware, overriding
 from unibus._api.subscription import Subscription
 from unibus._engine.conditions import RECENT
 from unibus._engine.runtime import Runtime
-from unibus._util.text import describe_error
+from unibus._util.text import describe_error, withheld
 from unibus.driver import cancel_and_wait, spawn
 
 _TIMEOUT = 30.0
@@ -26,9 +26,9 @@ class DeadLetterHooks:
         self._label = subscription.label
         self._middleware = overriding(subscription.middleware, "dead_letter")
 
-    def call(self, entry: DeadLetter) -> None:
+    def call(self, entry: DeadLetter, confidential: bool) -> None:
         for middleware in self._middleware:
-            task = spawn(self._call(middleware, entry), contextvars.copy_context())
+            task = spawn(self._call(middleware, entry, confidential), contextvars.copy_context())
             self.running.add(task)
             task.add_done_callback(self.running.discard)
 
@@ -39,12 +39,13 @@ class DeadLetterHooks:
     async def close(self) -> None:
         await cancel_and_wait(list(self.running), 0.1)
 
-    async def _call(self, middleware: Middleware, entry: DeadLetter) -> None:
+    async def _call(self, middleware: Middleware, entry: DeadLetter, confidential: bool) -> None:
         try:
             async with asyncio.timeout(_TIMEOUT):
                 if inspect.isawaitable(result := middleware.dead_letter(entry)):
                     await result
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            error = withheld(raised) if confidential else raised
             text = (
                 f"{type(middleware).__name__}.dead_letter did not finish for message "
                 f"{entry.id!r}, which is stored all the same. {describe_error(error)[:500]}"

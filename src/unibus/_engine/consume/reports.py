@@ -191,7 +191,7 @@ class Reporter:
 
     def _fields(self, attempt: Attempt) -> dict[str, Any]:
         fields = attempt.log_fields()
-        if self._runtime.settings.log_payloads:
+        if self._runtime.settings.log_payloads and not attempt.confidential:
             fields["payload"] = attempt.body[:4096].decode(errors="backslashreplace")
         return fields
 

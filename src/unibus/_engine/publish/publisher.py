@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Sequence
+from typing import Any, TypeVar
 
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
+from unibus._engine.publish.encryption import Encryption
 from unibus._engine.publish.envelopes import check_all, check_publishable
 from unibus._engine.publish.send_queue import Errors, SendQueue
 from unibus._engine.publish.slots import Slots
@@ -29,6 +30,8 @@ from unibus.errors import (
 )
 from unibus.settings import Settings
 
+T = TypeVar("T")
+
 _CLOSE_TIMEOUT = 3.0
 # The user's headers, and the core's own however long the names, the key and the id are.
 _MAX_HEADERS = wire.MAX_HEADER_BYTES + 16 * 1024
@@ -45,6 +48,7 @@ class Publisher:
         telemetry: Telemetry,
         blobs: Blobs | None,
         slots: Slots,
+        encryption: Encryption,
         settings: Settings,
     ) -> None:
         self._connection = connection
@@ -52,6 +56,7 @@ class Publisher:
         self._telemetry = telemetry
         self._blobs = blobs
         self._slots = slots
+        self._encryption = encryption
         self._clock = connection.backend.config.clock
         self._timeout = settings.publish_timeout
         self._loop = asyncio.get_running_loop()
@@ -59,21 +64,34 @@ class Publisher:
         self._closed = False
 
     async def publish(
-        self, topic: Topic[Any] | str, envelopes: Sequence[Envelope], *, many: bool = False
+        self,
+        topic: Topic[Any] | str,
+        envelopes: Sequence[Envelope],
+        *,
+        many: bool = False,
+        as_is: bool = False,
     ) -> None:
         """Send envelopes to a topic, or to a bare name where nobody has defined it.
 
         Sends none unless all are acceptable. With `many`, raises `PublishManyError`.
+        `as_is` leaves encryption to the caller.
         """
         name, telemetry = topic if isinstance(topic, str) else topic.name, self._telemetry
         with telemetry.publishing(name, envelopes) if telemetry.on else _UNOBSERVED:
             deadline = self._loop.time() + self._timeout
             try:
-                spec = self._topology.known(topic) or await self._find(topic, name, deadline)
+                spec = self._topology.known(topic) or await self._find(
+                    self._topology.topic(topic, publishing=True), name, deadline
+                )
+                encrypted = None if as_is else self._encryption.known(topic)
+                if encrypted is None and not as_is:
+                    encrypted = await self._find(self._encryption.applies(topic), name, deadline)
                 if many:
-                    large = check_all(lambda e: self._address(spec, e), envelopes, _ids(envelopes))
+                    large = check_all(
+                        lambda e: self._address(spec, e, encrypted), envelopes, _ids(envelopes)
+                    )
                 else:
-                    large = [self._address(spec, envelopes[0])]
+                    large = [self._address(spec, envelopes[0], encrypted)]
                 records = None
                 if wire.SLOT in envelopes[0].headers or (
                     many and any(wire.SLOT in e.headers for e in envelopes)
@@ -122,10 +140,10 @@ class Publisher:
         self._closed = True
         await asyncio.gather(*(queue.close(_CLOSE_TIMEOUT) for queue in self._queues.values()))
 
-    async def _find(self, topic: Topic[Any] | str, name: str, deadline: float) -> TopicSpec:
+    async def _find(self, lookup: Awaitable[T], name: str, deadline: float) -> T:
         try:
             async with asyncio.timeout_at(deadline):
-                return await self._topology.topic(topic, publishing=True)
+                return await lookup
         except (TimeoutError, BrokerError) as error:
             reason = str(error) or self._connection.fault.reason or "The broker did not answer."
             raise PublishRefused(
@@ -153,9 +171,11 @@ class Publisher:
             return [failure or (unknown if own else None) for own, failure in pairs]
         return errors
 
-    def _address(self, topic: TopicSpec, envelope: Envelope) -> bool:
+    def _address(self, topic: TopicSpec, envelope: Envelope, encrypted: bool | None) -> bool:
         """Check an envelope and give it a partition. Says whether its body needs the blob store."""
         check_publishable(topic, envelope, self._clock, self._connection)
+        if encrypted or (encrypted is False and wire.REQUIRES in envelope.headers):
+            self._encryption.apply(topic.name, envelope, encrypted)
         if topic.ordered and envelope.key is not None:
             envelope.partition = partition_for(envelope.key, topic.partitions)
         return self._is_large(topic, envelope)

@@ -24,6 +24,8 @@ class Dead:
     """One of "exhausted", "rejected", "invalid", "crashed" and "expired"."""
     error: str
     cause: BaseException | None = None
+    whole: Dead | None = None
+    """The same with nothing withheld, which may be stored only encrypted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,17 @@ class Wait:
     """
 
     reason: Literal[
-        "retry", "later", "breaker", "worker", "twin", "blob", "codec", "store", "due", "gate"
+        "retry",
+        "later",
+        "breaker",
+        "worker",
+        "twin",
+        "blob",
+        "codec",
+        "key",
+        "store",
+        "due",
+        "gate",
     ]
     delay: float | None = None
     """Seconds. None is a delay that grows with the time waited so far."""
@@ -103,6 +115,7 @@ class Attempt:
         "body",
         "called",
         "completed",
+        "confidential",
         "from_blob",
         "headers",
         "holds_back",
@@ -138,6 +151,8 @@ class Attempt:
         self.trace: dict[str, str] | None = None
         """The trace context for the message's copies, if it came without one."""
         self.from_blob = False
+        self.confidential = False
+        """Its body has been decrypted, so nothing that may quote it can leave in clear text."""
         self.payload: Any = None
         self.result: Any = None
         self.refused = False

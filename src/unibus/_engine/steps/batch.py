@@ -143,7 +143,9 @@ class Batcher:
                 if call.attempts and self._begin(list(call.attempts)):
                     call.batch = Batch(attempt.message() for attempt in call.attempts)
                     topic, group = self._subscription.topic_name, self._subscription.group
-                    with self._telemetry.batch(topic, group, list(call.attempts.values())):
+                    spans = list(call.attempts.values())
+                    confidential = any(attempt.confidential for attempt in call.attempts)
+                    with self._telemetry.batch(topic, group, spans, confidential):
                         await self._inner(call)
         except BaseException as error:
             call.error = error

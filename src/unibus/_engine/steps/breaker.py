@@ -11,7 +11,7 @@ from unibus._engine.control.gates import Gate, Gates
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Outcome, Step, Wait
 from unibus._util.logs import log
-from unibus._util.text import describe_error
+from unibus._util.text import describe_error, withheld
 
 # A sweep stores a copy of each message that it passes, so a long one is followed by a long rest.
 _SWEPT_PER_PROBE = 10
@@ -97,7 +97,7 @@ class BreakerState(Gate):
             spared = trips or ((held or attempt.number > 1) and attempt.id not in self._failed_here)
             self._failed_here.add(attempt.id)
         if trips:
-            self._open(error)
+            self._open(withheld(error) if attempt.confidential else error)
         return policy.probe if spared else None
 
     def opens_at(self, ahead: int) -> float:

@@ -11,17 +11,21 @@ from unibus._stores.blobs import Blobs
 from unibus.driver import Clock
 from unibus.errors import CodecUnavailable, NotFound, UnibusError
 
+_FOR_KEY = Wait(
+    "key", warning="Messages wait, and spend no attempt, for a key that encryption_keys lacks."
+)
+
 
 def load_blob(blobs: Blobs, inner: Step) -> Step:
     async def step(attempt: Attempt) -> Outcome:
-        if attempt.headers.get(wire.REQUIRES) == wire.FEATURE_BLOB:
+        if wire.requires(attempt.headers, wire.FEATURE_BLOB):
             try:
                 attempt.body = await blobs.fetch(attempt.headers)
             except NotFound as error:
                 return Dead("invalid", f"MissingBody: {error}")
             except UnibusError:
                 return Wait("blob")
-            attempt.headers = {n: v for n, v in attempt.headers.items() if n != wire.REQUIRES}
+            attempt.headers = wire.without(attempt.headers, wire.FEATURE_BLOB)
             attempt.from_blob = True
         return await inner(attempt)
 
@@ -37,6 +41,8 @@ def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
         if wire.EXPIRES in headers and _expired(headers[wire.EXPIRES], clock):
             return Skip("expired")
         if wire.REQUIRES in headers:
+            if headers[wire.REQUIRES] == wire.FEATURE_ENCRYPTION:
+                return _FOR_KEY
             return Dead("invalid", _unsupported(headers[wire.REQUIRES]))
         if (size := len(attempt.body)) > max_body_bytes and not attempt.from_blob:
             return Dead(
@@ -49,7 +55,8 @@ def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
             attempt.payload = await payload if is_async else payload
         except CodecUnavailable as error:
             text = "Messages wait, and spend no attempt, until the codec works."
-            return Wait("codec", warning=f"{text} {explain(error)[:500]}")
+            why = "" if attempt.confidential else explain(error)[:500]
+            return Wait("codec", warning=f"{text} {why}")
         except Exception as error:
             return Dead("invalid", explain(error))
         return await inner(attempt)
@@ -63,7 +70,7 @@ def _expired(text: str, clock: Clock) -> bool:
 
 
 def _unsupported(features: str) -> str:
-    if features == wire.FEATURE_BLOB:
+    if wire.FEATURE_BLOB in features.split():
         return "Unsupported: the body is in a blob store. Set blob_store, then redrive it."
     return (
         f"Unsupported: the message needs {features!r}, which this version of unibus does not "

@@ -18,6 +18,7 @@ from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, Call, CallStep
 from unibus._engine.steps.batch import Batcher
 from unibus._engine.steps.breaker import BreakerState
 from unibus._engine.steps.decode import decode, load_blob
+from unibus._engine.steps.decrypt import conceal, decrypt
 from unibus._engine.steps.dedup import Deduplicator
 from unibus._engine.steps.django import own_connections
 from unibus._engine.steps.handler import call_handler, with_dependencies
@@ -30,8 +31,9 @@ from unibus.driver import DaemonExecutor, GroupSpec, cancel_and_wait, spawn
 
 
 class Pipeline:
-    """From the outside in: tracing, reply, slot, retry, screen, blob, decode, dedup, batch, the
-    last gate, and the call, which is the user's middleware, dependencies and handler."""
+    """From the outside in: tracing, conceal, reply, slot, retry, screen, blob, decrypt, decode,
+    dedup, batch, the last gate, and the call, which is the user's middleware, dependencies and
+    handler."""
 
     def __init__(
         self,
@@ -61,6 +63,8 @@ class Pipeline:
             steps = {cls: self._calling(handler) for cls, handler in by_type.handlers.items()}
             step = choose_handler(filters, by_type, steps)
         step = decode(subscription.decoder(topic, runtime.settings.max_body_bytes), runtime, step)
+        if runtime.keys or runtime.observes or topic.encrypted:
+            step = decrypt(runtime, topic, step)
         if runtime.blobs is not None:
             step = load_blob(runtime.blobs, step)
         if subscription.accepts or filters.types:
@@ -70,6 +74,8 @@ class Pipeline:
             step = newest_of_slot(runtime, group.topic, step)
         if subscription.responds:
             step = reply(step)
+        if runtime.keys:
+            step = conceal(step)
         self.run = trace_attempt(runtime.telemetry, subscription, step)
         self.died: Callable[[Attempt], Awaitable[None]] | None = None
         """Called between storing a dead letter and acknowledging its message."""

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 
 from unibus._codec import wire
 from unibus._engine.runtime import Runtime
-from unibus._engine.steps.attempt import AT_GATE, Attempt, Outcome, Skip, Step, Wait
+from unibus._engine.steps.attempt import Attempt, Outcome, Skip, Step, Wait
 from unibus.driver import TopicSpec
 from unibus.errors import UnibusError
 
@@ -23,7 +23,7 @@ def newest_of_slot(runtime: Runtime, topic: TopicSpec, inner: Step) -> Step:
             warning = f"Messages with a slot wait, and spend no attempt, for the store. {error}"
             return Wait("store", warning=warning).timed(attempt, clock.now())
         outcome = await inner(attempt)
-        if isinstance(outcome, Wait) and outcome is not AT_GATE:
+        if isinstance(outcome, Wait) and outcome.reason != "gate":
             with contextlib.suppress(UnibusError):  # At worst, an older message runs too.
                 await slots.prolong(topic, attempt.headers, outcome.delay or 0.0)
         return outcome

@@ -1,0 +1,11 @@
+"""`unibus keygen`."""
+
+from __future__ import annotations
+
+from unibus._codec.cipher import new_key
+from unibus.cli.output import out
+
+
+def keygen() -> None:
+    """Print a new key for the setting encryption_keys."""
+    out(new_key())
