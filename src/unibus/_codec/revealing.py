@@ -40,4 +40,5 @@ def with_secrets(write: Callable[..., bytes], payload: Any, **options: Any) -> b
 
 @functools.cache
 def _marked(cls: type) -> type:
-    return type(cls.__name__, (cls,), {"__str__": lambda self: self.mark})
+    shows = dict.fromkeys(("__str__", "_display"), lambda self: self.mark)
+    return type(cls.__name__, (cls,), shows)

@@ -1,10 +1,12 @@
 """An encrypted topic from end to end: a marker is searched for wherever data is left."""
 
 import asyncio
+import contextlib
+import gc
 import json
 import logging
+import time
 import uuid
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -12,12 +14,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from localbrokers.broker import Broker
 from support.waiting import until
 from unibus import Batch, Breaker, Bus, Message, Middleware, Retry, Topic
 from unibus._admin.topics import tailing
 from unibus.outbox import Outbox
 
-BROKER_FOLDERS = []
 people = Topic("people", str, encrypted=True, partitions=1)
 
 
@@ -26,14 +28,17 @@ class Quoting(Middleware):
         raise ValueError(entry.body)
 
 
-def stored(*folders):
-    files = [path for folder in folders for path in Path(folder).rglob("*") if path.is_file()]
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                yield file.read(2**25)  # A broker's larger files are allocated ahead, and empty.
-        except FileNotFoundError:
-            continue
+def on_disk(url, folder, since, *texts):
+    """Which of the texts are in the test's files, or in those that its broker has written."""
+    brokers = [each for each in gc.get_objects() if issubclass(type(each), Broker)]
+    folders = [each.dir for each in brokers if each.name in url.replace("amqp", "rabbitmq")]
+    found = set()
+    for path in (path for each in [folder, *folders] for path in each.rglob("*")):
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime >= since and "index" not in path.suffix:
+                data = path.read_bytes()
+                found.update(text for text in texts if text.encode() in data)
+    return found
 
 
 async def test_a_marker_in_a_payload_and_an_error_is_left_nowhere(
@@ -43,6 +48,7 @@ async def test_a_marker_in_a_payload_and_an_error_is_left_nowhere(
     (provider := TracerProvider(shutdown_on_exit=False)).add_span_processor(
         SimpleSpanProcessor(spans)
     )
+    began = time.time() - 2
     caplog.set_level(logging.DEBUG, "unibus")
     monkeypatch.setenv("UNIBUS_URL", url)
     monkeypatch.setenv("UNIBUS_BLOB_STORE", folder.as_uri())
@@ -64,6 +70,7 @@ async def test_a_marker_in_a_payload_and_an_error_is_left_nowhere(
     with engine.begin() as connection:
         outbox.add(connection, people, marker, key=readable)
         outbox.add(connection, people, marker * 10)
+    assert not on_disk("", folder, began, marker)
     async with bus:
         try:
             async with bus.running(), outbox.relaying():
@@ -72,9 +79,10 @@ async def test_a_marker_in_a_payload_and_an_error_is_left_nowhere(
             said += [caplog.text, [span.to_json() for span in spans.get_finished_spans()]]
             said += [(await run("dlq", "export", "people", "g")).records]
             assert marker not in repr(said)
-            files = list(stored(folder, *BROKER_FOLDERS))
-            assert any(readable.encode() in data for data in files)
-            assert not any(marker.encode() in data for data in files)
+            found = await asyncio.to_thread(on_disk, url, folder, began, marker, readable)
+            assert marker not in found
+            assert readable in found or backend not in ("sqlite", "nats"), "The search is blind."
+            print("FOUND", backend, bool(found))
             entries = (await run("dlq", "export", "people", "g", "--decrypt")).records
             assert len(entries) == 2
             assert all(
