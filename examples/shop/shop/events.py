@@ -30,3 +30,6 @@ class Deadline(BaseModel):
 orders = Topic("orders", OrderPlaced | OrderPaid | OrderCancelled, key="order_id", ordered=True)
 # A delayed message would hold up its key, so timers have topics of their own.
 deadlines = Topic("deadlines", Deadline)
+members = Topic("members", Member, key="id", ordered=True, encrypted=True)
+reminders = Topic("reminders", TrialEnding, retention="14d", encrypted=True)
+reindex = Topic("reindex", MemberChanged)

@@ -121,3 +121,25 @@ def test_each_night_has_one_report(shop, test):
     test.advance("3d")
     latest, *_, first = shop.get("/reports").json().values()
     assert (first, latest) == (500, 0)
+
+
+def save(bus, id, trial_days):
+    ends = trial_days and bus.now() + timedelta(days=trial_days)
+    bus.sync.publish(members, Member(id=id, email=f"{id}@example.com", trial_ends=ends))
+
+
+def test_a_reminder_is_moved_and_cancelled(test, bus, capsys):
+    for id, trial_days in [("ann", 3), ("bob", 3), ("ann", 6), ("bob", None)]:
+        save(bus, id, trial_days)
+    test.advance("4d")
+    assert "ends tomorrow" not in capsys.readouterr().out
+    test.advance("2d")
+    assert capsys.readouterr().out == "The trial of member ann ends tomorrow.\n"
+    assert test.published(reminders)[0].payload.email.get_secret_value().endswith("@example.com")
+
+
+def test_a_run_of_changes_is_indexed_once(test, bus, capsys):
+    for _ in range(3):
+        save(bus, "ann", None)
+    test.idle()
+    assert capsys.readouterr().out == "Member ann is indexed.\n"

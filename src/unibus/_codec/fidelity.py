@@ -19,9 +19,9 @@ from unibus._codec.events import is_record
 from unibus._codec.explaining import InvalidPayload
 from unibus._codec.shape import SEQUENCES, Node, Shape, children
 
-_MASK = "**********"
+MASK = "**********"
 """What pydantic writes in place of a secret."""
-_SECRETS = SecretStr, SecretBytes, Secret
+SECRETS = SecretStr, SecretBytes, Secret
 _SEQUENCES = SEQUENCES | {"arguments"}  # A named tuple, in older versions of pydantic.
 _ANY: Node = {"type": "any"}
 _VALIDATING = "custom_init", "post_init", "strip_whitespace", "to_lower", "to_upper"
@@ -46,11 +46,11 @@ def require_equal(shape: Shape, sent: Any, got: Any) -> None:
 def require_written(sent: Any, got: Any, path: str = "", *, numbers: bool = True) -> None:
     """Where a value may change, it still must not lose a secret, a NaN or an infinity."""
     arrived = [leaf for _, leaf in _leaves(got, path)]
-    revealed = (each.get_secret_value() if isinstance(each, _SECRETS) else each for each in arrived)
+    revealed = (each.get_secret_value() if isinstance(each, SECRETS) else each for each in arrived)
     texts = {each for each in revealed if isinstance(each, str | bytes) and each}
     not_finite = sum(map(_is_not_finite, arrived))
     for place, leaf in _leaves(sent, path):
-        if isinstance(leaf, _SECRETS) and texts & {_MASK, _MASK.encode(), str(leaf)}:
+        if isinstance(leaf, SECRETS) and texts & {MASK, MASK.encode(), str(leaf)}:
             raise _refused(
                 place,
                 "is a secret, and would arrive as asterisks. To send it, encrypt the topic, or "
@@ -66,7 +66,7 @@ def require_written(sent: Any, got: Any, path: str = "", *, numbers: bool = True
 
 
 def secrets_in(payload: Any) -> list[Any]:
-    return [leaf for _, leaf in _leaves(payload, "") if isinstance(leaf, _SECRETS)]
+    return [leaf for _, leaf in _leaves(payload, "") if isinstance(leaf, SECRETS)]
 
 
 def is_equal(sent: Any, got: Any) -> bool:

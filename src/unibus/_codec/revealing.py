@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-import os
-import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import pydantic_core
+from pydantic_core import SchemaSerializer, from_json, to_json
 
-from unibus._codec.fidelity import secrets_in
+from unibus._codec.fidelity import MASK, SECRETS, has_secrets
+
+_ANY = SchemaSerializer({"type": "any"})
 
 
 def with_secrets(write: Callable[..., bytes], payload: Any, **options: Any) -> bytes:
-    """What `write` gives, with each secret's value where it would put asterisks.
+    """What a serializer's `to_json` gives, with each secret's value in place of its asterisks.
 
-    Pydantic has no such option, and writes a secret's `str`. So it gets a copy of the payload whose
-    secrets show a random mark, which is then replaced.
+    Pydantic has no such option. Its dump to Python has the same shape, and keeps the secrets.
     """
-    secrets = {id(secret): secret for secret in secrets_in(payload)}
-    if not secrets:
-        return write(payload, **options)
-    mark, stand_ins = os.urandom(16).hex(), dict[int, Any]()
-    for number, secret in secrets.items():
-        stand_ins[number] = stand_in = copy.copy(secret)
-        stand_in.__class__, stand_in.mark = _marked(secret.__class__), f"{mark}-{number}-"
-
-    def value(match: re.Match[bytes]) -> bytes:
-        inner = secrets[int(match[1])].get_secret_value()
-        return with_secrets(pydantic_core.to_json, inner, by_alias=True, round_trip=True)
-
-    body = write(copy.deepcopy(payload, stand_ins), **options)
-    body = re.sub(rf'"{mark}-(\d+)-"'.encode(), value, body)
-    # A serializer that put a secret's `str` into other text has asked for the asterisks.
-    return re.sub(rf"{mark}-\d+-".encode(), b"*" * 10, body)
+    body = write(payload, **options)
+    if not has_secrets(payload):
+        return body
+    own = getattr(write, "__self__", None)
+    serializer = own if isinstance(own, SchemaSerializer) else _ANY
+    return to_json(_unmasked(from_json(body), serializer.to_python(payload, **options)))
 
 
-@functools.cache
-def _marked(cls: type) -> type:
-    shows = dict.fromkeys(("__str__", "_display"), lambda self: self.mark)
-    return type(cls.__name__, (cls,), shows)
+def _unmasked(written: Any, dumped: Any) -> Any:
+    """Where the shapes differ a mask stays, and reading the body back then refuses it."""
+    if isinstance(dumped, SECRETS) and written in (MASK, str(dumped)):
+        value = dumped.get_secret_value()
+        return from_json(with_secrets(to_json, value, by_alias=True, round_trip=True))
+    if isinstance(written, dict) and isinstance(dumped, dict) and len(written) == len(dumped):
+        return dict(zip(written, map(_unmasked, written.values(), dumped.values()), strict=True))
+    is_collection = isinstance(dumped, list | tuple | set | frozenset | deque)
+    if isinstance(written, list) and is_collection and len(written) == len(dumped):
+        return list(map(_unmasked, written, dumped))
+    return written
