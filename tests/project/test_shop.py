@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import uuid
+from datetime import timedelta
 from pathlib import Path
 
 import httpx2
@@ -15,7 +16,9 @@ import pytest
 from support.waiting import until
 from unibus import Bus
 from unibus._admin.groups import run_now
+from unibus._codec.cipher import new_key
 
+KEY = new_key()
 SHOP = Path(__file__).parents[2] / "examples" / "shop"
 
 
@@ -28,9 +31,9 @@ def test_its_own_tests_pass(tmp_path):
 
 @pytest.fixture
 async def bus(url, namespace):
-    async with Bus(url, namespace=namespace) as bus:
+    async with Bus(url, namespace=namespace, encryption_keys=[KEY]) as bus:
         yield bus
-        for topic in ("orders", "deadlines", "every.report"):
+        for topic in ("orders", "deadlines", "members", "reminders", "reindex", "every.report"):
             await bus.delete_topic(topic)
 
 
@@ -46,6 +49,8 @@ def programs(bus, url, tmp_path):
             "PYTHONPATH": os.pathsep.join(filter(None, [str(SHOP), os.environ.get("PYTHONPATH")])),
             "UNIBUS_URL": url,
             "UNIBUS_NAMESPACE": bus.namespace,
+            "UNIBUS_STORE": f"sqlite:///{tmp_path}/store.db",
+            "UNIBUS_ENCRYPTION_KEYS": KEY,
             "PROVIDER_URL": provider,
             "NO_PROXY": "127.0.0.1",
         }
@@ -96,6 +101,11 @@ async def test_it_runs_as_a_service_and_two_workers(programs, bus, tmp_path):
         await sees(f"{service}/orders/{paid}", {"status": "paid"})
         await until(lambda: printed("Running on") == 2)
 
+        for days in (9, 1):
+            ends = bus.now() + timedelta(days=days)
+            member = {"id": "ann", "email": "ann@example.com", "trial_ends": ends.isoformat()}
+            await bus.publish("members", member, key="ann")
+
         # Last, since its retries may hold up a partition.
         await order(lost, "no-answer")
         await sees(f"{provider}/payments", {paid: 500, declined: 0, lost: 500})
@@ -112,6 +122,7 @@ async def test_it_runs_as_a_service_and_two_workers(programs, bus, tmp_path):
 
         await until(reported)
     await until(lambda: printed(f"{paid} is paid") and printed(f"{lost} is cancelled (timed out)"))
+    await until(lambda: printed("member ann ends tomorrow") and printed("ann is indexed"))
     for worker in workers:
         worker.terminate()
     assert [await asyncio.to_thread(worker.wait, 60) for worker in workers] == [0, 0]

@@ -1,6 +1,6 @@
 """What the parts of the shop say to each other."""
 
-from pydantic import BaseModel
+from pydantic import AwareDatetime, BaseModel, SecretStr
 
 from unibus import Topic, event
 
@@ -25,6 +25,22 @@ class OrderCancelled(BaseModel):
 
 class Deadline(BaseModel):
     order_id: str
+
+
+class Member(BaseModel):
+    id: str
+    email: SecretStr
+    trial_ends: AwareDatetime | None
+    """None once the member pays."""
+
+
+class TrialEnding(BaseModel):
+    member_id: str
+    email: SecretStr
+
+
+class MemberChanged(BaseModel):
+    member_id: str
 
 
 orders = Topic("orders", OrderPlaced | OrderPaid | OrderCancelled, key="order_id", ordered=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from datetime import timedelta
 
 import pytest
 from fastapi.testclient import TestClient
@@ -10,7 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 import mock_provider
 from shop import database
-from shop.events import OrderCancelled, OrderPaid, OrderPlaced, orders
+from shop.events import Member, OrderCancelled, OrderPaid, OrderPlaced, members, orders, reminders
 from shop.payments.client import provider_client
 from shop.service import create_app
 from shop.worker import create_bus

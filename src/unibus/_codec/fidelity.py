@@ -65,8 +65,8 @@ def require_written(sent: Any, got: Any, path: str = "", *, numbers: bool = True
             )
 
 
-def secrets_in(payload: Any) -> list[Any]:
-    return [leaf for _, leaf in _leaves(payload, "") if isinstance(leaf, SECRETS)]
+def has_secrets(payload: Any) -> bool:
+    return any(isinstance(leaf, SECRETS) for _, leaf in _leaves(payload, ""))
 
 
 def is_equal(sent: Any, got: Any) -> bool:

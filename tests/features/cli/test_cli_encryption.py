@@ -82,7 +82,6 @@ async def test_a_marker_in_a_payload_and_an_error_is_left_nowhere(
             found = await asyncio.to_thread(on_disk, url, folder, began, marker, readable)
             assert marker not in found
             assert readable in found or backend not in ("sqlite", "nats"), "The search is blind."
-            print("FOUND", backend, bool(found))
             entries = (await run("dlq", "export", "people", "g", "--decrypt")).records
             assert len(entries) == 2
             assert all(
