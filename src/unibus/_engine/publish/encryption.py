@@ -81,7 +81,8 @@ class Encryption:
                 f'Cannot tell whether "{name}" is encrypted. Let this account look up the topic '
                 f'"{record.name}", or give the Topic encrypted=False. {error}'
             ) from None
-        if found is None and stated:
+        if found is None:
             self._topology.forget(record.name)
+        if stated:  # Even if it was found, since that may be on only one of several brokers.
             await self._topology.topic(record)
         return found is not None or bool(stated)
