@@ -68,7 +68,8 @@ def plan(application: Application) -> list[PlannedResource]:
     topics = {name: spec_of(topic) for name, topic in application.topics.items()}
     topics |= {name: TopicSpec(name) for name in application.undefined_topics}
     replies = [reply_topic(s.topic_name) for s in subscriptions if s.responds]
-    records = [encryption_record(n) for n, topic in application.topics.items() if topic.encrypted]
+    own = (t for name, t in application.topics.items() if name not in engine.settings.resources)
+    records = [encryption_record(topic.name) for topic in own if topic.encrypted]
     topics |= {topic.name: spec_of(topic) for topic in [*replies, *records]}
     planned = []
     for name, topic in topics.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -237,6 +238,10 @@ def _key_of(topic: str, payload: Any, source: str | Callable[[Any], str]) -> Any
 def encryption_record(name: str) -> Topic[Any]:
     """The empty topic whose existence says that a topic is encrypted."""
     return Topic(f"{name[:150].rstrip('.')}.encrypted-{digest(name)}", partitions=1)
+
+
+def is_encryption_record(name: str) -> bool:
+    return re.search(r"\.encrypted-[0-9a-f]{16}$", name) is not None
 
 
 def reply_topic(name: str, *, encrypted: Encrypted = None) -> Topic[Any]:

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
+from unibus._api.topic import is_encryption_record
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.topology import Declared
@@ -112,6 +113,9 @@ class MultiTransport(Transport):
     # Topics and groups
 
     async def describe(self, topic: str) -> TopicSpec | None:
+        if is_encryption_record(topic):
+            # Every broker has it, so one that is being left must not stop publishes by being down.
+            return await self._find(topic, certain=False, any_answer=True)
         # Only under "first" can a broker that is down have it as an ordered topic.
         return await self._find(topic, certain=self._needed() is not None)
 
@@ -225,12 +229,14 @@ class MultiTransport(Transport):
         for member in self._members:
             member.require_up()
 
-    async def _find(self, topic: str, *, certain: bool) -> TopicSpec | None:
+    async def _find(
+        self, topic: str, *, certain: bool, any_answer: bool = False
+    ) -> TopicSpec | None:
         """The topic on the members that answer. With `certain`, None means that all have none."""
         answers = await ask(
             self._members,
             lambda member: member.transport.describe(topic),
-            enough=lambda spec: spec is not None or self._needed() is None,
+            enough=lambda spec: spec is not None or any_answer or self._needed() is None,
             patience=self._sender.patience,
         )
         pairs = list(zip(self._members, answers, strict=True))

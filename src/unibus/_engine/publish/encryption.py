@@ -72,6 +72,8 @@ class Encryption:
 
     async def _ask(self, name: str, stated: object) -> bool:
         record, connection = encryption_record(name), self._connection
+        if connection.backend.config.resource(name) is not None:
+            return bool(stated)  # It is in no namespace, and unibus creates nothing for it.
         try:
             found = await connection.call(lambda: connection.transport.describe(record.name))
         except AccessDenied as error:
