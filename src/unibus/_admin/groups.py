@@ -62,6 +62,7 @@ async def watch(
     for topic in published:
         _count_messages(bus, topic, published)
     async with bus.running() if flow else bus:
+        operations(bus).never_restore()
         for number in itertools.count():
             if number or published:
                 results = await count(bus, groups)

@@ -37,6 +37,8 @@ class WorkerInfo:
     """Of unibus."""
     health: Health
     """What its `health()` says of this group, its topic and the connection."""
+    throughput: float | None = None
+    """Messages of this group that it finished in a second, between its last two heartbeats."""
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class DeadLetters:
         size = size if rate is None else max(1, min(size, int(rate / 10)))
         mender = Mender(runtime, queue.group.topic, self._decoder(runtime.settings.max_body_bytes))
         total, started = 0, runtime.loop.time()
-        async with runtime.side_queues.browse(queue) as browser:
+        async with runtime.side_queues.browse(queue, sending=not dry_run) as browser:
             while deliveries := await browser.next(size):
                 # A worker whose clock is behind makes a new entry look old; the mark tells.
                 page = [p for p in chosen(deliveries) if p[1].headers.get(wire.REDRIVE) != run]

@@ -117,6 +117,14 @@ class Operations:
         """The topic as the broker has it. Raises `NotFound`, and never creates it."""
         return await self._runtime().topic(name)
 
+    def never_restore(self) -> None:
+        """Keep this bus's subscriptions from creating a topic again that somebody deletes."""
+        from unibus._engine.multi.member import Member
+
+        members = [each for each in self._connections().values() if isinstance(each, Member)]
+        for topology in (self._runtime().topology, *(member.topology for member in members)):
+            topology.restores = False
+
     def compare(self, topic: Topic[Any], found: TopicSpec) -> None:
         self._runtime().topology.compare(spec_of(topic), found)
 
@@ -139,6 +147,9 @@ class Operations:
                     await state.exchange()
         return {name for name in state.snapshot.groups() if state.snapshot.paused("/".join(name))}
 
+    def silent(self) -> set[str]:
+        return self._runtime().state.snapshot.silent()
+
     def being_read(self, since: float) -> set[tuple[str, str]]:
         return self._runtime().side_queues.being_read(since)
 
@@ -156,6 +167,9 @@ class Operations:
 
     async def strays(self, among: Sequence[Subscription]) -> list[str]:
         return await strays(self._runtime(), among, ())
+
+    def reasons(self) -> Mapping[str, str]:
+        return self._runtime().conditions.reasons()
 
     def warnings(self) -> Mapping[str, str]:
         return self._runtime().conditions.warnings()

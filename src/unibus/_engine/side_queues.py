@@ -27,12 +27,13 @@ class SideQueues:
         """When the latest pass that hid a group's dead letters ended. Infinite during one."""
 
     @contextlib.asynccontextmanager
-    async def browse(self, queue: SideQueue) -> AsyncIterator[Browser]:
+    async def browse(self, queue: SideQueue, *, sending: bool = False) -> AsyncIterator[Browser]:
+        """`sending` takes the lock on any broker, since two such passes would each send a copy."""
         connection, name = self._connection, (queue.group.topic.name, queue.group.name)
         dead = queue.kind == "dead"
         async with self._locks[*name, queue.kind], contextlib.AsyncExitStack() as stack:
             async with self._state.naming(*name) if dead else contextlib.nullcontext():
-                if dead and connection.capabilities.browsing_hides:
+                if dead and (sending or connection.capabilities.browsing_hides):
                     await stack.enter_async_context(self._locking(queue, name))
                 browser = await connection.call(lambda: connection.transport.browse(queue))
             guarded = _Guarded(connection, browser)
@@ -41,6 +42,8 @@ class SideQueues:
 
     def being_read(self, since: float) -> set[tuple[str, str]]:
         """The groups whose count of dead letters, if taken after `since`, may be too low."""
+        if not self._connection.capabilities.browsing_hides:
+            return set()
         return locked(self._state) | {name for name, end in self._ended.items() if end >= since}
 
     @contextlib.asynccontextmanager

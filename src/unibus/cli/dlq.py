@@ -15,7 +15,8 @@ import typer
 from unibus import Bus, DeadLetter, NotFound, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.dead_letters import Causes, Selection, export_record, plain_body
+from unibus._admin.causes import Causes
+from unibus._admin.dead_letters import Selection, export_record, plain_body
 from unibus._admin.edits import longest_record, read_edits
 from unibus._admin.groups import Count, group_names
 from unibus._admin.groups import count as count_groups

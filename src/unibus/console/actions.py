@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
-from unibus import Bus, DeadLetter
+from unibus import Bus, DeadLetter, NotFound
 from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.dead_letters import Selection
@@ -29,7 +28,8 @@ class Job:
     topic: str
     group: str
     total: int
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    id: str
+    """Made from what was asked, so that a request which is repeated finds its job."""
     count: int = 0
     """How many it has reached, and in the end how many it has changed."""
     error: str | None = None
@@ -55,6 +55,10 @@ class Actions:
     def running(self, name: Group) -> list[Job]:
         return [j for j in self.jobs.values() if (j.topic, j.group) == name and not j.done.is_set()]
 
+    def begun(self, id: str) -> Job | None:
+        """The job for a request, unless it has failed and may be tried again."""
+        return job if (job := self.jobs.get(id)) and job.error is None else None
+
     async def set_paused(self, user: str, row: Row, paused: bool) -> None:
         name, verb = (row.topic, row.group), "pause" if paused else "resume"
         record(user, name, f"{verb} begins")
@@ -67,9 +71,9 @@ class Actions:
         row.set_paused(paused)
         self._sampler.sample_now()
 
-    def move(self, user: str, verb: str, name: Group, entry_ids: Collection[str]) -> Job:
+    def move(self, id: str, user: str, verb: str, name: Group, entry_ids: Collection[str]) -> Job:
         """Redrive or purge exactly these entries."""
-        job = Job(verb, *name, len(entry_ids))
+        job = Job(verb, *name, len(entry_ids), id)
 
         def reached(entry: DeadLetter) -> None:
             job.count += 1
@@ -79,16 +83,22 @@ class Actions:
             user, job, entry_ids, chosen.purge if verb == "purge" else chosen.redrive
         )
 
-    def edit(self, user: str, name: Group, edit: Edit, ref: str, draft: str) -> Job:
+    def edit(self, id: str, user: str, name: Group, edit: Edit, ref: str, draft: str) -> Job:
         async def work() -> int:
             letters = operations(self._bus).dead_letters(*name, operations(self._handlers))
-            return (await Edits([edit]).redrive(letters)).count
+            if not (await Edits([edit]).redrive(letters)).count:
+                raise NotFound("The dead letter was not found, so nothing was sent.")
+            return 1
 
-        return self._start(user, Job("edit", *name, 1, ref=ref, draft=draft), [edit.entry_id], work)
+        return self._start(
+            user, Job("edit", *name, 1, id, ref=ref, draft=draft), [edit.entry_id], work
+        )
 
     def _start(
         self, user: str, job: Job, entry_ids: Collection[str], work: Callable[[], Awaitable[int]]
     ) -> Job:
+        if begun := self.begun(job.id):
+            return begun
         name, what = (job.topic, job.group), f"{job.verb} {job.id}"
         named = f" ({', '.join(entry_ids)})" if job.total <= _IDS_LOGGED else ""
 
@@ -96,17 +106,16 @@ class Actions:
             try:
                 job.count = await work()
                 record(user, name, f"{what} is done, with {job.count:,} of {job.total:,}")
-                await self._readings.forget(name, entry_ids)
             except Exception as error:
                 job.error = explained(error)
                 record(user, name, f"{what} failed ({job.error})")
-                self._readings.read_again(name)
             except asyncio.CancelledError:
                 record(user, name, f"{what} was cut short by the console's stop")
                 raise
             finally:
                 job.done.set()
-                self._sampler.sample_now()
+            self._readings.changed(name)
+            self._sampler.sample_now()
 
         record(user, name, f"{what} begins, of {job.total:,} in all{named}")
         for old in [old for old in self.jobs.values() if old.done.is_set()][:-_KEPT]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
+import codecs
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from unibus import InvalidMessage
+from unibus._admin.matching import unescaped
 
 SHOWN = 256 * 1024
 """Bytes of a body that a page shows, and lets people edit."""
@@ -38,24 +40,37 @@ class Body:
 
 def readable(body: bytes) -> Body:
     try:
-        text = body.decode()
+        text = _decoded(body[:SHOWN])
     except UnicodeDecodeError:
         return Body("binary", [("", "\n".join(_dump(body[:SHOWN])))], len(body))
     if len(body) <= SHOWN and _is_json(text):
         return Body("JSON", list(_indented(text)), len(body))
-    return Body("text", [("", body[:SHOWN].decode(errors="ignore"))], len(body))
+    return Body("text", [("", text)], len(body))
 
 
 def preview(body: bytes) -> str:
-    return body[:300].decode(errors="backslashreplace")
+    return unescaped(_decoded(body[:300], "backslashreplace"))
+
+
+def _decoded(body: bytes, errors: str = "strict") -> str:
+    """Text that was cut inside a character is still text."""
+    text, used = codecs.utf_8_decode(body, errors, False)
+    return text + "…" * (used < len(body))
 
 
 def editable(body: bytes) -> tuple[str, bool]:
     """The text for an editor, and whether it is Base64, since a form would change these bytes."""
     shown = readable(body)
-    if shown.kind == "binary" or re.search("[\r\0]", shown.text):
+    if shown.kind == "JSON":
+        return shown.text, False
+    text = shown.text.replace("\r\n", "\n")
+    if re.search("[\r\0]", text) or _with_line_ends(text, body) != body:
         return base64.encodebytes(body).decode(), True
-    return shown.text, False
+    return text, False
+
+
+def _with_line_ends(text: str, original: bytes) -> bytes:
+    return text.replace("\n", "\r\n" if b"\r\n" in original else "\n").encode()
 
 
 def edited(original: bytes, typed: str) -> bytes:
@@ -71,9 +86,9 @@ def edited(original: bytes, typed: str) -> bytes:
         except (ValueError, RecursionError) as error:
             raise InvalidMessage(f"The body was JSON, and the edit is not. {error}.") from None
     try:
-        return (
-            base64.b64decode("".join(typed.split()), validate=True) if is_base64 else typed.encode()
-        )
+        if is_base64:
+            return base64.b64decode("".join(typed.split()), validate=True)
+        return _with_line_ends(typed, original)
     except ValueError:
         raise InvalidMessage(
             f"The body is not valid {'Base64' if is_base64 else 'text'}."

@@ -12,6 +12,7 @@ Point: TypeAlias = tuple[float, float | None]
 """A time and a value, which is None where it is unknown."""
 
 _POINTS = 240
+TIME_UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 
 
 class History:
@@ -45,14 +46,15 @@ class Chart:
     """The value at the upper edge. The lower one is zero."""
 
 
-def chart(points: Sequence[Point]) -> Chart | None:
+def chart(points: Sequence[Point], is_age: bool = False) -> Chart | None:
     """None if there is nothing to draw yet."""
     values = [value for _, value in points if value is not None]
     if len(values) < 2 or points[-1][0] <= points[0][0]:
         return None
     # At least ten, so that a stray message does not look like a peak.
     peak = max(10, *values)
-    scale = 10 ** math.floor(math.log10(peak))
+    unit = next(size for size in TIME_UNITS.values() if size <= peak) if is_age else 1
+    scale = unit * 10 ** math.floor(math.log10(peak / unit))
     top = next(step * scale for step in (1, 2, 3, 4, 6, 8, 10) if step * scale >= peak)
     start, width = points[0][0], points[-1][0] - points[0][0]
     line = area = ""

@@ -21,7 +21,7 @@ from unibus._admin.edits import Edit
 from unibus.console import bodies
 from unibus.console.actions import record
 from unibus.console.readings import MAX_ENTRIES, PAGE, Filter, Reading, ref_of
-from unibus.console.rendering import Fields, form, is_poll, query, redirect
+from unibus.console.rendering import Fields, form, is_poll, is_reload, query, redirect
 from unibus.console.services import PATIENCE, services_of
 from unibus.driver import wait_for
 
@@ -32,24 +32,40 @@ _CHUNK = 2**16
 class _Visit:
     """A request about one group's dead letters."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, fields: Fields | None = None) -> None:
+        self.fields = query(request) if fields is None else fields
         self.request, self.services = request, services_of(request)
         self.row = self.services.row(request)
         self.name = self.row.topic, self.row.group
         self.readings = self.services.readings.of(self.name)
         self.user: str = request.scope["unibus.user"]
         self.path = f"groups/{self.row.topic}/{self.row.group}/dead"
+        self.view = {name: self.fields.get(name, "") for name in ("q", "cause", "page", "as_of")}
+        """The list that the viewer came from, for links to carry along."""
+        self.held = self.services.readings.held(self.name, self.view["as_of"])
 
     def page(self, template: str, status: int = 200, **values: Any) -> Response:
-        shared = {"row": self.row, "readings": self.readings, "here": self.path}
+        shared = {"row": self.row, "readings": self.readings, "here": self.path, "view": self.view}
         return self.services.page(self.request, template, status, **shared, **values)
 
     def read_again(self) -> None:
         self.services.readings.read_again(self.name)
 
+    def hold_latest(self) -> Reading:
+        self.held = self.services.readings.hold(self.readings.latest)
+        self.view["as_of"] = self.held.id
+        return self.held
+
+    def reading(self) -> Reading:
+        """The one that the viewer has seen, for which no other may stand in."""
+        # Entries that are named one by one are the same in any reading.
+        if self.held is None and self.view["as_of"] and "ref" not in self.fields:
+            raise HTTPException(410, "The list that you had open is no longer kept. Read it again.")
+        return self.held or self.hold_latest()
+
     async def whole(self) -> Reading:
-        """A reading that has ended well."""
-        await (reading := self.readings.shown).done.wait()
+        """The same, once it has ended well."""
+        await (reading := self.reading()).done.wait()
         if reading.error:
             raise HTTPException(503, f"The dead letters could not be read. {reading.error}")
         return reading
@@ -66,24 +82,39 @@ def _filter(fields: Fields) -> Filter:
 
 
 async def listing(request: Request) -> Response:
-    visit, asked = _Visit(request), query(request)
-    chosen, readings = _filter(asked), visit.readings
-    if "again" in asked:
+    visit, polled = _Visit(request), is_poll(request)
+    chosen, readings = _filter(visit.fields), visit.readings
+    if "again" in visit.fields:
         visit.read_again()
-        return redirect(request, visit.path, q=chosen.words, cause=chosen.cause)
-    # A list that somebody is working through changes only when they ask, unless it is empty.
-    may_change = not is_poll(request) or readings.latest.error or not readings.shown.count
-    if may_change and readings.is_due(visit.row.trend.stats.dead):
+        as_of = visit.hold_latest().id
+        return redirect(request, visit.path, q=chosen.words, cause=chosen.cause, as_of=as_of)
+    anew = not polled and (visit.held is None or is_reload(request))
+    if readings.is_due(visit.row.trend.stats.dead, asked=anew):
         visit.read_again()
-    if not is_poll(request):
-        await wait_for(readings.latest.done, PATIENCE)
-    reading, busy, found = readings.shown, readings.busy, None
+    # A reading that failed has shown nothing, so the next may take its place unasked.
+    failed = visit.held and visit.held.error and not readings.busy
+    reading, found = visit.hold_latest() if anew or failed else visit.reading(), None
+    if not polled:
+        await wait_for(reading.done, PATIENCE)
+    complete = reading.done.is_set()
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(None if is_poll(request) else PATIENCE):
-            found = await _list(reading, chosen, asked.get("page", "")[:9])
+        async with asyncio.timeout(None if polled else PATIENCE):
+            found = await _list(reading, chosen, visit.view["page"][:9])
+            found |= await _news(reading, readings.whole, [ref for ref, _ in found["entries"]])
     jobs = visit.services.actions.running(visit.name)
-    shown = found or {"causes": None}
-    return visit.page("letters.html", reading=reading, busy=busy, chosen=chosen, jobs=jobs, **shown)
+    shown = {"causes": None, "later": None} | (found or {})
+    return visit.page(
+        "letters.html", reading=reading, complete=complete, chosen=chosen, jobs=jobs, **shown
+    )
+
+
+async def _news(reading: Reading, later: Reading | None, refs: list[str]) -> dict[str, Any]:
+    """What a later reading tells of this one, and of these entries."""
+    if later is None or later.began <= reading.began or reading.error or later.partial:
+        return {}
+    left, arrived = await reading.changes(later)
+    gone = set(refs) - set(await later.page(Filter(refs=refs)))
+    return {"later": later, "left": left, "arrived": arrived, "gone": gone}
 
 
 async def _list(reading: Reading, chosen: Filter, wanted_page: str) -> dict[str, Any]:
@@ -103,17 +134,19 @@ async def _list(reading: Reading, chosen: Filter, wanted_page: str) -> dict[str,
 
 async def letter(request: Request) -> Response:
     visit, ref = _Visit(request), request.path_params["ref"]
-    entry = await visit.readings.shown.entry(ref)
-    if entry is None and not is_poll(request):
-        visit.read_again()  # It may be newer than the reading.
-        await wait_for(visit.readings.latest.done, PATIENCE)
-    busy = visit.readings.busy
-    if (entry := entry or await visit.readings.shown.entry(ref)) is None:
-        return visit.page("missing.html", 200 if busy else 404, busy=busy)
-    job = visit.services.actions.jobs.get(query(request).get("draft", ""))
-    if job is not None and job.ref == ref:
-        return _letter_page(visit, entry, job.draft, job.error)
-    return _letter_page(visit, entry)
+    readings, asked = visit.readings, not is_poll(request)
+    # It may be newer than the reading, or have gone since.
+    is_new = asked and await readings.entry(ref) is None
+    if is_new or readings.is_due(visit.row.trend.stats.dead):
+        visit.read_again()
+    if asked:
+        await wait_for(readings.latest.done, PATIENCE)
+    job = visit.services.actions.jobs.get(visit.fields.get("draft", ""))
+    draft, problem = (job.draft, job.error) if job and job.ref == ref else (None, None)
+    busy = readings.busy
+    if (entry := await readings.entry(ref)) is None:
+        return visit.page("missing.html", 200 if busy else 404, busy=busy, ref=ref, draft=draft)
+    return _letter_page(visit, entry, draft, problem)
 
 
 def _letter_page(
@@ -138,37 +171,40 @@ async def edit(request: Request) -> Response:
     visit, ref, fields = _Visit(request), request.path_params["ref"], await form(request)
     if visit.services.options.hide_payloads:
         raise HTTPException(403, "This console hides bodies, so it cannot edit one.")
-    if (entry := await visit.readings.shown.entry(ref)) is None:
-        return visit.page("missing.html", 404, busy=False)
+    actions, draft = visit.services.actions, fields.get("body", "")
+    if actions.begun(id := ref_of(*visit.name, ref, draft)):
+        return redirect(request, "jobs", id)
+    if await visit.readings.entry(ref) is None:
+        await visit.readings.latest.done.wait()
+    if (entry := await visit.readings.entry(ref)) is None:
+        return visit.page("missing.html", 404, busy=False, ref=ref, draft=draft)
     if "body" not in fields or len(plain_body(entry)) > bodies.SHOWN:
         raise HTTPException(400, "The form has no body, or the body is too large to edit here.")
     try:
-        body = bodies.edited(plain_body(entry), draft := fields["body"])
+        body = bodies.edited(plain_body(entry), draft)
     except InvalidMessage as error:
         return _letter_page(visit, entry, draft, str(error))
-    job = visit.services.actions.edit(
-        visit.user, visit.name, Edit(entry.entry_id, body), ref, draft
-    )
+    job = actions.edit(id, visit.user, visit.name, Edit(entry.entry_id, body), ref, draft)
     if await wait_for(job.done, 2 * PATIENCE) and job.error:
-        return redirect(request, visit.path, ref, draft=job.id)
+        return redirect(request, visit.path, ref, draft=job.id, **visit.view)
     return redirect(request, "jobs", job.id)
 
 
 async def move(request: Request) -> Response:
     """GET shows what would be redriven or purged, and POST does that to exactly those."""
-    visit, verb = _Visit(request), request.scope["path"].rpartition("/")[2]
+    posted, verb = request.method == "POST", request.scope["path"].rpartition("/")[2]
+    visit = _Visit(request, await form(request) if posted else None)
     if not visit.services.options.allow_actions:
         raise HTTPException(403, "This console is read-only.")
-    posted = request.method == "POST"
-    fields = await form(request) if posted else query(request)
-    chosen, reading = _filter(fields), visit.readings.shown
-    if not (chosen.refs or await wait_for(reading.done, PATIENCE)):
-        return visit.page("missing.html", busy=True)
-    if reading.error or not (entry_ids := await reading.entry_ids(chosen)):
-        entry_ids = await (reading := await visit.whole()).entry_ids(chosen)
-    seal = ref_of(verb, *entry_ids)
-    if posted and entry_ids and fields.get("seal") == seal:
-        job = visit.services.actions.move(visit.user, verb, visit.name, entry_ids)
+    chosen, actions, given = _filter(visit.fields), visit.services.actions, visit.fields.get("seal")
+    if posted and given and actions.begun(given):
+        return redirect(request, "jobs", given)
+    if not await wait_for(visit.reading().done, PATIENCE):
+        return visit.page("missing.html", busy=True, ref=None, draft=None)
+    entry_ids = await (reading := await visit.whole()).entry_ids(chosen)
+    seal = ref_of(verb, reading.id, *entry_ids)
+    if posted and entry_ids and given == seal:
+        job = actions.move(seal, visit.user, verb, visit.name, entry_ids)
         await wait_for(job.done, PATIENCE)
         return redirect(request, "jobs", job.id)
     examples = reading.entries(await reading.page(chosen, size=5))
@@ -180,6 +216,7 @@ async def move(request: Request) -> Response:
         count=len(entry_ids),
         seal=seal,
         changed=posted,
+        reading=reading,
         cause=next((c for c in await reading.causes() if c.ref == chosen.cause), None),
         examples=[brief(entry) async for entry in examples],
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from unibus.console.readings import ref_of
-from unibus.console.rendering import is_poll, query, redirect
+from unibus.console.rendering import is_poll, link, query
 from unibus.console.sampler import Row, Sampler
 from unibus.console.services import PATIENCE, services_of
 from unibus.console.tails import KEPT
@@ -53,9 +53,10 @@ async def group(request: Request) -> Response:
 
 async def set_paused(request: Request) -> Response:
     services = services_of(request)
-    row, paused = services.row(request), request.scope["path"].endswith("/pause")
-    await services.actions.set_paused(request.scope["unibus.user"], row, paused)
-    return redirect(request, "groups", row.topic, row.group)
+    row, verb = services.row(request), request.scope["path"].rpartition("/")[2]
+    await services.actions.set_paused(request.scope["unibus.user"], row, verb == "pause")
+    # The fragment gives the focus back to the button.
+    return RedirectResponse(f"{link(request, 'groups', row.topic, row.group)}#{verb}", 303)
 
 
 async def topic(request: Request) -> Response:
@@ -81,7 +82,7 @@ async def find(request: Request) -> Response:
     text = text if "exact" in asked else text.strip()
     if text and services.sampler.sampled_at is not None:
         key, id = (None, text) if by == "id" else (text, None)
-        search = services.searches.search(key, id, anew=not is_poll(request))
+        search = services.searches.search(key, id, asked.get("as_of") if is_poll(request) else None)
         await wait_for(search.done, PATIENCE)
     return services.page(request, "find.html", text=text, by=by, search=search, ref_of=ref_of)
 

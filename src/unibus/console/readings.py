@@ -1,7 +1,9 @@
-"""A group's dead letters as one pass saw them, for every viewer to page through and search.
+"""A group's dead letters as one pass saw them, for its viewers to page through and search.
 
 On some brokers a pass hides what it reads, and on all it is slow. So viewers never read the broker
 themselves. The copy is in a temporary file without a name, which keeps memory bounded.
+
+A reading never changes. A viewer's links name it, so an export and a purge take the same entries.
 """
 
 from __future__ import annotations
@@ -11,17 +13,20 @@ import dataclasses
 import hashlib
 import json
 import pickle
+import secrets
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from unibus import Bus, DeadLetter
 from unibus._admin.application import Group
-from unibus._admin.dead_letters import Causes, Selection, plain_body
+from unibus._admin.causes import Causes, Shape
+from unibus._admin.dead_letters import Selection, plain_body
+from unibus._admin.matching import patterns, searchable
 from unibus.console.bodies import without_logins, without_secrets
 from unibus.console.tasks import Tasks, explained
 
@@ -30,9 +35,10 @@ MAX_ENTRIES = 200_000
 MAX_BYTES = 2**30
 _MAX_CAUSES = 200
 _SEARCHED = 2**20
-_KEPT = 8
+_GROUPS_KEPT = 8
+_HELD = 16
 _ANSWERS = 64
-_UNUSED = 600.0
+_UNUSED = 3600.0
 _OTHER = "other"
 
 _SCHEMA = """
@@ -43,7 +49,7 @@ CREATE INDEX by_cause ON letters (cause, failed_at);
 """
 
 
-def ref_of(*texts: str) -> str:
+def ref_of(*texts: str | None) -> str:
     """A short name that is safe in a URL, for texts that may hold anything."""
     return hashlib.blake2s(json.dumps(texts).encode(), digest_size=10).hexdigest()
 
@@ -57,14 +63,16 @@ class Filter:
     refs: Sequence[str] = ()
 
     def sql(self) -> tuple[str, list[object]]:
-        tests: list[tuple[str, object]] = [
-            ("instr(words, ?)", _folded(word)) for word in self.words.split()
-        ]
+        words = self.words.split()
+        tests = ["(instr(words, ?) OR instr(words, ?))"] * len(words)
+        values: list[object] = [_stored(each) for word in words for each in patterns(word)]
         if self.cause:
-            tests.append(("cause = ?", self.cause))
+            tests.append("cause = ?")
+            values.append(self.cause)
         if self.refs:
-            tests.append(("ref IN (SELECT value FROM json_each(?))", json.dumps(self.refs)))
-        return " AND ".join(test for test, _ in tests) or "1", [value for _, value in tests]
+            tests.append("ref IN (SELECT value FROM json_each(?))")
+            values.append(json.dumps(self.refs))
+        return " AND ".join(tests) or "1", values
 
 
 @dataclass(frozen=True)
@@ -80,8 +88,11 @@ class _Full(Exception):
 
 
 class Reading:
-    def __init__(self, hide_payloads: bool) -> None:
+    def __init__(self, name: Group, hide_payloads: bool) -> None:
+        self.id, self.name = secrets.token_hex(6), name
         self.count = 0
+        self.clipped = 0
+        """How many bodies are too long to be searched to their end."""
         self.began = self.ended = time.time()
         self.done = asyncio.Event()
         self.error: str | None = None
@@ -89,7 +100,8 @@ class Reading:
         """Whether it stopped at `MAX_ENTRIES` or `MAX_BYTES`."""
         self._hide_payloads = hide_payloads
         self._causes = Causes()
-        self._shapes: dict[tuple[str, ...], str] = {}
+        self._shapes: dict[Shape, str] = {}
+        self._changes = self.id, 0, 0
         self._bytes = 0
         self._unwritten: list[tuple[object, ...]] = []
         self._answers: dict[tuple[object, ...], list[Any]] = {}
@@ -100,9 +112,14 @@ class Reading:
 
     async def fill(self, selection: Selection) -> None:
         try:
-            await selection.visit(self._add)
-        except _Full:
-            self.partial = True
+            try:
+                await selection.visit(self._add)
+            except _Full:
+                self.partial = True
+            for shape, wider in self._causes.merged()[0].items():
+                if shape != wider:
+                    refs = ref_of(*wider), ref_of(*shape)
+                    await self._query("UPDATE letters SET cause = ? WHERE cause = ?", refs)
         except Exception as error:
             self.error = explained(error)
         finally:
@@ -117,10 +134,12 @@ class Reading:
         shape = self._causes.add(entry, most=_MAX_CAUSES)
         if shape is not None and shape not in self._shapes:
             self._shapes[shape] = ref_of(*shape)
-        texts = [entry.id, entry.entry_id, entry.key, entry.edited_from, entry.trace_id]
-        texts += [without_logins(entry.error), *without_secrets(entry.headers).values()]
-        texts.append(plain_body(entry)[:_SEARCHED].decode(errors="backslashreplace"))
-        words, stored = _folded("\n".join(filter(None, texts))), pickle.dumps(entry)
+        body = plain_body(entry)
+        self.clipped += len(body) > _SEARCHED
+        texts = [entry.key, without_logins(entry.error), *without_secrets(entry.headers).values()]
+        texts.append(body[:_SEARCHED].decode(errors="backslashreplace"))
+        ids = entry.id, entry.entry_id, entry.edited_from, entry.trace_id
+        words, stored = _stored(searchable(texts, ids)), pickle.dumps(entry)
         self._unwritten.append(
             (
                 *(ref_of(entry.entry_id), _OTHER if shape is None else self._shapes[shape]),
@@ -172,7 +191,10 @@ class Reading:
             values,
             remember=True,
         )
-        texts = {ref: self._causes[shape].text for shape, ref in self._shapes.items()}
+        wider, causes = self._causes.merged()
+        texts = {
+            ref_of(*s): causes[wide].text for shape, wide in wider.items() for s in (shape, wide)
+        }
         return [CauseCount(ref, texts.get(ref, "Other causes"), *rest) for ref, *rest in rows]
 
     async def page(self, chosen: Filter, number: int = 1, size: int = PAGE) -> list[str]:
@@ -186,7 +208,7 @@ class Reading:
         return [ref for (ref,) in rows]
 
     async def entries(self, refs: Sequence[str]) -> AsyncIterator[DeadLetter]:
-        """Those that are still there, in the order given, and a few megabytes at a time."""
+        """Those that it has, in the order given, and a few megabytes at a time."""
         step = max(1, min(500, 2**22 * self.count // max(1, self._bytes)))
         for start in range(0, len(refs), step):
             where, values = Filter(refs=(some := refs[start : start + step])).sql()
@@ -204,71 +226,92 @@ class Reading:
         ((joined,),) = await self._query(sql, values)
         return sorted(json.loads(f"[{joined or ''}]"))
 
-    async def remove(self, entry_ids: Collection[str]) -> None:
-        if entry_ids:
-            where, values = Filter(refs=await asyncio.to_thread(list, map(ref_of, entry_ids))).sql()
-            await self._query(f"DELETE FROM letters WHERE {where}", values)
-            ((self.count,),) = await self._query("SELECT count(*) FROM letters")
+    async def changes(self, later: Reading) -> tuple[int, int]:
+        """How many of its entries a later reading lacks, and how many are new in that."""
+        if self._changes[0] != later.id:
+            own, others = [
+                set(await each.page(Filter(), size=MAX_ENTRIES)) for each in (self, later)
+            ]
+            self._changes = later.id, len(own - others), len(others - own)
+        return self._changes[1:]
 
 
 class GroupReadings:
-    """One group's readings. The last whole one is shown until the next has ended."""
+    """One group's newest readings, against which those that viewers hold are compared."""
 
     def __init__(self, first: Reading) -> None:
-        self.shown = self.latest = first
+        self.latest = first
+        self.whole: Reading | None = None
+        """The newest that has ended well."""
         self.used = time.monotonic()
 
     @property
     def busy(self) -> bool:
         return not self.latest.done.is_set()
 
-    def is_due(self, dead: int | None) -> bool:
-        """Whether to read again unasked. `dead` is the broker's latest count."""
+    def is_due(self, dead: int | None, *, asked: bool = False) -> bool:
+        """Whether to read again. `dead` is the broker's latest count, and `asked` is a visit."""
         age, took = time.time() - self.latest.ended, self.latest.ended - self.latest.began
-        if self.latest.error:
-            return age > 5
+        if self.busy or self.latest.error:
+            return not self.busy and age > 5
+        rest = 1 if asked else 60 if dead == self.latest.count or self.latest.partial else 3
         # The group spends at most a tenth of its time being read.
-        return age > max(10 * took, 3 if dead != self.shown.count else 60)
+        return age > max(10 * took, rest)
+
+    async def entry(self, ref: str) -> DeadLetter | None:
+        return await self.latest.entry(ref) or (await self.whole.entry(ref) if self.whole else None)
 
 
 class Readings:
     def __init__(self, bus: Bus, tasks: Tasks, hide_payloads: bool) -> None:
         self._bus, self._tasks, self._hide_payloads = bus, tasks, hide_payloads
         self._groups: dict[Group, GroupReadings] = {}
+        self._held: dict[str, tuple[Reading, float]] = {}
+        """Those that viewers have open, each with when it was last used, oldest first."""
 
     def of(self, name: Group) -> GroupReadings:
         """A group's readings. The first call begins one."""
         if (readings := self._groups.get(name)) is None:
-            readings = self._groups[name] = GroupReadings(Reading(self._hide_payloads))
-            self._tasks.start(self._read(name, readings))
+            readings = self._groups[name] = GroupReadings(Reading(name, self._hide_payloads))
+            self._tasks.start(self._read(readings, readings.latest))
         readings.used = time.monotonic()
         self.tidy()
         return readings
 
     def read_again(self, name: Group) -> None:
-        if not (readings := self.of(name)).busy:
-            readings.latest = Reading(self._hide_payloads)
-            self._tasks.start(self._read(name, readings))
+        if not self.of(name).busy:
+            self.changed(name)
+
+    def changed(self, name: Group) -> None:
+        """Entries have left the broker, so even a reading that is under way is out of date."""
+        if readings := self._groups.get(name):
+            readings.latest = Reading(name, self._hide_payloads)
+            self._tasks.start(self._read(readings, readings.latest))
+
+    def hold(self, reading: Reading) -> Reading:
+        """Keep it for a viewer, whatever is read later."""
+        self._held.pop(reading.id, None)
+        self._held[reading.id] = reading, time.monotonic()
+        return reading
+
+    def held(self, name: Group, id: str) -> Reading | None:
+        reading, _ = self._held.get(id, (None, 0))
+        return self.hold(reading) if reading and reading.name == name else None
 
     def tidy(self) -> None:
         """Let go of what nobody looks at."""
+        since = time.monotonic() - _UNUSED
+        self._held = {id: held for id, held in list(self._held.items())[-_HELD:] if held[1] > since}
         newest_first = sorted(self._groups.items(), key=lambda item: -item[1].used)
         for place, (name, readings) in enumerate(newest_first):
-            if not readings.busy and (place >= _KEPT or time.monotonic() - readings.used > _UNUSED):
+            if not readings.busy and (place >= _GROUPS_KEPT or readings.used < since):
                 del self._groups[name]
 
-    async def forget(self, name: Group, entry_ids: Collection[str]) -> None:
-        """Entries have left the broker."""
-        if readings := self._groups.get(name):
-            for reading in {readings.shown, readings.latest}:
-                await reading.remove(entry_ids)
-
-    async def _read(self, name: Group, readings: GroupReadings) -> None:
-        reading = readings.latest
-        await reading.fill(Selection(self._bus, *name))
+    async def _read(self, readings: GroupReadings, reading: Reading) -> None:
+        await reading.fill(Selection(self._bus, *reading.name))
         if reading.error is None:
-            readings.shown = reading
+            readings.whole = reading
 
 
-def _folded(text: str) -> bytes:
-    return text.casefold().encode(errors="backslashreplace")
+def _stored(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

@@ -48,6 +48,10 @@ def is_poll(request: Request) -> bool:
     return "x-unibus-poll" in request.headers
 
 
+def is_reload(request: Request) -> bool:
+    return request.headers.get("cache-control") in ("max-age=0", "no-cache")
+
+
 def link(request: Request, *parts: str, **fields: object) -> str:
     """An address within the console, under whatever prefix it is mounted."""
     path = "/".join([quote(request.scope.get("root_path", "")), *map(quote, parts or [""])])
@@ -89,10 +93,17 @@ def _number(value: float | None) -> str:
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "\N{EN DASH}"
-    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:,.0f} {unit}"
-    return f"{max(0, seconds):.0f} s"
+    parts, rest = [], max(0, round(seconds))
+    for unit, size in charts.TIME_UNITS.items():
+        count, rest = divmod(rest, size)
+        if count or parts:
+            parts.append(f"{count:,} {unit}" * bool(count))
+    return " ".join(parts[:2]).strip() or "0 s"
+
+
+def _short(text: str, most: int = 120) -> str:
+    """Keys often differ only at their end, so it is the middle that goes."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"
 
 
 def _moment(when: float | datetime) -> datetime:
@@ -121,6 +132,7 @@ _templates.filters.update(
     number=_number,
     counted=counted,
     duration=_duration,
+    short=_short,
     clock=_clock,
     ago=_ago,
     chart=charts.chart,

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import math
 import time
 from collections.abc import Mapping, Sequence
 
 from unibus import Bus, Disconnected, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.groups import GroupStatus, overview
+from unibus._admin.groups import Count, GroupStatus, overview
 from unibus._admin.trend import Trend
 from unibus.console.charts import History
 from unibus.console.tasks import explained
@@ -19,7 +18,11 @@ from unibus.driver import cancel_and_wait, spawn, wait_for
 
 _INTERVAL = 2.0
 _SLOW = 2.0
+_SILENCE = 10.0
 _LAGGING = 300.0
+_STALLED = 30.0
+_LOSING, _STOPPED, _SLOWED, _TO_SEE, _WELL = range(5)
+"""Degrees of harm, worst first."""
 
 
 class Row:
@@ -31,11 +34,18 @@ class Row:
         self.backlogs, self.deaths, self.ages = History(), History(), History()
         self.error: str | None = None
         self.paused = status.info.paused
-        self._paused_at = 0.0
+        self.stale = False
+        """The broker cannot be read, so none of this is known to hold."""
+        self.silent = False
+        """A worker's heartbeat has lapsed. It may be dead, or unable to write."""
+        self.counted_at = self.moved_at = time.time()
+        """`moved_at` is when it was last not known to be standing still with work to do."""
+        self.stalled = False
+        self._paused_at, self._still_since = 0.0, time.monotonic()
 
-    def update(self, status: GroupStatus, began: float, hidden: bool) -> None:
+    def update(self, status: GroupStatus, began: float, hidden: bool, lag: float) -> None:
         """`hidden` says that a pass may have kept dead letters out of the count."""
-        self.status = status
+        self.status, self.stale = status, False
         if began > self._paused_at:
             self.paused = status.info.paused
         if isinstance(status.count, UnibusError):
@@ -43,12 +53,17 @@ class Row:
             self.record(known=False)
             return
         stats, before = status.count.stats, self.trend.stats.dead
-        if hidden and before is not None:
-            stats = dataclasses.replace(stats, dead=max(before, stats.dead or 0))
-        self.error = None
+        if hidden:
+            dead = None if before is None else max(before, stats.dead or 0)
+            stats = dataclasses.replace(stats, dead=dead)
+        self.error, self.counted_at, backlog = None, time.time(), self.trend.backlog or 0
         self.trend.add(time.monotonic(), stats)
         self.trend.near_retention = status.count.near_retention
         self.record(known=True)
+        due = (stats.ready or stats.in_flight) and not (self.paused or self.breaker_open)
+        if not due or self.throughput != 0 or (self.trend.backlog or 0) < backlog:
+            self.moved_at, self._still_since = self.counted_at, began
+        self.stalled = began - self._still_since > max(_STALLED, lag)
 
     def record(self, *, known: bool) -> None:
         now, stats = time.time(), self.trend.stats
@@ -61,47 +76,63 @@ class Row:
         self.paused, self._paused_at = paused, time.monotonic()
 
     @property
+    def throughput(self) -> float | None:
+        """Messages finished in a second, if its workers have said."""
+        told = [w.throughput for w in self.status.info.workers or () if w.throughput is not None]
+        return sum(told) if told else None
+
+    @property
     def breaker_open(self) -> bool:
         label, workers = f"{self.topic}/{self.group}", self.status.info.workers or ()
         return any("breaker is open" in w.health.warnings.get(label, "") for w in workers)
 
-    def _states(self) -> list[tuple[str, str, object]]:
-        """Every state, worst first: its label, its colour, and whether it applies."""
+    def _states(self) -> list[tuple[int, str, str]]:
+        """Those that apply, worst first, each with its harm, its label and its colour."""
+        if self.stale or self.error:
+            return [
+                (_STOPPED, "Unknown", "quiet") if self.stale else (_STOPPED, "Cannot count", "bad")
+            ]
         trend, workers = self.trend, self.status.info.workers or ()
-        stopped = self.paused or self.breaker_open or self.status.unattended
+        stopped = self.paused or self.breaker_open or self.status.unattended or self.stalled
         explained_already = stopped or trend.near_retention
         # More than what arrives in a few seconds, so that a healthy group's jitter is no alarm.
         waiting = (trend.stats.ready or 0) > max(10, 3 * (trend.backlog_rate or 0))
-        return [
-            ("Cannot count", "bad", self.error),
-            ("Breaker open", "bad", self.breaker_open),
-            ("Unhealthy", "bad", any(not worker.health.ok for worker in workers)),
-            ("No worker", "bad", self.status.unattended),
-            ("Near retention", "bad", trend.near_retention),
-            ("Paused", "held", self.paused),
-            ("Falling behind", "warn", not stopped and waiting and (trend.backlog_rate or 0) > 0),
-            ("Lagging", "warn", not stopped and (trend.stats.oldest_age or 0) > _LAGGING),
-            ("Warning", "warn", not explained_already and any(w.health.warnings for w in workers)),
-            ("Dead letters", "warn", trend.stats.dead),
+        growing, old = (trend.backlog_rate or 0) > 0, (trend.stats.oldest_age or 0) > _LAGGING
+        warned = any(worker.health.warnings for worker in workers)
+        halt = _STOPPED if trend.backlog else _TO_SEE  # A stop harms only what waits behind it.
+        every = [
+            (_LOSING, "Near retention", "bad", trend.near_retention),
+            (halt, "Stalled", "bad", self.stalled),
+            (halt, "Breaker open", "bad", self.breaker_open),
+            (halt, "Unhealthy", "bad", any(not worker.health.ok for worker in workers)),
+            (halt, "Worker silent" if self.silent else "No worker", "bad", self.status.unattended),
+            (halt, "Paused", "held", self.paused),
+            (_SLOWED, "Falling behind", "warn", not stopped and waiting and growing),
+            (_SLOWED, "Lagging", "warn", not stopped and old),
+            (_TO_SEE, "Warning", "warn", warned and not explained_already),
+            (_TO_SEE, "Dead letters", "warn", trend.stats.dead),
         ]
+        if states := [(harm, label, colour) for harm, label, colour, applies in every if applies]:
+            return states
+        if self.throughput:
+            return [(_WELL, "Working", "good")]
+        return [(_WELL, "Pending" if trend.backlog else "Idle", "quiet")]
 
     @property
     def states(self) -> list[tuple[str, str]]:
-        """Those that apply, worst first, each with its colour."""
-        well = ("Working", "good") if self.trend.backlog else ("Idle", "quiet")
-        return [(label, colour) for label, colour, applies in self._states() if applies] or [well]
+        return [(label, colour) for _, label, colour in self._states()]
 
     @property
     def needs_attention(self) -> bool:
-        return self.states[0][1] not in ("good", "quiet")
+        return min(self._states())[0] < _WELL
 
-    def rank(self) -> tuple[float, int, int, str, str]:
+    def rank(self) -> tuple[int, int, int, str, str]:
         # Sizes by their order of magnitude, so that rows do not swap places under the pointer.
         backlog, dead = (len(str(n or "")) for n in (self.trend.backlog, self.trend.stats.dead))
-        worst = next((n for n, (_, _, applies) in enumerate(self._states()) if applies), None)
-        if worst is None:
-            return math.inf, -max(2, backlog), 0, self.topic, self.group
-        return worst, -dead, -backlog, self.topic, self.group
+        harm = min(self._states())[0]
+        if harm >= _TO_SEE:
+            return harm, -dead, -max(2, backlog), self.topic, self.group
+        return harm, -backlog, -dead, self.topic, self.group
 
 
 class Sampler:
@@ -116,6 +147,7 @@ class Sampler:
         # Counts that lag gain nothing from being asked for often, and each request may cost money.
         self._interval = interval or max(_INTERVAL, bus.capabilities.count_lag / 4)
         self._wake = asyncio.Event()
+        self._took = 0.0
 
     def sample_now(self) -> None:
         """Take the next sample now."""
@@ -131,6 +163,7 @@ class Sampler:
                 self.fail(explained(error))
             else:
                 self._keep(found, began)
+                self._took = time.monotonic() - began
             # A broker that is slow to count is left alone for at least half of the time.
             took = 0 if self.outage else time.monotonic() - began
             await wait_for(self._wake, max(self._interval, min(took, 10)))
@@ -138,19 +171,35 @@ class Sampler:
     def fail(self, reason: str) -> None:
         self.outage = reason
         for row in self.rows.values():
+            row.stale = True
             row.record(known=False)
         self.tried.set()
 
     async def _sample(self) -> Mapping[str, Sequence[GroupStatus]]:
         # Counting rides out an outage in silence, so ask meanwhile why it is slow.
-        counting = spawn(overview(self._bus))
+        counting, began = spawn(self._count()), time.monotonic()
         try:
             while not (await asyncio.wait([counting], timeout=_SLOW))[0]:
                 if reasons := (await self._bus.health()).reasons:
                     self.fail(" ".join(reasons.values()))
+                elif (waited := time.monotonic() - began) > max(_SILENCE, 2 * self._took):
+                    self.fail(f"It has not answered for {waited:,.0f} s.")
             return counting.result()
         finally:
             await cancel_and_wait([counting])
+
+    async def _count(self) -> Mapping[str, Sequence[GroupStatus]]:
+        found = await overview(self._bus)
+        fewer = (
+            (status.count.stats.dead or 0) < (row.trend.stats.dead or 0)
+            for each in found.values()
+            for status in each
+            if isinstance(status.count, Count)
+            and (row := self.rows.get((status.info.topic, status.info.group)))
+        )
+        if self._bus.capabilities.browsing_hides and any(fewer):
+            await operations(self._bus).directory()  # A reader may have only just taken the lock.
+        return found
 
     def _keep(self, found: Mapping[str, Sequence[GroupStatus]], began: float) -> None:
         statuses = {(s.info.topic, s.info.group): s for each in found.values() for s in each}
@@ -158,8 +207,9 @@ class Sampler:
             self.fail(str(next(iter(statuses.values())).count))
             return
         self.rows = {name: self.rows.get(name) or Row(s) for name, s in statuses.items()}
-        hidden = operations(self._bus).being_read(since=began)
+        hidden, silent = operations(self._bus).being_read(began), operations(self._bus).silent()
         for name, status in statuses.items():
-            self.rows[name].update(status, began, name in hidden)
+            self.rows[name].update(status, began, name in hidden, self._bus.capabilities.count_lag)
+            self.rows[name].silent = "/".join(name) in silent
         self.topics, self.outage, self.sampled_at = list(found), None, time.time()
         self.tried.set()

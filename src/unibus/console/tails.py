@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import deque
 from dataclasses import dataclass
 from datetime import datetime
 
 from unibus import Bus, Busy, Message
+from unibus._admin import operations
 from unibus._admin.application import Application
+from unibus._admin.matching import patterns, searchable
 from unibus._admin.topics import tailing
 from unibus.console.bodies import without_secrets
 from unibus.console.tasks import Tasks, explained
@@ -17,7 +20,8 @@ from unibus.console.tasks import Tasks, explained
 KEPT = 100
 _BODY_BYTES = 4096
 _AT_ONCE = 8
-_UNWATCHED = 20.0
+_UNWATCHED = 150.0  # A browser wakes a tab in the background only once a minute.
+_PUSHED_OUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,9 @@ class Seen:
         )
 
     def has(self, words: str) -> bool:
-        texts = self.id, self.key or "", *self.headers.values(), self.body.decode(errors="replace")
-        text = "\n".join(texts).casefold()
-        return all(word in text for word in words.casefold().split())
+        texts = self.key, *self.headers.values(), self.body.decode(errors="replace")
+        text = searchable(texts, [self.id]) if words else ""
+        return all(any(each in text for each in patterns(word)) for word in words.split())
 
 
 class Tail:
@@ -51,9 +55,20 @@ class Tail:
         self.messages: deque[Seen] = deque(maxlen=KEPT)
         """Newest first."""
         self.count = 0
-        self.listening = False
+        self.following = self.listening = False
+        self.since: float | None = None
+        self.gaps: deque[tuple[float, float]] = deque(maxlen=5)
+        """The latest spans in which it heard nothing, whatever was published."""
         self.error: str | None = None
         self.watched = time.monotonic()
+        self._heard_at = 0.0
+
+    def listens(self) -> None:
+        now = time.time()
+        if self.since and not self.listening:
+            self.gaps.append((self._heard_at, now))
+        self.since, self._heard_at = self.since or now, now
+        self.listening, self.error = True, None
 
 
 class Tails:
@@ -62,12 +77,16 @@ class Tails:
         self._tails: dict[str, Tail] = {}
 
     def watch(self, topic: str) -> Tail:
-        if (tail := self._tails.get(topic)) is None:
-            if len(self._tails) >= _AT_ONCE:
+        if topic not in self._tails and len(self._tails) >= _AT_ONCE:
+            oldest = min(self._tails, key=lambda name: self._tails[name].watched)
+            if time.monotonic() - self._tails[oldest].watched < _PUSHED_OUT:
                 raise Busy(f"The console follows {_AT_ONCE} topics already. Close one of them.")
-            tail = self._tails[topic] = Tail()
-            self._tasks.start(self._follow(topic, tail))
+            self._tails.pop(oldest).watched = -math.inf
+        tail = self._tails.setdefault(topic, Tail())
         tail.watched = time.monotonic()
+        if not tail.following:
+            tail.following = True
+            self._tasks.start(self._follow(topic, tail))
         return tail
 
     async def _follow(self, topic: str, tail: Tail) -> None:
@@ -75,18 +94,20 @@ class Tails:
             tail.count += 1
             tail.messages.appendleft(Seen.of(tail.count, message, self._hide_payloads))
 
-        def time_left() -> float:
-            return tail.watched + _UNWATCHED - time.monotonic()
+        def is_watched() -> bool:
+            return time.monotonic() < tail.watched + _UNWATCHED
 
-        try:
-            while time_left() > 0:
-                try:
-                    async with tailing(Application(self._bus).bare_bus(grace=1), topic, note):
-                        tail.listening, tail.error = True, None
-                        while time_left() > 0:
-                            await asyncio.sleep(time_left())
-                except Exception as error:
-                    tail.listening, tail.error = False, explained(error)
-                    await asyncio.sleep(5)
-        finally:
-            del self._tails[topic]
+        while is_watched():
+            try:
+                async with tailing(bus := Application(self._bus).bare_bus(grace=1), topic, note):
+                    while is_watched():
+                        if reasons := operations(bus).reasons():
+                            tail.listening, tail.error = False, " ".join(reasons.values())
+                        else:
+                            tail.listens()
+                        await asyncio.sleep(0.1)
+                    tail.listening = False
+            except Exception as error:
+                tail.listening, tail.error = False, explained(error)
+                await asyncio.sleep(5)
+        tail.following = False

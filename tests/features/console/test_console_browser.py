@@ -70,7 +70,7 @@ async def test_find_edit_and_redrive_a_dead_letter_then_pause_and_resume(page, s
     await expect(page.locator(".tiles dt:text-is('Dead letters') + dd")).to_have_text("1")
     assert shop.handled == [1250]
     await page.get_by_role("button", name="Resume").click()
-    await expect(page.get_by_role("button", name="Pause")).to_be_visible()
+    await expect(page.get_by_role("button", name="Pause")).to_be_enabled()
     await until(lambda: shop.handled == [1250, 8])
 
 

@@ -91,7 +91,7 @@ async def test_hidden_bodies_are_nowhere_and_cannot_be_searched_or_edited(shop):
     assert "body" not in record
     assert "DE89" not in json.dumps(record)
     for path in (shop.dead, "/topics/orders"):
-        await console.showing(f"{path}?q=DE89", "Nothing matches")
+        await console.showing(f"{path}?q=DE89370400", "Nothing matches")
     assert (await console.post(f"{shop.dead}/{ref}", data={"body": "{}"})).status_code == 403
 
 
@@ -168,5 +168,5 @@ async def test_mounted_under_a_prefix_the_host_decides_each_request(shop, caplog
     for user, status in {"expired": 401, "odd": 403, "viewer": 403, "on-call": 303}.items():
         answer = await client.post(f"/ops/bus{GROUP}/pause", headers={"user": user})
         assert answer.status_code == status
-    assert answer.headers["location"] == f"/ops/bus{GROUP}"
+    assert answer.headers["location"] == f"/ops/bus{GROUP}#pause"
     assert "orders/billing: pause is done, for on-call at 127.0.0.1" in caplog.text

@@ -50,7 +50,7 @@ async def test_a_purge_takes_only_what_was_confirmed(shop):
     await shop.fail("three")
     await console.get(f"{shop.dead}?again=1")
     await console.refs(shop.dead, 3)
-    refused = await console.post(path, data=stale)
+    refused = await console.post(path, data=stale | {"as_of": ""})
     assert (refused.status_code, await shop.dead_count()) == (409, 3)
     fields = await console.confirmation(path)
     await shop.fail("four")

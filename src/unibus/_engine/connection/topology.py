@@ -30,6 +30,7 @@ class Topology:
         self._transport = connection.transport
         self._config = connection.backend.config
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.restores = True
         self.declared: dict[str, Declared] = {}
         self._found: dict[TopicSpec | str, TopicSpec] = {}
         """By how the application names or defines it, each topic that agrees with the broker."""
@@ -73,7 +74,7 @@ class Topology:
 
     async def restore(self, destination: Destination) -> None:
         """Declare again what a destination needs, after some of it went missing."""
-        if not self._config.provision:
+        if not (self._config.provision and self.restores):
             return
         target = destination.group if isinstance(destination, SideQueue) else destination
         topic = topic_of(destination)

@@ -67,6 +67,8 @@ class Dispatcher:
         self.subscription = subscription
         self.group = group
         self.jobs: dict[Job, None] = {}
+        self.finished = 0
+        """How many messages it has handled, skipped or dead-lettered."""
         self.copies = CopyWriter(runtime, group, subscription.label)
         self.crashes = CrashDetector(runtime, subscription, group, isolation)
         self.filters = Filters(subscription, topic)
@@ -118,6 +120,7 @@ class Dispatcher:
                 if self.filters.all_refuse(attempt.headers):
                     self.window.move(job, SETTLING)
                     session.settle(job, True)
+                    self.finished += 1
                     self._reporter.skipped(attempt, FILTERED)
                     continue
             if lanes is None or self._join_lane(lanes, job):
@@ -237,6 +240,7 @@ class Dispatcher:
             raise asyncio.CancelledError
         if outcome is None:
             self._settle(job, ack=True)
+            self.finished += 1
             self._reporter.handled(attempt)
         else:
             await self._carry_out(job, outcome)
@@ -284,6 +288,7 @@ class Dispatcher:
             await self.copies.reply(attempt, outcome)
             self._reporter.debug(attempt, "is answered")
         self._settle(job, ack=True)
+        self.finished += not isinstance(outcome, Wait)
         if isinstance(outcome, Dead):
             self._reporter.died(attempt, outcome)
         elif isinstance(outcome, Skip) and outcome is not DONE:

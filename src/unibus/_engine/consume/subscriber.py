@@ -44,7 +44,9 @@ class Subscriber:
         self.group = group
         self.dispatcher = Dispatcher(runtime, subscription, topic, group, isolation, injector)
         dispatcher, connection = self.dispatcher, runtime.connection
-        self.controls = Controls(runtime, subscription, dispatcher.gates, dispatcher.filters)
+        self.controls = Controls(
+            runtime, subscription, dispatcher.gates, dispatcher.filters, lambda: dispatcher.finished
+        )
         self.keepers: Sequence[SessionKeeper] = (
             connection.transport.keepers(dispatcher)
             if isinstance(connection.transport, SeveralBrokers)

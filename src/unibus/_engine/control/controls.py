@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from unibus._api.subscription import Subscription
 from unibus._engine.control.filters import Filters
@@ -23,7 +24,12 @@ class _Shut(Gate):
 
 class Controls:
     def __init__(
-        self, runtime: Runtime, subscription: Subscription, gates: Gates, filters: Filters
+        self,
+        runtime: Runtime,
+        subscription: Subscription,
+        gates: Gates,
+        filters: Filters,
+        finished: Callable[[], int],
     ) -> None:
         self.label = subscription.label
         self.filters = filters
@@ -38,6 +44,8 @@ class Controls:
         """Of a schedule: the latest that this worker knows to be finished."""
         self._conditions = runtime.conditions
         self._gates = gates
+        self._finished = finished
+        self._counted: tuple[float, int] | None = None
         self._pause, self._unread = _Shut(), _Shut()
         if self.pacer is not None:
             gates.add(self.pacer)
@@ -60,6 +68,13 @@ class Controls:
         demand = self.pacer.demand() if self.pacer else 0.0
         knows = sorted(self.filters.others)
         return Role(wants=self.filters.own, knows=knows, demand=demand, last_tick=self.last_tick)
+
+    def throughput(self, now: float) -> float | None:
+        """Messages finished in a second, since the previous call."""
+        before, self._counted = self._counted, (now, self._finished())
+        if before is None or now <= before[0]:
+            return None
+        return round((self._counted[1] - before[1]) / (now - before[0]), 3)
 
     def apply(self, snapshot: Snapshot, peers: Peers, sure_until: float) -> None:
         label, wants = self.label, self.filters.own

@@ -240,7 +240,10 @@ class Presence:
 
     def _beat(self, own: Heartbeat) -> Changes:
         self._said, self._said_at = own, time.monotonic()
-        entry = own.model_copy(update={"until": round(time.time() + self._peers.life, 1)})
+        # These change all the time, so they are no news, and go with what is written anyway.
+        until = round(time.time() + self._peers.life, 1)
+        throughput = {each.label: each.throughput(self._said_at) for each in self._controls}
+        entry = own.model_copy(update={"until": until, "throughput": throughput})
         return {self._key: entry.model_dump_json(exclude_defaults=True)}
 
     def _describe(self) -> Heartbeat:

@@ -81,6 +81,8 @@ class Heartbeat(BaseModel):
     """When to take it for dead, in seconds since the epoch."""
     roles: dict[str, Role] = {}
     """By "topic/group"."""
+    throughput: dict[str, float | None] = {}
+    """By "topic/group", the messages finished in a second since its previous heartbeat."""
     reasons: dict[str, str] = {}
     warnings: dict[str, str] = {}
 
@@ -90,7 +92,8 @@ class Heartbeat(BaseModel):
             return {subject: text for subject, text in texts.items() if subject in own}
 
         health = Health(about_group(self.reasons), about_group(self.warnings))
-        return WorkerInfo(key.removeprefix(WORKER), self.host, self.pid, self.version, health)
+        id, throughput = key.removeprefix(WORKER), self.throughput.get(label)
+        return WorkerInfo(id, self.host, self.pid, self.version, health, throughput)
 
 
 class Snapshot:
@@ -149,6 +152,10 @@ class Snapshot:
 
     def paused(self, label: str) -> bool:
         return PAUSED + label in self.entries
+
+    def silent(self) -> set[str]:
+        """The groups of workers whose heartbeat has lapsed, and which never said goodbye."""
+        return {label for w in self.workers.values() if w.until <= time.time() for label in w.roles}
 
     def live(self, label: str) -> dict[str, Heartbeat]:
         """A group's workers by key, as far as one read and their own clocks can tell."""

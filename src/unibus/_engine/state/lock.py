@@ -1,4 +1,4 @@
-"""The lock on a group's dead letters, for brokers where one pass hides them from another.
+"""The lock on a group's dead letters, for a redrive, and where one pass hides them from another.
 
 The shared state has no compare-and-set. So a reader writes an entry of its own, and has the lock if
 it then sees no other. Otherwise it withdraws, and tries again. An entry lapses soon after its

@@ -43,17 +43,72 @@ function isHeld(region) {
   return "holds" in region.dataset && Boolean(one("#hold:checked") || one("[open]", region));
 }
 
-function show(page, asked) {
+// The address names the reading that this viewer has, so that nobody else's can replace it.
+function pin() {
+  const address = new URL(location), { asOf } = one("main").dataset;
+  if (!asOf || address.searchParams.get("as_of") === asOf) return;
+  address.searchParams.set("as_of", asOf);
+  history.replaceState(null, "", address);
+}
+
+// A draft outlasts a reload, a failed request and its dead letter, until it is sent or cancelled.
+function drafts(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null; // A browser may deny the page its storage.
+  }
+}
+
+function restoreDraft() {
+  const sent = one("[data-sent]"), editor = one("[data-draft]");
+  if (sent) drafts((kept) => kept.removeItem(sent.dataset.sent));
+  const draft = editor && drafts((kept) => kept.getItem(editor.dataset.draft));
+  if (draft === null) return;
+  if (editor.value !== draft) editor.value = draft;
+  editor.parentNode.hidden = false;
+}
+
+function countTicks() {
+  if (!one("#all")) return;
+  const ticked = all("[name=ref]:checked").length, every = all("[name=ref]").length;
+  one("#all").checked = ticked === every;
+  one("#all").indeterminate = ticked > 0 && ticked < every;
+  one("#ticked").value = ticked ? `, ${ticked} selected` : "";
+}
+
+function tick(checked) {
+  all("[name=ref]").forEach((box) => (box.checked = checked));
+}
+
+// The style hides what the error has made untrue, and leaves what the viewer has typed.
+function showFailure(page, status) {
+  const text = all("main .card > :is(h1, p)", page).map((part) => part.textContent).join(". ");
+  if (one("#failed").textContent !== text) one("#failed").textContent = text;
+  one("#failed").hidden = false;
+  one("main").dataset.failed = status;
+  morph(one("#outage"), one("#outage", page));
+}
+
+function show(page, status, asked) {
   const main = one("main"), fresh = one("main", page), focused = document.activeElement;
   if (one("[data-placeholder]")) {
     document.title = page.title;
     morph(main, fresh.cloneNode(true));
-  }
+  } else if (status >= 400) return showFailure(page, status);
+  else if (one("[data-placeholder]", page)) return;
+  one("#failed").hidden = true;
+  delete main.dataset.failed;
   for (const region of all("[data-live]")) {
     const update = page.getElementById(region.id);
     if (update && (asked || !isHeld(region))) morph(region, update);
   }
   main.dataset.every = fresh.dataset.every;
+  main.dataset.asOf = fresh.dataset.asOf;
+  if (asked) tick(false);
+  pin();
+  countTicks();
+  restoreDraft();
   if (focused.isConnected && focused !== document.activeElement) {
     focused.focus({ preventScroll: true });
   }
@@ -64,8 +119,9 @@ let timer, latest = 0;
 async function refresh(asked = false) {
   clearTimeout(timer);
   const number = ++latest;
-  if (asked || !document.hidden) {
-    let trouble = null, page;
+  // A tail listens only while it is asked for.
+  if (asked || !document.hidden || one("#tail")) {
+    let trouble = null, page, status;
     try {
       const live = one("main [data-live], [data-placeholder]");
       const response = await fetch(live ? location.href : one("#outage").dataset.source, {
@@ -73,6 +129,7 @@ async function refresh(asked = false) {
         redirect: "manual",
         signal: AbortSignal.timeout(20000),
       });
+      status = response.status;
       page = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!one("#outage", page)) trouble = response.status >= 500 ? "offline" : "signed-out";
     } catch {
@@ -80,7 +137,7 @@ async function refresh(asked = false) {
     }
     if (number !== latest) return;
     for (const id of ["offline", "signed-out"]) one(`#${id}`).hidden = id !== trouble;
-    if (!trouble) show(page, asked);
+    if (!trouble) show(page, status, asked);
   }
   timer = setTimeout(refresh, Number(one("main").dataset.every));
 }
@@ -89,9 +146,18 @@ function filter(form) {
   const fields = [...new FormData(form)].filter(([, value]) => value);
   const query = new URLSearchParams(fields).toString();
   history.replaceState(null, "", location.pathname + (query && `?${query}`));
+  pin();
   clearTimeout(timer);
   latest++;
   timer = setTimeout(() => refresh(true), 150);
+}
+
+function onClick(event) {
+  const control = event.target.closest("button, .button");
+  if (!control || control.id === "theme") return;
+  // The second click of a double click may land on the next page.
+  if (event.detail > 1 || control.ariaDisabled === "true") event.preventDefault();
+  else if (control.dataset.discards) drafts((kept) => kept.removeItem(control.dataset.discards));
 }
 
 function onKey(event) {
@@ -117,11 +183,16 @@ document.addEventListener("DOMContentLoaded", () => {
   if (!one("#outage")) return;
   one("#theme").addEventListener("click", switchTheme);
   document.addEventListener("keydown", onKey);
+  document.addEventListener("click", onClick);
   document.addEventListener("visibilitychange", () => refresh());
   document.addEventListener("input", ({ target }) => {
-    if (target.id === "all") all("[name=ref]").forEach((box) => (box.checked = target.checked));
+    if (target.id === "all") tick(target.checked);
+    else if (target.dataset.draft) drafts((kept) => kept.setItem(target.dataset.draft, target.value));
     else if (target.name && target.form?.matches("[data-filter]")) filter(target.form);
+    countTicks();
   });
+  pin();
+  restoreDraft();
   timer = setTimeout(refresh, Number(one("main").dataset.every));
 });
 
