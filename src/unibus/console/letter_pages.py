@@ -102,7 +102,7 @@ async def listing(request: Request) -> Response:
             found = await _list(reading, chosen, visit.view["page"][:9])
             found |= await _news(reading, readings.whole, [ref for ref, _ in found["entries"]])
     jobs = visit.services.actions.running(visit.name)
-    shown = {"causes": None, "later": None} | (found or {})
+    shown: dict[str, Any] = {"causes": None, "later": None} | (found or {})
     return visit.page(
         "letters.html", reading=reading, complete=complete, chosen=chosen, jobs=jobs, **shown
     )

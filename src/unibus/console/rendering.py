@@ -93,7 +93,7 @@ def _number(value: float | None) -> str:
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "\N{EN DASH}"
-    parts, rest = [], max(0, round(seconds))
+    parts, rest = list[str](), max(0, round(seconds))
     for unit, size in charts.TIME_UNITS.items():
         count, rest = divmod(rest, size)
         if count or parts:

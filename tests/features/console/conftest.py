@@ -2,17 +2,39 @@
 
 import contextlib
 import json
+import os
 import re
+import shutil
+import signal
+import subprocess
 
 import httpx2
 import pytest
+from playwright.async_api import async_playwright, expect
 from pydantic import BaseModel
 
-from support.waiting import until
+from localbrokers import Unavailable
+from support.prerequisites import required
+from support.waiting import PATIENCE, until, until_sync
 from unibus import Outgoing, Reject, Topic
 from unibus.console import app, guard, server
 
 TOKEN = "a-token-for-the-tests"
+FLAGS = [
+    "--headless",
+    "--no-first-run",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--remote-debugging-port=0",
+]
+POLL_OFTEN = """{
+    const later = setTimeout;
+    window.setTimeout = (work, delay) => later(work, Math.min(delay, 250));
+}"""
 
 
 class Order(BaseModel):
@@ -105,3 +127,44 @@ async def shop(rig):
     async with Shop(rig) as shop:
         await shop.enter_async_context(shop.bus.running())
         yield shop
+
+
+@pytest.fixture(scope="session")
+def chromium(tmp_path_factory):
+    """The address of one browser for all tests, each of which has an event loop of its own."""
+    with required():
+        if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+            raise Unavailable("Chromium is not on PATH. On Debian: apt-get install chromium")
+    profile, quiet = tmp_path_factory.mktemp("chromium"), subprocess.DEVNULL
+    # Chromium cannot start its sandbox as root.
+    flags = [*FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command, port = [program, *flags, "about:blank"], profile / "DevToolsActivePort"
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet, start_new_session=True) as process:
+        try:
+            until_sync(lambda: port.exists() and "\n" in port.read_text())
+            yield f"http://127.0.0.1:{port.read_text().split()[0]}"
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+async def viewer(chromium):
+    """Opens a page that must raise no error, and break no rule of its content security policy."""
+    expect.set_options(timeout=PATIENCE * 1000)
+    complaints = []
+
+    async def open_page(console=None, path="/"):
+        page = await (await browser.new_context()).new_page()
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.on("console", lambda m: "Security Policy" in m.text and complaints.append(m.text))
+        await page.add_init_script(POLL_OFTEN)
+        if console is not None:
+            await page.goto(f"{console.address}{path}{'&' if '?' in path else '?'}token={TOKEN}")
+        return page
+
+    async with async_playwright() as driver:
+        browser = await driver.chromium.connect_over_cdp(chromium)
+        yield open_page
+        await browser.close()
+    assert complaints == []

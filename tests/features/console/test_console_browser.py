@@ -1,45 +1,15 @@
 """The console in a real browser. SQS is an emulator."""
 
-import os
-import shutil
-
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
-from localbrokers import Unavailable
-from support.prerequisites import required
-from support.waiting import PATIENCE, until
+from support.waiting import until
 from unibus import Outgoing
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 
 
 @pytest.fixture
-async def page():
-    """A page that must raise no error, and break no rule of its content security policy."""
-    with required():
-        if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-            raise Unavailable("Chromium is not on PATH. On Debian: apt-get install chromium")
-
-    expect.set_options(timeout=PATIENCE * 1000)
-    async with async_playwright() as driver:
-        # Chromium cannot start its sandbox as root.
-        browser = await driver.chromium.launch(
-            executable_path=chromium, args=FLAGS, chromium_sandbox=os.geteuid() != 0
-        )
-        page, complaints = await browser.new_page(), []
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", lambda error: complaints.append(str(error)))
-        page.on("console", lambda m: "Security Policy" in m.text and complaints.append(m.text))
-        yield page
-        await browser.close()
-    assert complaints == []
+async def page(viewer):
+    return await viewer()
 
 
 @pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
