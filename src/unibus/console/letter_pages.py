@@ -110,7 +110,8 @@ async def listing(request: Request) -> Response:
 
 async def _news(reading: Reading, later: Reading | None, refs: list[str]) -> dict[str, Any]:
     """What a later reading tells of this one, and of these entries."""
-    if later is None or later.began <= reading.began or reading.error or later.partial:
+    ended_well = reading.done.is_set() and not reading.error
+    if later is None or later.began <= reading.began or later.partial or not ended_well:
         return {}
     left, arrived = await reading.changes(later)
     gone = set(refs) - set(await later.page(Filter(refs=refs)))

@@ -39,6 +39,8 @@ _GROUPS_KEPT = 8
 _HELD = 16
 _ANSWERS = 64
 _UNUSED = 3600.0
+_WHEN_VISITED, _WHEN_CHANGED, _OTHERWISE = 1.0, 3.0, 60.0
+"""Seconds after which dead letters are read again."""
 _OTHER = "other"
 
 _SCHEMA = """
@@ -254,7 +256,8 @@ class GroupReadings:
         age, took = time.time() - self.latest.ended, self.latest.ended - self.latest.began
         if self.busy or self.latest.error:
             return not self.busy and age > 5
-        rest = 1 if asked else 60 if dead == self.latest.count or self.latest.partial else 3
+        differs = dead != self.latest.count and not self.latest.partial
+        rest = _WHEN_VISITED if asked else _WHEN_CHANGED if differs else _OTHERWISE
         # The group spends at most a tenth of its time being read.
         return age > max(10 * took, rest)
 

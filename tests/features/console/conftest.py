@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 
 import httpx2
@@ -17,7 +16,7 @@ from localbrokers import Unavailable
 from support.prerequisites import required
 from support.waiting import PATIENCE, until, until_sync
 from unibus import Outgoing, Reject, Topic
-from unibus.console import app, guard, server
+from unibus.console import app, guard, readings, server
 
 TOKEN = "a-token-for-the-tests"
 FLAGS = [
@@ -29,6 +28,10 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    "--disable-extensions",
+    "--disable-breakpad",
+    "--disable-features=OptimizationHints,OptimizationGuideOnDeviceModel,MediaRouter,Translate",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-port=0",
 ]
 POLL_OFTEN = """{
@@ -139,18 +142,19 @@ def chromium(tmp_path_factory):
     # Chromium cannot start its sandbox as root.
     flags = [*FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
     command, port = [program, *flags, "about:blank"], profile / "DevToolsActivePort"
-    with subprocess.Popen(command, stdout=quiet, stderr=quiet, start_new_session=True) as process:
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
         try:
             until_sync(lambda: port.exists() and "\n" in port.read_text())
             yield f"http://127.0.0.1:{port.read_text().split()[0]}"
         finally:
-            os.killpg(process.pid, signal.SIGKILL)
+            process.terminate()
 
 
 @pytest.fixture
-async def viewer(chromium):
+async def viewer(chromium, monkeypatch):
     """Opens a page that must raise no error, and break no rule of its content security policy."""
     expect.set_options(timeout=PATIENCE * 1000)
+    monkeypatch.setattr(readings, "_WHEN_CHANGED", 0.3)
     complaints = []
 
     async def open_page(console=None, path="/"):

@@ -72,7 +72,6 @@ async def test_two_viewers_each_keep_their_list_and_purge_only_what_they_saw(vie
 
     await shop.fail(Outgoing(b'{"cents": 2, "note": "answered 404"}', key="late"))
     bob = await viewer(console, f"{shop.dead}?again=1")
-    await bob.goto(f"{console.address}{shop.dead}?again=1")
     await lists(bob, 3)
     await says(ann, "0 had gone and 1 had arrived")
     await lists(ann, 1)
@@ -96,7 +95,8 @@ async def test_a_redrive_happens_once_and_others_hear_of_it_and_keep_their_draft
     await link(ann, "Edit").click()
     await ann.get_by_label("Body").fill('{"cents": 77}')
 
-    cat = await viewer(console, f"{shop.dead}/redrive")
+    cat = await bob.context.new_page()
+    await cat.goto(f"{console.address}{shop.dead}/redrive")
     async with cat.expect_request(lambda request: request.method == "POST") as sent:
         await button(cat, "Redrive 1 dead letter").dblclick()
     await says(cat, "Redrove 1 dead letter")
@@ -107,6 +107,7 @@ async def test_a_redrive_happens_once_and_others_hear_of_it_and_keep_their_draft
     await expect(bob.locator(".letters li")).to_contain_text("Gone")
     await shop.until_dead(1)
     await link(bob, "Show the new list").click()
+    await expect(bob.get_by_text("Gone")).to_be_hidden()
     await says(bob, re.compile("order-0|out of date"))
 
     await says(ann, "This dead letter is gone")
