@@ -57,6 +57,7 @@ def test_show_prints_one_in_full_by_either_id(unibus, dead):
 def test_filters_pick_by_error_and_age(dead, left):
     assert left("--error", "http 503") == ["a", "b"]
     assert left("--error", "503*17") == ["a"]
+    assert left("--error", "50") == []
     assert left("--older-than", "1h") == []
     assert left("--newer-than", "1h", "--older-than", "0", "--error", "card") == ["c"]
     assert left("--newer-than", "1ms") == []
