@@ -22,7 +22,7 @@ import localbrokers
 from unibus import Bus, UnibusError, cli
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "video_platform"
-BACKENDS = ("sqlite", "memory", "rabbitmq", "kafka", "nats", "sqs")
+BACKENDS = ("sqlite", "memory", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 UPLOADED, APPROVED = "video.uploaded", "video.approved"
 GROUPS = {"moderation": UPLOADED, "encoder": APPROVED, "indexer": APPROVED, "feeds": APPROVED}
 PATIENCE = 90.0

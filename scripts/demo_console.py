@@ -24,7 +24,7 @@ import localbrokers
 from demo import broker
 from unibus import Breaker, Bus, Message, Outgoing, Reject, Retry, Topic, UnibusError
 
-BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 
 
 class Order(BaseModel):

@@ -1,6 +1,6 @@
 """Backends for tests.
 
-A test that takes `url` runs on all six backends, or on those that `@pytest.mark.backends(...)`
+A test that takes `url` runs on all seven backends, or on those that `@pytest.mark.backends(...)`
 names. Each broker starts once, in the one test process that runs that backend's tests.
 """
 
@@ -17,7 +17,7 @@ from support.prerequisites import required
 from support.rig import Rig
 from support.summary import BackendSummary
 
-BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
+BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 
 os.environ.update(localbrokers.AWS_ENV)
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # The default URL is refused there.

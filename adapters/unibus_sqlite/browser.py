@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from unibus.driver import Browser, Delivery, Envelope, SideQueue, SqliteFile
+from unibus.driver import Browser, Delivery, Envelope, SideQueue, SqliteFile, decode_headers
 from unibus_sqlite import topology
-from unibus_sqlite.schema import decode_headers, encode
+from unibus_sqlite.schema import encode
 
 
 def set_aside(

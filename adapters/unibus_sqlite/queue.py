@@ -12,8 +12,8 @@ import math
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
-from unibus.driver import Delivery, Envelope, Stats, due_time
-from unibus_sqlite.schema import decode_headers, encode
+from unibus.driver import Delivery, Envelope, Stats, decode_headers, due_time
+from unibus_sqlite.schema import encode
 from unibus_sqlite.topology import PRIORITIES, Group, Topic, missing
 
 # On an ordered topic, any number of the next messages may wait behind a key that is out.

@@ -10,7 +10,9 @@ import pytest
 from support.waiting import until
 from unibus.driver import Busy, GroupSpec, NotFound, SideQueue, TopicSpec, UnibusError
 
-pytestmark = pytest.mark.backends("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "redis")
+pytestmark = pytest.mark.backends(
+    "memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres", "redis"
+)
 
 TOPIC = TopicSpec("orders", partitions=1)
 GROUP, OTHER = GroupSpec(TOPIC, "billing"), GroupSpec(TOPIC, "audit")

@@ -6,7 +6,7 @@ import os
 import localbrokers
 from support.fault_proxy import FaultProxy
 
-BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 REAL_BROKERS = ("rabbitmq", "kafka", "nats")
 
 

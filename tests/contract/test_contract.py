@@ -7,7 +7,7 @@ import pytest
 
 from unibus.testing import contract
 
-BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
+BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 PATIENCE = float(os.environ.get("UNIBUS_TEST_PATIENCE", 75))
 
 

@@ -93,3 +93,16 @@ def unfold_headers(headers: dict[str, str]) -> dict[str, str]:
         del headers[FOLDED]
         headers.update(folded)
     return headers
+
+
+encode_headers = json.JSONEncoder(separators=(",", ":")).encode
+"""Headers as ASCII text, for a column of a table."""
+
+
+def decode_headers(text: str) -> dict[str, str]:
+    """The headers of a row. One that was edited into nonsense must not block its group."""
+    try:
+        headers = json.loads(text)
+        return {name: v if type(v) is str else encode_headers(v) for name, v in headers.items()}
+    except (ValueError, AttributeError, RecursionError):
+        return {}

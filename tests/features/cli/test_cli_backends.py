@@ -33,7 +33,7 @@ def nested(chance, depth):
     return {f"k{n}": [nested(chance, depth - 1)] for n in range(chance.randint(2, 4))}
 
 
-@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 @pytest.mark.slow
 def test_an_operator_can_do_the_same_everywhere(url, unibus, spawn, write, folder, monkeypatch):
     monkeypatch.setenv("UNIBUS_URL", url)

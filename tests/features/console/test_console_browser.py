@@ -12,7 +12,7 @@ async def page(viewer):
     return await viewer()
 
 
-@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 async def test_find_edit_and_redrive_a_dead_letter_then_pause_and_resume(page, shop):
     await shop.fail("no such card", Outgoing(b'{"cents": "12.50"}', key="order-7"))
     console = await shop.console(allow_actions=True, interval=1)

@@ -1,0 +1,285 @@
+"""The port, as calls of the functions in schema.sql."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from psycopg import sql
+
+from unibus.driver import (
+    Browser,
+    Busy,
+    Config,
+    Destination,
+    Envelope,
+    GroupSpec,
+    NotFound,
+    Receiver,
+    Resource,
+    SideQueue,
+    Stats,
+    TopicSpec,
+    Transport,
+    UnibusError,
+    cancel_and_wait,
+    encode_headers,
+    spawn,
+    topic_of,
+    uninterrupted,
+)
+from unibus_postgres.browser import PostgresBrowser
+from unibus_postgres.database import Database
+from unibus_postgres.receiver import PostgresReceiver
+from unibus_postgres.settings import PostgresOptions
+from unibus_postgres.state import PostgresState
+from unibus_postgres.wakeups import Wakeups
+from unibus_postgres.wire import array, to_columns
+
+SWEEP_INTERVAL = 2.0
+TEMPORARY_LIFE = 60.0
+"""Seconds for which a temporary group outlives its process's last sign of life."""
+OLD_SNAPSHOT = 60.0
+"""Seconds after which a transaction that holds back vacuum is worth naming."""
+
+_SEND = "SELECT unibus_send(%s, %s, %s, %s, %s, %s, %b, %b)"
+_GROUP = "WITH g AS MATERIALIZED (SELECT unibus_group(%s, %s, %s) AS id) "
+_UNTIDY = """
+    SELECT id FROM unibus_topics t, date_part('epoch', now()) now
+    WHERE expires <= now OR namespace = %s AND (
+        (SELECT min(id) FROM unibus_finished WHERE topic = t.id) IS NOT NULL
+        OR (SELECT min(message) FROM unibus_incoming WHERE topic = t.id) IS NOT NULL
+        OR (SELECT min(due) FROM unibus_messages WHERE topic = t.id) <= now - retention
+        OR (SELECT max(position) - min(position) FROM unibus_history WHERE topic = t.id) >= history
+        OR EXISTS (SELECT FROM unibus_groups g WHERE topic = t.id AND (expires <= now OR
+            (SELECT min(stored) FROM unibus_side_queues WHERE grp = g.id) <= now - dead_retention)))
+"""
+_STATS = f"""{_GROUP}
+    SELECT count(*) FILTER (WHERE due IS NULL OR due <= now),
+        count(*) FILTER (WHERE due > now AND token IS NOT NULL),
+        count(*) FILTER (WHERE due > now AND token IS NULL),
+        (SELECT count(*) FROM unibus_side_queues WHERE grp = (TABLE g) AND kind = 'dead'),
+        greatest(0, max(now - since))
+    FROM (SELECT unibus_now()) clock (now), (
+        SELECT since, due, token FROM unibus_entries WHERE grp = (TABLE g)
+        UNION ALL SELECT due, due, NULL FROM unibus_incoming i
+        JOIN unibus_messages m ON m.id = i.message
+        WHERE i.topic = (SELECT topic FROM unibus_groups WHERE id = (TABLE g))) owed
+"""
+# Only a privileged role sees when another's transaction began, so its age in writes counts too.
+_HOLDERS = """
+    SELECT format('The session with pid %%s (user %%s, application "%%s")',
+        pid, usename, application_name)
+    FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND usename IS NOT NULL
+    AND (datname IS NULL OR datname = current_database())
+    AND coalesce(backend_xmin, backend_xid) IS NOT NULL
+    AND (date_part('epoch', now() - xact_start) > %s
+        OR greatest(age(backend_xmin), age(backend_xid)) > 10000)
+    UNION ALL SELECT format('The replication slot "%%s"', slot_name) FROM pg_replication_slots
+    WHERE age(xmin) > 10000
+"""
+
+
+class PostgresTransport(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._database = Database(config)
+        self._namespace = config.namespace
+        self._history = config.options_as(PostgresOptions).history_bytes
+        self._wakeups = Wakeups(self._database)
+        self.shared_state = PostgresState(self._database, config.namespace)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._joined: dict[object, tuple[int, GroupSpec]] = {}
+        """The group of each open receiver, and its id."""
+
+    async def open(self) -> None:
+        await self._database.open()
+        if not self._tasks:
+            wakeups = self._wakeups.keep_announcing, self._wakeups.keep_listening
+            jobs = *wakeups, self._keep_sweeping, self._keep_groups
+            self._tasks = [spawn(job()) for job in jobs]
+
+    async def close(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        try:
+            await uninterrupted(self._database.close())
+        finally:
+            self._wakeups.wake()
+            await uninterrupted(cancel_and_wait(tasks, timeout=1))
+
+    async def check(self) -> None:
+        await self._database.rows("SELECT 1")
+
+    async def _keep_sweeping(self) -> None:
+        pause = SWEEP_INTERVAL
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                began = time.monotonic()
+                topics = await self._database.rows(_UNTIDY, self._namespace)
+                # Under a held snapshot the search grows slow, and sweeping frees nothing.
+                pause = min(max(SWEEP_INTERVAL, 50 * (time.monotonic() - began)), 30)
+                for (topic,) in topics:
+                    await self._sweep(topic)
+                self.config.notices.clear(None, "sweep")
+            except (NotFound, Busy):
+                pass
+            except UnibusError as error:
+                self.config.notices.warn(None, "sweep", f"Cannot delete old messages: {error}")
+
+    async def _sweep(self, topic: int) -> None:
+        while await self._database.value("SELECT unibus_sweep(%s)", topic):
+            pass
+
+    async def _keep_groups(self) -> None:
+        # A task of its own, because a sweep of a huge backlog can take longer than a group lives.
+        while True:
+            await asyncio.sleep(SWEEP_INTERVAL)
+            if self._joined:
+                with suppress(UnibusError):  # If a group expires meanwhile, its receiver says so.
+                    await self._tend(dict(self._joined.values()))
+
+    async def _tend(self, groups: dict[int, GroupSpec]) -> None:
+        """Keep temporary groups alive, and report what retention has taken from any."""
+        rows = await self._database.rows(
+            "UPDATE unibus_groups g SET lost = 0, expires = g.expires * 0 + unibus_now() + %s"
+            " FROM (SELECT id, lost FROM unibus_groups WHERE id = ANY (%s) AND name IS NOT NULL"
+            "  AND (lost > 0 OR expires < unibus_now() + %s) FOR NO KEY UPDATE SKIP LOCKED) was"
+            " WHERE g.id = was.id RETURNING g.id, was.lost",
+            *(TEMPORARY_LIFE, array(groups), TEMPORARY_LIFE * 0.75),
+        )
+        for id, count in rows:
+            if count:
+                reason = f"they outlived the retention of {groups[id].topic.retention:g} s"
+                self.config.notices.lost(groups[id], count, reason)
+
+    async def describe(self, topic: str) -> TopicSpec | None:
+        with suppress(NotFound):
+            for row in await self._database.rows(
+                "SELECT name, ordered, partitions, retention, durable FROM unibus_topics"
+                " WHERE namespace = %s AND name = %s",
+                *(self._namespace, topic),
+            ):
+                return TopicSpec(*row)
+        return None
+
+    def _names(self, group: GroupSpec) -> tuple[str, str, str]:
+        return self._namespace, group.topic.name, group.name
+
+    def _declaration(self, target: TopicSpec | GroupSpec) -> tuple[str, tuple[object, ...]]:
+        if isinstance(target, TopicSpec):
+            shape = target.ordered, target.partitions, target.retention, target.durable
+            values = self._namespace, target.name, *shape, self._history
+            return "SELECT unibus_declare_topic(%s, %s, %s, %s, %s, %s, %s)", values
+        life = TEMPORARY_LIFE if target.temporary else None
+        statement = "SELECT unibus_declare_group(%s, %s, %s, %s, %s, %s)"
+        return statement, (*self._names(target), target.dead_retention, target.start, life)
+
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        await self._database.create_tables()
+        statement, values = self._declaration(topic)
+        await self._database.rows(statement, *values)
+        if (found := await self.describe(topic.name)) is None:
+            raise Busy(f'The topic "{topic.name}" was deleted while it was being declared.')
+        return found
+
+    async def declare_group(self, group: GroupSpec) -> None:
+        statement, values = self._declaration(group)
+        await self._database.rows(statement, *values)
+
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        statement, values = self._declaration(target)
+        call = self._database.qualify(statement) % tuple(map(sql.quote, values))
+        if isinstance(target, GroupSpec):
+            name, purpose = "/".join(self._names(target)), "the group and its dead letters"
+            return [Resource("row", f"unibus_groups: {name}", purpose, {"statements": [call]})]
+        name, tables = f"{self._namespace}/{target.name}", {"statements": [self._database.script()]}
+        return [
+            Resource("schema", self._database.schema, "the tables, which all topics share", tables),
+            Resource("row", f"unibus_topics: {name}", "the topic", {"statements": [call]}),
+        ]
+
+    async def rewind(self, group: GroupSpec, since: float) -> None:
+        rewind = "SELECT unibus_rewind(%s, %s, %s, %s)"
+        await self._database.rows(rewind, *self._names(group), since)
+        self._wakeups.wake()
+
+    async def delete_group(self, topic: str, group: str | None) -> None:
+        with suppress(NotFound):
+            retire = "SELECT unibus_retire(%s, %s, %s)"
+            id = await self._database.value(retire, self._namespace, topic, group)
+            self._wakeups.announce(id)
+            await self._sweep(id)  # If this is cut short, any process's sweep finishes it.
+
+    async def delete_topic(self, topic: str) -> None:
+        await self.delete_group(topic, None)
+
+    async def send(
+        self, destination: Destination, batch: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        if isinstance(destination, SideQueue):
+            await self._database.rows(
+                f"{_GROUP} INSERT INTO unibus_side_queues (grp, kind, stored, headers, body)"
+                " SELECT g.id, %s, unibus_now(), u.* FROM g, unnest(%b::text[], %b::bytea[]) u",
+                *(*self._names(destination.group), destination.kind),
+                *([encode_headers(e.headers) for e in batch], [e.body for e in batch]),
+            )
+            return [None] * len(batch)
+        topic = topic_of(destination)
+        group = destination.name if isinstance(destination, GroupSpec) else None
+        hurry = "" if group or topic.durable else ", set_config('synchronous_commit', 'off', true)"
+        columns = to_columns(batch, self.config.clock.now())
+        id = await self._database.value(_SEND + hurry, self._namespace, topic.name, group, *columns)
+        self._wakeups.announce(id)
+        return [None] * len(batch)
+
+    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
+        key = object()
+
+        async def leave() -> None:
+            self._joined.pop(key, None)
+            if group.temporary:
+                with suppress(UnibusError, TimeoutError):  # Failing this, it expires.
+                    async with asyncio.timeout(1):
+                        await self.delete_group(group.topic.name, group.name)
+
+        try:
+            if group.temporary:
+                await uninterrupted(asyncio.wait_for(self.declare_group(group), 5))
+            ((id, topic, ordered, partitions),) = await self._database.rows(
+                "SELECT unibus_group(namespace, name, %s), id, ordered, partitions"
+                " FROM unibus_topic(%s, %s)",
+                *(group.name, self._namespace, group.topic.name),
+            )
+            await self._tend({id: group})
+        except BaseException as error:
+            await uninterrupted(leave())
+            if isinstance(error, TimeoutError):
+                raise Busy("PostgreSQL is slow to add a temporary group.") from None
+            raise
+        self._joined[key] = id, group
+        found = replace(group, topic=replace(group.topic, ordered=ordered, partitions=partitions))
+        return PostgresReceiver(self._database, self._wakeups, found, (topic, id), window, leave)
+
+    async def browse(self, side_queue: SideQueue) -> Browser:
+        ((id, last),) = await self._database.rows(
+            f"{_GROUP} SELECT id, (SELECT coalesce(max(id), 0) FROM unibus_side_queues"
+            " WHERE grp = g.id AND kind = %s) FROM g",
+            *(*self._names(side_queue.group), side_queue.kind),
+        )
+        return PostgresBrowser(self._database, id, side_queue.kind, last)
+
+    async def stats(self, group: GroupSpec) -> Stats:
+        return Stats(*(await self._database.rows(_STATS, *self._names(group)))[0])
+
+    async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
+        if isinstance(target, GroupSpec):
+            return ()
+        return [
+            f"{holder} holds an old snapshot. Until it lets go, vacuum cannot free the space of "
+            "finished messages, and the tables grow."
+            for (holder,) in await self._database.rows(_HOLDERS, OLD_SNAPSHOT)
+        ]
