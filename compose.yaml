@@ -44,3 +44,9 @@ services:
     entrypoint: ["python3", "-P", "/unibus_moto.py"]
     command: ["-H", "0.0.0.0"]
     volumes: ["./src/unibus/testing/containers/moto_server.py:/unibus_moto.py:ro"]
+
+  postgres:
+    image: ${UNIBUS_TEST_POSTGRES_IMAGE:-postgres:18.6}
+    ports: ["127.0.0.1:5432:5432"]
+    environment:
+      POSTGRES_PASSWORD: postgres

@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13", "3.14"]
-        broker: [rabbitmq, kafka, nats, sqs]
+        broker: [rabbitmq, kafka, nats, sqs, postgres]
     env:
       BROKER: ${{ matrix.broker }}
     steps:

@@ -13,6 +13,7 @@ from .emulators import ElasticMQ, LocalStack
 from .install import Unavailable
 from .kafka import Kafka
 from .nats import Nats
+from .pgbouncer import PgBouncer
 from .postgres import Postgres
 from .proxy import Proxy
 from .rabbitmq import RabbitMQ
@@ -23,7 +24,7 @@ __all__ = ["AWS_ENV", "KINDS", "Broker", "Node", "Proxy", "Unavailable", "provid
 
 KINDS: dict[str, type[Broker]] = {
     kind.name: kind
-    for kind in (RabbitMQ, Kafka, Nats, Moto, Postgres, Redis, LocalStack, ElasticMQ)
+    for kind in (RabbitMQ, Kafka, Nats, Moto, Postgres, PgBouncer, Redis, LocalStack, ElasticMQ)
 }
 
 

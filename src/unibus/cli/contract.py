@@ -37,7 +37,7 @@ def contract(
         list[str] | None,
         typer.Option(
             metavar="BROKER",
-            help="Start rabbitmq, kafka, nats, sqs or all in a container, and check that.",
+            help="Start rabbitmq, kafka, nats, sqs, postgres or all in a container to check.",
         ),
     ] = None,
     image: Annotated[

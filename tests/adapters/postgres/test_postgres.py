@@ -14,10 +14,8 @@ import localbrokers
 from support.prerequisites import required
 from support.rig import Rig
 from support.waiting import until
-from unibus import Bus, cli
+from unibus import cli
 from unibus.driver import AccessDenied, GroupSpec, SideQueue, Stats, TopicSpec, Unsupported
-from unibus.testing import contract
-from unibus_postgres import ADAPTER
 from unibus_postgres import transport as adapter
 
 pytestmark = [pytest.mark.backends("postgres"), pytest.mark.xdist_group("postgres")]
@@ -262,7 +260,8 @@ async def test_a_held_snapshot_slows_no_claim_and_doctor_names_it(
     holder.execute("SELECT 1")
     await flow(rig, transport, await rig.join(transport, PLAIN), 40)
     (group,) = admin.execute(f"SELECT id FROM {namespace}.unibus_groups").fetchone()
-    claim = f"SELECT seen, floors FROM {namespace}.unibus_claim(%s, 1, 30, 1, '{{0}}', '{{1}}', %s, %s)"
+    claim = f"SELECT seen, floors FROM {namespace}.unibus_claim"
+    claim += "(%s, 1, 30, 1, '{0}', '{1}', %s, %s)"
 
     def pages(*hints):
         explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {claim}"

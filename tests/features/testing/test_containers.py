@@ -113,7 +113,7 @@ def test_one_container_that_fails_does_not_stop_the_rest(monkeypatch, capsys):
     held = command.check_containers(
         ["all"], None, False, True, lambda url, about: checked.append(url) or True
     )
-    assert (held, checked) == (False, ["rabbitmq", "nats", "sqs"])
+    assert (held, checked) == (False, ["rabbitmq", "nats", "sqs", "postgres"])
     assert capsys.readouterr().err == "Error: Cannot pull\nFailed: kafka\n"
 
 
@@ -151,6 +151,7 @@ def test_each_default_image_is_the_version_that_runs_locally():
         "kafka": f"apache/kafka:{localbrokers.kafka.VERSION}",
         "nats": f"nats:{localbrokers.nats.VERSION}",
         "sqs": f"motoserver/moto:{moto_server.VERSION}",
+        "postgres": f"postgres:{localbrokers.postgres.VERSION}",
     }
     page = (PROJECT / "docs/contract.md").read_text()
     assert [image for image in containers.IMAGES.values() if f"`{image}`" not in page] == []

@@ -111,6 +111,13 @@ RECIPES = {
         },
         caveat="a patched emulator (moto with three corrections), not AWS",
     ),
+    "postgres": Recipe(
+        image="postgres:18.6",
+        port=5432,
+        url="postgresql://postgres:postgres@{address}/postgres",
+        greetings={b"\0\0\0\x17\0\3\0\0user\0postgres\0\0": b"R"},  # It asks for the password.
+        environment={"POSTGRES_PASSWORD": "postgres"},
+    ),
 }
 
 IMAGES: Mapping[str, str] = MappingProxyType({name: r.image for name, r in RECIPES.items()})
