@@ -65,11 +65,14 @@ chaos: setup
 	@echo "Installing unibus and the benchmark's libraries into .venv-bench" >&2
 	@$(PYTHON) -m venv .venv-bench
 	@.venv-bench/bin/python -m pip install --quiet pip==25.3 >&2
-	@.venv-bench/bin/python -m pip install --quiet --editable '.[rabbitmq,kafka,nats,sqs]' --group bench >&2
+	@.venv-bench/bin/python -m pip install --quiet --editable '.[rabbitmq,kafka,nats,sqs,postgres]' --group bench >&2
 	@touch $@
 
 bench: .venv-bench/ready
 	@PYTHONPATH=scripts:tests .venv-bench/bin/python -m benchmarks $(ARGS)
+
+bench-postgres: .venv-bench/ready
+	@PYTHONPATH=scripts:tests .venv-bench/bin/python -m benchmarks.postgres $(ARGS)
 
 .venv-docs/ready: pyproject.toml
 	@echo "Installing unibus and Sphinx into .venv-docs" >&2

@@ -1,7 +1,5 @@
 """Dead letters and markers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from unibus.driver import Browser, Delivery, decode_headers

@@ -4,8 +4,6 @@ Every call is one statement and its own transaction. So a frozen process holds n
 stays on a connection that a pooler could hand to somebody else.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import socket
@@ -33,7 +31,7 @@ FORMAT = 1
 Rows = list[tuple[Any, ...]]
 
 # libpq gives a failure to connect no code.
-_DENIALS = ("authentication failed", "password", "pg_hba", "certificate", "does not exist", "SSL,")
+_DENIALS = ("authentication failed", "password", "pg_hba", "certificate", "not exist", "sslmode")
 _ERRORS: dict[tuple[str, ...], type[UnibusError]] = {
     ("P0002", "3F000", "42P01", "42883"): NotFound,
     ("42501", "28"): AccessDenied,
@@ -92,11 +90,10 @@ class Database:
 
     async def connect(self) -> AsyncConnection[Any]:
         try:
-            connection = await AsyncConnection.connect(autocommit=True, **self._parameters)
+            return await AsyncConnection.connect(autocommit=True, **self._parameters)
         except psycopg.Error as error:
             denied = any(word in str(error) for word in _DENIALS)
             raise self._error(AccessDenied if denied else Disconnected, error) from None
-        return connection
 
     async def rows(self, statement: str, *values: object) -> Rows:
         return await self._call(self.qualify(statement), values)
@@ -107,16 +104,13 @@ class Database:
     async def _call(self, statement: str, values: tuple[object, ...] | None) -> Rows:
         await self._slots.acquire()
         try:
-            fresh = not self._idle
-            connection = await self.connect() if fresh and self._open else None
             if not self._open:
-                if connection is not None:
-                    await connection.close()
                 raise Disconnected(f"The connection to {self._url} is closed.")
+            fresh = not self._idle
+            connection = await self.connect() if fresh else self._idle.pop()
         except BaseException:
             self._slots.release()
             raise
-        connection = connection or self._idle.pop()
         # Cancelled, psycopg would wait for a server that may be gone. The statement runs on.
         task = spawn(self._execute(connection, statement, values, fresh))
         self._busy[task] = connection

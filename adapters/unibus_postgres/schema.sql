@@ -1,15 +1,15 @@
 -- Times are seconds since the epoch, by the server's clock. A row whose `expires` has passed is
--- retired, and `unibus_sweep` clears what it owned.
+-- retired, and `unibus_sweep` clears what it owned. Until a topic has a group, its history is what
+-- its first groups get, and `early` counts what was published.
 CREATE TABLE unibus_format AS SELECT 1 AS version;
 CREATE TABLE unibus_topics (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, namespace text NOT NULL, name text,
     ordered boolean NOT NULL, partitions integer NOT NULL, retention float8 NOT NULL,
     durable boolean NOT NULL, history bigint NOT NULL, horizon bigint NOT NULL DEFAULT 0,
-    cut float8 NOT NULL DEFAULT 0, expires float8, UNIQUE (namespace, name));
+    cut float8 NOT NULL DEFAULT 0, early bigint, expires float8, UNIQUE (namespace, name));
 CREATE TABLE unibus_groups (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, topic bigint NOT NULL, name text,
-    dead_retention float8 NOT NULL, lost bigint NOT NULL DEFAULT 0, expires float8,
-    UNIQUE (topic, name));
+    lost bigint NOT NULL DEFAULT 0, expires float8, UNIQUE (topic, name));
 CREATE TABLE unibus_messages (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, topic bigint NOT NULL,
     stored float8 NOT NULL, due float8 NOT NULL, lane integer NOT NULL, published boolean NOT NULL,
@@ -38,9 +38,9 @@ CREATE TABLE unibus_finished (
     topic bigint, id bigint GENERATED ALWAYS AS IDENTITY, messages bigint[] NOT NULL,
     PRIMARY KEY (topic, id));
 CREATE TABLE unibus_side_queues (
-    grp bigint, kind text, id bigint GENERATED ALWAYS AS IDENTITY, stored float8 NOT NULL,
+    grp bigint, kind text, id bigint GENERATED ALWAYS AS IDENTITY, expires float8 NOT NULL,
     headers text NOT NULL, body bytea NOT NULL, PRIMARY KEY (grp, kind, id));
-CREATE INDEX ON unibus_side_queues (grp, stored);
+CREATE INDEX ON unibus_side_queues (grp, expires);
 CREATE TABLE unibus_state (
     namespace text, key text, value text NOT NULL, PRIMARY KEY (namespace, key));
 
@@ -126,6 +126,7 @@ LANGUAGE plpgsql AS $$ DECLARE ids bigint[]; BEGIN
         coalesce((SELECT max(position) FROM unibus_history WHERE topic = t.id), 0)
         + sum(octet_length(headers) + octet_length(body) + 100), max(stored), ids
     FROM unibus_messages WHERE id = ANY (ids) HAVING count(*) > 0;
+    UPDATE unibus_topics SET early = early + cardinality(ids) WHERE id = t.id AND early >= 0;
     RETURN cardinality(ids) = 2000;
 END $$;
 
@@ -235,28 +236,38 @@ LANGUAGE plpgsql AS $$ DECLARE t unibus_topics; g bigint; ids bigint[]; BEGIN
 END $$;
 
 CREATE FUNCTION unibus_declare_topic(_namespace text, _topic text, _ordered boolean,
-    _partitions integer, _retention float8, _durable boolean, _history bigint) RETURNS void
-LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO unibus_topics (namespace, name, ordered, partitions, retention, durable, history)
-    SELECT _namespace, _topic, _ordered, _partitions, _retention, _durable, coalesce(_history, 2^20)
-    WHERE NOT EXISTS (SELECT FROM unibus_topics WHERE namespace = _namespace AND name = _topic)
+    _partitions integer, _retention float8, _durable boolean, _history bigint, _early boolean)
+RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO unibus_topics (
+        namespace, name, ordered, partitions, retention, durable, history, early)
+    VALUES (_namespace, _topic, _ordered, _partitions, _retention, _durable,
+        coalesce(_history, 2^20), CASE WHEN _early THEN 0 END)
     ON CONFLICT DO NOTHING;
     UPDATE unibus_topics SET history = _history
     WHERE namespace = _namespace AND name = _topic AND history <> _history;
 END $$;
 
--- `_life` is for a temporary group.
-CREATE FUNCTION unibus_declare_group(_namespace text, _topic text, _name text,
-    _dead_retention float8, _start float8, _life float8) RETURNS void
-LANGUAGE plpgsql AS $$ DECLARE t unibus_topics := unibus_topic(_namespace, _topic); BEGIN
-    PERFORM unibus_lock(t.id);
+-- Add those that are missing, and return how many early messages they missed, if they are the
+-- topic's first. A start is a time or NULL, and `_life` is for a temporary group.
+CREATE FUNCTION unibus_declare_groups(_namespace text, _topic text, _names text[],
+    _starts float8[], _life float8) RETURNS bigint
+LANGUAGE plpgsql AS $$ DECLARE t unibus_topics; g record; first boolean; BEGIN
+    PERFORM unibus_lock((unibus_topic(_namespace, _topic)).id);
     t := unibus_topic(_namespace, _topic);
-    UPDATE unibus_groups SET dead_retention = _dead_retention WHERE topic = t.id AND name = _name;
-    IF FOUND THEN RETURN; END IF;
-    WHILE unibus_distribute(t, 0) LOOP END LOOP;
-    INSERT INTO unibus_groups (topic, name, dead_retention, expires)
-    VALUES (t.id, _name, _dead_retention, unibus_now() + _life);
-    IF _start IS NOT NULL THEN PERFORM unibus_rewind(_namespace, _topic, _name, _start); END IF;
+    first := t.early IS NOT NULL AND _life IS NULL;
+    FOR g IN SELECT * FROM unnest(_names, _starts) u (name, start)
+        WHERE NOT EXISTS (SELECT FROM unibus_groups WHERE topic = t.id AND name = u.name)
+    LOOP
+        WHILE unibus_distribute(t, 0) LOOP END LOOP;
+        INSERT INTO unibus_groups (topic, name, expires) VALUES (t.id, g.name, unibus_now() + _life);
+        PERFORM unibus_rewind(_namespace, _topic, g.name, coalesce(g.start, 0))
+        WHERE first OR g.start IS NOT NULL;
+    END LOOP;
+    IF NOT first THEN RETURN 0; END IF;
+    t := unibus_topic(_namespace, _topic);
+    UPDATE unibus_topics SET early = NULL WHERE id = t.id;
+    RETURN greatest(0, t.early - (SELECT count(*) FROM unibus_history, unnest(messages) u (id)
+        JOIN unibus_messages USING (id) WHERE unibus_history.topic = t.id));
 END $$;
 
 -- Retire a group or, given NULL, the topic. Its row stays a day, for publishes that commit late.
@@ -265,8 +276,8 @@ LANGUAGE plpgsql AS $$ DECLARE t unibus_topics := unibus_topic(_namespace, _topi
     PERFORM unibus_lock(t.id);
     UPDATE unibus_groups SET name = NULL, expires = 0
     WHERE topic = t.id AND name = coalesce(_name, name);
-    UPDATE unibus_topics SET name = NULL, retention = '-infinity', expires = unibus_now() + 86400
-    WHERE id = t.id AND _name IS NULL;
+    UPDATE unibus_topics SET name = NULL, early = NULL, retention = '-infinity',
+    expires = unibus_now() + 86400 WHERE id = t.id AND _name IS NULL;
     RETURN t.id;
 END $$;
 
@@ -292,7 +303,7 @@ BEGIN
     END LOOP;
     DELETE FROM unibus_side_queues WHERE (grp, kind, id) IN (
         SELECT grp, kind, s.id FROM unibus_groups u JOIN unibus_side_queues s ON s.grp = u.id
-        AND s.stored <= CASE WHEN u.name IS NULL THEN 'infinity' ELSE now - dead_retention END
+        AND s.expires <= CASE WHEN u.name IS NULL THEN 'infinity' ELSE now END
         WHERE u.topic = t.id LIMIT 2000);
     more := more OR FOUND;
     -- What is being handled stays, with all that waits behind it.
@@ -308,9 +319,10 @@ BEGIN
         UPDATE unibus_groups SET lost = lost + g.count WHERE id = g.grp;
         PERFORM unibus_promote(g.grp, g.keys);
     END LOOP;
+    IF t.early IS NOT NULL THEN t.history := greatest(t.history, 64 * 2^20); END IF;
     FOR g IN DELETE FROM unibus_history WHERE topic = t.id AND position = ANY (ARRAY(
         SELECT position FROM unibus_history WHERE topic = t.id ORDER BY position LIMIT 500))
-        AND (stored <= now - t.retention OR position + t.history
+        AND (t.early IS NULL AND stored <= now - t.retention OR position + t.history
             <= (SELECT max(position) FROM unibus_history WHERE topic = t.id)) RETURNING *
     LOOP
         ids := ids || g.messages;

@@ -1,6 +1,6 @@
 """The options of a `postgresql://` URL."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -18,9 +18,7 @@ class PostgresOptions(TlsOptions):
     """How much of each topic's newest messages is kept for replay. It is stored with the topic."""
 
     # As in libpq, so that the URL which a provider gives out works as it is.
-    sslmode: Literal["disable", "allow", "prefer", "require", "verify-ca", "verify-full"] | None = (
-        None
-    )
+    sslmode: str | None = None
     sslrootcert: str | None = None
     channel_binding: str | None = None
     host: str | None = None

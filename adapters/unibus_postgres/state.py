@@ -1,7 +1,5 @@
 """The shared state: one of the tables, which all namespaces share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -43,7 +41,7 @@ class PostgresState(SharedState):
         with suppress(NotFound):
             found = await self._database.rows(
                 "SELECT name, ARRAY(SELECT name FROM unibus_groups"
-                " WHERE topic = t.id AND expires IS NULL AND name <> '')"
+                " WHERE topic = t.id AND expires IS NULL AND name IS NOT NULL)"
                 " FROM unibus_topics t WHERE namespace = %s AND name IS NOT NULL",
                 self._namespace,
             )

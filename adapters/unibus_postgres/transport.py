@@ -1,12 +1,10 @@
 """The port, as calls of the functions in schema.sql."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 from psycopg import sql
 
@@ -55,7 +53,7 @@ _UNTIDY = """
         OR (SELECT min(due) FROM unibus_messages WHERE topic = t.id) <= now - retention
         OR (SELECT max(position) - min(position) FROM unibus_history WHERE topic = t.id) >= history
         OR EXISTS (SELECT FROM unibus_groups g WHERE topic = t.id AND (expires <= now OR
-            (SELECT min(stored) FROM unibus_side_queues WHERE grp = g.id) <= now - dead_retention)))
+            (SELECT min(expires) FROM unibus_side_queues WHERE grp = g.id) <= now)))
 """
 _STATS = f"""{_GROUP}
     SELECT count(*) FILTER (WHERE due IS NULL OR due <= now),
@@ -169,37 +167,38 @@ class PostgresTransport(Transport):
     def _names(self, group: GroupSpec) -> tuple[str, str, str]:
         return self._namespace, group.topic.name, group.name
 
-    def _declaration(self, target: TopicSpec | GroupSpec) -> tuple[str, tuple[object, ...]]:
+    def _declaration(self, target: TopicSpec | GroupSpec, *others: GroupSpec) -> tuple[Any, ...]:
+        """A statement and its values."""
         if isinstance(target, TopicSpec):
+            statement = "SELECT unibus_declare_topic(%s, %s, %s, %s, %s, %s, %s, %s)"
             shape = target.ordered, target.partitions, target.retention, target.durable
-            values = self._namespace, target.name, *shape, self._history
-            return "SELECT unibus_declare_topic(%s, %s, %s, %s, %s, %s, %s)", values
+            return statement, self._namespace, target.name, *shape, self._history, False
+        names = [group.name for group in (target, *others)]
+        starts = array("NULL" if g.start is None else g.start for g in (target, *others))
         life = TEMPORARY_LIFE if target.temporary else None
-        statement = "SELECT unibus_declare_group(%s, %s, %s, %s, %s, %s)"
-        return statement, (*self._names(target), target.dead_retention, target.start, life)
+        statement = "SELECT unibus_declare_groups(%s, %s, %s, %s, %s)"
+        return statement, self._namespace, target.topic.name, names, starts, life
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         await self._database.create_tables()
-        statement, values = self._declaration(topic)
-        await self._database.rows(statement, *values)
+        await self._database.rows(*self._declaration(topic))
         if (found := await self.describe(topic.name)) is None:
             raise Busy(f'The topic "{topic.name}" was deleted while it was being declared.')
         return found
 
     async def declare_group(self, group: GroupSpec) -> None:
-        statement, values = self._declaration(group)
-        await self._database.rows(statement, *values)
+        await self._database.rows(*self._declaration(group))
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
-        statement, values = self._declaration(target)
-        call = self._database.qualify(statement) % tuple(map(sql.quote, values))
+        statement, *values = self._declaration(target)
+        row = {"statements": [self._database.qualify(statement) % tuple(map(sql.quote, values))]}
         if isinstance(target, GroupSpec):
-            name, purpose = "/".join(self._names(target)), "the group and its dead letters"
-            return [Resource("row", f"unibus_groups: {name}", purpose, {"statements": [call]})]
-        name, tables = f"{self._namespace}/{target.name}", {"statements": [self._database.script()]}
+            name = "unibus_groups: " + "/".join(self._names(target))
+            return [Resource("row", name, "the group, its retries and its dead letters", row)]
+        tables = {"statements": [self._database.script()]}
         return [
             Resource("schema", self._database.schema, "the tables, which all topics share", tables),
-            Resource("row", f"unibus_topics: {name}", "the topic", {"statements": [call]}),
+            Resource("row", f"unibus_topics: {self._namespace}/{target.name}", "the topic", row),
         ]
 
     async def rewind(self, group: GroupSpec, since: float) -> None:
@@ -222,9 +221,10 @@ class PostgresTransport(Transport):
     ) -> Sequence[UnibusError | None]:
         if isinstance(destination, SideQueue):
             await self._database.rows(
-                f"{_GROUP} INSERT INTO unibus_side_queues (grp, kind, stored, headers, body)"
-                " SELECT g.id, %s, unibus_now(), u.* FROM g, unnest(%b::text[], %b::bytea[]) u",
-                *(*self._names(destination.group), destination.kind),
+                f"{_GROUP} INSERT INTO unibus_side_queues (grp, kind, expires, headers, body)"
+                " SELECT id, %s, unibus_now() + %s, u.* FROM g, unnest(%b::text[], %b::bytea[]) u",
+                *self._names(destination.group),
+                *(destination.kind, destination.group.dead_retention),
                 *([encode_headers(e.headers) for e in batch], [e.body for e in batch]),
             )
             return [None] * len(batch)
@@ -248,21 +248,17 @@ class PostgresTransport(Transport):
 
         try:
             if group.temporary:
-                await uninterrupted(asyncio.wait_for(self.declare_group(group), 5))
-            ((id, topic, ordered, partitions),) = await self._database.rows(
-                "SELECT unibus_group(namespace, name, %s), id, ordered, partitions"
-                " FROM unibus_topic(%s, %s)",
+                await self.declare_group(group)
+            ((id, topic),) = await self._database.rows(
+                "SELECT unibus_group(namespace, name, %s), id FROM unibus_topic(%s, %s)",
                 *(group.name, self._namespace, group.topic.name),
             )
             await self._tend({id: group})
-        except BaseException as error:
+        except BaseException:
             await uninterrupted(leave())
-            if isinstance(error, TimeoutError):
-                raise Busy("PostgreSQL is slow to add a temporary group.") from None
             raise
         self._joined[key] = id, group
-        found = replace(group, topic=replace(group.topic, ordered=ordered, partitions=partitions))
-        return PostgresReceiver(self._database, self._wakeups, found, (topic, id), window, leave)
+        return PostgresReceiver(self._database, self._wakeups, group, (topic, id), window, leave)
 
     async def browse(self, side_queue: SideQueue) -> Browser:
         ((id, last),) = await self._database.rows(
@@ -276,10 +272,9 @@ class PostgresTransport(Transport):
         return Stats(*(await self._database.rows(_STATS, *self._names(group)))[0])
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
-        if isinstance(target, GroupSpec):
-            return ()
         return [
             f"{holder} holds an old snapshot. Until it lets go, vacuum cannot free the space of "
             "finished messages, and the tables grow."
             for (holder,) in await self._database.rows(_HOLDERS, OLD_SNAPSHOT)
+            if isinstance(target, TopicSpec)
         ]

@@ -1,7 +1,5 @@
 """Telling idle workers that a topic has news. They poll too, so a lost word only costs time."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from unibus.driver import Envelope, due_time, encode_headers
 
 
-def array(numbers: Iterable[float]) -> str:
+def array(numbers: Iterable[object]) -> str:
     """An array's literal, which is several times cheaper to make than psycopg's from a list."""
     return "{" + ",".join(map(str, numbers)) + "}"
 

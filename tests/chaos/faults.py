@@ -144,7 +144,7 @@ def _networked(site):
 
 
 def _real(site):
-    return site.backend in REAL_BROKERS
+    return site.backend in (*REAL_BROKERS, "postgres")
 
 
 def _sqs(site):

@@ -252,7 +252,7 @@ async def test_tables_stay_flat_under_a_steady_flow(rig, connect, namespace, mon
 
 
 async def test_a_held_snapshot_slows_no_claim_and_doctor_names_it(
-    rig, connect, namespace, monkeypatch, capsys
+    rig, connect, namespace, monkeypatch, capsys, tmp_path
 ):
     transport = await rig.declared(PLAIN, schema=namespace)
     holder, admin = connect(application_name="report"), connect(autocommit=True)
@@ -279,7 +279,12 @@ async def test_a_held_snapshot_slows_no_claim_and_doctor_names_it(
     assert any(named in line for line in await transport.advise(PLAIN.topic))
     where = "--url", f"{rig.url}?schema={namespace}", "--namespace", namespace
     monkeypatch.setenv("COLUMNS", "400")
-    await asyncio.to_thread(cli.main, ["doctor", *where])
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / f"{namespace}.py").write_text(
+        "from unibus import Bus, Topic\nbus, jobs = Bus(), Topic('jobs', int)\n"
+        "@bus.subscribe(jobs, group='workers')\nasync def work(job: int): ...\n"
+    )
+    await asyncio.to_thread(cli.main, ["doctor", "--app", f"{namespace}:bus", *where])
     assert named in capsys.readouterr().out
 
 
