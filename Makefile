@@ -2,7 +2,7 @@ PYTHON ?= python3
 BACKEND ?= sqlite
 BIN := .venv/bin
 
-.PHONY: setup lint check test test-versions test-loops test-hosts demo demo-console chaos test-containers bench docs
+.PHONY: setup lint check test test-versions test-loops test-hosts demo demo-console chaos test-containers bench bench-postgres docs
 
 # Tests start thousands of processes, and PYTHONDONTWRITEBYTECODE would have each compile unibus.
 setup: .venv/ready
