@@ -66,8 +66,9 @@ def write_row(connection: Any, table: sa.Table, values: dict[str, Any], *, notif
     columns, marks = ", ".join(map(quote, values)), ", ".join(["%s"] * len(values))
     with connection.cursor() as cursor:
         cursor.execute(f"INSERT INTO {name} ({columns}) VALUES ({marks})", list(values.values()))
-        if notify and connection.vendor == "postgresql":
-            cursor.execute("SELECT pg_notify(%s, %s)", [CHANNEL, values["namespace"]])
+    if notify and connection.vendor == "postgresql" and connection.in_atomic_block:
+        statement = f"NOTIFY {CHANNEL}, '{values['namespace']}'"
+        connection.on_commit(lambda: connection.cursor().execute(statement), robust=True)
 
 
 def _bare_url(connection: Any) -> sa.URL:

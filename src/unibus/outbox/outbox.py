@@ -77,11 +77,9 @@ class Outbox:
         self.bus = bus
         self._database = Database(engine, schema)
         notify = notify and self._database.is_postgres
-        if poll_interval is None:
-            poll_interval = 1.0 if notify else 0.1
         self._settings = RelaySettings(
             batch_size=batch_size,
-            poll_interval=seconds(poll_interval, "poll_interval"),
+            poll_interval=seconds(0.1 if poll_interval is None else poll_interval, "poll_interval"),
             lease=seconds(lease, "lease"),
             retry=retry or Retry(),
             notify=notify,

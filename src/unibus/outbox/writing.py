@@ -90,6 +90,17 @@ def _after_insert(mapper: object, connection: sa.Connection, row: object) -> Non
 
 
 def _notify(connection: sa.Connection, namespace: str) -> None:
-    # PostgreSQL delivers this at the commit, and not at all after a rollback.
     if connection.dialect.name == "postgresql":
-        connection.execute(sa.select(sa.func.pg_notify(CHANNEL, namespace)))
+        connection.info.setdefault(_TO_NOTIFY, set()).add(f"NOTIFY {CHANNEL}, '{namespace}'")
+
+
+@event.listens_for(sa.Pool, "checkin")
+def _after_transaction(connection: Any, record: Any) -> None:
+    # Not sooner: a commit that notifies holds a lock of the whole cluster until it is on disk.
+    if (statements := record.info.pop(_TO_NOTIFY, ())) and connection is not None:
+        try:
+            for statement in statements:
+                connection.cursor().execute(statement)
+            connection.commit()
+        except Exception as error:
+            record.invalidate(error)  # The caller's work is committed, and polling finds it.

@@ -381,3 +381,17 @@ async def test_a_batch_does_not_read_the_backlog(db, bus, outbox, analyzed):
     rows, _ = await outbox._store().next_batch(0, 50)
     assert len(rows) == 50
     assert 0 < sum(work) < 500
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+async def test_the_callers_own_commit_notifies_nobody(db, bus, outbox):
+    with db.engine.connect() as listener, db.engine.connect() as writer:
+        listener.exec_driver_sql("LISTEN unibus_outbox")
+        listener.commit()
+        outbox.add(writer, "t", 1)
+        writer.commit()
+        writer.exec_driver_sql("NOTIFY unibus_outbox, 'committed'")
+        writer.commit()
+        writer.close()
+        heard = listener.connection.driver_connection.notifies(timeout=20, stop_after=2)
+        assert [notification.payload for notification in heard] == ["committed", bus.namespace]
