@@ -48,6 +48,7 @@ FEATURES: Rows = {
     "temporary_groups": ("Subscribing without a group, and request/reply", _flag),
     "priorities": ("`publish(priority=)`", _flag),
     "replay": ("`subscribe(start=)` and `bus.replay`", _flag),
+    "early_messages": ("Keeping messages for a topic's first groups", _flag),
     "existing_resources": ("The setting `resources`", _flag),
 }
 LIMITS: Rows = {

@@ -12,6 +12,7 @@ ADAPTER = Adapter(
     service=lambda config, _: Service("memory"),
     capabilities=Capabilities(
         max_message_bytes=16 * 2**20,
+        early_messages=True,
         persistent=False,
         priorities=True,
         max_batch=1024,

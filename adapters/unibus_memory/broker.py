@@ -9,7 +9,17 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from unibus.driver import Delivery, Envelope, GroupSpec, Resource, SharedState, Stats, TopicSpec
+from unibus.driver import (
+    EARLY_BYTES,
+    Delivery,
+    Envelope,
+    GroupSpec,
+    Resource,
+    SharedState,
+    Stats,
+    TopicSpec,
+    headers_size,
+)
 
 _sequence = itertools.count()
 
@@ -115,8 +125,30 @@ class Queue:
 
 
 @dataclass
+class Early:
+    """What a topic keeps for its first groups."""
+
+    records: deque[Record] = field(default_factory=deque)
+    size: int = 0
+    lost: int = 0
+
+    def keep(self, records: Iterable[Record], now: float) -> None:
+        for record in records:
+            self.records.append(record)
+            self.size += _size(record.envelope)
+        while self.records and (self.size > EARLY_BYTES or self.records[0].expires < now):
+            self.size -= _size(self.records.popleft().envelope)
+            self.lost += 1
+
+
+def _size(envelope: Envelope) -> int:
+    return len(envelope.body) + headers_size(envelope.headers)
+
+
+@dataclass
 class TopicState:
     spec: TopicSpec
+    early: Early | None = None
     groups: dict[str, Queue] = field(default_factory=dict)
 
     def drop(self, group: str) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from unibus.driver import (
+    EARLY_LOSS,
     Browser,
     Config,
     Destination,
@@ -20,7 +22,7 @@ from unibus.driver import (
     UnibusError,
     due_time,
 )
-from unibus_memory.broker import MemoryState, Queue, Record, TopicState, broker_for
+from unibus_memory.broker import Early, MemoryState, Queue, Record, TopicState, broker_for
 from unibus_memory.receiver import MemoryBrowser, MemoryReceiver
 
 
@@ -50,7 +52,27 @@ class MemoryTransport(Transport):
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         with self._lock:
-            return self._broker.topics.setdefault(topic.name, TopicState(topic)).spec
+            state = TopicState(topic, Early() if topic.keeps_early else None)
+            return self._broker.topics.setdefault(topic.name, state).spec
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        with self._lock:
+            self._topic(topic.name).spec = topic
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        state = self._broker.topics.get(topic.name)
+        return len(early.records) if state and (early := state.early) else None
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        with self._lock:
+            state = self._topic(topic.name)
+            early, state.early = state.early or Early(), None
+            for group in groups:
+                if group.name not in state.groups:
+                    queue = state.groups[group.name] = Queue(group)
+                    queue.put(map(replace, early.records), self.config.clock.now())
+                    if early.lost:
+                        self.config.notices.lost(group, early.lost, EARLY_LOSS)
 
     async def declare_group(self, group: GroupSpec) -> None:
         with self._lock:
@@ -83,10 +105,14 @@ class MemoryTransport(Transport):
                 side_queue.update({Record(envelope, now, expires): None for envelope in batch})
                 return [None] * len(batch)
             if isinstance(destination, GroupSpec):
-                queues, topic = [self._queue(destination)], destination.topic
+                queues, state = [self._queue(destination)], self._topic(destination.topic.name)
             else:
-                queues, topic = list(self._topic(destination.name).groups.values()), destination
+                state = self._topic(destination.name)
+                queues = list(state.groups.values())
+            topic = state.spec
             times = [(e, e.not_before or due_time(e.headers, now)) for e in batch]
+            if state.early and isinstance(destination, TopicSpec):
+                state.early.keep((Record(e, due, due + topic.retention) for e, due in times), now)
             for queue in queues:
                 queue.tidy(now)
                 queue.put([Record(e, due, due + topic.retention) for e, due in times], now)

@@ -25,7 +25,10 @@ ADAPTER = Adapter(
     transport="unibus_nats.transport:NatsTransport",
     service=lambda config, _: Service("nats", *config.url.addresses(4222)[0]),
     capabilities=Capabilities(
-        max_message_bytes=2**20 - OVERHEAD, existing_resources=True, replay=True
+        max_message_bytes=2**20 - OVERHEAD,
+        early_messages=True,
+        existing_resources=True,
+        replay=True,
     ),
     options=NatsOptions,
     requirement="unibus[nats]",

@@ -17,6 +17,8 @@ from unibus_nats.settings import NatsOptions
 STREAM_ID = "unibus.stream-id"
 START = "unibus.start"
 GROUP = "unibus.group"
+EARLY = "unibus.early"
+"""On a topic's stream, until its first groups are declared."""
 CHECKED = "unibus.checked"
 """On a group's first consumer: how far its losses have been reported. See losses.py."""
 

@@ -22,6 +22,7 @@ from unibus_nats.errors import (
 )
 from unibus_nats.names import FORMAT, GroupNames, TopicNames
 from unibus_nats.resources import (
+    EARLY,
     GROUP,
     START,
     STREAM_ID,
@@ -112,8 +113,37 @@ async def declare_topic(
             raise NotFound(f'"{topic.name}" is bound to the missing stream "{names.stream}".')
         config = resources.topic_stream(names, topic, options)
         config["metadata"][STREAM_ID] = uuid.uuid4().hex
+        if topic.keeps_early:
+            config["metadata"][EARLY] = "true"
         info = await create_stream(connection, config, options.replicas)
     return read_topic(names, info)
+
+
+async def update_topic(
+    connection: Connection, names: TopicNames, topic: TopicSpec, options: NatsOptions
+) -> None:
+    config = (await read_stream(connection, names.stream))["config"]
+    wanted = resources.topic_stream(names, topic, options)
+    config["metadata"] = config.get("metadata", {}) | wanted["metadata"]
+    config["max_age"] = wanted["max_age"]
+    config["duplicate_window"] = min(config["duplicate_window"], wanted["max_age"])
+    await _update_stream(connection, config)
+
+
+async def count_early(connection: Connection, names: TopicNames) -> int | None:
+    info = None if names.bound else await find_stream(connection, names.stream)
+    return int(info["state"]["messages"]) if info and EARLY in metadata(info) else None
+
+
+async def end_early(connection: Connection, names: TopicNames) -> None:
+    config = (await read_stream(connection, names.stream))["config"]
+    if config.get("metadata", {}).pop(EARLY, None):
+        await _update_stream(connection, config)
+
+
+async def _update_stream(connection: Connection, config: Json) -> None:
+    name = config["name"]
+    checked(await connection.call(f"STREAM.UPDATE.{name}", config), f'stream "{name}"')
 
 
 async def declare_group(
@@ -164,7 +194,7 @@ async def declare_group(
         if info is not None:
             if names.bound and on == stream:
                 verify_consumer(info)
-            elif not settings.items() <= info["config"].items():
+            elif not (group.by_proxy or settings.items() <= info["config"].items()):
                 verify_consumer(info)
                 changes.append((on, "update", info["config"] | settings))
             continue

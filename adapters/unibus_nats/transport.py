@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from unibus.driver import (
     Browser,
@@ -22,6 +23,7 @@ from unibus.driver import (
     Transport,
     UnibusError,
     first_reachable,
+    gather_all,
     host_port,
     uninterrupted,
 )
@@ -99,6 +101,17 @@ class NatsTransport(Transport):
             self._options,
             self._state.floors,
         )
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        names = self._names.topic(topic.name)
+        await topology.update_topic(self._connection, names, topic, self._options)
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        return await topology.count_early(self._connection, self._names.topic(topic.name))
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        await gather_all(self.declare_group(replace(g, start=g.start or 0)) for g in groups)
+        await topology.end_early(self._connection, self._names.topic(topic.name))
 
     async def rewind(self, group: GroupSpec, since: float) -> None:
         await rewind(self._connection, self._names.group(group), group, since, self._state.floors)

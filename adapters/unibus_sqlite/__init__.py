@@ -16,6 +16,7 @@ ADAPTER = Adapter(
     # One send at a time: there is one writer, and what gathers meanwhile shares the next sync.
     capabilities=Capabilities(
         max_message_bytes=16 * 2**20,
+        early_messages=True,
         max_sends=1,
         ordered_batches=True,
         priorities=True,

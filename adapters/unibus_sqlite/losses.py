@@ -28,13 +28,17 @@ def record(db: Connection, messages: list[int]) -> None:
         {"ids": encode(messages)},
     ).fetchall()
     for group, count in counts:
-        add = f"UPDATE unibus_shelved SET body = body + ? WHERE {_ROW}"
-        if not db.execute(add, (count, group)).rowcount:
-            db.execute(
-                "INSERT INTO unibus_shelved (grp, kind, expires, headers, body)"
-                " VALUES (?, 'lost', ?, '{}', ?)",
-                (group, _NEVER, count),
-            )
+        add(db, group, count)
+
+
+def add(db: Connection, group: int, count: int) -> None:
+    update = f"UPDATE unibus_shelved SET body = body + ? WHERE {_ROW}"
+    if not db.execute(update, (count, group)).rowcount:
+        db.execute(
+            "INSERT INTO unibus_shelved (grp, kind, expires, headers, body)"
+            " VALUES (?, 'lost', ?, '{}', ?)",
+            (group, _NEVER, count),
+        )
 
 
 def unreported(db: Connection, groups: Iterable[int]) -> dict[int, int]:

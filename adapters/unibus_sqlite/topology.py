@@ -69,6 +69,20 @@ def add_topic(db: Connection, namespace: str, spec: TopicSpec) -> Topic:
     return get_topic(db, namespace, spec.name)
 
 
+def update_topic(db: Connection, namespace: str, spec: TopicSpec) -> None:
+    topic = get_topic(db, namespace, spec.name)
+    db.execute(
+        "UPDATE unibus_topics SET retention = ?, partitions = ? WHERE id = ?",
+        (spec.retention, spec.partitions, topic.id),
+    )
+    db.execute(
+        "UPDATE unibus_messages SET expires = expires + :more WHERE topic = :topic OR id IN"
+        " (SELECT message FROM unibus_entries"
+        "  WHERE grp IN (SELECT id FROM unibus_groups WHERE topic = :topic))",
+        {"more": spec.retention - topic.spec.retention, "topic": topic.id},
+    )
+
+
 def find_group(db: Connection, namespace: str, topic: str, name: str) -> Group | None:
     if (parent := find_topic(db, namespace, topic)) is None:
         return None

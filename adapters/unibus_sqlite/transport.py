@@ -8,6 +8,7 @@ from contextlib import suppress
 from sqlite3 import Connection
 
 from unibus.driver import (
+    EARLY_LOSS,
     Browser,
     Busy,
     Config,
@@ -26,7 +27,7 @@ from unibus.driver import (
     spawn,
     uninterrupted,
 )
-from unibus_sqlite import history, losses, queue, topology, upkeep
+from unibus_sqlite import early, history, losses, queue, topology, upkeep
 from unibus_sqlite.browser import SqliteBrowser, set_aside
 from unibus_sqlite.receiver import SqliteReceiver
 from unibus_sqlite.schema import SCHEMA
@@ -129,12 +130,29 @@ class SqliteTransport(Transport):
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         def add(db: Connection) -> topology.Topic:
-            return history.resize(db, topology.add_topic(db, self._namespace, topic), self._history)
+            is_new = topology.find_topic(db, self._namespace, topic.name) is None
+            added = topology.add_topic(db, self._namespace, topic)
+            if is_new and topic.keeps_early:
+                early.begin(db, added, self._clock.now())
+            return history.resize(db, added, self._history)
 
         found = await self._file.read(topology.find_topic, self._namespace, topic.name)
         if found is None or self._history not in (None, found.history):
             found = await self._file.write(add)
         return found.spec
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        await self._file.write(topology.update_topic, self._namespace, topic)
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        return await self._file.read(early.count, self._namespace, topic.name)
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        lost = await self._file.write(early.hand_over, self._namespace, groups, self._clock.now())
+        for group in groups:
+            await self.declare_group(group)
+            if lost:
+                self.config.notices.lost(group, lost, EARLY_LOSS)
 
     async def declare_group(self, group: GroupSpec) -> None:
         if await self._find_group(group.topic.name, group.name) is None:
@@ -203,7 +221,9 @@ class SqliteTransport(Transport):
         if isinstance(destination, TopicSpec):
             topic = topology.get_topic(db, self._namespace, destination.name)
             topic = history.resize(db, topic, self._history)
-            history.trim(db, topic, queue.publish(db, topic, batch, now), len(batch))
+            written = queue.publish(db, topic, batch, now)
+            history.trim(db, topic, written, len(batch))
+            early.trim(db, topic, written)
             return topic.id
         if isinstance(destination, GroupSpec):
             group = topology.get_group(db, self._namespace, destination)

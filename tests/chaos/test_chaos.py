@@ -299,6 +299,13 @@ def test_the_memory_scenario_measures_both_backlogs_and_a_second_worker(backend,
 
 
 @pytest.mark.slow
+def test_a_first_day_loses_nothing_whatever_starts_first(chaos):
+    status, result, output = chaos("sqlite --scenario first-day")
+    assert status == 0, output
+    assert result["Confirmed"] > 0
+
+
+@pytest.mark.slow
 @pytest.mark.backends("rabbitmq")
 @pytest.mark.usefixtures("url")
 def test_a_deploy_skips_nothing_through_kills_and_an_alarm(backend, chaos):

@@ -158,7 +158,7 @@ async def test_it_reconnects_for_as_long_as_it_takes_and_logs_once(bus, monkeypa
             outage.setattr(MemoryTransport, "check", down)
             assert "connection refused" in (await bus.health()).reasons["connection"]
             await until(lambda: len(tries) > 5)
-            waiting = asyncio.create_task(bus.publish(Topic("t"), 1))
+            waiting = asyncio.create_task(bus.publish(Topic("t", groups=["g"]), 1))
         assert await waiting
         assert (await bus.health()).ok
     assert len(caplog.records) == 1

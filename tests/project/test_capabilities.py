@@ -11,8 +11,8 @@ from unibus.driver import Capabilities
 from unibus.testing import contract
 
 FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
-# No call asks for persistence, so there is none to refuse.
-REFUSABLE = [name for name in capabilities.FEATURES if name != "persistent"]
+# No call asks for these, so there is none to refuse.
+REFUSABLE = [name for name in capabilities.FEATURES if name not in ("persistent", "early_messages")]
 
 
 def test_the_page_is_current():

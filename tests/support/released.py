@@ -136,5 +136,7 @@ async def run(*arguments, **options):
 
 async def declare_format_1(url, namespace, group):
     """Have the first release declare a `GroupSpec` and its topic."""
-    arguments = [url, namespace, dataclasses.asdict(group.topic), group.name]
+    topic = dataclasses.asdict(group.topic)
+    del topic["keeps_early"]
+    arguments = [url, namespace, topic, group.name]
     await run(tree() / "declare.py", json.dumps(arguments))

@@ -10,6 +10,7 @@ from unibus import Bus
 from unibus._admin import operations
 from unibus._api.topic import Topic, encryption_record, reply_topic, spec_of
 from unibus.driver import Resource, TopicSpec
+from unibus.errors import Unsupported
 
 Group = tuple[str, str]
 """A topic's name and a group's."""
@@ -35,6 +36,12 @@ class Application:
         return [(s.topic_name, s.group) for s in self.bus.subscriptions if s.group is not None]
 
     @property
+    def named_groups(self) -> list[Group]:
+        """The groups that its topics name, and that it does not run."""
+        named = {(name, g) for name, topic in self.topics.items() for g in topic.groups or ()}
+        return sorted(named.difference(self.groups))
+
+    @property
     def undefined_topics(self) -> list[str]:
         """The topics of its groups that it knows only by name."""
         return sorted({topic for topic, _ in self.groups} - set(self.topics))
@@ -52,12 +59,20 @@ class PlannedResource:
     resource: Resource
 
 
-async def declare(application: Application) -> Mapping[str, list[str]]:
-    """Create what is missing, and return each topic's groups."""
-    topics, groups = application.topics, application.groups
+async def declare(application: Application, *, apply: bool = False) -> Mapping[str, list[str]]:
+    """Create what is missing, and return each topic's groups. `apply` also changes settings."""
+    topics, groups = application.topics, [*application.groups, *application.named_groups]
     async with _provisioner(application) as bus:
         await operations(bus).declare(application.bus.subscriptions, topics)
         await operations(bus).declare_state(application.bus.subscriptions, topics)
+        refusals = []
+        for topic in topics.values() if apply else ():
+            try:
+                await operations(bus).apply(topic)
+            except Unsupported as error:
+                refusals.append(str(error))
+        if refusals:
+            raise Unsupported(" ".join(refusals))
     names = sorted([*topics, *application.undefined_topics])
     return {name: [group for topic, group in groups if topic == name] for name in names}
 
@@ -74,7 +89,8 @@ def plan(application: Application) -> list[PlannedResource]:
     planned = []
     for name, topic in topics.items():
         planned += [PlannedResource(name, None, each) for each in engine.plan(topic)]
-        for group in engine.group_specs(topic, subscriptions):
+        named = [engine.proxy_spec(topic, g) for on, g in application.named_groups if on == name]
+        for group in (*engine.group_specs(topic, subscriptions), *named):
             planned += [PlannedResource(name, group.name, each) for each in engine.plan(group)]
     if application.groups:
         planned += [PlannedResource(None, None, each) for each in engine.plan(None)]

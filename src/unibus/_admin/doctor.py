@@ -190,7 +190,7 @@ class _RoundTrip:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._topic = Topic(f"unibus-doctor-{wire.new_id()[:8]}", partitions=1)
+        self._topic = Topic(f"unibus-doctor-{wire.new_id()[:8]}", partitions=1, groups=[])
         self._body = wire.new_id().encode()
         self._runs: asyncio.Queue[Message[bytes]] = asyncio.Queue()
         self._redriven = False

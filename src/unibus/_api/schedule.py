@@ -21,7 +21,8 @@ KEY = "tick"
 
 def schedule_topic(name: str) -> Topic[datetime]:
     """Its only group has the schedule's name."""
-    return Topic(f"every.{checked_name(name, 'schedule')}", datetime, ordered=True, partitions=1)
+    name = f"every.{checked_name(name, 'schedule')}"
+    return Topic(name, datetime, ordered=True, partitions=1, groups=[])
 
 
 @dataclass(frozen=True)

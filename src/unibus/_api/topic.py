@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
@@ -38,7 +38,8 @@ class Topic(Generic[T]):
 
     `key` is the name of a field, or a function of the payload. On an `ordered` topic, messages
     with one key are handled one at a time, in publish order. With `durable=False` a message
-    may be lost, and the broker takes its fastest path.
+    may be lost, and the broker takes its fastest path. Whoever uses it declares its `groups`,
+    so that they miss nothing. With `groups=[]`, nothing is kept for a first group.
     """
 
     @overload
@@ -52,6 +53,7 @@ class Topic(Generic[T]):
         partitions: int = ...,
         retention: Duration = ...,
         durable: bool = ...,
+        groups: Iterable[str] | None = ...,
         codec: AnyCodec | None = ...,
         encrypted: Encrypted = ...,
     ) -> None: ...
@@ -67,6 +69,7 @@ class Topic(Generic[T]):
         partitions: int = ...,
         retention: Duration = ...,
         durable: bool = ...,
+        groups: Iterable[str] | None = ...,
         codec: AnyCodec | None = ...,
         encrypted: Encrypted = ...,
     ) -> None: ...
@@ -82,6 +85,7 @@ class Topic(Generic[T]):
         partitions: int = ...,
         retention: Duration = ...,
         durable: bool = ...,
+        groups: Iterable[str] | None = ...,
         codec: AnyCodec | None = ...,
         encrypted: Encrypted = ...,
     ) -> None: ...
@@ -97,6 +101,7 @@ class Topic(Generic[T]):
         partitions: int = ...,
         retention: Duration = ...,
         durable: bool = ...,
+        groups: Iterable[str] | None = ...,
         codec: AnyCodec | None = ...,
         encrypted: Encrypted = ...,
     ) -> None: ...
@@ -111,6 +116,7 @@ class Topic(Generic[T]):
         partitions: int = 8,
         retention: Duration = timedelta(days=7),
         durable: bool = True,
+        groups: Iterable[str] | None = None,
         codec: AnyCodec | None = None,
         encrypted: Encrypted = None,
     ) -> None:
@@ -121,6 +127,9 @@ class Topic(Generic[T]):
         self.partitions = count(partitions, f'Topic "{name}": partitions')
         self.retention = seconds(retention, f'Topic "{name}": retention')
         self.durable = bool(durable)
+        if isinstance(groups, str) or not isinstance(groups, Iterable | None):
+            raise ConfigError(f'Topic "{name}": groups must be a list of names.')
+        self.groups = None if groups is None else tuple(checked_name(g, "group") for g in groups)
         self.codec = codec
         self.encrypted = encrypted
         if not (encrypted is None or isinstance(encrypted, bool) or encrypted == "migrating"):
@@ -140,7 +149,10 @@ class Topic(Generic[T]):
             # The member of a union may be one that is only read, unless it is an event.
             if issubclass(cls, BaseModel) and (cls is model or name_of(cls)):
                 _require_field(name, cls, str(key))
-        self._spec = TopicSpec(name, self.ordered, self.partitions, self.retention, self.durable)
+        early = self.durable and self.groups != ()
+        self._spec = TopicSpec(
+            name, self.ordered, self.partitions, self.retention, self.durable, keeps_early=early
+        )
 
     def __repr__(self) -> str:
         return f"Topic({self.name!r}{', ordered=True' if self.ordered else ''})"
@@ -237,7 +249,7 @@ def _key_of(topic: str, payload: Any, source: str | Callable[[Any], str]) -> Any
 
 def encryption_record(name: str) -> Topic[Any]:
     """The empty topic whose existence says that a topic is encrypted."""
-    return Topic(f"{name[:150].rstrip('.')}.encrypted-{digest(name)}", partitions=1)
+    return Topic(f"{name[:150].rstrip('.')}.encrypted-{digest(name)}", partitions=1, groups=[])
 
 
 def is_encryption_record(name: str) -> bool:

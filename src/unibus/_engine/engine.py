@@ -283,7 +283,7 @@ class Engine:
             )
         self.check_support()
         runtime = Runtime(self.settings, self.backend, self.telemetry())
-        runtime.lists_groups &= self.lists_groups
+        runtime.groups.listed &= self.lists_groups
         try:
             await runtime.open()
             self.registry.check_server(runtime.connection)
@@ -298,7 +298,7 @@ class Engine:
     async def health(self) -> Health:
         runtime, worker = self.runtime(), self.worker()
         probes: list[Coroutine[Any, Any, Any]] = [worker.probe(), runtime.connection.probe()]
-        probes.append(runtime.slots.probe())
+        probes += [runtime.slots.probe(), runtime.groups.probe()]
         if isinstance(transport := runtime.connection.transport, SeveralBrokers):
             probes.append(transport.probe())
         unstarted, *_ = await gather_or_cancel(probes)

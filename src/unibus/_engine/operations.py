@@ -20,13 +20,14 @@ from unibus._engine.control.filters import Filters
 from unibus._engine.control.strays import strays
 from unibus._engine.dead_letters import DeadLetters
 from unibus._engine.engine import Engine
+from unibus._engine.groups import proxy_spec
 from unibus._engine.publish.envelopes import to_envelope
 from unibus._engine.runtime import group_spec
 from unibus._engine.state.store import needs_state
 from unibus._util.faults import Backoff
 from unibus._util.logs import log
 from unibus.driver import Clock, Delivery, GroupSpec, Resource, Stats, TopicSpec, uninterrupted
-from unibus.errors import Busy, Disconnected, UnibusError, Unsupported
+from unibus.errors import Busy, Disconnected, TopicMismatch, UnibusError, Unsupported
 
 # SQS keeps a deleted queue's name for a minute, and `unibus doctor` may have just deleted it.
 _DECLARE_PATIENCE = 75.0
@@ -60,6 +61,9 @@ class Operations:
         own = [each for each in among if each.topic_name == topic.name and each.group is not None]
         return [group_spec(topic, each, self.settings) for each in own]
 
+    def proxy_spec(self, topic: TopicSpec, group: str) -> GroupSpec:
+        return proxy_spec(topic, group, self.settings)
+
     def plan(self, target: TopicSpec | GroupSpec | None) -> Sequence[Resource]:
         """The resources of a topic, of a group, or with None of the namespace."""
         transport = self._engine.backend.transport()
@@ -79,12 +83,14 @@ class Operations:
     async def declare(
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
     ) -> None:
+        runtime = self._runtime()
+        await runtime.declare(subscriptions, topics)
         for topic in topics.values():
-            await self.create_topic(topic)
-        await self._runtime().declare(subscriptions, topics)
+            spec = await runtime.declare_topic(topic)
+            await runtime.state.enrol(await runtime.groups.declare(spec, (), topic.groups or ()))
 
-    async def create_topic(self, topic: Topic[Any] | str) -> None:
-        await self._runtime().declare_topic(topic)
+    async def apply(self, topic: Topic[Any]) -> None:
+        await self._runtime().topology.apply(spec_of(topic))
 
     async def declare_state(
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
@@ -126,7 +132,16 @@ class Operations:
             topology.restores = False
 
     def compare(self, topic: Topic[Any], found: TopicSpec) -> None:
-        self._runtime().topology.compare(spec_of(topic), found)
+        """Raise `TopicMismatch` if any setting differs."""
+        topology = self._runtime().topology
+        topology.compare(spec_of(topic), found)
+        if difference := topology.difference(spec_of(topic), found):
+            raise TopicMismatch(f'{difference} Run "unibus declare --apply", or change the Topic.')
+
+    async def count_early(self, name: str) -> int | None:
+        """How many messages wait for a topic's first group. None if it keeps none."""
+        connection, topic = self._runtime().connection, await self.topic(name)
+        return await connection.call(lambda: connection.transport.count_early(topic))
 
     async def directory(self) -> dict[str, list[GroupInfo]]:
         return await self._runtime().state.directory()

@@ -17,6 +17,7 @@ from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
+from unibus._engine.groups import Groups, proxy_spec
 from unibus._engine.publish.encryption import Encryption
 from unibus._engine.publish.publisher import Publisher
 from unibus._engine.publish.slots import Slots
@@ -65,6 +66,7 @@ class Runtime:
         )
         self.topology = Topology(connection)
         self.state = StateStore(connection)
+        self.groups = Groups(connection, self.topology, self.state, settings)
         self.side_queues = SideQueues(connection, self.state)
         fault = functools.partial(self.conditions.fault, "blob store")
         self.blobs = Blobs(settings.blob_store, settings, fault) if settings.blob_store else None
@@ -72,12 +74,17 @@ class Runtime:
         self.keys = keyring(settings.encryption_keys)
         self.encryption = Encryption(connection, self.topology, self.keys)
         self.publisher = Publisher(
-            connection, self.topology, telemetry, self.blobs, self.slots, self.encryption, settings
+            connection,
+            self.topology,
+            self.groups,
+            telemetry,
+            self.blobs,
+            self.slots,
+            self.encryption,
+            settings,
         )
         self.observes = False
         """Its subscriptions show an operator every message, and act on none."""
-        self.lists_groups = settings.provision
-        """Whether the groups that it declares are entered in the shared state."""
         self._sdk_watcher: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -100,9 +107,9 @@ class Runtime:
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
     ) -> list[GroupSpec]:
         """Declare the groups that this runtime has not declared yet."""
-        few_at_once, new = asyncio.Semaphore(4), []
+        few_at_once = asyncio.Semaphore(4)
 
-        async def one(subscription: Subscription) -> GroupSpec:
+        async def look_up(subscription: Subscription) -> GroupSpec:
             name = subscription.topic_name
             async with few_at_once:
                 topic = await self.declare_topic(topics.get(name, name))
@@ -113,14 +120,19 @@ class Runtime:
                     )
                 if subscription.responds:
                     await self.topology.topic(reply_topic(name))
-                group = group_spec(topic, subscription, self.settings)
-                if not group.temporary and self.topology.group(name, group.name) is None:
-                    await self.topology.declare(group)
-                    new.append(subscription.label)
-                return group
+                return group_spec(topic, subscription, self.settings)
 
-        groups = await gather_or_cancel(map(one, subscriptions))
-        if self.lists_groups and new:
+        async def declare(name: str, own: list[GroupSpec]) -> list[str]:
+            named = topics[name].groups if name in topics else None
+            async with few_at_once:
+                return await self.groups.declare(own[0].topic, own, named or ())
+
+        groups = await gather_or_cancel(map(look_up, subscriptions))
+        by_topic: dict[str, list[GroupSpec]] = {}
+        for group in groups:
+            by_topic.setdefault(group.topic.name, []).append(group)
+        declared = await gather_or_cancel(declare(*each) for each in by_topic.items())
+        if new := [label for labels in declared for label in labels]:
             await self.state.enrol(new)
         return groups
 
@@ -137,12 +149,9 @@ class Runtime:
 
     async def group(self, topic: str, group: str) -> GroupSpec:
         """A group that should exist, whoever declared it."""
-        if declared := self.topology.group(topic, group):
+        if declared := self.topology.groups_of(topic).get(group):
             return declared
-        spec = await self.topic(topic)
-        return GroupSpec(
-            spec, group, dead_retention=self.settings.dead_letter_retention or math.inf
-        )
+        return proxy_spec(await self.topic(topic), group, self.settings)
 
     async def stats(self, group: GroupSpec) -> Stats:
         async with self.state.naming(group.topic.name, group.name):

@@ -30,6 +30,8 @@ from unibus.driver.headers import (
     unfold_headers,
 )
 from unibus.driver.model import (
+    EARLY_BYTES,
+    EARLY_LOSS,
     KEY_WINDOW,
     Delivery,
     Destination,
@@ -81,6 +83,8 @@ else:
 
 
 __all__ = [
+    "EARLY_BYTES",
+    "EARLY_LOSS",
     "FOLDED",
     "KEY_WINDOW",
     "AccessDenied",

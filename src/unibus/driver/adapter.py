@@ -36,6 +36,9 @@ class Capabilities:
     replay: bool = False
     """`GroupSpec.start` is honoured, and the transport is `Rewindable`."""
 
+    early_messages: bool = False
+    """`TopicSpec.keeps_early` is honoured, with `count_early` and `hand_over`."""
+
     existing_resources: bool = False
     """`Config.resource` is honoured."""
 

@@ -10,6 +10,10 @@ from typing import Any, Literal, TypeAlias
 DAY = 86_400.0
 KEY_WINDOW = 256
 """How many unfinished messages of one partition a worker can hold, at the least."""
+EARLY_BYTES = 64 * 2**20
+"""How much of a topic's early messages to keep, where nothing else limits their size."""
+EARLY_LOSS = "before the topic had a group, they outlived its retention or were beyond 64 MiB"
+"""The reason, for `Notices.lost`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ class TopicSpec:
 
     A send may then return before the broker has answered, and a group may miss what comes while
     it has no worker. What is sent to a group or a side queue is as durable as ever. Never ordered.
+    """
+    keeps_early: bool = field(default=False, compare=False, kw_only=True)
+    """If `declare_topic` creates it, it keeps **early messages**: all until `hand_over`.
+
+    That begins before anybody can publish. Past `EARLY_BYTES` the oldest may go. It is a request,
+    and is not read back.
     """
 
     def shape(self) -> str:
@@ -72,6 +82,8 @@ class GroupSpec:
     On an ordered topic, deliver no more of a partition while its unsettled deliveries have their
     share of this. The core cannot see to that, or one stuck key would stop every partition.
     """
+    by_proxy: bool = field(default=False, compare=False, kw_only=True)
+    """It is declared for another service, so its settings are guesses: change none that exist."""
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 Rules for all of them:
 
 - They are called on one event loop and must not block it.
-- The core gives every call but `receive` a deadline, and cancels one that outlasts it.
-  Cancellation must be prompt and must leave the object usable, or at least closable.
+- The core gives every call but `receive` and `hand_over` a deadline, and cancels one that
+  outlasts it. Cancellation must be prompt and must leave the object usable, or at least closable.
 - They raise only `UnibusError`: `Disconnected` if the broker is unreachable, `Busy` if it
   declined for now, `NotFound` if a resource is missing, `AccessDenied` for credentials,
   permissions and certificates, and otherwise `BrokerError`. No message contains a secret.
@@ -256,6 +256,26 @@ class Transport(ABC):
         Once this has first returned, the group gets everything published to the topic, and nothing
         from before the call. Repeating it, or racing another process, loses nothing.
         """
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        """About how many early messages a topic has. None if it keeps none, or no longer does."""
+        return None
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        """Declare a topic's first groups with its early messages, and then keep those no longer.
+
+        Each gets them ahead of later ones, or from its `start` if it has one. Called in place of
+        `declare_group` while `count_early` is not None: so by processes that race, and again after
+        a crash. If another has finished meanwhile, still declare the groups.
+        """
+        raise NotImplementedError
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        """Give an existing topic and its groups this retention and, if unordered, these partitions.
+
+        Raises `Unsupported`, saying why and changing nothing, if the broker cannot.
+        """
+        raise Unsupported(f"The {self.config.url.scheme} adapter cannot change a topic.")
 
     @abstractmethod
     async def delete_group(self, topic: str, group: str) -> None:

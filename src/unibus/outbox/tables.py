@@ -100,6 +100,8 @@ def to_row(namespace: str, reference: Topic[Any] | str, envelope: Envelope) -> d
         fields = {n: getattr(reference, n) for n in ("ordered", "partitions", "retention")}
         if reference.encrypted is not None:
             fields["encrypted"] = reference.encrypted
+        if reference.groups is not None:
+            fields["groups"] = reference.groups
         definition = json.dumps(fields, separators=(",", ":"))
     key = envelope.key
     return {

@@ -38,6 +38,8 @@ class Traffic:
         self.topics: set[str] = set()
         self.owed: Counter[tuple[str, str]] = Counter()
         """Copies that are on their way to each running group."""
+        self.early: dict[tuple[str, str], int] = {}
+        """How many early messages each group has that is not running yet."""
         self.changes = 0
         """Grows whenever something is sent or acknowledged."""
         self._counting = threading.Lock()
@@ -148,6 +150,11 @@ class WatchedTransport(_Watched):
         self._traffic.topics.add(topic.name)
         return await self._inner.declare_topic(topic)
 
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        count = await self._inner.count_early(topic) or 0
+        await self._inner.hand_over(topic, groups)
+        self._traffic.early |= {(topic.name, group.name): count for group in groups}
+
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
     ) -> Sequence[UnibusError | None]:
@@ -156,6 +163,7 @@ class WatchedTransport(_Watched):
     async def receiver(self, group: GroupSpec, window: int) -> WatchedReceiver:
         opened, name = await self._inner.receiver(group, window), (group.topic.name, group.name)
         self._traffic.running.add(name)
+        self._traffic.owe([name], self._traffic.early.pop(name, 0))
         return WatchedReceiver(opened, name, self._traffic)
 
     async def rewind(self, group: GroupSpec, since: float) -> None:

@@ -127,7 +127,7 @@ async def test_a_resource_deleted_under_a_live_worker_is_restored(
         raise ValueError("again") if message.attempt == 1 else Reject("enough")
 
     async with Bus(url, namespace=namespace) as earlier:
-        await earlier.publish(ORDERS, b"before the group")
+        await earlier.publish(Topic(ORDERS.name, groups=[]), b"before the group")
     prefix = subject.removesuffix(".msg")
     async with bus.running():
         subjects = (subject, f"{prefix}.group.billing.due", f"{prefix}.group.billing.dead")

@@ -1,11 +1,20 @@
 """A scenario is a module with `BACKENDS` and `run(site, folder, options)`, giving a `Result`."""
 
 from chaos import bank, bank_backlog, migration, migration_mirror
-from chaos.scenarios import deploy, faults, long_outage, memory, ordinary_day, provider_outage
+from chaos.scenarios import (
+    deploy,
+    faults,
+    first_day,
+    long_outage,
+    memory,
+    ordinary_day,
+    provider_outage,
+)
 
 SCENARIOS = {
     "faults": faults,
     "deploy": deploy,
+    "first-day": first_day,
     "long-outage": long_outage,
     "memory": memory,
     "ordinary-day": ordinary_day,

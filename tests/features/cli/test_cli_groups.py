@@ -35,7 +35,7 @@ def shop():
 
 def test_ls_marks_a_backlog_without_a_worker_and_a_topic_without_a_group(unibus, shop):
     audit, billing, _ = unibus("ls", "--json").records
-    assert audit == {"topic": "audit", "group": None}
+    assert audit == {"topic": "audit", "group": None, "early": 1}
     assert (billing["ready"], billing["dead"], billing["workers"]) == (1, 1, [])
     assert billing["unattended"]
     lines = unibus("ls", "orders").out.splitlines()

@@ -248,11 +248,11 @@ def test_a_plan_in_json_has_each_resource_with_its_settings(unibus, write):
 
 
 @pytest.mark.parametrize("source", [["1"], ["--file", "one.jsonl"]])
-def test_a_publish_to_a_new_name_says_once_that_nobody_gets_it(unibus, write, caplog, source):
+def test_a_publish_to_a_new_name_says_once_that_it_has_no_group(unibus, write, caplog, source):
     write("one.jsonl", "1")
     result = unibus("publish", "odrers", *source)
-    assert result.status == 0 and "no group will get" in result.err
-    assert len(result.err.splitlines()) == 1 and not caplog.records
+    assert result.status == 0 and not result.err
+    assert ["never had a group" in record.getMessage() for record in caplog.records] == [True]
 
 
 def test_doctor_only_looks_when_provisioning_is_off(unibus, billing, write, rows, monkeypatch):

@@ -143,9 +143,9 @@ def test_a_route_a_delay_a_time_to_live_and_a_priority_reach_the_message(unibus,
     assert (expires - due).total_seconds() == pytest.approx(300, abs=1)
 
 
-def test_a_new_topic_is_pointed_out(unibus):
+def test_a_new_topic_is_pointed_out(unibus, caplog):
     result = unibus("publish", "odrers", "1")
-    assert result.status == 0 and "no group will get" in result.err
+    assert result.status == 0 and "never had a group" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,9 @@ class Connection:
             "blocked or short of CPU. Look for a handler that blocks, or add processes."
         )
 
-    async def call(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def call(
+        self, call: Callable[[], Awaitable[T]], timeout: float | None = OPERATION_TIMEOUT
+    ) -> T:
         """Make a call that is safe to repeat, riding out an outage up to the connect timeout."""
         loop, backoff = self._loop, Backoff()
         deadline = loop.time() + self.connect_timeout
@@ -159,7 +161,7 @@ class Connection:
             if not (self.up.is_set() or await wait_for(self.up, deadline - loop.time())):
                 raise Disconnected(self.fault.reason)
             try:
-                return await self.once(call)
+                return await self.once(call, timeout)
             except (Disconnected, Busy):
                 if loop.time() >= deadline:
                     raise

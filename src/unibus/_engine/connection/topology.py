@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unibus._api.topic import Topic, spec_of
 from unibus._engine.connection.connection import Connection
 from unibus._util.logs import log
-from unibus._util.text import suggest
 from unibus.driver import Destination, GroupSpec, SideQueue, TopicSpec, topic_of
-from unibus.errors import AccessDenied, NotFound, TopicMismatch
+from unibus.errors import (
+    AccessDenied,
+    BrokerError,
+    ConfigError,
+    NotFound,
+    TopicMismatch,
+    Unsupported,
+)
 
 
 @dataclass
@@ -31,6 +38,9 @@ class Topology:
         self._config = connection.backend.config
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.restores = True
+        self._few_at_once = asyncio.Semaphore(4)
+        self.dropping: set[str] = set()
+        """The topics that a bare name has created, and whose early messages the broker drops."""
         self.declared: dict[str, Declared] = {}
         self._found: dict[TopicSpec | str, TopicSpec] = {}
         """By how the application names or defines it, each topic that agrees with the broker."""
@@ -39,13 +49,18 @@ class Topology:
         """The topic on the broker, if it has been looked up and agrees."""
         return self._found.get(topic if isinstance(topic, str) else spec_of(topic))
 
-    async def topic(self, topic: Topic[Any] | str, *, publishing: bool = False) -> TopicSpec:
+    def names(self) -> set[str]:
+        return {spec.name for spec in self._found.values()}
+
+    async def topic(self, topic: Topic[Any] | str) -> TopicSpec:
         """The topic on the broker, created if need be. A bare name takes it as it finds it."""
         wanted = topic if isinstance(topic, str) else spec_of(topic)
         async with self._locks[topic if isinstance(topic, str) else topic.name]:
             if wanted not in self._found:
-                establish = functools.partial(self._establish, wanted, publishing=publishing)
-                self._found[wanted] = await self._connection.call(establish)
+                found = await self._connection.call(lambda: self._establish(wanted))
+                if not isinstance(wanted, str):
+                    found = await self._grow(wanted, found)
+                self._found[wanted] = found
             return self._found[wanted]
 
     async def existing(self, name: str) -> TopicSpec:
@@ -56,21 +71,49 @@ class Topology:
         return found
 
     async def declare(self, group: GroupSpec) -> None:
-        """Make sure that a group exists, where the bus may provision."""
-        self._connection.conditions.clear(group.topic, "unread")
-        if self._config.provision and not group.temporary:
+        """Make sure that a group exists, on a topic that keeps no early messages."""
+        async with self._few_at_once:
             await self._connection.call(lambda: self._transport.declare_group(group))
-        self._record(group)
+        self.record(group)
 
-    def group(self, topic: str, name: str) -> GroupSpec | None:
-        """A group that this bus has declared."""
-        return self.declared[topic].groups.get(name) if topic in self.declared else None
+    async def keeps_early(self, topic: TopicSpec) -> bool:
+        """Whether the topic is waiting for its first groups. One try."""
+        if topic.durable:
+            # An account whose rights name each resource could not have had them kept either.
+            with suppress(AccessDenied):
+                return await self._transport.count_early(topic) is not None
+        return False
 
-    def _record(self, target: TopicSpec | GroupSpec) -> None:
-        topic = topic_of(target)
-        declared = self.declared.setdefault(topic.name, Declared(topic))
-        if isinstance(target, GroupSpec) and not target.temporary:
-            declared.groups[target.name] = target
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        """Declare a topic's first groups. One try."""
+        await self._transport.hand_over(topic, groups)
+        self.record(*groups)
+
+    async def restore_groups(self, group: GroupSpec, among: Iterable[GroupSpec]) -> None:
+        """Declare a group, or if its topic is new, all of them. One try."""
+        once, topic = self._connection.once, group.topic
+        if await once(lambda: self.keeps_early(topic)):
+            groups = list(({each.name: each for each in among} | {group.name: group}).values())
+            await once(lambda: self.hand_over(topic, groups), None)
+        else:
+            await once(lambda: self._transport.declare_group(group))
+            self.record(group)
+
+    def groups_of(self, topic: str) -> Mapping[str, GroupSpec]:
+        """The groups that this bus has declared."""
+        return self.declared[topic].groups if topic in self.declared else {}
+
+    def has(self, group: GroupSpec) -> bool:
+        """Whether declaring this group would add nothing."""
+        found = self.groups_of(group.topic.name).get(group.name)
+        return found is not None and (group.by_proxy or not found.by_proxy)
+
+    def record(self, *targets: TopicSpec | GroupSpec) -> None:
+        for target in targets:
+            topic = topic_of(target)
+            declared = self.declared.setdefault(topic.name, Declared(topic))
+            if isinstance(target, GroupSpec) and not target.temporary:
+                declared.groups[target.name] = target
 
     async def restore(self, destination: Destination) -> None:
         """Declare again what a destination needs, after some of it went missing."""
@@ -84,9 +127,14 @@ class Topology:
             except TopicMismatch:
                 self.forget(topic.name)
                 raise
-        if isinstance(target, GroupSpec) and not target.temporary:
-            await self._connection.once(lambda: self._transport.declare_group(target))
-        self._record(target)
+        known = list(self.groups_of(topic.name).values())
+        if isinstance(target, TopicSpec):
+            for group in known:
+                if group.by_proxy:
+                    await self.restore_groups(group, known)
+        elif not target.temporary:
+            await self.restore_groups(target, known)
+        self.record(target)
 
     def forget(self, name: str, group: str | None = None) -> None:
         """Have a group, or a topic with its groups, declared again when it is next needed."""
@@ -98,8 +146,8 @@ class Topology:
         for key in [key for key, spec in self._found.items() if spec.name == name]:
             del self._found[key]
 
-    async def _establish(self, wanted: TopicSpec | str, *, publishing: bool = False) -> TopicSpec:
-        spec = TopicSpec(wanted) if isinstance(wanted, str) else wanted
+    async def _establish(self, wanted: TopicSpec | str) -> TopicSpec:
+        spec = TopicSpec(wanted, keeps_early=True) if isinstance(wanted, str) else wanted
         self._connection.backend.require_topic(spec)
         found = None
         if isinstance(wanted, str) or not self._config.provision:
@@ -114,20 +162,14 @@ class Topology:
             if not self._config.provision:
                 raise self._missing(spec.name)
             found = await self._transport.declare_topic(spec)
-            if publishing and isinstance(wanted, str):
-                self._warn_unread(found)
+            if isinstance(wanted, str) and not await self.keeps_early(found):
+                self.dropping.add(wanted)
+        elif self._config.provision and await self.keeps_early(found):
+            # Its creator may not yet have connected what keeps them, or have crashed before that.
+            found = await self._transport.declare_topic(replace(found, keeps_early=True))
         if not isinstance(wanted, str):
             self.compare(wanted, found)
-        return found
-
-    def _warn_unread(self, topic: TopicSpec) -> None:
-        others = {spec.name for spec in self._found.values()}
-        hint = suggest(topic.name, others) if others else ""
-        text = (
-            "A publish to this name has created the topic. It has no group, so nobody gets its "
-            f"messages until one is declared.{hint if hint.endswith('?') else ''}"
-        )
-        self._connection.conditions.warn(topic, "unread", text)
+        return replace(found, keeps_early=spec.keeps_early and found.durable)
 
     def compare(self, wanted: TopicSpec, found: TopicSpec) -> None:
         """Raise `TopicMismatch` unless the application's topic can be the broker's."""
@@ -138,12 +180,45 @@ class Topology:
                 f'Topic "{wanted.name}" has {wanted.shape()} here, but {found.shape()} on the '
                 "broker. Make them agree, use a new name, or delete the topic."
             )
-        if abs(wanted.retention - found.retention) >= 1 and not foreign:
-            log.warning(
-                'Topic "%s" keeps the retention that it has on the broker, %g s, not %g s.',
-                *(wanted.name, found.retention, wanted.retention),
-                extra={"topic": wanted.name},
-            )
+
+    def difference(self, wanted: TopicSpec, found: TopicSpec) -> str | None:
+        """How the settings that can change differ, unless the topic is someone else's."""
+        parts = []
+        if abs(wanted.retention - found.retention) >= 1:
+            parts.append(f"a retention of {found.retention:g} s, not {wanted.retention:g} s")
+        if wanted.partitions != found.partitions:
+            parts.append(f"{found.partitions} partitions, not {wanted.partitions}")
+        if not parts or self._config.resource(wanted.name) is not None:
+            return None
+        return f'On the broker, topic "{wanted.name}" has {", and ".join(parts)}.'
+
+    async def apply(self, wanted: TopicSpec) -> None:
+        """Give a topic these settings, even if messages go by that. Raises `Unsupported`."""
+        self.compare(wanted, found := await self.existing(wanted.name))
+        if difference := self.difference(wanted, found):
+            try:
+                await self._connection.call(lambda: self._transport.update_topic(wanted))
+            except Unsupported as error:
+                raise Unsupported(f"{difference} {error}") from None
+            self.forget(wanted.name)
+
+    async def _grow(self, wanted: TopicSpec, found: TopicSpec) -> TopicSpec:
+        """Make the changes that can lose nothing, and log those that remain."""
+        grown = replace(
+            found,
+            retention=max(wanted.retention, found.retention),
+            partitions=max(wanted.partitions, found.partitions),
+        )
+        remedy = '"unibus declare --apply" changes that.'
+        if self._config.provision and self.difference(grown, found):
+            try:
+                await self._connection.call(lambda: self._transport.update_topic(grown))
+                found = grown
+            except (Unsupported, AccessDenied, ConfigError, BrokerError) as error:
+                remedy = str(error)
+        if difference := self.difference(wanted, found):
+            log.warning("%s %s", difference, remedy, extra={"topic": wanted.name})
+        return found
 
     def _missing(self, name: str) -> NotFound:
         hint = "" if self._config.provision else ' Provisioning is off: run "unibus declare".'

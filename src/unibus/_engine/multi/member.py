@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
 from collections import defaultdict
 
@@ -124,11 +123,10 @@ class Member(Connection):
             return
         group = next(spec for name, spec in wanted.groups.items() if name not in declared.groups)
         try:
-            await self.once(functools.partial(self.transport.declare_group, group))
+            await self.topology.restore_groups(group, list(wanted.groups.values()))
         except UnibusError:
             self.topology.forget(wanted.topic.name)  # It may be the topic that is missing.
             raise
-        declared.groups[group.name] = group
 
     async def _keep(self) -> None:
         await self._connect()

@@ -127,16 +127,34 @@ class MultiTransport(Transport):
         for member in self._members:
             member.topology.forget(topic.name)
         await self._prepare(topic.name, self._sender.patience)
-        return topic
+        return found or topic
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        await self._on_all(lambda member: member.transport.update_topic(topic))
+        self._want(topic).topic = topic
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        answers = await ask(
+            self._members,
+            lambda member: member.transport.count_early(topic),
+            enough=lambda _: True,
+            patience=self._sender.patience,
+        )
+        counts = [answer for answer in answers if isinstance(answer, int)]
+        return sum(counts) if counts else None
 
     async def declare_group(self, group: GroupSpec) -> None:
-        require_policy(self._settings, group.topic)
-        groups = self._want(group.topic).groups
-        if group.name in groups:
+        await self.hand_over(group.topic, [group])
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        """Each member hands over its own early messages, now or when it is back."""
+        require_policy(self._settings, topic)
+        wanted = self._want(topic).groups
+        if any(group.name in wanted for group in groups):
             for member in self._members:
-                member.topology.forget(group.topic.name)
-        groups[group.name] = group
-        await self._prepare(group.topic.name, None)
+                member.topology.forget(topic.name)
+        wanted.update({group.name: group for group in groups})
+        await self._prepare(topic.name, None)
 
     async def delete_group(self, topic: str, group: str) -> None:
         self._require_all()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
@@ -38,6 +38,14 @@ _MAX_HEADERS = wire.MAX_HEADER_BYTES + 16 * 1024
 _UNOBSERVED = contextlib.nullcontext()
 
 
+class Destinations(Protocol):
+    def destination(self, topic: Topic[Any] | str) -> TopicSpec | None:
+        """What `prepare` returned, while that holds."""
+
+    async def prepare(self, topic: Topic[Any] | str) -> TopicSpec:
+        """Make a topic ready for publishing."""
+
+
 class Publisher:
     """Everything that one open bus sends goes through here."""
 
@@ -45,6 +53,7 @@ class Publisher:
         self,
         connection: Connection,
         topology: Topology,
+        groups: Destinations,
         telemetry: Telemetry,
         blobs: Blobs | None,
         slots: Slots,
@@ -53,6 +62,7 @@ class Publisher:
     ) -> None:
         self._connection = connection
         self._topology = topology
+        self._groups = groups
         self._telemetry = telemetry
         self._blobs = blobs
         self._slots = slots
@@ -80,8 +90,8 @@ class Publisher:
         with telemetry.publishing(name, envelopes) if telemetry.on else _UNOBSERVED:
             deadline = self._loop.time() + self._timeout
             try:
-                spec = self._topology.known(topic) or await self._find(
-                    self._topology.topic(topic, publishing=True), name, deadline
+                spec = self._groups.destination(topic) or await self._find(
+                    self._groups.prepare(topic), name, deadline
                 )
                 encrypted = None if as_is else self._encryption.known(topic)
                 if encrypted is None and not as_is:

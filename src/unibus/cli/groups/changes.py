@@ -23,6 +23,12 @@ def declare(
     plan: Annotated[
         bool, typer.Option("--plan", help="List the broker's resources, and connect to nothing.")
     ] = False,
+    apply: Annotated[
+        bool,
+        typer.Option(
+            "--apply", help="Also make changes that can lose messages, as a shorter retention."
+        ),
+    ] = False,
     url: Url = None,
     namespace: Namespace = None,
     as_json: Json = False,
@@ -35,16 +41,17 @@ def declare(
     if plan:
         _print_plan(application, as_json)
         return
-    declared = run_async(declaring.declare(application))
+    declared = run_async(declaring.declare(application, apply=apply))
     for name, groups in declared.items():
         if as_json:
             emit({"topic": name, "groups": groups})
         else:
             out(f"{name}: {', '.join(groups) or 'no groups here'}")
     if not as_json:
+        count = sum(map(len, declared.values()))
         out(
             f"Declared {counted(len(declared), 'topic')} and "
-            f"{counted(len(application.groups), 'group')} on {bus.url}, namespace {bus.namespace}."
+            f"{counted(count, 'group')} on {bus.url}, namespace {bus.namespace}."
         )
 
 

@@ -14,7 +14,7 @@ import typer
 from unibus import Bus, Stats, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.groups import Count, GroupStatus, count, overview, watch
+from unibus._admin.groups import Count, GroupStatus, count, early_counts, overview, watch
 from unibus._admin.trend import HISTORY, Trend
 from unibus._engine.process import run_until_signalled
 from unibus._util.text import printable
@@ -29,13 +29,22 @@ def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
     """List topics and groups, with their counts and live workers."""
     bus = target.bus
     chosen = None if topic is None else checked_name(topic, "topic")
-    found = run_open(bus, lambda: overview(bus, chosen))
+
+    async def look() -> tuple[dict[str, list[GroupStatus]], dict[str, int]]:
+        found = await overview(bus, chosen)
+        return found, await early_counts(bus, [name for name in found if not found[name]])
+
+    found, early = run_open(bus, look)
     rows: list[list[object]] = []
     for name, groups in found.items():
+        kept = {"early": early[name]} if name in early else {}
         if as_json:
-            for record in map(_record, groups) if groups else [{"topic": name, "group": None}]:
+            for record in list(map(_record, groups)) or [{"topic": name, "group": None, **kept}]:
                 emit(record)
-        rows += map(_status_row, groups) if groups else [[name, *[None] * 6, "no groups"]]
+        state = "kept for its first group" if kept else "no groups"
+        rows += list(map(_status_row, groups)) or [
+            [name, None, early.get(name), *[None] * 4, state]
+        ]
     if as_json:
         return
     if not rows:

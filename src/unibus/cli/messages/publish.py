@@ -158,20 +158,13 @@ class _Form:
             raise BadLine(f"was refused. {explain(error)}") from None
 
     async def prepare(self, bus: Bus, first: Outgoing[Any]) -> None:
-        """Refuse what the topic cannot take, before anything is sent, and create it if need be."""
+        """Refuse what the topic cannot take, before anything is sent."""
         try:
             found = await topics.destination(bus, self.topic)
         except AccessDenied:
             return  # The publish itself tells whether the rights are enough.
         if found and found.ordered and first.key is None and not getattr(self.defined, "key", None):
             raise CommandError(f'"{self.topic}" is ordered, so it needs --key or --key-field.')
-        if found:
-            return
-        await operations(bus).create_topic(self.defined or self.topic)
-        err(
-            f'Warning: "{self.topic}" is a new topic in namespace "{bus.namespace}", so no group '
-            'will get these messages. Check the name, or run "unibus declare" and send them again.'
-        )
 
 
 def _headers(pairs: Sequence[str]) -> dict[str, str]:

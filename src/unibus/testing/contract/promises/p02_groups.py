@@ -93,7 +93,6 @@ async def a_group_gets_everything_since_it_was_first_declared(h: Harness) -> Non
 @case(2)
 async def a_new_group_gets_nothing_from_before_it_was_declared(h: Harness) -> None:
     topic = h.topic()
-    await h.send(topic, "owed-to-nobody")
     _, first = await h.work(topic, group="first")
     await h.handled(first, await h.send(topic, "between"))
     _, second = await h.work(topic, group="second")
