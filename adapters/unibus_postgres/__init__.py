@@ -19,6 +19,7 @@ ADAPTER = Adapter(
         ordered_batches=True,
         priorities=True,
         replay=True,
+        early_messages=True,
         count_lag=0,
     ),
     hints=Hints(

@@ -259,7 +259,7 @@ LANGUAGE plpgsql AS $$ DECLARE t unibus_topics; g record; first boolean; BEGIN
         WHERE NOT EXISTS (SELECT FROM unibus_groups WHERE topic = t.id AND name = u.name)
     LOOP
         WHILE unibus_distribute(t, 0) LOOP END LOOP;
-        INSERT INTO unibus_groups (topic, name, expires) VALUES (t.id, g.name, unibus_now() + _life);
+        INSERT INTO unibus_groups (topic, name, expires) SELECT t.id, g.name, unibus_now() + _life;
         PERFORM unibus_rewind(_namespace, _topic, g.name, coalesce(g.start, 0))
         WHERE first OR g.start IS NOT NULL;
     END LOOP;

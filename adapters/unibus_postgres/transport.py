@@ -9,6 +9,7 @@ from typing import Any
 from psycopg import sql
 
 from unibus.driver import (
+    EARLY_LOSS,
     Browser,
     Busy,
     Config,
@@ -29,11 +30,10 @@ from unibus.driver import (
     topic_of,
     uninterrupted,
 )
-from unibus_postgres.browser import PostgresBrowser
 from unibus_postgres.database import Database
 from unibus_postgres.receiver import PostgresReceiver
 from unibus_postgres.settings import PostgresOptions
-from unibus_postgres.state import PostgresState
+from unibus_postgres.tables import PostgresBrowser, PostgresState
 from unibus_postgres.wakeups import Wakeups
 from unibus_postgres.wire import array, to_columns
 
@@ -44,6 +44,10 @@ OLD_SNAPSHOT = 60.0
 """Seconds after which a transaction that holds back vacuum is worth naming."""
 
 _SEND = "SELECT unibus_send(%s, %s, %s, %s, %s, %s, %b, %b)"
+_NAMED = "namespace = %s AND name = %s"
+_TOPIC = f"SELECT name, ordered, partitions, retention, durable FROM unibus_topics WHERE {_NAMED}"
+_EARLY = f"""SELECT (SELECT count(*) FROM unibus_messages WHERE topic = t.id)
+    FROM unibus_topics t WHERE {_NAMED} AND early IS NOT NULL"""
 _GROUP = "WITH g AS MATERIALIZED (SELECT unibus_group(%s, %s, %s) AS id) "
 _UNTIDY = """
     SELECT id FROM unibus_topics t, date_part('epoch', now()) now
@@ -156,11 +160,7 @@ class PostgresTransport(Transport):
 
     async def describe(self, topic: str) -> TopicSpec | None:
         with suppress(NotFound):
-            for row in await self._database.rows(
-                "SELECT name, ordered, partitions, retention, durable FROM unibus_topics"
-                " WHERE namespace = %s AND name = %s",
-                *(self._namespace, topic),
-            ):
+            for row in await self._database.rows(_TOPIC, self._namespace, topic):
                 return TopicSpec(*row)
         return None
 
@@ -172,7 +172,8 @@ class PostgresTransport(Transport):
         if isinstance(target, TopicSpec):
             statement = "SELECT unibus_declare_topic(%s, %s, %s, %s, %s, %s, %s, %s)"
             shape = target.ordered, target.partitions, target.retention, target.durable
-            return statement, self._namespace, target.name, *shape, self._history, False
+            kept = self._history, target.keeps_early
+            return statement, self._namespace, target.name, *shape, *kept
         names = [group.name for group in (target, *others)]
         starts = array("NULL" if g.start is None else g.start for g in (target, *others))
         life = TEMPORARY_LIFE if target.temporary else None
@@ -188,6 +189,23 @@ class PostgresTransport(Transport):
 
     async def declare_group(self, group: GroupSpec) -> None:
         await self._database.rows(*self._declaration(group))
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        await self._database.rows(
+            f"UPDATE unibus_topics SET retention = %s, partitions = %s WHERE {_NAMED}",
+            *(topic.retention, topic.partitions, self._namespace, topic.name),
+        )
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        with suppress(NotFound):
+            for (count,) in await self._database.rows(_EARLY, self._namespace, topic.name):
+                return int(count)
+        return None
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        lost = await self._database.value(*self._declaration(*groups))
+        for group in groups if lost else ():
+            self.config.notices.lost(group, lost, EARLY_LOSS)
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         statement, *values = self._declaration(target)

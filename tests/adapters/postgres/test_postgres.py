@@ -298,3 +298,21 @@ async def test_retention_counts_what_it_takes_and_spares_what_is_held(rig, monke
     await rig.send(transport, group.topic, "old", "old", key="b")
     await until(lambda: rig.notices.losses == [("billing", 2)])
     assert await transport.stats(group) == Stats(1, 1, 0, 0)
+
+
+async def test_early_messages_beyond_the_bound_go_oldest_first_and_are_counted(rig, monkeypatch):
+    monkeypatch.setattr(adapter, "SWEEP_INTERVAL", 0.02)
+    topic = replace(PLAIN.topic, keeps_early=True)
+    transport = await rig.declared(topic)
+    await rig.send(transport, topic, "oldest")
+    await rig.join(transport, GroupSpec(topic, "tap", temporary=True))  # Ends the first batch.
+    await rig.send(transport, topic, *[bytes(2**20)] * 64)
+
+    async def trimmed():
+        return await transport.count_early(topic) == 64
+
+    await transport.delete_group(topic.name, "tap")
+    await until(trimmed)
+    await transport.hand_over(topic, [PLAIN])
+    assert (await transport.stats(PLAIN)).ready == 64
+    assert (rig.notices.losses, await transport.count_early(topic)) == ([("workers", 1)], None)

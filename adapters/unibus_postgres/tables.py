@@ -1,10 +1,11 @@
-"""The shared state: one of the tables, which all namespaces share."""
+"""The tables that need no function: the shared state, and the side queues."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from unibus.driver import NotFound, Resource, SharedState
+from unibus.driver import Browser, Delivery, NotFound, Resource, SharedState, decode_headers
 from unibus_postgres.database import Database
+from unibus_postgres.wire import array
 
 _WRITE = """
     WITH changes AS (SELECT * FROM unnest(%s::text[], %s::text[]) c (key, value)), removed AS (
@@ -47,3 +48,33 @@ class PostgresState(SharedState):
             )
             return dict(found)
         return {}
+
+
+class PostgresBrowser(Browser):
+    """Pages through the ids that existed when the pass began. It hides nothing from others."""
+
+    def __init__(self, database: Database, group: int, kind: str, last: int) -> None:
+        self._database = database
+        self._queue = group, kind
+        self._after, self._last = 0, last
+
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        rows = await self._database.rows(
+            "SELECT id, headers, body FROM unibus_side_queues"
+            " WHERE grp = %s AND kind = %s AND id > %s AND id <= %s ORDER BY id LIMIT %s",
+            *(*self._queue, self._after, self._last, limit),
+        )
+        self._after = rows[-1][0] if rows else self._last
+        return [
+            Delivery(body, decode_headers(headers), broker_id=f"side-{id}", handle=id)
+            for id, headers, body in rows
+        ]
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        await self._database.rows(
+            "DELETE FROM unibus_side_queues WHERE grp = %s AND kind = %s AND id = ANY (%s)",
+            *(*self._queue, array(delivery.handle for delivery in deliveries)),
+        )
+
+    async def close(self) -> None:
+        """A pass holds nothing."""
