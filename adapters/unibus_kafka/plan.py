@@ -134,7 +134,7 @@ def described(name: str, partitions: int, settings: Mapping[str, str]) -> TopicS
 
 
 def retry_retention(topic: TopicSpec) -> float:
-    """A delay can be as long as the topic's retention, which counts from when it is over."""
+    """A worker parks a long delay again at each pass. This leaves room for a time without one."""
     return topic.retention * (1 if topic.ordered else 2) + TIERS[-1] + SLACK
 
 

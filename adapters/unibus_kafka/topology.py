@@ -21,6 +21,7 @@ from unibus.driver import (
     BrokerError,
     Busy,
     Config,
+    ConfigError,
     GroupSpec,
     NotFound,
     TopicMismatch,
@@ -103,6 +104,10 @@ class Topology:
         if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
             await self._create(group.topic.name, missing)
         check_retry_topic(names, counts | existing)
+        if (dead := names.side_queue("dead")) in existing and group.dead_retention == math.inf:
+            with suppress(AccessDenied, BrokerError, ConfigError):  # `advise` names it.
+                if await self.retention(dead) < math.inf:
+                    await admin.change_setting(self._cluster, dead, "retention.ms", "-1")
         await self._warn_of_replicas(group, names.own_topics)
 
     async def declare_state(self) -> None:
@@ -128,6 +133,10 @@ class Topology:
                         f'Set retention.ms={milliseconds(needed)} on "{names.retry_topic}", so '
                         "that a waiting message is kept for the topic's retention after it is due."
                     )
+                dead, needed = names.side_queue("dead"), target.dead_retention
+                if await self.retention(dead) < needed - 1:
+                    setting = f"retention.ms={milliseconds(needed)}"
+                    advice.append(f'Dead letters expire early. Set {setting} on "{dead}".')
         return [*advice, *await self._too_few_replicas(topic_of(target).name, topics)]
 
     async def _warn_of_replicas(

@@ -15,6 +15,10 @@ DUE = "unibus-due"
 Headers = list[tuple[str, bytes]]
 
 
+class Escaped(str):
+    """A header's name that was not UTF-8."""
+
+
 @lru_cache(maxsize=1024)
 def _outgoing(name: str) -> str | None:
     """A header's name on the wire, or None if it would be mistaken for another there."""
@@ -28,8 +32,8 @@ _ordinary: dict[str, str] = {}
 
 
 def _incoming(spelled: str) -> str:
-    name = "ce-" + spelled[3:] if spelled.startswith("ce_") else spelled
-    if name not in (DUE, FOLDED):
+    name = "ce-" + spelled[3:] if spelled.startswith("ce_") else str(spelled)
+    if name not in (DUE, FOLDED) and "\\x" not in name:  # An `Escaped` one must stay noticed.
         if len(_ordinary) >= 1024:
             _ordinary.clear()
         _ordinary[spelled] = name
@@ -69,6 +73,8 @@ def decode_headers(pairs: Sequence[tuple[str, Any]], key: bytes | None) -> dict[
         headers = {_incoming(n): (v or b"").decode("utf-8", "backslashreplace") for n, v in pairs}
         headers.pop(DUE, None)
         unfold_headers(headers)
+        if any(type(name) is Escaped for name, _ in pairs):
+            headers[Header.UNREADABLE] = "a header's name is not UTF-8, and has been escaped."
     if key and Header.KEY not in headers:
         headers[Header.KEY] = key.decode("utf-8", "surrogateescape")
     return headers

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from unibus.driver import (
+    AccessDenied,
     Browser,
     Config,
     ConfigError,
@@ -94,13 +97,12 @@ class NatsTransport(Transport):
         return await topology.declare_topic(self._connection, names, topic, self._options)
 
     async def declare_group(self, group: GroupSpec) -> None:
-        await topology.declare_group(
-            self._connection,
-            self._names.group(group),
-            group,
-            self._options,
-            self._state.floors,
-        )
+        connection, names = self._connection, self._names.group(group)
+        await topology.declare_group(connection, names, group, self._options, self._state.floors)
+        dead = (await topology.read_stream(connection, names.dead_stream))["config"]
+        if dead["max_age"] and group.dead_retention == math.inf:
+            with suppress(AccessDenied):  # `advise` names whatever is refused.
+                await connection.call(f"STREAM.UPDATE.{names.dead_stream}", dead | {"max_age": 0})
 
     async def update_topic(self, topic: TopicSpec) -> None:
         names = self._names.topic(topic.name)
@@ -157,6 +159,14 @@ class NatsTransport(Transport):
         stream, subject = names.dead_stream, names.side_queue(side_queue.kind)
         info = await topology.read_stream(connection, stream)
         return NatsBrowser(connection, stream, subject, info["state"]["last_seq"])
+
+    async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
+        if isinstance(target, GroupSpec) and not target.temporary:
+            stream = self._names.group(target).dead_stream
+            kept = (await topology.read_stream(self._connection, stream))["config"]["max_age"] / 1e9
+            if 0 < kept < target.dead_retention - 1:
+                return [f'Dead letters expire after {kept:,.0f} s. Raise max_age of "{stream}".']
+        return []
 
     async def stats(self, group: GroupSpec) -> Stats:
         return await backlog.stats(self._connection, self._names.group(group), group)

@@ -20,16 +20,26 @@ SILENCE = 2.0
 RETURN_TIMEOUT = 2.0
 
 
+async def count_all(connection: AmqpConnection, queue: str, own: int = 0) -> int:
+    """Raises Busy if others hide entries: a cancelled consumer counts for as long as it has any."""
+    async with connection.borrow() as channel:
+        found = await channel.queue_declare(queue, passive=True)
+    if (found.consumer_count or 0) > own:
+        raise Busy(f'Another reader holds entries of "{queue}". Try again once it has ended.')
+    return found.message_count or 0
+
+
 class RabbitBrowser(Browser):
     def __init__(
-        self, connection: AmqpConnection, channel: Channel, queue: str, count: int
+        self, connection: AmqpConnection, channel: Channel, queue: str, count: int, whole: bool
     ) -> None:
+        self._whole = whole
         self._connection = connection
         self._channel = channel
         self._queue = queue
         self._left = count
         """New entries join the tail, so the pass ends after as many as there were at its start."""
-        self._held: set[int] = set()
+        self._held: dict[int, str | None] = {}  # The consumer of each delivery tag.
         self._ahead: list[Delivery] = []
         self._last_tag = 0
 
@@ -50,6 +60,8 @@ class RabbitBrowser(Browser):
         if ready:
             await self._consume(min(wanted, ready))
         if not self._ahead:
+            if self._whole:  # The rest have expired, or a reader that began meanwhile has them.
+                await count_all(self._connection, self._queue, len(set(self._held.values())))
             self._left = 0
 
     async def _consume(self, expected: int) -> None:
@@ -77,7 +89,7 @@ class RabbitBrowser(Browser):
         if delivery.handle != self._last_tag + 1:
             raise Busy(f'RabbitMQ was too slow to deliver the entries of "{self._queue}".')
         self._last_tag = delivery.handle
-        self._held.add(delivery.handle)
+        self._held[delivery.handle] = message.consumer_tag
         if self._left > 0:
             self._left -= 1
             self._ahead.append(delivery)
@@ -86,7 +98,7 @@ class RabbitBrowser(Browser):
         with translating(self._connection.peer):
             for delivery in deliveries:
                 if delivery.handle in self._held:
-                    self._held.remove(delivery.handle)
+                    del self._held[delivery.handle]
                     await self._channel.basic_ack(delivery.handle, wait=False)
             # AMQP confirms no acknowledgement, but a consumer passes through the queue's log behind
             # them. The broker holds back all but the first 32 until those are applied, hence two.

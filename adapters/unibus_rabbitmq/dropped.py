@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 import uuid
 from collections import Counter
@@ -92,6 +93,8 @@ class DroppedMessages:
             )
         elif reason == "expired" and queue == self._names.stem and self._is_owed(delivery.headers):
             target = queue
+        elif reason == "expired" and queue == dead and self._group.dead_retention == math.inf:
+            target = dead  # The TTL that a queue was declared with cannot be lifted.
         else:
             cause = _CAUSES.get(reason, f'were removed as "{reason}"')
             self._lost[f"{'dead letters' if queue == dead else 'messages'} {cause}"] += 1

@@ -34,7 +34,7 @@ from unibus.driver import (
     gather_all,
 )
 from unibus_rabbitmq import versions
-from unibus_rabbitmq.browser import RabbitBrowser
+from unibus_rabbitmq.browser import RabbitBrowser, count_all
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import Nacked
@@ -239,8 +239,9 @@ class RabbitTransport(Transport):
     async def browse(self, side_queue: SideQueue) -> Browser:
         connection = self._connection("control")
         queue = (await self._topology.names(side_queue.group)).side_queue(side_queue.kind)
-        count = await connection.count(queue)
-        return RabbitBrowser(connection, await connection.channel(), queue, count)
+        whole = side_queue.kind == "dead"
+        count = await (count_all(connection, queue) if whole else connection.count(queue))
+        return RabbitBrowser(connection, await connection.channel(), queue, count, whole)
 
     async def stats(self, group: GroupSpec) -> Stats:
         connection, names = self._connection("control"), await self._topology.names(group)

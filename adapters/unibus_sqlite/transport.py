@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from sqlite3 import Connection
@@ -155,8 +156,10 @@ class SqliteTransport(Transport):
                 self.config.notices.lost(group, lost, EARLY_LOSS)
 
     async def declare_group(self, group: GroupSpec) -> None:
-        if await self._find_group(group.topic.name, group.name) is None:
+        if (found := await self._find_group(group.topic.name, group.name)) is None:
             await self._file.write(self._add_group, group)
+        elif group.dead_retention == math.inf:
+            await upkeep.keep_dead_letters(self._file, found.id)
 
     def _add_group(self, db: Connection, spec: GroupSpec) -> topology.Group:
         now = self._clock.now()

@@ -33,6 +33,14 @@ async def clear(file: SqliteFile, groups: Iterable[int]) -> None:
             pass
 
 
+async def keep_dead_letters(file: SqliteFile, group: int) -> None:
+    """Lift their expiry. SQLite reads 9e999 as infinity."""
+    expiring = "unibus_shelved WHERE grp = ? AND kind = 'dead' AND expires < 9e999"
+    lift = "UPDATE unibus_shelved SET expires = 9e999 WHERE id IN (SELECT value FROM json_each(?))"
+    while ids := await file.read(_ids, expiring, group):
+        await file.write(lambda db, ids: db.execute(lift, (ids,)).close(), encode(ids))
+
+
 def renew(db: Connection, groups: list[int], until: float) -> None:
     """Keep temporary groups alive."""
     db.executemany(

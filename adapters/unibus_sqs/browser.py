@@ -38,13 +38,13 @@ class SqsBrowser(Browser):
     """
 
     def __init__(
-        self, queue: Queue, expected: int, on_end: Callable[[bool], None], *, whole: bool
+        self, queue: Queue, ready: int, hidden: int, on_end: Callable[[bool], None], *, whole: bool
     ) -> None:
         self._whole = whole
         self._on_end = on_end
         self._queue, self._aws = queue, queue.aws
         self._began = time.time()
-        self._expected = expected
+        self._expected, self._at_start = ready, ready + hidden
         self._receipts: dict[str, str] = {}
         self._seen: set[str] = set()
         self._older = self._newer_in_a_row = 0
@@ -75,7 +75,9 @@ class SqsBrowser(Browser):
                 # Neither is proof alone: a poll can miss messages, and the count lags.
                 counts = await self._queue.counts()
                 # What a killed reader hid can stay hidden for longer than its lock lasts.
-                left, withheld = counts[READY], self._whole and counts[HIDDEN] > len(self._seen)
+                # The count lags behind removals, which only a pass that has seen all allows for.
+                own = len(self._receipts if len(self._seen) < self._at_start else self._seen)
+                left, withheld = counts[READY], self._whole and counts[HIDDEN] > own
                 if withheld and empty == EMPTY_POLLS:
                     raise Busy(
                         f"Another reader, perhaps one that was killed, hides entries of "

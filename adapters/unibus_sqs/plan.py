@@ -15,8 +15,8 @@ from unibus_sqs.wire import Json
 def queue_retention(topic: TopicSpec) -> float:
     """How long a group's queue keeps messages.
 
-    SQS counts from the send, and retention counts from when a message is due. A delay can be as
-    long as the retention, so the queue has room for both.
+    SQS counts from the send, and retention counts from when a message is due. A worker parks a
+    delayed message again at each pass, and the queue has room for a time without one.
     """
     longest_wait = 0 if topic.ordered else max(topic.retention, limits.MAX_DELAY)
     return min(topic.retention + longest_wait, limits.MAX_RETENTION)

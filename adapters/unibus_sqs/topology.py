@@ -289,6 +289,9 @@ class Topology:
                 f"Set {RETENTION} of {queue.name} to {needed}, so that a delayed message is kept "
                 "for the topic's retention after it is due."
             )
+        needed = int(min(group.dead_retention, limits.MAX_RETENTION))
+        if int(dead_has.get(RETENTION, needed)) < needed:
+            advice.append(f"Dead letters expire early. Set {RETENTION} of {dead.name} to {needed}.")
         if queue.fifo and found.get("FifoThroughputLimit") == "perQueue":
             advice.append(
                 f"{queue.name} allows 300 calls a second. To lift that, set DeduplicationScope "

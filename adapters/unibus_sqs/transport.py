@@ -154,14 +154,15 @@ class SqsTransport(Transport):
     @repeatable
     async def browse(self, side_queue: SideQueue) -> Browser:
         queue = await self._queue(side_queue)
-        expected = (await queue.counts())[READY]
+        counts = await queue.counts()
+        expected = counts[READY]
         if side_queue.kind == "dead" and (
             source := await self._lookup.undelivered(side_queue.group)
         ):
             with suppress(NotFound):
                 expected += await self._collect_undelivered(side_queue.group, source, queue)
         report = partial(self._report_pass, side_queue.group, queue)
-        return SqsBrowser(queue, expected, report, whole=side_queue.kind == "dead")
+        return SqsBrowser(queue, expected, counts[HIDDEN], report, whole=side_queue.kind == "dead")
 
     def _report_pass(self, group: GroupSpec, queue: Queue, incomplete: bool) -> None:
         if incomplete:

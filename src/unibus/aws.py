@@ -20,7 +20,7 @@ from unibus._util.logs import log
 from unibus.bus import Bus, engine_of
 from unibus.driver import DaemonExecutor, GroupSpec, gather_or_cancel, spawn
 from unibus.driver.invocation import Invocable, Record
-from unibus.errors import ConfigError, Unsupported
+from unibus.errors import ConfigError, UnibusError, Unsupported
 
 __all__ = ["LambdaHandler", "lambda_handler"]
 
@@ -34,20 +34,21 @@ class _Context(Protocol):
     def get_remaining_time_in_millis(self) -> int: ...
 
 
-def lambda_handler(bus: Bus) -> LambdaHandler:
+def lambda_handler(bus: Bus, *, partial_batches: bool = False) -> LambdaHandler:
     """A Lambda handler that gives the messages of SQS events to the bus's subscriptions.
 
-    The event source mapping must have ReportBatchItemFailures on. Without it, Lambda deletes the
-    messages that this reports as unfinished.
+    If messages are left unfinished, it deletes the others and raises. With `partial_batches` it
+    lists them in its answer instead, which loses them unless ReportBatchItemFailures is on.
     """
-    return LambdaHandler(bus)
+    return LambdaHandler(bus, partial_batches=partial_batches)
 
 
 class LambdaHandler:
     """From `lambda_handler`. It opens the bus for the first event, and keeps it for the next."""
 
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, *, partial_batches: bool = False) -> None:
         self._bus = bus
+        self._partial_batches = partial_batches
         self._loop: asyncio.AbstractEventLoop | None = None
         self._application = contextlib.AsyncExitStack()
         self._injector: Injector | None = None
@@ -55,7 +56,7 @@ class LambdaHandler:
         self._stopping: set[asyncio.Task[None]] = set()
 
     def __call__(self, event: Mapping[str, Any], context: _Context) -> dict[str, Any]:
-        """Handle an event, and return a partial batch response before the time is up."""
+        """Handle an event, and answer or raise before the time is up."""
         remaining = context.get_remaining_time_in_millis() / 1000
         end, reserve = time.monotonic() + remaining, min(remaining / 4, _MAX_RESERVE)
         if self._loop is None:
@@ -109,11 +110,17 @@ class LambdaHandler:
                 await asyncio.wait(stops, timeout=end - reserve / 3 - time.monotonic())
         left = {delivery for receiver in receivers.values() for delivery in receiver.unfinished}
         if left:
-            log.warning(
-                "The invocation ends with %d of its %d messages unfinished. They come again after "
-                "the queue's visibility timeout.",
-                *(len(left), len(records)),
+            text = (
+                f"The invocation ends with {len(left)} of its {len(records)} messages unfinished. "
+                "They come again after the queue's visibility timeout."
             )
+            if not self._partial_batches:
+                # By default Lambda ignores the answer, and deletes all unless the function fails.
+                with contextlib.suppress(UnibusError, TimeoutError):  # Then these run again too.
+                    async with asyncio.timeout(end - reserve / 6 - time.monotonic()):
+                        await gather_or_cancel(fed.flush() for fed in receivers.values())
+                raise UnibusError(text)
+            log.warning("%s", text)
         return transport.response([record for record in records if record.delivery in left])
 
     async def _prepare(self) -> tuple[Invocable, list[GroupSpec]]:

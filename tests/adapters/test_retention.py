@@ -8,7 +8,7 @@ import pytest
 import unibus_sqlite.transport
 from support.waiting import until
 from unibus._codec.wire import format_time
-from unibus.driver import Clock, GroupSpec, Header, TopicSpec
+from unibus.driver import Clock, GroupSpec, Header, SideQueue, TopicSpec
 
 pytestmark = pytest.mark.backends("memory", "sqlite")
 
@@ -105,3 +105,25 @@ async def test_the_age_is_that_of_the_oldest_unfinished_message(rig, clock, grou
     if not group.topic.ordered:
         await rig.send(transport, group, b"parked", not_before=clock.time + 5)
     assert await age() == 0
+
+
+async def test_a_dead_letter_and_a_delay_outlast_any_retention(rig, clock):
+    transport = await rig.declared(PLAIN)
+    year = {Header.NOT_BEFORE: format_time(clock.time + 366 * 86_400)}
+    await rig.send(transport, PLAIN.topic, b"expires")
+    await rig.send(transport, PLAIN.topic, b"delayed", headers=year)
+    await rig.send(transport, SideQueue(PLAIN), b"dead")
+    clock.time += 366 * 86_400
+    await ready(transport, PLAIN, 1)
+    assert (await transport.stats(PLAIN)).dead == 1
+
+
+@pytest.mark.backends("sqlite")
+async def test_a_declaration_lifts_the_expiry_of_the_dead_letters_that_are_there(rig, clock):
+    transport = await rig.declared(limited := replace(PLAIN, dead_retention=5))
+    await rig.send(transport, SideQueue(limited), b"dead")
+    await rig.send(transport, PLAIN.topic, b"expires")
+    await transport.declare_group(PLAIN)
+    clock.time += 11
+    await ready(transport, PLAIN, 0)
+    assert (await transport.stats(PLAIN)).dead == 1

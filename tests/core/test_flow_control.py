@@ -65,12 +65,14 @@ ORDERS = pytest.mark.parametrize("ordered", [False, True])
 
 @KINDS
 @ORDERS
-async def test_retry_later_spends_no_attempt_and_ends_at_the_retention(kind, ordered):
+async def test_retry_later_spends_no_attempt_and_ends_after_a_year_or_in_order_at_the_retention(
+    kind, ordered
+):
     attempts = []
 
     def work(message):
         attempts.append(message.attempt)
-        raise RetryLater("5h")
+        raise RetryLater("5h" if ordered else "80d")
 
     bus, send = application(kind, work, ordered=ordered)
     async with BusTest(bus) as test:
@@ -79,7 +81,7 @@ async def test_retry_later_spends_no_attempt_and_ends_at_the_retention(kind, ord
         assert attempts == [1]
         await test.idle()
         [entry] = await test.dead()
-    assert attempts == [1] * 5 and "retention" in entry.error
+    assert attempts == [1] * 5 and "would wait for more than" in entry.error
 
 
 @KINDS

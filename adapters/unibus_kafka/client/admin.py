@@ -29,6 +29,8 @@ from unibus_kafka.client.identity import succeeds
 from unibus_kafka.errors import raise_for
 from unibus_kafka.progress import Progress
 
+_SET_ON_TOPIC = 1
+
 
 async def create_topics(
     cluster: Cluster, wanted: Mapping[str, Mapping[str, Any]]
@@ -62,6 +64,20 @@ async def topic_settings(cluster: Cluster, topic: str, *keys: str) -> dict[str, 
     """Those of these settings that the broker shows."""
     resource = ConfigResource(ConfigResourceType.TOPIC, topic, dict.fromkeys(keys))
     return await _settings(cluster, resource, f'read the settings of the Kafka topic "{topic}"')
+
+
+async def change_setting(cluster: Cluster, topic: str, key: str, value: str) -> None:
+    """aiokafka can only replace all of a topic's own settings, so the others are sent again."""
+    doing = f'set {key} of the Kafka topic "{topic}"'
+    async with cluster.admin(doing) as admin:
+        (answer,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+        ((code, detail, _, _, entries),) = answer.resources
+        raise_for(code, doing, detail)
+        own = {name: text for name, text, _, source, *_ in entries if source == _SET_ON_TOPIC}
+        resource = ConfigResource(ConfigResourceType.TOPIC, topic, own | {key: value})
+        (answer,) = await admin.alter_configs([resource])
+    ((code, detail, *_),) = answer.resources
+    raise_for(code, doing, detail)
 
 
 async def cluster_size(cluster: Cluster) -> int | None:

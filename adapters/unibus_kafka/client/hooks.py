@@ -22,6 +22,7 @@ from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.errors import KafkaConnectionError, KafkaError
 
 from unibus.driver import filter_client_logs
+from unibus_kafka.client import records
 from unibus_kafka.client.tasks import ClientTasks, owner
 from unibus_kafka.errors import InvalidRecordError
 
@@ -48,6 +49,8 @@ def _install_once() -> None:
     _replace(aiokafka.client, "MetadataRequest", _metadata_request)
     _replace(aiokafka.consumer.fetcher, "FetchRequest", _fetch_request)
     _replace(PartitionRecords, "_contains_abort_marker", _is_abort)
+    _replace(aiokafka.consumer.fetcher, "MemoryRecords", records.fetched)
+    _replace(PartitionRecords, "_unpack_records", records.unpack)
     _replace(aiokafka.errors, "for_code", _for_code)
 
 

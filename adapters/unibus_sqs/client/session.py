@@ -20,7 +20,7 @@ from botocore.exceptions import UnknownRegionError
 from unibus.driver import Busy, DaemonExecutor, Disconnected, cancel_and_wait, spawn
 from unibus_sqs.client import logs
 from unibus_sqs.client.exceptions import translate
-from unibus_sqs.client.tracing import untraced
+from unibus_sqs.client.tracing import end_chain, untraced
 from unibus_sqs.errors import BadCredentials, ServerFault
 from unibus_sqs.settings import AwsOptions
 
@@ -183,9 +183,11 @@ class Clients:
             client_cert=(certificate, str(options.tls_key)) if options.tls_key else certificate,
         )
         verify = str(options.tls_ca) if options.tls_ca else None
-        return self._session.client(
+        client = self._session.client(
             service, region, endpoint_url=options.endpoint, verify=verify, config=config
         )
+        client.meta.events.register_last("before-sign.sqs.SendMessageBatch", end_chain)
+        return client
 
     def _finished(self, call: Future[Any]) -> None:
         answer = self._answers.pop(call)

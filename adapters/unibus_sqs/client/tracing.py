@@ -8,14 +8,22 @@ make that right. The core's own spans cover sending and handling.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from opentelemetry import context
+
+from unibus.driver import Header
 
 T = TypeVar("T")
 
 # Instrumentations honour this key beside a private one of opentelemetry-api.
 _SUPPRESSED = context.set_value("suppress_instrumentation", True, context.Context())
+
+
+def end_chain(request: Any, **_: object) -> None:
+    """Lambda drops a chain of about 16 invocations, which a long delay or some retries make."""
+    if Header.NOT_BEFORE.encode() in request.body:
+        del request.headers["X-Amzn-Trace-Id"]  # In Lambda, botocore adds it to every request.
 
 
 def untraced(call: Callable[[], T]) -> T:

@@ -60,6 +60,9 @@ ERROR = "unibus-error"
 TRACEBACK = "unibus-traceback"
 ENCRYPTED_ERROR = "unibus-encrypted-error"
 FAILED_AT = "unibus-failed-at"
+UNREADABLE = Header.UNREADABLE
+TRUNCATED = "unibus-truncated"
+"""On a dead letter that is only a part of its message, the size that the body had."""
 ORIGIN = "unibus-origin"
 """On a copy, the label of the broker that its message came from. It never leaves the process."""
 REPLY_ERROR = "error"
@@ -67,12 +70,13 @@ REPLY_ERROR = "error"
 
 MAX_HEADER_BYTES = 32 * 1024
 MAX_ID_BYTES = 1024
+MAX_DELAY = 366 * 86_400.0
 METADATA_ROOM = 12 * 1024
 """Kept free in every published message, for what a retry or a dead letter adds."""
 
 _METADATA = frozenset({SPEC_VERSION, ID, SOURCE, TYPE, TIME, KEY, CONTENT_TYPE, *TRACE})
 _OF_ONE_COPY = frozenset(
-    {ATTEMPT, NOT_BEFORE, *WAITING, ENTRY, ERROR, TRACEBACK, ENCRYPTED_ERROR, FAILED_AT}
+    {ATTEMPT, NOT_BEFORE, *WAITING, ENTRY, ERROR, TRACEBACK, ENCRYPTED_ERROR, FAILED_AT, UNREADABLE}
 )
 _PUNCTUATION = re.compile(r"\s*[{,:]\s*")
 _HEADER_NAME = re.compile(r"[ -~]+")

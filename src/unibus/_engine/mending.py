@@ -62,7 +62,7 @@ class Mender:
             raise InvalidMessage(
                 f"The new body of {original!r} is empty, which is not JSON. To drop it, purge it."
             )
-        stale: set[str] = {wire.BLOB, Header.TOMBSTONE}
+        stale: set[str] = {wire.BLOB, wire.TRUNCATED, Header.TOMBSTONE}
         if not body.startswith(GZIP):
             stale |= {name for name, value in headers.items() if _says_gzip(name, value)}
         for name in stale:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -61,6 +62,13 @@ class Blobs:
         if await asyncio.to_thread(_sha256, body) != reference["sum"]:
             raise NotFound(f"The blob {name} does not match its checksum.")
         return body
+
+    async def renew(self, headers: Mapping[str, str]) -> None:
+        """Restart the age of a message's blob, if it has one. A failure is no fault of health."""
+        if reference := _REFERENCE.fullmatch(headers.get(wire.BLOB, "")):
+            with contextlib.suppress(NotFound):
+                async with asyncio.timeout(2 * _GET_TIMEOUT):
+                    await self._store.renew(f"{self._namespace}/{reference['name']}")
 
     async def close(self) -> None:
         await self._store.close()

@@ -31,6 +31,10 @@ class FolderStore(BlobStore):
     async def get(self, name: str, limit: int) -> bytes:
         return await asyncio.to_thread(self._read, self._root / name, limit)
 
+    async def renew(self, name: str) -> None:
+        await self.get(name, 0)  # Tells a missing blob, or a link, from a missing volume.
+        await asyncio.to_thread(os.utime, self._root / name)
+
     def _write(self, path: Path, body: bytes) -> None:
         # The root is never created: if it is missing, a shared volume is not mounted.
         if not path.parent.is_dir():

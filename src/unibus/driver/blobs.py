@@ -5,6 +5,7 @@ A store registers its class by URL scheme under the entry point group `unibus.bl
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 
 from unibus.driver.config import Url
@@ -30,6 +31,13 @@ class BlobStore(ABC):
 
         Raises `NotFound` only if the store itself is there and this blob is not.
         """
+
+    async def renew(self, name: str) -> None:
+        """Make a blob new to whatever expires blobs by age. Raises `NotFound` like `get`.
+
+        This writes the same body again. Override it if the store refuses that, or can do better.
+        """
+        await self.put(name, await self.get(name, sys.maxsize))
 
     async def close(self) -> None:  # noqa: B027
         """Drop connections and stop threads."""

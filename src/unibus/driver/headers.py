@@ -30,6 +30,8 @@ class Header:
     """When a delayed or retried message is due, in RFC 3339."""
     TOMBSTONE = "unibus-tombstone"
     """Is "1" on another producer's message that has no body at all, as opposed to an empty one."""
+    UNREADABLE = "unibus-unreadable"
+    """Why an adapter had to alter another producer's message. It becomes a dead letter."""
 
 
 def is_route(route: object) -> bool:

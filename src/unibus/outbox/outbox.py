@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import AsyncIterator, Coroutine, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -155,7 +154,7 @@ class Outbox:
         """Refuse now what the relay could never send, as far as that is known without a broker."""
         backend = engine_of(self.bus).backend
         if isinstance(topic, str):
-            spec = TopicSpec(topic, retention=math.inf)
+            spec = TopicSpec(topic)
         else:
             backend.require_topic(spec := spec_of(topic))
         if not spec.durable:
@@ -163,7 +162,7 @@ class Outbox:
                 f'Cannot add a message for "{spec.name}": it is not durable, so it may lose what '
                 "the outbox has to deliver."
             )
-        check_publishable(spec, envelope, backend.config.clock, backend)
+        check_publishable(spec, envelope, backend)
 
     @contextlib.asynccontextmanager
     async def relaying(self) -> AsyncIterator[Self]:

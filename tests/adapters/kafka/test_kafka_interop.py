@@ -5,6 +5,7 @@ import os
 
 import pytest
 from aiokafka.partitioner import DefaultPartitioner
+from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from cloudevents.core.bindings import kafka as binding
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
@@ -101,3 +102,28 @@ async def test_a_full_size_record_without_an_id_fails_over_three_workers_once(ri
         (entry,) = await until(buses[0].dead_letters("orders", "g").list)
     assert runs == [(entry.id, attempt) for attempt in (1, 2, 3, 4)]
     assert entry.body == body
+
+
+@pytest.mark.parametrize("codec", [None, "gzip"])
+async def test_a_header_name_that_is_not_utf8_makes_a_dead_letter(rig, name, inbox, codec):
+    class Name(str):
+        def encode(self, *_):
+            return b"bad\xff"
+
+    batch = _DefaultRecordBatchBuilderPy(2, int(bool(codec)), 0, -1, -1, -1, 2**20)
+    for offset, body in enumerate([b"before", b"odd", b"after"]):
+        batch.append(offset, None, None, body * 50, [(Name("n"), b"v")] * (body == b"odd"))
+    plain = await rig.producer()
+    await plain.send_and_wait(name, b"first" * 50, partition=0)
+    builder = plain.create_batch()
+    builder._builder, builder._relative_offset = batch, 3
+    await (await plain.send_batch(builder, name, partition=0))
+    async with rig.bus() as bus:
+        (entry,) = await until(bus.dead_letters("orders", "g").list)
+        assert (entry.body, entry.headers) == (b"odd" * 50, {"bad\\xff": "v"})
+        assert "not UTF-8" in entry.error
+        await bus.dead_letters("orders", "g").redrive()
+        await until(lambda: len(inbox) >= 4)
+    assert sorted(m.body for m in inbox) == [
+        b * 50 for b in (b"after", b"before", b"first", b"odd")
+    ]

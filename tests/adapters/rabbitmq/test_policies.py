@@ -106,7 +106,7 @@ async def test_what_a_policy_pushes_out_is_counted(rig, heard):
 @under("ttl")
 async def test_what_a_policy_lets_expire_is_counted(rig, heard):
     transport = await rig.declared(GROUP)
-    receiver = await rig.join(transport, GROUP, 1)
+    receiver = await rig.join(transport, GroupSpec(TOPIC, GROUP.name, dead_retention=3600), 1)
     await send(transport, TOPIC, "held", "a", "b")
     await send(transport, SideQueue(GROUP), "dead")
     await take(receiver, 1)

@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import ExitStack, closing, suppress
 
+import botocore.httpsession
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -17,12 +18,13 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from pydantic import BaseModel
 
 from adapters.sqs.support import collect, fail
-from unibus import Batch, Bus, ConfigError, Dedup, NotFound, Retry, Topic, Unsupported
+from unibus import Batch, Bus, ConfigError, Dedup, NotFound, Retry, Topic, UnibusError, Unsupported
 from unibus.aws import lambda_handler
 
 pytestmark = pytest.mark.backends("sqs")
 
 ORDERED = Topic("orders", ordered=True, partitions=1)
+PARTIAL = {"partial_batches": True}
 
 
 class Order(BaseModel):
@@ -40,8 +42,8 @@ class Context:
 class Function:
     """A deployed function with its event source mapping."""
 
-    def __init__(self, bus, plain):
-        self.bus, self.plain, self.handler = bus, plain, lambda_handler(bus)
+    def __init__(self, bus, plain, **options):
+        self.bus, self.plain, self.handler = bus, plain, lambda_handler(bus, **options)
         assert self.handler({"Records": []}, Context()) == {"batchItemFailures": []}
         self.queue = plain.queue()
         self.arn = plain.attributes(self.queue)["QueueArn"]
@@ -104,8 +106,8 @@ def bus(url, namespace):
 def deploy(plain):
     with ExitStack() as stack:
 
-        def deploy(bus):
-            function = Function(bus, plain)
+        def deploy(bus, options=PARTIAL):
+            function = Function(bus, plain, **options)
             stack.enter_context(closing(function.handler))
             stack.enter_context(closing(bus.sync))
             return function
@@ -193,6 +195,43 @@ def test_with_groups_by_key_a_message_that_waits_holds_only_its_key(url, namespa
         bus.sync.publish(ORDERED, body, key=key)
     assert function.invoke(seconds=4) == ["a1", "a2"]
     assert sorted((m.body, m.key) for m in seen) == [(b"a1", "key a"), (b"b1", "key b")]
+
+
+def test_by_default_what_is_finished_is_deleted_and_the_invocation_fails(bus, deploy, plain):
+    async def fail_on_bad(message):
+        if message.body == b"bad":
+            raise ValueError("no")
+
+    collect(bus, ORDERED, then=fail_on_bad, retry=Retry(attempts=2, delay=600))
+    function = deploy(bus, {})
+    for body in (b"good", b"bad", b"behind"):
+        bus.sync.publish(ORDERED, body, key="k")
+    event = function.event()
+    with pytest.raises(UnibusError, match="2 of its 3 messages unfinished"):
+        function.handler(event, Context(4))
+    assert plain.attributes(function.queue)["ApproximateNumberOfMessagesNotVisible"] == "2"
+
+
+def test_a_retry_is_no_link_in_a_loop_but_a_publish_is(bus, deploy, monkeypatch):
+    async def publish_and_fail(message):
+        await bus.publish("audit", b"x")
+        raise ValueError("no")
+
+    def note(session, request):
+        action = f"{request.headers.get('X-Amz-Target')} {request.body}"
+        for name in ("SendMessageBatch", "PublishBatch"):
+            if name in action:
+                linked[name] = "X-Amzn-Trace-Id" in request.headers
+        return send(session, request)
+
+    collect(bus, then=publish_and_fail)
+    function, linked, send = deploy(bus, {}), {}, botocore.httpsession.URLLib3Session.send
+    bus.sync.publish("orders", b"x", headers={f"h{n}": "folded" for n in range(12)})
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "billing")
+    monkeypatch.setenv("_X_AMZN_TRACE_ID", "Root=1-5759e988-bd862e3fe1be46a994272793;Lineage=a:3")
+    monkeypatch.setattr(botocore.httpsession.URLLib3Session, "send", note)
+    assert function.invoke() == []
+    assert linked == {"SendMessageBatch": False, "PublishBatch": True}
 
 
 def test_a_fifo_retry_that_fits_runs_in_place(url, namespace, deploy):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from unibus._api.dead_letter import DeadLetter, read_entry
@@ -77,16 +79,36 @@ class CopyWriter:
             body = job.attempt.body  # A copy that has waited runs as the latest tick.
         try:
             while True:
-                for headers in (full, brief, job.delivery.headers):
-                    envelope = Envelope(body, headers, entry, key)
-                    if (refusal := await self._send(SideQueue(self._group), envelope)) is None:
-                        body = job.attempt.body if job.attempt.from_blob else body
-                        stored = Delivery(body, headers, broker_id=entry)
+                uncut = [Envelope(body, h, entry, key) for h in (full, brief, job.delivery.headers)]
+                for copy in self._ever_smaller(uncut):
+                    if (refusal := await self._send(SideQueue(self._group), copy)) is None:
+                        body = job.attempt.body if job.attempt.from_blob else copy.body
+                        stored = Delivery(body, copy.headers, broker_id=entry)
                         return read_entry(stored, topic, self._group.name, keys)
                 self.fault.report(UnibusError(f"Message {job.attempt.id!r} is held. {refusal}"))
                 await asyncio.sleep(_AFTER_REFUSAL)
         finally:
             self.fault.drop()
+
+    def _ever_smaller(self, whole: list[Envelope]) -> Iterator[Envelope]:
+        """The copies to try, each after the broker has refused the one before."""
+        yield from whole
+        connection, (_, brief, original) = self._runtime.connection, whole
+        # The refusal of one that unibus could have published is a fault that someone can mend.
+        limit = connection.transport.max_message_bytes or connection.capabilities.max_message_bytes
+        if connection.transport.measure(original) <= limit - wire.METADATA_ROOM // 2:
+            return
+        size, error = len(brief.body), brief.headers[wire.ERROR]
+        note = f"{error} (Truncated: with {size:,} bytes it was too large to keep whole.)"
+        headers = brief.headers | {wire.TRUNCATED: str(size), wire.ERROR: note}
+        cuts = iter((2048, 32_768))  # No broker tells its limit, and each try can be an upload.
+        while size:
+            size = max(size - next(cuts, size), size * 4 // 5)
+            yield replace(brief, body=brief.body[:size], headers=headers)
+        # Its headers alone are too large.
+        ours = (wire.ID, wire.ENTRY, wire.ATTEMPT, wire.FAILED_AT, wire.ERROR, wire.TRUNCATED)
+        headers = {name: headers[name] for name in ours}
+        yield Envelope(brief.body[: wire.MAX_HEADER_BYTES], headers, brief.token)
 
     async def reply(self, attempt: Attempt, reply: Reply) -> None:
         """Tries once. The caller then times out, since running it again could repeat effects."""

@@ -16,6 +16,7 @@ from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.holds import is_fence
 from unibus._engine.consume.job import RUNNING, STARTING, WAITING, Job
 from unibus._engine.consume.lanes import Lanes
+from unibus._engine.consume.renewal import keep_renewing
 from unibus._engine.runtime import Runtime
 from unibus.driver import Stats
 from unibus.errors import UnibusError
@@ -33,6 +34,7 @@ async def monitor(runtime: Runtime, dispatcher: Dispatcher) -> None:
     async with asyncio.TaskGroup() as tasks:
         if not dispatcher.group.temporary:
             tasks.create_task(_watch_backlog(runtime, dispatcher))
+            tasks.create_task(keep_renewing(runtime, dispatcher.group))
         if dispatcher.lanes is not None:
             tasks.create_task(_watch_keys(runtime.conditions, dispatcher, dispatcher.lanes))
         while True:

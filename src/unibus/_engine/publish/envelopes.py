@@ -150,9 +150,7 @@ def _none_sent(ids: Sequence[str], faults: dict[int, PublishError]) -> PublishMa
     return PublishManyError(ids, [faults.get(index, others) for index in range(len(ids))])
 
 
-def check_publishable(
-    topic: TopicSpec, envelope: Envelope, clock: Clock, backend: Requiring
-) -> None:
+def check_publishable(topic: TopicSpec, envelope: Envelope, backend: Requiring) -> None:
     """Refuse a message that its topic or its backend cannot take, whatever its size."""
     headers, reason = envelope.headers, None
     if topic.ordered and (wire.PRIORITY in headers or wire.NOT_BEFORE in headers):
@@ -162,10 +160,6 @@ def check_publishable(
             "it is ordered, so each message needs a key. Pass one, or give the Topic a key and "
             "publish a payload that has it."
         )
-    elif wire.NOT_BEFORE in headers:
-        due = wire.parse_time(headers[wire.NOT_BEFORE])
-        if due is not None and due.timestamp() - clock.now() > topic.retention:
-            reason = f"the delay is longer than its retention of {topic.retention:g} s."
     if reason is not None:
         raise InvalidMessage(f'Cannot publish to "{topic.name}": {reason}')
     if wire.PRIORITY in headers:
@@ -234,7 +228,9 @@ def _add_times(headers: dict[str, str], item: Outgoing[Any], now: float) -> None
         ttl = None if item.ttl is None else seconds(item.ttl, "ttl")
     except ConfigError as error:
         raise InvalidMessage(str(error)) from None
-    due = now + min(_TEN_YEARS, delay if item.at is None else max(0.0, item.at.timestamp() - now))
+    due = now + (delay if item.at is None else max(0.0, item.at.timestamp() - now))
+    if due > now + wire.MAX_DELAY:
+        raise InvalidMessage("A message can be delayed by at most a year (366 days).")
     if item.delay is not None or item.at is not None:
         headers[wire.NOT_BEFORE] = wire.format_time(due + 1e-6)
     if ttl is not None:

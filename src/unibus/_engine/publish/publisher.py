@@ -67,7 +67,6 @@ class Publisher:
         self._blobs = blobs
         self._slots = slots
         self._encryption = encryption
-        self._clock = connection.backend.config.clock
         self._timeout = settings.publish_timeout
         self._loop = asyncio.get_running_loop()
         self._queues: dict[Destination, SendQueue] = {}
@@ -183,7 +182,7 @@ class Publisher:
 
     def _address(self, topic: TopicSpec, envelope: Envelope, encrypted: bool | None) -> bool:
         """Check an envelope and give it a partition. Says whether its body needs the blob store."""
-        check_publishable(topic, envelope, self._clock, self._connection)
+        check_publishable(topic, envelope, self._connection)
         if encrypted or (encrypted is False and wire.REQUIRES in envelope.headers):
             self._encryption.apply(topic.name, envelope, encrypted)
         if topic.ordered and envelope.key is not None:

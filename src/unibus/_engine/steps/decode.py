@@ -44,6 +44,10 @@ def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
             if headers[wire.REQUIRES] == wire.FEATURE_ENCRYPTION:
                 return _FOR_KEY
             return Dead("invalid", _unsupported(headers[wire.REQUIRES]))
+        if wire.UNREADABLE in headers:
+            return Dead("invalid", f"Unreadable: {headers[wire.UNREADABLE]}")
+        if wire.TRUNCATED in headers:
+            return Dead("invalid", "Truncated: only a part of it was kept. Mend it, or purge it.")
         if (size := len(attempt.body)) > max_body_bytes and not attempt.from_blob:
             return Dead(
                 "invalid",

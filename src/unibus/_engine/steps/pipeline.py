@@ -11,6 +11,7 @@ from unibus._api.message import Batch
 from unibus._api.middleware import Middleware, overriding
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic
+from unibus._codec.wire import MAX_DELAY
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gates
 from unibus._engine.runtime import Runtime
@@ -69,7 +70,10 @@ class Pipeline:
             step = load_blob(runtime.blobs, step)
         if subscription.accepts or filters.types:
             step = screen(filters, by_type, step)
-        step = retry(subscription, group.topic.retention, runtime.clock, self._breaker, step)
+        # A parked copy starts its retention anew. One that waits in the worker does not.
+        parks = not (group.topic.ordered or group.temporary)
+        longest_wait = max(group.topic.retention, MAX_DELAY if parks else 0)
+        step = retry(subscription, longest_wait, runtime.clock, self._breaker, step)
         if not runtime.observes:
             step = newest_of_slot(runtime, group.topic, step)
         if subscription.responds:

@@ -20,7 +20,7 @@ _LEAST_WAIT = 0.01
 
 def retry(
     subscription: Subscription,
-    retention: float,
+    longest_wait: float,
     clock: Clock,
     breaker: BreakerState | None,
     inner: Step,
@@ -56,10 +56,10 @@ def retry(
         return Wait("retry", policy.backoff(attempt.number), cause=error)
 
     def put_off(reason: Literal["later", "breaker"], delay: float, error: BaseException) -> Wait:
-        why = f"it would wait past the topic's retention of {retention:,.0f} s"
+        why = f"it would wait for more than {longest_wait:,.0f} s in all"
         overdue = Dead("expired", f"{_describe(error)} ({why})", error)
         cause = error if reason == "breaker" else None
-        return Wait(reason, max(delay, _LEAST_WAIT), retention, overdue, cause)
+        return Wait(reason, max(delay, _LEAST_WAIT), longest_wait, overdue, cause)
 
     return step if breaker is None else breaker.wrap(step)
 

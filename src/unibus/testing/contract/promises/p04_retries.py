@@ -146,7 +146,7 @@ async def a_delayed_message_outlives_its_worker_and_is_never_early(h: Harness) -
     topic = h.topic()
     worker, history = await h.work(topic)
     started = time.time()
-    await h.client.publish(topic, b"", id="days", delay=timedelta(days=3))
+    await h.client.publish(topic, b"", id="days", delay=timedelta(days=366))
     await h.client.publish(topic, b"", id="delay", delay=2.5)
     await h.client.publish(topic, b"", id="at", at=datetime.fromtimestamp(started + 1.5, UTC))
     await h.handled(history, await h.send(topic, "now"))
@@ -162,9 +162,9 @@ async def a_delayed_message_outlives_its_worker_and_is_never_early(h: Harness) -
 
 
 @case(4)
-async def a_delay_beyond_retention_is_refused(h: Harness) -> None:
-    with raises(InvalidMessage, "A delay of eight days"):
-        await h.client.publish(h.topic(), b"", delay=timedelta(days=8))
+async def a_delay_beyond_a_year_is_refused(h: Harness) -> None:
+    with raises(InvalidMessage, "A delay of 367 days"):
+        await h.client.publish(h.topic(), b"", delay=timedelta(days=367))
 
 
 @case(4)

@@ -176,3 +176,15 @@ async def a_redrive_ends_although_its_messages_die_again(h: Harness) -> None:
     await h.settle(topic, history)
     same_items([entry.id for entry in await h.dead(topic, 25)], ids, "The dead letters")
     same_items(history.ids, ids * 2, "The runs")
+
+
+@case(5, "persistent")
+async def dead_letters_stay_once_their_retention_is_no_longer_set(h: Harness) -> None:
+    topic, limited = h.topic(), h.bus(dead_letter_retention=1)
+    h.subscribe(limited, topic)
+    await (await h.start(limited)).stop()
+    await h.work(topic, reject)
+    await h.send(topic, "m")
+    [entry] = await h.dead(topic, 1)
+    await h.until(lambda: (datetime.now(UTC) - entry.failed_at).seconds >= 2, "it to be overdue")
+    await h.dead(topic, 1)
