@@ -40,6 +40,18 @@ jobs:
         run: unibus contract --container "$BROKER"
 
   # These jobs have not been run yet.
+  lowest:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-versions ARGS=lowest
+
   systems:
     runs-on: ${{ matrix.system }}
     timeout-minutes: 30

@@ -1,7 +1,7 @@
 """Who gets which partition: Kafka's `range`, except that a busy partition stays where it is.
 
-The protocol keeps the name `range`, so that any client can be in the group and lead it. What is
-added travels as user data, which other clients ignore. Members of several versions read it.
+The protocol keeps the name `range`, so that any classic client can be in the group and lead it.
+What is added travels as user data, which other clients ignore. Members of several versions read it.
 """
 
 from __future__ import annotations

@@ -29,11 +29,11 @@ class Index:
 
 
 class LogReader:
-    """Reads a compacted topic of one partition."""
+    """Reads one partition of a compacted topic."""
 
-    def __init__(self, cluster: Cluster, topic: str) -> None:
+    def __init__(self, cluster: Cluster, topic: str, partition: int = 0) -> None:
         self._cluster = cluster
-        self._tp = TopicPartition(topic, 0)
+        self._tp = TopicPartition(topic, partition)
         self._doing = f'read the Kafka topic "{topic}"'
         self._consumer, self._client_tasks = cluster.consumer([topic], auto_offset_reset="earliest")
         self._started = False

@@ -48,12 +48,12 @@ _BAD_SETTING = (
 _TOO_LARGE = (kafka.MessageSizeTooLargeError, kafka.RecordListTooLargeError)
 
 
-class InvalidRecordError(kafka.BrokerResponseError):  # type: ignore[misc]
-    """An error of Kafka's that aiokafka has no class for."""
+# Two codes that aiokafka has no class for.
+INVALID_RECORD = 87
+_THROTTLING_QUOTA_EXCEEDED = 89
 
-    errno = 87
-    message = "INVALID_RECORD"
-
+InvalidRecordError = kafka.CorruptRecordException
+"""What older brokers answer for an invalid record, and so what `INVALID_RECORD` is turned into."""
 
 REFUSED_FOR_ONE = (*_TOO_LARGE, InvalidRecordError)
 """A batch that fails so was not stored, and some of its records might be if sent alone."""
@@ -114,6 +114,11 @@ def translating(doing: str) -> Iterator[None]:
 
 def raise_for(code: int, doing: str, detail: str | None = None) -> None:
     """Raise for the error code in a response, unless it is zero."""
+    if code == _THROTTLING_QUOTA_EXCEEDED:
+        raise Busy(
+            f"Cannot {doing}: the cluster's quota of partitions to create or delete is used up "
+            "for now. Try again in a few minutes: what has been done stays."
+        )
     if code:
         kind = kafka.for_code(code)
         raise translate(kind(detail) if detail else kind(), doing)

@@ -82,7 +82,7 @@ class Plan:
             "segment.ms": "600000",
             "delete.retention.ms": "3600000",
         }
-        return {} if self._options.restricted else {self._names.state: (1, settings)}
+        return {} if self._options.restricted else {self._names.state: (2, settings)}
 
     def state_resources(self) -> list[Resource]:
         wanted = self.state()

@@ -125,7 +125,7 @@ class KafkaReceiver(Receiver):
         self._client_tasks.fetch_wait = self._fetch_wait
         self._joined = False
         self._count = topics[names.topic].partitions
-        self._member = Member(cluster, self._consumer, self._client_tasks, names.consumers)
+        self._member = Member(cluster, self._consumer, names.consumers)
         self._assignment = Assignment(self._consumer, self._member, self.lease, self._cap)
         self._acked_in = self._assignment
         self._committer: asyncio.Task[None] | None = None

@@ -1,4 +1,4 @@
-"""The namespace's shared state: a compacted topic, which each process follows."""
+"""The namespace's shared state: a compacted topic, with the heartbeats in its last partition."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class KafkaState(SharedState):
         self._topic = names.state
         # Not the transport's: a refusal ends a producer, with whatever else it was sending.
         self._sender = Sender(cluster, None)
-        self._reader: LogReader | None = None
-        self._index: Index | None = None
+        self._readers: dict[int, LogReader] = {}
+        self._indexes: dict[int, Index] = {}
 
     def plan(self) -> Sequence[Resource]:
         return self._topology.plan.state_resources()
@@ -34,28 +34,44 @@ class KafkaState(SharedState):
         await self._topology.delete_topics([self._topic])
 
     async def close(self) -> None:
-        reader, self._reader = self._reader, None
-        await gather_all([self._sender.close(), *([reader.close()] if reader else [])])
+        readers, self._readers = self._readers.values(), {}
+        await gather_all([self._sender.close(), *(reader.close() for reader in readers)])
 
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
-        records: list[Record] = [
-            (0, key.encode(), None if text is None else text.encode(), [])
-            for key, text in changes.items()
-        ]
         try:
-            await self._cluster.require(self._topic)
+            count = min(2, (await self._cluster.require(self._topic))[self._topic])
+            records: list[Record] = [
+                (partition, key.encode(), None if text is None else text.encode(), [])
+                for key, text in changes.items()
+                for partition in self._partitions(key, text, count)
+            ]
             results = await self._sender.send(self._topic, lambda _: records) if records else ()
             if error := next(filter(None, results), None):
                 raise error
-            self._reader = self._reader or LogReader(self._cluster, self._topic)
-            self._index = index = await self._reader.catch_up(self._index, values=True)
+            if not self.whole and (unused := self._readers.pop(1, None)):
+                await unused.close()
+            indexes = await gather_all(map(self._read, range(count if self.whole else 1)))
         except BaseException:
             await self.close()  # Left alone, the clients would go on asking for ever.
             raise
         return {
             (key or b"").decode(errors="replace"): value.decode(errors="replace")
+            for index in indexes
             for key, (_, _, value) in index.entries.items()
         }
+
+    def _partitions(self, key: str, text: str | None, count: int) -> set[int]:
+        own = count - 1 if key.startswith(self.HEARTBEAT) else 0
+        # It may have been written before the second partition was added.
+        earlier = text is None and key.encode() in self._indexes.get(0, Index()).entries
+        return {own, 0} if earlier else {own}
+
+    async def _read(self, partition: int) -> Index:
+        if partition not in self._readers:
+            self._readers[partition] = LogReader(self._cluster, self._topic, partition)
+        known = self._indexes.get(partition)
+        self._indexes[partition] = await self._readers[partition].catch_up(known, values=True)
+        return self._indexes[partition]
 
     async def topics(self) -> Mapping[str, Sequence[str]]:
         found: dict[str, list[str]] = {}

@@ -114,7 +114,7 @@ class Topology:
         if not (wanted := self.plan.state()):
             raise Unsupported(
                 f'With restricted=true unibus does not create its topic "{self._names.state}". If '
-                "the service allows it, create that with one partition, cleanup.policy=compact "
+                "the service allows it, create that with two partitions, cleanup.policy=compact "
                 "and the shortest segment.ms."
             )
         await self._create("", wanted)

@@ -115,11 +115,12 @@ class StateNames:
         self.everything = f"unibus.{_token(namespace)}.>"
         self._prefix = f"unibus.{_token(namespace)}.~state."
 
-    def subject(self, key: str) -> str:
-        return self._prefix + _token(key)
+    def subject(self, key: str, *, apart: bool = False) -> str:
+        """What is `apart` does not match `subject("*")`."""
+        return self._prefix + "beat." * apart + _token(key)
 
     def key(self, subject: str) -> str:
-        return subject.removeprefix(self._prefix).replace("~", ".")
+        return subject.rpartition(".")[2].replace("~", ".")
 
 
 class Names:

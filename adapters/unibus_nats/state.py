@@ -32,14 +32,15 @@ class NatsState(SharedState):
         self._connection = connection
         self._copies = copies
         self._entries: dict[str, str] = {}
-        self._created, self._sequence, self._reread_at = "", 0, -math.inf
+        self._beats = self._names.subject("*", apart=True)
+        self._view, self._sequence, self._reread_at = ("", True), 0, -math.inf
 
     def _stream(self) -> Json:
         # An account reserves a stream's whole limit, so there is one only where it is asked for.
         limit = self._options.group_max_bytes or self._options.max_bytes
         return {
             "name": self._names.stream,
-            "subjects": [self._names.subject("*")],
+            "subjects": [self._names.subject("*"), self._beats],
             "retention": "limits",
             "storage": "file",
             "max_msgs_per_subject": 1,
@@ -61,30 +62,43 @@ class NatsState(SharedState):
 
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
         connection, stream = self._connection(), self._names.stream
-        await self._write(connection, changes)
         info = await topology.read_stream(connection, stream)
+        # Heartbeats have subjects apart, if the stream takes those, so that they can be left out.
+        apart = self._beats in info["config"]["subjects"]
+        if changes:
+            await self._write(changes, apart)
+            info = await topology.read_stream(connection, stream)
+        whole = self.whole or not apart
         last, now, entries = info["state"]["last_seq"], time.monotonic(), dict(self._entries)
-        follows = info["created"] == self._created and 0 <= last - self._sequence <= _MAX_CATCH_UP
-        reread_at = self._reread_at
-        if follows and now < reread_at:
-            requests: list[Json] = [{"seq": n + 1} for n in range(self._sequence, last)]
-        else:
-            listing = await topology.read_stream(connection, stream, {"subjects_filter": ">"})
-            subjects = listing["state"].get("subjects") or ()
-            requests = [{"last_by_subj": subject} for subject in subjects]
+        follows = (view := (info["created"], whole)) == self._view
+        reread_at, wanted = self._reread_at, ">" if whole else self._names.subject("*")
+        behind = last - self._sequence
+        if not (follows and now < reread_at and behind >= 0) or (whole and behind > _MAX_CATCH_UP):
+            listing = await topology.read_stream(connection, stream, {"subjects_filter": wanted})
+            requests = ({"last_by_subj": s} for s in listing["state"].get("subjects") or ())
+            messages = await topology.get_messages(connection, stream, *requests)
             entries, reread_at = {}, now + _REREAD_AFTER
-        for message in await topology.get_messages(connection, stream, *requests):
+        elif whole:
+            numbers = ({"seq": n + 1} for n in range(self._sequence, last))
+            messages = await topology.get_messages(connection, stream, *numbers)
+        else:
+            messages, after = [], self._sequence
+            while after < last:
+                request = {"seq": after + 1, "next_by_subj": wanted}
+                messages += (found := await topology.get_messages(connection, stream, request))
+                after = found[0]["seq"] if found else last
+        for message in sorted(messages, key=lambda message: message["seq"]):
             text = b64decode(message.get("data", "")).decode(errors="replace")
             entries[self._names.key(message["subject"])] = text
         self._entries = {key: text for key, text in entries.items() if text}
-        self._created, self._sequence, self._reread_at = info["created"], last, reread_at
+        self._view, self._sequence, self._reread_at = view, last, reread_at
         return self._entries
 
-    async def _write(self, connection: Connection, changes: Mapping[str, str | None]) -> None:
-        stream = self._names.stream
+    async def _write(self, changes: Mapping[str, str | None], apart: bool) -> None:
+        connection, stream = self._connection(), self._names.stream
         requests = [
             (
-                self._names.subject(key),
+                self._names.subject(key, apart=apart and key.startswith(self.HEARTBEAT)),
                 (text or "").encode(),
                 dict(_EXPIRING) if text is None or key.startswith(self.HEARTBEAT) else None,
             )

@@ -15,6 +15,7 @@ from unibus_nats.errors import (
     MISSING,
     NO_MESSAGE,
     NO_PEERS,
+    NO_TIER,
     NOT_CLUSTERED,
     Json,
     checked,
@@ -344,6 +345,11 @@ async def create_stream(connection: Connection, config: Json, replicas: int | No
         raise ConfigError(
             "This NATS account requires a size limit on every stream. Set the option max_bytes, "
             "as in nats://HOST?max_bytes=1GiB&group_max_bytes=64MiB."
+        )
+    elif code(answer) == NO_TIER:
+        raise ConfigError(
+            f"This NATS account may have no stream with {count} replicas. Set the option replicas "
+            "to a number that its plan has, as in nats://HOST?replicas=1."
         )
     elif code(answer) == NOT_CLUSTERED:
         raise ConfigError(f"The option replicas is {replicas}, but this NATS is not a cluster.")

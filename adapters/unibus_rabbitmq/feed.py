@@ -16,6 +16,9 @@ from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.errors import Peer
 from unibus_rabbitmq.layout import NO_TIMEOUT
 
+# Amazon MQ closes the connection at a channel's eleventh consumer.
+_MAX_CONSUMERS = 8
+
 
 @dataclass(eq=False)
 class Feed:
@@ -136,6 +139,10 @@ class Prefetch:
                     elif feed.stopped or feed.suspended:
                         continue
                     elif more := self._wanted(bool(waiting)):
+                        if len(feed.consumers) >= _MAX_CONSUMERS:
+                            # One with their sum would let as much in again, whatever its size.
+                            await feed.cancel()
+                            self._cancelled_at = feed.latest
                         await feed.consume(more)
 
     def _wanted(self, waiting: bool) -> int:

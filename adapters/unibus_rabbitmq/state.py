@@ -70,6 +70,12 @@ class RabbitState(SharedState):
 
         async def one(stream: str, recent: int | None) -> Mapping[str, str]:
             own = {k: v for k, v in changes.items() if k.startswith(self.HEARTBEAT) == bool(recent)}
+            if recent and not self.whole:
+                if follower := self._followers.pop(stream, None):
+                    follower.stop()
+                if own:
+                    await _append(topology.publishing, stream, {"id": "", "changes": own})
+                return {}
             # A cancelled consumer is not told why. The next one finds out if the stream is gone.
             for _ in range(2):
                 follower = self._followers.get(stream)

@@ -28,7 +28,7 @@ from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import differing_argument
 from unibus_rabbitmq.names import TIERS, GroupNames, TopicNames, partitions
 from unibus_rabbitmq.replay import History
-from unibus_rabbitmq.versions import times_classic_queues, version_of
+from unibus_rabbitmq.versions import fault_of, times_classic_queues, version_of
 
 LOCK_HEARTBEAT = 5
 LOCK_POLL = 0.25
@@ -57,9 +57,12 @@ class Topology:
         """A group's names now. Only an ordered one's depend on its format."""
         format_1 = group.topic.ordered and not group.temporary
         if format_1:
-            # An account whose rights name each resource of format 1 may not even ask.
-            with suppress(AccessDenied):
+            try:
                 format_1 = not await self.is_complete(group)
+            except AccessDenied as error:
+                # An account whose rights name each resource of format 1 may not even ask.
+                if fault := fault_of(self.control):
+                    raise AccessDenied(f"{error} {fault}") from None
         return GroupNames.of(self.config, group, format_1=format_1)
 
     async def is_complete(self, group: GroupSpec) -> bool:

@@ -262,6 +262,8 @@ class RabbitTransport(Transport):
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         advice = []
         if isinstance(target, TopicSpec):
+            if fault := versions.fault_of(self._topology.control):
+                advice.append(fault)
             if not target.ordered and versions.ignores_priorities(
                 self.config, self._version, target.name
             ):

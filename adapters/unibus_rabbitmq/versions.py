@@ -27,6 +27,17 @@ FORMAT_1 = (
     "letters expire (by default after 14 days), and a partition runs one message at a time. To "
     "change that, drain the group, delete it and declare it again."
 )
+_NEEDS_CONFIGURE = (
+    "This release of RabbitMQ needs the configure permission even to look at a queue or an "
+    "exchange. Grant it to every account, or upgrade to 4.2.7, 4.3.1 or later."
+)
+_LEAKS = " It also gives messages to queues that any topic exchange binds with an empty key."
+
+
+def fault_of(connection: AmqpConnection) -> str | None:
+    """What is wrong with the broker's release, if it is one to avoid."""
+    release = str(connection.client.server_properties.get("version"))
+    return {"4.2.6": _NEEDS_CONFIGURE, "4.3.0": _NEEDS_CONFIGURE + _LEAKS}.get(release)
 
 
 def version_of(connection: AmqpConnection) -> Version:

@@ -50,8 +50,11 @@ class SqliteState(SharedState):
                 db.execute("DELETE FROM unibus_state WHERE namespace = ? AND key = ?", row)
             else:
                 db.execute("REPLACE INTO unibus_state VALUES (?, ?, ?)", (*row, text))
-        query = "SELECT key, value FROM unibus_state WHERE namespace = ?"
-        return dict(db.execute(query, (self._namespace,)).fetchall())
+        query = "SELECT key, value FROM unibus_state WHERE namespace = :namespace"
+        if not self.whole:  # Two ranges of the index, on either side of the heartbeats.
+            query = f"{query} AND key < :beat UNION ALL {query} AND key > :beat || char(1114111)"
+        values = {"namespace": self._namespace, "beat": self.HEARTBEAT}
+        return dict(db.execute(query, values).fetchall())
 
     async def topics(self) -> Mapping[str, Sequence[str]]:
         query = (

@@ -72,6 +72,13 @@ class Bindings:
                     f'group "{group.name}". Bind "{key}" to it too, or use an SNS topic.'
                 )
             self._check_alone(key, bound, f"{topic.name}/")
+        elif not bound and (source := self.topic(topic.name)) and source.region != self._region:
+            # SNS redrives only within a region, and drops what it may not deliver to an opt-in one.
+            raise ConfigError(
+                f'{source.binding}, and group "{group.name}" would be in {self._region}, where SNS '
+                f'can lose its messages. Use sqs://{source.region}, or bind "{key}" to a queue '
+                "that you have subscribed."
+            )
         return bound
 
     def dead_letters(self, group: GroupSpec) -> Address | None:

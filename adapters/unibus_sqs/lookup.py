@@ -12,13 +12,13 @@ from unibus_sqs import names, plan
 from unibus_sqs.bindings import Address, Bindings
 from unibus_sqs.client.aws import Aws
 from unibus_sqs.client.queues import Queue
-from unibus_sqs.errors import BadCredentials
 from unibus_sqs.names import FIFO
 from unibus_sqs.wire import Json
 
 T = TypeVar("T")
 
 RETENTION = "MessageRetentionPeriod"
+_DECLARE = '"unibus declare" creates it, and with --plan lists it.'
 
 
 class Lookup:
@@ -109,31 +109,26 @@ class Lookup:
         return Address("sqs", self._aws.region, None, where) if isinstance(where, str) else where
 
     async def _url(self, address: Address) -> str:
-        owner = {"QueueOwnerAWSAccountId": address.account} if address.account else {}
+        if address.account:
+            # Policies often leave GetQueueUrl out, and AWS then says that there is no such queue.
+            return f"{await self._aws.sqs_url(address.region)}/{address.account}/{address.name}"
         try:
-            found = await self._aws.sqs(
-                "get_queue_url", address.region, QueueName=address.name, **owner
-            )
-        except NotFound:
-            if address.binding:
-                raise NotFound(
-                    f"{address.binding}, which is not there in {address.region}."
-                ) from None
-            raise NotFound(
-                f"There is no queue {address.name} in {address.region}. "
-                '"unibus declare" creates it, and with --plan lists it.'
-            ) from None
-        except AccessDenied as error:
-            if isinstance(error, BadCredentials) or not address.account:
-                raise
-            # Policies for an existing queue often leave GetQueueUrl out.
-            return f"{self._aws.address(('sqs', address.region))}/{address.account}/{address.name}"
+            found = await self._aws.sqs("get_queue_url", address.region, QueueName=address.name)
+        except NotFound as error:
+            raise _missing(address, "sqs:GetQueueUrl", error) from None
         return str(found["QueueUrl"])
 
     async def existing(self, where: Address | str) -> Queue:
         """A queue that is there now."""
-        self.forget(where)
-        return await self.queue(where)
+        self.forget(address := self._address(where))
+        queue = await self.queue(address)
+        if address.account:
+            try:
+                with suppress(AccessDenied):
+                    await queue.attributes("QueueArn")
+            except NotFound as error:
+                raise _missing(address, "sqs:GetQueueAttributes", error) from None
+        return queue
 
     def group_address(self, group: GroupSpec) -> Address | str:
         return self.bindings.group(group) or self.names_of(group).queue(group.topic.ordered)
@@ -165,8 +160,10 @@ class Lookup:
         return None
 
     async def as_queue_has_it(self, topic: TopicSpec, address: Address) -> TopicSpec:
-        queue, retention = await self.existing(address), topic.retention
-        with suppress(AccessDenied):  # A publisher may have no right but to send.
+        self.forget(address)
+        queue, retention = await self.queue(address), topic.retention
+        # A publisher may have no right but to send, and AWS may hide the queue from all else.
+        with suppress(AccessDenied, NotFound):
             retention = float((await queue.attributes("All")).get(RETENTION, retention))
         return replace(topic, ordered=address.fifo, retention=retention)
 
@@ -205,3 +202,10 @@ class Lookup:
             if not response.get("NextToken"):
                 return found
             page["NextToken"] = response["NextToken"]
+
+
+def _missing(address: Address, permission: str, error: NotFound) -> NotFound:
+    text = f"{address.binding}, which is not there in {address.region}."
+    if not address.binding:
+        text = f"There is no queue {address.name} in {address.region}. {_DECLARE}"
+    return NotFound(f"{text} AWS says the same to an account without {permission}. {error}")

@@ -26,7 +26,7 @@ from unibus.driver import (
     Unsupported,
 )
 from unibus.driver.invocation import Record
-from unibus_sqs import events, limits, sender, wire
+from unibus_sqs import events, limits, names, sender, wire
 from unibus_sqs.browser import MIN_HIDE, PATIENCE, SqsBrowser
 from unibus_sqs.client.aws import Aws
 from unibus_sqs.client.queues import DELAYED, HIDDEN, READY, Queue
@@ -41,7 +41,8 @@ from unibus_sqs.topology import Topology
 class SqsTransport(Transport):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._aws = Aws(region_of(config.url), config.options_as(SqsOptions))
+        prefix = names.namespace_prefix(config.namespace)
+        self._aws = Aws(region_of(config.url), config.options_as(SqsOptions), prefix)
         self._lookup = Lookup(self._aws, config)
         self._bindings = self._lookup.bindings
         self._topology = Topology(self._aws, config, self._lookup)
@@ -123,10 +124,12 @@ class SqsTransport(Transport):
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         if group.temporary:
             return await self._temporary(group)
+        if bound := self._bindings.group(group):
+            await self._lookup.existing(bound)  # Its error names the binding.
         queue = await self._queue(group)
         await queue.counts()  # Its URL may be remembered from before it was deleted.
         audit = None
-        if not self._bindings.group(group):
+        if not bound:
             audit = partial(self._topology.audit, group.topic, queue)
         if not self.config.provision:  # Otherwise the declaration has just seen to both.
             await self._topology.verify(group)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import localbrokers
-from matrix.runs import LOOPS, Outcome, eager_python, on_version, under_loop
+from matrix.runs import LOOPS, Outcome, eager_python, on_lowest, on_version, under_loop
 
 # The slowest come first, so that the others run beside them.
 VERSIONS = {
@@ -40,7 +40,10 @@ def _with_broker(loop: str, backend: str, cases: Sequence[str]) -> Outcome:
 
 
 MATRICES: Mapping[str, Rows] = {
-    "versions": {row: partial(on_version, *row) for row in VERSIONS.items()},
+    "versions": {
+        **{row: partial(on_version, *row) for row in VERSIONS.items()},
+        **{(backend, "lowest"): partial(on_lowest, backend) for backend in BACKENDS[:4]},
+    },
     "loops": {(b, loop): partial(_with_broker, loop, b) for b in BACKENDS for loop in LOOPS},
 }
 

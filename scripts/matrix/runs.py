@@ -3,15 +3,18 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from localbrokers import AWS_ENV, KINDS
-from localbrokers.install import PROJECT, cache_dir, conda, locked, run
+from localbrokers.install import PROJECT, cache_dir, cached, conda, locked, run
+from unibus.driver import digest
 
 PYTHON_VERSION = "3.13.16"
 LOOPS = ("eager", "sentry")
@@ -35,6 +38,26 @@ def on_version(broker: str, version: str, cases: Sequence[str] = ()) -> Outcome:
         python = ["unshare", *as_root, "--net", *python]
     name = f"UNIBUS_TEST_{broker.upper()}"
     return _child(python, broker, cases, {f"{name}_URL": "", f"{name}_VERSION": version})
+
+
+def on_lowest(backend: str, cases: Sequence[str] = ()) -> Outcome:
+    """Run the cases with the oldest libraries that unibus and a backend's extra allow."""
+    pins = lowest(backend)
+    # With no source archive, as for Lambda or an image that has no compiler.
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:", *pins
+    name = f"lowest-{sys.implementation.cache_tag}-{digest(*pins)}"
+    folder = cached(name, lambda target: run([*pip, "--target", target]))
+    path = f"{folder}{os.pathsep}{PROJECT / 'scripts'}"
+    return _child([sys.executable], backend, cases, {"PYTHONPATH": path})
+
+
+def lowest(extra: str) -> list[str]:
+    """The requirements of unibus and of an extra, each pinned to its lower bound."""
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *project["optional-dependencies"][extra]]
+    pins = [re.sub(r">=([^,;]+)[^;]*", r"==\1", requirement) for requirement in wanted]
+    # boto3 would take the newest botocore of its series, which is what does the work.
+    return pins + [pin.replace("boto3", "botocore") for pin in pins if pin.startswith("boto3=")]
 
 
 def under_loop(loop: str, backend: str, url: str, cases: Sequence[str] = ()) -> Outcome:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import pkgutil
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -40,6 +41,9 @@ def lambda_handler(bus: Bus, *, partial_batches: bool = False) -> LambdaHandler:
     If messages are left unfinished, it deletes the others and raises. With `partial_batches` it
     lists them in its answer instead, which loses them unless ReportBatchItemFailures is on.
     """
+    # A function starts with a whole core. In the first event, this could use up its timeout.
+    with contextlib.suppress(ImportError):  # That event's error names the extra.
+        pkgutil.resolve_name(engine_of(bus).backend.adapter.transport)
     return LambdaHandler(bus, partial_batches=partial_batches)
 
 

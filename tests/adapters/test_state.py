@@ -1,7 +1,10 @@
 """The shared state, through the port of each adapter."""
 
 import asyncio
+import json
 import logging
+import uuid
+from collections import Counter
 
 import pytest
 
@@ -140,3 +143,97 @@ async def test_a_reader_hears_what_was_written_while_it_was_disconnected(rig, ba
     await exchange(writer.shared_state, {"paused/t/g": None, "group/t/g": "{}"})
     await reader.open()
     assert await exchange(reader.shared_state, {}) == {"group/t/g": "{}"}
+
+
+def beats(count):
+    return {
+        f"worker/{n:032x}": json.dumps({"host": uuid.uuid4().hex, "pid": n, "version": "1"})
+        for n in range(count)
+    }
+
+
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats")
+async def test_a_worker_that_needs_no_heartbeats_pays_nothing_for_them(rig, backend, monkeypatch):
+    cost, streams, reading = Counter(), set(), False
+    create, feed = asyncio.StreamReader.__init__, asyncio.StreamReader.feed_data
+    write = asyncio.StreamWriter.write
+
+    def creating(stream, *args, **kwargs):
+        create(stream, *args, **kwargs)
+        streams.update([stream] * reading)
+
+    def feeding(stream, data):
+        cost["bytes"] += len(data) * (stream in streams)
+        feed(stream, data)
+
+    def writing(writer, data):
+        cost["requests"] += writer._reader in streams
+        write(writer, data)
+
+    monkeypatch.setattr(asyncio.StreamReader, "__init__", creating)
+    monkeypatch.setattr(asyncio.StreamReader, "feed_data", feeding)
+    monkeypatch.setattr(asyncio.StreamWriter, "write", writing)
+    monkeypatch.setattr(asyncio.StreamWriter, "writelines", lambda w, d: writing(w, b"".join(d)))
+    others = (await rig.declared(GROUP.topic)).shared_state
+    await others.declare()
+    await others.exchange({"paused/t/g": "{}"})
+    reading = True
+    state = (await rig.open()).shared_state
+    await state.exchange({"worker/own": "{}"})
+    state.whole = False
+    await state.exchange({})
+    costs = []
+    for size in (20, 200):
+        cost.clear()
+        await others.exchange({**beats(size), "zone/t/g": str(size)})
+
+        async def hears(size=size):
+            entries = await state.exchange({"worker/own": str(size)})
+            cost["records"] = len(entries)
+            return entries == {"paused/t/g": "{}", "zone/t/g": str(size)}
+
+        await until(hears)
+        costs.append(cost.copy())
+    few, many = costs
+    # Reading 180 more heartbeats would take over 18,000 bytes.
+    assert many["bytes"] < few["bytes"] + 4000 and many["requests"] < few["requests"] + 40
+    await others.exchange({"paused/t/g": None})
+    state.whole = True
+
+    async def hears_all():
+        entries = await state.exchange({})
+        return len(entries) == 202 and entries["worker/own"] == "200"
+
+    await until(hears_all)
+
+
+@pytest.mark.backends("sqs")
+async def test_on_sqs_an_exchange_takes_as_many_requests_for_any_fleet(rig, backend, monkeypatch):
+    state = (transport := await rig.declared(GROUP.topic)).shared_state
+    await state.declare()
+    request, asked, costs = transport._aws.request, [], []
+    monkeypatch.setattr(transport._aws, "request", lambda *a: asked.append(a) or request(*a))
+    for size in (20, 200):
+        await exchange(state, beats(size))
+        asked.clear()
+        await state.exchange({"worker/own": "{}"})
+        costs.append(len(asked))
+    assert costs == [3, 3]
+
+
+@pytest.mark.backends("kafka", "nats")
+async def test_a_state_with_no_place_apart_for_heartbeats_works_as_it_is(rig, backend, monkeypatch):
+    maker = (await rig.declared(GROUP.topic)).shared_state
+    if backend == "kafka":
+        ((name, (_, settings)),) = maker._topology.plan.state().items()
+        monkeypatch.setattr(maker._topology.plan, "state", lambda: {name: (1, settings)})
+    else:
+        stream = maker._stream()
+        monkeypatch.setattr(maker, "_stream", lambda: stream | {"subjects": stream["subjects"][:1]})
+    await maker.declare()
+    state = (await rig.open()).shared_state
+    await state.declare()
+    await maker.exchange({"paused/t/g": "{}", "worker/a": "1", "worker/b": "1"})
+    state.whole = False
+    assert "paused/t/g" in await state.exchange({"worker/a": "2", "worker/b": None})
+    assert await maker.exchange({}) == {"paused/t/g": "{}", "worker/a": "2"}

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import create_conn
 from aiokafka.errors import KafkaConnectionError, KafkaError
@@ -31,6 +31,7 @@ from unibus.driver import (
 from unibus_kafka.client import hooks
 from unibus_kafka.client.identity import Found, LookUp, counts_of, topics_in
 from unibus_kafka.client.login import Login
+from unibus_kafka.client.subclasses import Consumer, correct
 from unibus_kafka.client.tasks import ClientTasks
 from unibus_kafka.errors import connect_failure, raise_for, translate, translating
 from unibus_kafka.settings import DEFAULT_PORT, FETCH_BYTES, FETCH_WAIT, KafkaOptions
@@ -103,9 +104,9 @@ class Cluster:
         self._must_be_open()
         tasks = ClientTasks()
         defaults = {"client_id": "unibus", "request_timeout_ms": 10_000, "retry_backoff_ms": 50}
-        # The host that answered last: aiokafka would wait for a silent one.
         server = host_port(*self._hosts[0])
         client = kind(bootstrap_servers=server, **self._security, **(defaults | settings))
+        correct(client, tasks, lambda: self.metadata([]))
         self._clients[tasks] = client.close if kind is AIOKafkaAdminClient else client.stop
         return client, tasks
 
@@ -114,7 +115,7 @@ class Cluster:
     ) -> tuple[Any, ClientTasks]:
         """It reads the metadata of `topics`, or with None of the whole cluster."""
         consumer, tasks = self.client(
-            AIOKafkaConsumer,
+            Consumer,
             enable_auto_commit=False,
             isolation_level="read_committed",
             max_partition_fetch_bytes=fetch_bytes,
@@ -228,7 +229,9 @@ class Cluster:
     async def _connect(self, host: str, port: int) -> Any:
         timeout = int(_HOST_TIMEOUT * 1000)
         settings = {"client_id": "unibus", "request_timeout_ms": timeout, **self._security}
-        return await hooks.connect(self._client_tasks, create_conn, host, port, **settings)
+        tasks = self._client_tasks
+        tasks.adopt(connection := await create_conn(host, port, **settings))
+        return connection
 
     def _must_be_open(self) -> None:
         if not self._open:

@@ -20,7 +20,6 @@ from aiokafka.protocol.commit import OffsetCommitRequest
 
 from unibus.driver import Busy, Disconnected
 from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.tasks import ClientTasks
 from unibus_kafka.errors import raise_for
 
 _NOTHING = TopicPartition("", -1)  # To getmany, no partitions means all of them.
@@ -108,31 +107,30 @@ Offsets = dict[TopicPartition, tuple[int, str]]
 
 
 class Member:
-    def __init__(self, cluster: Cluster, consumer: Any, tasks: ClientTasks, group: str) -> None:
+    def __init__(self, cluster: Cluster, consumer: Any, group: str) -> None:
         self.id = ""
         self.generation = -1
         self.joining = False
         """Set it before a join, if there will be commits during it."""
         self._cluster = cluster
         self._consumer = consumer
-        self._tasks = tasks
         self._group = group
 
     def joined(self) -> bool:
         """Enter the new generation. False if as a new member."""
         before = self.id
-        self.id, self.generation = self._tasks.group.member_id, self._tasks.group.generation
+        self.id, self.generation = self._consumer.group.member_id, self._consumer.group.generation
         self.joining = False
         return bool(self.id == before)
 
     @property
     def expelled(self) -> bool:
         """Whether the client has learnt that the group no longer knows its id."""
-        return bool(self.id and self._tasks.group.member_id != self.id)
+        return bool(self.id and self._consumer.group.member_id != self.id)
 
     def rejoin(self) -> None:
         """Start a rebalance."""
-        self._tasks.group.request_rejoin()
+        self._consumer.group.request_rejoin()
 
     async def commit(self, offsets: Offsets) -> None:
         """Raises `CommitFailedError` if the group has gone on without this member."""

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import _MemoryRecordsPy
 
-from unibus_kafka.client.tasks import ClientTasks
 from unibus_kafka.wire import Escaped
 
 
-def fetched(tasks: ClientTasks, original: Callable[[bytes], Any], raw: bytes) -> Any:
-    """The client's records of one fetch, with their bytes."""
-    records = original(raw)
-    methods = {name: getattr(records, name) for name in ("has_next", "next_batch", "size_in_bytes")}
-    return SimpleNamespace(raw=raw, **methods)
-
-
-def unpack(tasks: ClientTasks, original: Callable[[Any], Any], fetch: Any) -> Iterator[Any]:
+def unpack(original: Callable[[Any], Any], fetch: Any, raw: bytes) -> Iterator[Any]:
     """After such a name, read the fetch again with the client's slow parser."""
     aborted = list(fetch._aborted_transactions)
     try:
         yield from original(fetch)
     except UnicodeDecodeError:
-        start, fetch._records = fetch.next_fetch_offset, _Batches(fetch._records.raw)
+        start, fetch._records = fetch.next_fetch_offset, _Batches(raw)
         fetch._aborted_transactions, fetch._aborted_producers = aborted, set()
         yield from (record for record in original(fetch) if record.offset >= start)
 

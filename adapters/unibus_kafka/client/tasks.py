@@ -3,7 +3,7 @@
 An aiokafka client can only be stopped politely: an idempotent producer with an unsent batch waits
 for the broker for ever, and a start that is cancelled drops its connection unclosed. So every call
 into a client is made in a context that names an owner. The client's tasks inherit that context,
-and `hooks` hands the owner each task and connection that is made in it.
+and `hooks` hands the owner each task that is made in it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
+
+from aiokafka.errors import KafkaConnectionError
 
 from unibus.driver import spawn
 
@@ -43,8 +45,6 @@ class ClientTasks:
         """What the client looks up where it would read the metadata of the whole cluster."""
         self.fetch_wait: Callable[[], float] | None = None
         """How long a consumer's next fetch may wait for records, if that varies."""
-        self.group: Any = None
-        """A consumer's group coordinator, once it has joined."""
 
     def calling(self) -> _Calling:
         """What aiokafka starts within the block belongs here."""
@@ -62,7 +62,10 @@ class ClientTasks:
         return task
 
     def adopt(self, connection: Any) -> None:
-        """Have `stop` close a connection."""
+        """Have `stop` close a connection. Raises if it is too late for that."""
+        if self.stopped:
+            connection.close()
+            raise KafkaConnectionError("The client is closed")
         self._connections = [*(c for c in self._connections if c.connected()), connection]
 
     async def stop(

@@ -75,6 +75,12 @@ class QuickClient(Client):
     which is a fifth of the cost of handling a message.
     """
 
+    async def connect(self, *args: Any, nkey: str | None = None, **options: Any) -> None:
+        """The client takes a function that signs, and no public key to go with it."""
+        self._public_nkey = nkey
+        self._auth_configured = "signature_cb" in options
+        await super().connect(*args, **options)
+
     @staticmethod
     def _parse_header_lines(raw: bytes) -> dict[str, str]:
         headers = {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import base64
+import binascii
 import re
 from pathlib import Path
 from typing import Any
 
-import nkeys  # type: ignore[import-untyped]
-from nats.aio.client import RawCredentials
+from nacl.signing import SigningKey
 
 from unibus.driver import ConfigError, Url
 from unibus_nats.settings import NatsOptions
@@ -31,19 +32,18 @@ def login(url: Url, options: NatsOptions) -> tuple[str, dict[str, Any]]:
     if token := options.token.get_secret_value() if options.token else url.username:
         return "the token", arguments | {"token": token}
     if options.nkey_seed:
-        seed = options.nkey_seed.get_secret_value().strip()
-        who = f"the user {_public_key(seed, 'The option nkey_seed')}"
-        return who, arguments | {"nkeys_seed_str": seed}
+        key = _key(options.nkey_seed.get_secret_value().strip(), "The option nkey_seed")
+        name = _public_name(key)
+        return f"the user {name}", arguments | _signing(key) | {"nkey": name}
     if options.credentials:
         who = f"the user in {options.credentials}"
-        return who, arguments | {"user_credentials": _credentials(options.credentials)}
+        return who, arguments | _credentials(options.credentials)
     if options.tls_cert:
         return f"the certificate {options.tls_cert}", arguments
     return "a client with no credentials", arguments
 
 
-def _credentials(path: Path) -> RawCredentials:
-    """A clean copy: the client reads for ever if there is no JWT, and stumbles over CRLF."""
+def _credentials(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8", errors="replace")
     except OSError as error:
@@ -52,15 +52,20 @@ def _credentials(path: Path) -> RawCredentials:
     seed = re.search(r"BEGIN USER NKEY SEED-+\s+(\w+)", text)
     if not (jwt and seed):
         raise ConfigError(f"{path} is not a NATS credentials file: it needs a user JWT and a seed.")
-    _public_key(seed[1], f"The seed in {path}")
-    return RawCredentials(
-        f"-----BEGIN NATS USER JWT-----\n{jwt[1]}\n------END NATS USER JWT------\n\n"
-        f"-----BEGIN USER NKEY SEED-----\n{seed[1]}\n------END USER NKEY SEED------\n"
-    )
+    return _signing(_key(seed[1], f"The seed in {path}")) | {"user_jwt_cb": jwt[1].encode}
 
 
-def _public_key(seed: str, what: str) -> str:
-    try:
-        return str(nkeys.from_seed(bytearray(seed.encode())).public_key.decode())
-    except (nkeys.NkeysError, ValueError, IndexError):
-        raise ConfigError(f"{what} is not an NKey seed.") from None
+def _signing(key: SigningKey) -> dict[str, Any]:
+    """The client would sign with the package nkeys, which has no wheel."""
+    return {"signature_cb": lambda nonce: base64.b64encode(key.sign(nonce.encode()).signature)}
+
+
+def _key(seed: str, what: str) -> SigningKey:
+    if not re.fullmatch("S[A-Z2-7]{57}", seed):
+        raise ConfigError(f"{what} is not an NKey seed.")
+    return SigningKey(base64.b32decode(f"{seed}======")[2:34])
+
+
+def _public_name(key: SigningKey) -> str:
+    named = b"\xa0" + bytes(key.verify_key)  # The prefix of a user. A checksum follows.
+    return base64.b32encode(named + binascii.crc_hqx(named, 0).to_bytes(2, "little")).decode()

@@ -21,17 +21,18 @@ ACCOUNT = "${AWS::AccountId}"
 """Stands for the account in a plan, which is made without asking AWS."""
 
 _TARGETS = ("QueueUrl", "QueueName", "TopicArn", "Name")
-_NOTHING = "unibus-health-check"
 
 
 class Aws(Clients):
     """SQS and SNS for one account. Resources are in its region, unless they were bound."""
 
-    def __init__(self, region: str, options: SqsOptions) -> None:
+    def __init__(self, region: str, options: SqsOptions, prefix: str) -> None:
         super().__init__(region, options, options.poll_wait + ANSWER_SECONDS)
         self.region = region
         self.options = options
         self.account = options.account
+        # Outside the namespace each check would be a denied call, and those set off alarms.
+        self._nothing = f"{prefix}health-check"
         self._latest: Endpoint | None = None
         self._answered_at = -math.inf
         self._reached: set[Endpoint] = set()
@@ -79,9 +80,9 @@ class Aws(Clients):
         try:
             with suppress(NotFound):
                 if service == "sqs":
-                    await self._promptly(endpoint, "get_queue_url", QueueName=_NOTHING)
+                    await self._promptly(endpoint, "get_queue_url", QueueName=self._nothing)
                 elif service == "sns":
-                    arn = self.arn("sns", _NOTHING, region, self.account or "0" * 12)
+                    arn = self.arn("sns", self._nothing, region, self.account or "0" * 12)
                     await self._promptly(endpoint, "get_topic_attributes", TopicArn=arn)
                 else:
                     await self._promptly(endpoint, "get_caller_identity")
@@ -92,6 +93,11 @@ class Aws(Clients):
 
     async def sqs(self, operation: str, region: str | None = None, **params: Any) -> Json:
         return await self._call(("sqs", region or self.region), operation, params)
+
+    async def sqs_url(self, region: str) -> str:
+        """Where SQS is in a region. Makes no request."""
+        find = partial(self.use, ("sqs", region), lambda client: client.meta.endpoint_url, "SQS")
+        return str(await self.run(find)).rstrip("/")
 
     async def sns(self, operation: str, **params: Any) -> Json:
         arn = params.get("TopicArn") or params.get("SubscriptionArn")

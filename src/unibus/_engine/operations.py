@@ -45,7 +45,7 @@ class Operations:
         self.settings, self.arguments = engine.settings, engine.arguments
         self.topics, self.hints = engine.registry.topics, engine.backend.adapter.hints
         self.select, self.reconfigure = engine.registry.select, engine.reconfigure
-        self.check_support = engine.check_support
+        self.check_support, self.service = engine.check_support, engine.backend.service
 
     # Without a connection
 
@@ -156,14 +156,15 @@ class Operations:
     async def paused(self) -> set[tuple[str, str]]:
         """The groups that are known to be paused."""
         state = self._runtime().state
-        if state.port is not None and time.monotonic() - state.read_at >= state.port.interval:
+        age = time.monotonic() - state.read_at
+        if state.port is not None and (age >= state.port.interval or not state.snapshot.whole):
             with contextlib.suppress(UnibusError, TimeoutError):  # Then the last reading stands.
                 async with asyncio.timeout(_READ_PATIENCE):
                     await state.exchange()
         return {name for name in state.snapshot.groups() if state.snapshot.paused("/".join(name))}
 
     def silent(self) -> set[str]:
-        return self._runtime().state.snapshot.silent()
+        return self._runtime().state.whole.silent()
 
     def being_read(self, since: float) -> set[tuple[str, str]]:
         return self._runtime().side_queues.being_read(since)

@@ -154,6 +154,9 @@ class SharedState(ABC):
     write_interval: float = 1.0
     """Seconds between those of them that write."""
 
+    whole: bool = True
+    """Set before each exchange. If false, as for most of a fleet, it may leave out heartbeats."""
+
     @abstractmethod
     def plan(self) -> Sequence[Resource]:
         """List what `declare` creates. No I/O, not open."""

@@ -5,6 +5,7 @@ These use the plain client. When one fails after an upgrade, change or delete it
 
 import asyncio
 import inspect
+import itertools
 import logging
 import struct
 import subprocess
@@ -14,7 +15,6 @@ import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.client import AIOKafkaClient
-from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.errors import (
     KafkaConnectionError,
@@ -26,11 +26,11 @@ from aiokafka.errors import (
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.memory_records import MemoryRecords
 
-from unibus.driver import GroupSpec, TopicSpec
-from unibus_kafka.client import hooks
+from support.waiting import until
+from unibus.driver import Busy, GroupSpec, TopicSpec
+from unibus_kafka.client import admin
 from unibus_kafka.client.consumer import Poller, positions_in
 from unibus_kafka.client.producer import Layout, Producer
-from unibus_kafka.client.tasks import ClientTasks
 
 on_kafka = pytest.mark.backends("kafka")
 
@@ -55,23 +55,25 @@ def test_a_commit_is_shielded():
     assert "asyncio.shield(self._do_commit_offsets(" in source
 
 
-def test_an_invalid_record_is_an_unknown_error():
-    assert for_code(87) is UnknownError
+def test_an_invalid_record_and_a_spent_quota_are_unknown_errors():
+    assert for_code(87) is for_code(89) is UnknownError
 
 
-def test_only_our_clients_read_past_an_empty_control_batch():
-    def read():
-        # A batch at offset 5 that is transactional and a control batch, with no records.
-        batch = struct.pack(">qiibIhiqqqhii", 5, 49, 0, 2, 0, 0x30, 0, 0, 0, 1, 0, -1, 0)
-        tp, fetched = TopicPartition("t", 0), MemoryRecords(batch)
-        records = PartitionRecords(tp, fetched, [], 5, None, None, False, READ_COMMITTED)
-        return list(records), records.next_fetch_offset
-
-    hooks.install()
+@on_kafka
+async def test_only_our_clients_read_past_an_empty_control_batch(rig, monkeypatch):
+    # A batch at offset 0 that is transactional and a control batch, with no records.
+    empty = struct.pack(">qiibIhiqqqhii", 0, 49, 0, 2, 0, 0x30, 0, 0, 0, 1, 0, -1, 0)
+    monkeypatch.setattr("aiokafka.consumer.fetcher.MemoryRecords", lambda _: MemoryRecords(empty))
+    tp = TopicPartition(await rig.create(f"{rig.namespace}-t"), 0)
+    await (await rig.producer()).send_and_wait(tp.topic, b"x")
+    async with (await rig.open())._cluster.reader("read", [tp]) as ours:
+        ours._fetcher._check_crcs = False
+        ours.resume(tp)
+        while await ours.position(tp) == 0:
+            assert await ours.getmany(timeout_ms=50) == {}
+    theirs = await rig.consumer(tp.topic, isolation_level="read_committed", check_crcs=False)
     with pytest.raises(KafkaError, match="did not contain any records"):
-        read()
-    with ClientTasks().calling():
-        assert read() == ([], 6)
+        await theirs.getone()
 
 
 @on_kafka
@@ -89,6 +91,87 @@ assert not logging.getLogger("aiokafka").filters
 assert aiokafka.client.create_task.__module__ == "aiokafka.util"
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@on_kafka
+def test_using_the_adapter_replaces_one_name_in_aiokafka(url):
+    code = """
+import asyncio, sys, aiokafka.admin, unibus
+
+def names():
+    modules = [module for name, module in sys.modules.items() if name.startswith("aiokafka")]
+    classes = [c for module in modules for c in vars(module).values() if isinstance(c, type)]
+    holders = [*modules, *(c for c in classes if c.__module__.startswith("aiokafka"))]
+    return {(holder, name): value for holder in holders for name, value in vars(holder).items()}
+
+async def main():
+    before = names()
+    async with unibus.Bus(sys.argv[1]) as bus:
+        await bus.groups()
+    after = names()
+    replaced = {key[1] for key, value in before.items() if after[key] is not value}
+    assert replaced == {"create_task"}, replaced
+
+asyncio.run(main())
+"""
+    subprocess.run([sys.executable, "-c", code, url], check=True)
+
+
+@on_kafka
+async def test_a_client_that_a_handler_starts_is_aiokafkas_own_and_outlives_the_bus(rig):
+    bus, made, theirs = rig.bus(), [], []
+    topic, loop = await rig.create(f"{rig.namespace}-own"), asyncio.get_running_loop()
+
+    def factory(loop, coroutine, **options):
+        made.append(coroutine.__qualname__)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    @bus.subscribe("orders", group="g")
+    async def start(body: int):
+        loop.set_task_factory(factory)
+        theirs.extend([await rig.producer(), await rig.consumer(topic, group_id=topic)])
+        loop.set_task_factory(None)
+
+    async with bus.running():
+        await bus.publish("orders", 1)
+        await until(lambda: theirs)
+    producer, consumer = theirs
+    await producer.send_and_wait(topic, b"x")
+    assert (await consumer.getone()).value == b"x"
+    await consumer.commit()
+    assert {"Sender._sender_routine", "GroupCoordinator._coordination_routine"} <= set(made)
+    parts = [*vars(producer).values(), *vars(consumer).values(), *producer.client._conns.values()]
+    assert not [part for part in parts if type(part).__module__.startswith("unibus")]
+
+
+@on_kafka
+async def test_a_spent_quota_of_partitions_is_waited_out(rig, monkeypatch):
+    """As on MSK Serverless, which may also let only some of a request's topics through."""
+    create, calls = admin.create_topics, itertools.count()
+
+    async def throttled(cluster, wanted):
+        first, *rest = wanted
+        if wanted[first]["replication_factor"] > 1:
+            return await create(cluster, wanted)
+        if next(calls) == 0:
+            return [(name, 89, None) for name in wanted]
+        return [*await create(cluster, {first: wanted[first]}), *((n, 89, None) for n in rest)]
+
+    monkeypatch.setattr(admin, "create_topics", throttled)
+    with pytest.raises(Busy, match="quota of partitions"):
+        await rig.declared(TopicSpec("orders"), restricted=True)
+    bus, seen = rig.bus(options={"restricted": True}), []
+    bus.subscribe("orders", group="g")(lambda body: seen.append(body))
+    async with bus.running():
+        await bus.publish("orders", 1)
+        await until(lambda: seen)
+
+
+@on_kafka
+async def test_a_restricted_cluster_is_never_asked_for_what_redpanda_refuses(rig):
+    transport, group = await rig.open(restricted=True), GroupSpec(TopicSpec("orders"), "g")
+    plan = [*transport.plan(group.topic), *transport.plan(group), *transport.shared_state.plan()]
+    assert "retention.ms" in str(plan) and "delete.retention.ms" not in str(plan)
 
 
 @on_kafka

@@ -5,14 +5,14 @@ A failure means that the client has changed: mend the workaround, or delete it.
 
 import asyncio
 import contextlib
+import inspect
 import json
 import random
 import socket
 
 import nats
-import nkeys
 import pytest
-from nats.aio.client import Client, RawCredentials
+from nats.aio.client import Client
 
 from support.waiting import until
 from unibus.driver import Unsupported
@@ -183,11 +183,9 @@ async def test_a_missing_permission_is_known_only_by_its_text_in_lower_case(clie
     assert failures.violation(error) == ("publish", "$js.a")
 
 
-async def test_a_credentials_file_with_crlf_is_misread(client, script):
-    seed = nkeys.encode_seed(bytes(32), nkeys.PREFIX_BYTE_USER).decode()
-    text = f"BEGIN NATS USER JWT\r\njwt\r\nBEGIN USER NKEY SEED\n{seed}\n"
-    await client.connect(script.url, allow_reconnect=False, user_credentials=RawCredentials(text))
-    assert json.loads(script.lines[0].removeprefix(b"CONNECT"))["jwt"] == "jwt\r"
+def test_the_client_takes_no_public_key_and_signs_with_another_package():
+    assert not {"nkey", "public_nkey"} & set(inspect.signature(Client.connect).parameters)
+    assert "import nkeys" in inspect.getsource(Client._setup_nkeys_seed_connect)
 
 
 async def test_a_server_below_the_minimum_is_refused_in_one_line(rig, script):

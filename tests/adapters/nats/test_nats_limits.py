@@ -10,6 +10,7 @@ import unibus_nats.receiver
 from support.waiting import until
 from unibus import Message, Retry, Topic
 from unibus.driver import Busy, ConfigError, GroupSpec, PublishRefused, SideQueue, TopicSpec
+from unibus_nats.client.connection import Connection
 
 pytestmark = pytest.mark.xdist_group("nats-private")
 
@@ -166,3 +167,18 @@ async def test_in_a_full_account_an_ordered_group_says_why_it_waits(rig):
     await transport.delete_topic("hog")
     assert await finish(rig, receiver, 1) == [0]
     assert rig.notices.warnings == {}
+
+
+async def test_an_account_with_only_an_r1_tier_is_told_to_set_replicas(rig, monkeypatch):
+    call = Connection.call
+
+    async def tiered(self, subject, request=None, *args):
+        if subject.startswith("STREAM.CREATE") and request["num_replicas"] > 1:
+            text = "no JetStream default or applicable tiered limit present"
+            return {"error": {"code": 400, "err_code": 10120, "description": text}}
+        return await call(self, subject, request, *args)
+
+    monkeypatch.setattr(Connection, "call", tiered)
+    with pytest.raises(ConfigError, match=r"no stream with 3 replicas.*replicas=1"):
+        await rig.declared(PLAIN, max_bytes="1MiB")
+    await rig.declared(PLAIN, max_bytes="1MiB", replicas=1)

@@ -12,7 +12,7 @@ import pytest
 
 from support import released
 from support.rig import envelope, send, take
-from unibus import Bus, ConfigError, PublishRefused, Unsupported
+from unibus import AccessDenied, Bus, ConfigError, PublishRefused, Unsupported
 from unibus.driver import GroupSpec, NotFound, SideQueue, TopicSpec
 from unibus_rabbitmq import layout
 from unibus_rabbitmq import receiver as receiver_module
@@ -181,3 +181,20 @@ async def test_a_catalog_of_the_other_type_is_used_as_it_is(rig, plain, streams)
 def test_a_history_needs_streams(url):
     with pytest.raises(ConfigError, match="streams=false forbids"):
         Bus(url, options={"streams": False, "topics": {"a": {"stream": True}}})
+
+
+@pytest.mark.parametrize("release", ["4.2.6", "4.3.0"])
+async def test_a_release_that_hides_its_resources_is_named(rig, pretend, monkeypatch, release):
+    async def refuse(channel, exchange, **options):
+        raise aiormq.ChannelAccessRefused(
+            f"ACCESS_REFUSED - configure access to exchange '{exchange}' in vhost '/' refused"
+        )
+
+    assert await (await rig.declared(ORDERED)).advise(ORDERED.topic) == []
+    pretend(release)
+    transport = await rig.open()
+    (advice,) = await transport.advise(ORDERED.topic)
+    assert "4.2.7, 4.3.1" in advice and ("empty key" in advice) == (release == "4.3.0")
+    with monkeypatch.context() as patch, pytest.raises(AccessDenied, match="Grant it to every"):
+        patch.setattr(aiormq.Channel, "exchange_declare", refuse)
+        await transport.receiver(ORDERED, 8)

@@ -285,3 +285,16 @@ def test_a_handlers_own_model_is_held_against_what_producers_send():
 @pytest.mark.parametrize("new", [Topic("renamed"), Topic("t", ordered=True)])
 def test_a_topic_that_is_gone_or_has_another_shape_breaks_both(new):
     assert broken(document(Topic("t")), document(new)) == ["producers and consumers: "]
+
+
+@pytest.mark.parametrize(
+    ("url", "host", "protocol"),
+    [
+        ("amqp://broker:5672/", "broker:5672", "amqp"),
+        ("amqps://broker/", "broker", "amqps"),
+        ("sqs://eu-west-1?endpoint=http://127.0.0.1:1", "127.0.0.1", "sqs"),
+    ],
+)
+def test_the_server_has_its_real_host_and_protocol(url, host, protocol):
+    (server,) = describe(Bus(url), title="t", version="1")["servers"].values()
+    assert (server["host"], server["protocol"]) == (host, protocol)

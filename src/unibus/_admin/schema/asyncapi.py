@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from unibus import Bus
+from unibus._admin import operations
 from unibus._api.topic import Topic, types_of
 from unibus._codec import BINARY, JSON, validator_for
 from unibus._codec.events import EventTypes
@@ -131,7 +132,10 @@ def _servers(bus: Bus) -> dict[str, Any]:
     if bus.backend in ("memory", "sqlite"):
         return {}
     host = re.split("[,/]", bus.url.partition("://")[2])[0] or "localhost"
-    server = {"host": host, "protocol": _PROTOCOLS.get(bus.backend, bus.backend)}
+    if bus.backend == "sqs":  # Its URL has a region in place of a host.
+        host = operations(bus).service(None).address
+    protocol = "amqps" if bus.url.startswith("amqps:") else _PROTOCOLS.get(bus.backend, bus.backend)
+    server = {"host": host, "protocol": protocol}
     return {"servers": {bus.backend: server | {"x-unibus-namespace": bus.namespace}}}
 
 

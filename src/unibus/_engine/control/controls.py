@@ -76,6 +76,11 @@ class Controls:
             return None
         return round((self._counted[1] - before[1]) / (now - before[0]), 3)
 
+    def needs_workers(self, snapshot: Snapshot) -> bool:
+        """Whether heartbeats matter: to a rate, a schedule, or a group with several filters."""
+        alone = self.filters.recorded(snapshot) and len(snapshot.filters[self.label]) == 1
+        return bool(self.pacer or self.awaited or self.label in snapshot.schedules or not alone)
+
     def apply(self, snapshot: Snapshot, peers: Peers, sure_until: float) -> None:
         label, wants = self.label, self.filters.own
         roles = [beat.roles[label] for beat in peers.live.values() if label in beat.roles]

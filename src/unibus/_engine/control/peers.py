@@ -8,6 +8,7 @@ import time
 from unibus._engine.state.entries import Heartbeat, Snapshot
 
 MISSED_BEATS = 4
+_WATCHERS = 3
 
 
 class Peers:
@@ -24,7 +25,9 @@ class Peers:
         """This worker's entry, as the others see it."""
         self.skews: dict[str, float] = {}
         """By how many seconds each one's wall clock seems to be ahead."""
-        self._own_key = own_key
+        self.rests_until = -math.inf
+        """Till then this worker may leave it to others to compare clocks and remove the dead."""
+        self._own_key, self._heartbeat = own_key, heartbeat
         self._heard: dict[str, tuple[Heartbeat, float]] = {}
         self._own_at = time.monotonic()
         self._in_touch_since = self._read_at = -math.inf
@@ -45,6 +48,12 @@ class Peers:
 
     def update(self, snapshot: Snapshot) -> None:
         now, beats = time.monotonic(), dict(snapshot.workers)
+        if not snapshot.whole:
+            # Whoever was not listened to must not be taken for dead.
+            self.live, self.skews, self._heard = {}, {}, {}
+            self._in_touch_since, self._read_at = now, -math.inf
+            return
+        self._rest(beats)
         if (own := beats.pop(self._own_key, None)) not in (None, self.own):
             if now - self._own_at > self.life / 2:
                 self._in_touch_since = now
@@ -63,3 +72,11 @@ class Peers:
                 self.skews.pop(key, None)
             if key not in beats:
                 del self._heard[key]
+
+    def _rest(self, beats: dict[str, Heartbeat]) -> None:
+        """The first few by key watch the others. If all did, the cost would be their square."""
+        now, self.rests_until = time.time(), -math.inf
+        rank = sum(key < self._own_key and beat.until > now for key, beat in beats.items())
+        if rank >= _WATCHERS and self._own_key in beats:
+            # The next in line look again soonest, and all together at a rate that has a bound.
+            self.rests_until = time.monotonic() + self._heartbeat * min(rank**2, 12 * len(beats))

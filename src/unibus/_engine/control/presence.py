@@ -16,7 +16,7 @@ from unibus._codec import wire
 from unibus._engine.control.controls import Controls
 from unibus._engine.control.peers import Peers
 from unibus._engine.runtime import Runtime
-from unibus._engine.state.entries import GROUP, WORKER, Heartbeat
+from unibus._engine.state.entries import GROUP, WORKER, Heartbeat, Snapshot
 from unibus._engine.state.store import Changes, needs_state
 from unibus._util.logs import log
 from unibus.driver import cancel_and_wait, spawn, wait_for
@@ -76,7 +76,7 @@ class Presence:
             controls.hold()
         self._controls += started
         self._write_after, self._tried, self._lacking = -math.inf, False, None
-        if self._age() < self._interval:
+        if self._age() < self._interval and self._store.snapshot.whole:
             self._apply()
         self._news.set()
 
@@ -118,7 +118,7 @@ class Presence:
         if said and self._store.snapshot.declared and self._runtime.connection.up.is_set():
             with contextlib.suppress(UnibusError, TimeoutError):  # The entry expires as well.
                 async with asyncio.timeout(_GOODBYE_TIMEOUT):
-                    await self._store.exchange(lambda: {self._key: None})
+                    await self._store.exchange(lambda: {self._key: None}, lambda _: True)
 
     def _age(self) -> float:
         return time.monotonic() - self._store.read_at
@@ -182,9 +182,15 @@ class Presence:
         starting = not (refused or all(c.filters.recorded(snapshot) for c in self._controls))
         return min(self._interval, _WHEN_STARTING) if starting else self._interval
 
+    def _enough(self, snapshot: Snapshot) -> bool:
+        """Whether this worker can do without the others' heartbeats."""
+        resting = time.monotonic() < self._peers.rests_until
+        return resting and not any(controls.needs_workers(snapshot) for controls in self._controls)
+
     async def _exchange(self, changes: Callable[[], Changes]) -> bool:
+        enough = self._enough if self._enough(self._store.snapshot) else None
         try:
-            await self._store.exchange(changes)
+            await self._store.exchange(changes, enough)
         except UnibusError as error:
             log.debug("Cannot use the shared state. %s", error)
             self._error, self._lacking = error, error if isinstance(error, Unsupported) else None
@@ -229,7 +235,7 @@ class Presence:
                 if controls.joined and GROUP + controls.label not in snapshot.entries:
                     lasting[GROUP + controls.label] = "{}"
         own, rested = self._describe(), now - self._said_at
-        news = own != self._said or self._key not in snapshot.entries
+        news = own != self._said or (snapshot.whole and self._key not in snapshot.entries)
         if (
             self._tried
             and not lasting

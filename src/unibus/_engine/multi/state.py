@@ -44,6 +44,7 @@ class MultiState(SharedState):
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
         async def one(member: Member) -> Mapping[str, str]:
             port = self._ports[member]
+            port.whole = self.whole
             try:
                 return await port.exchange(changes)
             except NotFound:

@@ -101,6 +101,8 @@ class Snapshot:
 
     def __init__(self, entries: Mapping[str, str] | None, before: Snapshot | None = None) -> None:
         self.declared = entries is not None
+        self.whole = True
+        """False if it was read without the heartbeats."""
         self.entries: dict[str, str] = dict(entries or {})
         self.workers: dict[str, Heartbeat] = {}
         self.filters: dict[str, dict[str, FilterRecord]] = {}

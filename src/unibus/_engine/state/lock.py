@@ -107,7 +107,7 @@ def locked(state: StateStore, ignoring: str = "") -> set[tuple[str, str]]:
 
 def _entries(state: StateStore) -> dict[str, _Entry]:
     found = {}
-    for key, text in state.snapshot.entries.items():
+    for key, text in state.whole.entries.items():
         if key.startswith(_PREFIX):
             with contextlib.suppress(ValidationError):
                 found[key] = _Entry.model_validate_json(text)

@@ -22,6 +22,7 @@ from unibus.errors import AccessDenied, ConfigError, NotFound, UnibusError, Unsu
 T = TypeVar("T")
 
 Changes: TypeAlias = Mapping[str, str | None]
+Enough: TypeAlias = Callable[[Snapshot], bool] | None
 
 _EXCHANGE_TIMEOUT = 20.0
 _ENROL_PATIENCE = 2.0
@@ -33,6 +34,8 @@ class StateStore:
     def __init__(self, connection: Connection) -> None:
         self.port = connection.transport.shared_state
         self.snapshot = Snapshot(None)
+        self.whole = self.snapshot
+        """The latest that has the heartbeats."""
         self.read_at = -math.inf
         """When the exchange that gave `snapshot` began, by `time.monotonic`."""
         self.on_read: Callable[[], None] = lambda: None
@@ -44,16 +47,20 @@ class StateStore:
         self._unlisted: set[str] = set()
         self._enrolling: set[asyncio.Task[None]] = set()
 
-    async def exchange(self, changes: Callable[[], Changes] = dict) -> Snapshot:
+    async def exchange(
+        self, changes: Callable[[], Changes] = dict, enough: Enough = None
+    ) -> Snapshot:
         """Try once to write, and read. `changes` is asked once earlier exchanges have ended.
 
-        Raises `Unsupported` if this deployment cannot have the state.
+        With `enough`, the heartbeats are read only if it refuses a snapshot without them. Raises
+        `Unsupported` if this deployment cannot have the state.
         """
         async with self._lock:
-            return await self._exchange(changes())
+            return await self._exchange(changes(), enough)
 
-    async def _exchange(self, changes: Changes) -> Snapshot:
+    async def _exchange(self, changes: Changes, enough: Enough = None) -> Snapshot:
         port, once, began = self._require_port(), self._connection.once, time.monotonic()
+        port.whole = enough is None
         attempt = functools.partial(once, lambda: port.exchange(changes), _EXCHANGE_TIMEOUT)
         entries = None
         try:
@@ -65,7 +72,14 @@ class StateStore:
                     entries = await attempt()
         except (AccessDenied, ConfigError, Unsupported) as error:
             raise self._lacking(str(error)) from None
-        self.snapshot, self.read_at = Snapshot(entries, self.snapshot), began
+        if enough and entries is not None:
+            snapshot = Snapshot({k: v for k, v in entries.items() if not k.startswith(WORKER)})
+            snapshot.whole = False
+            if not enough(snapshot):
+                return await self._exchange({})
+        else:
+            snapshot = self.whole = Snapshot(entries, self.whole)
+        self.snapshot, self.read_at = snapshot, began
         self.on_read()
         if entries is None and not self._config.provision:
             raise self._lacking("It has not been declared, and provisioning is off.")
@@ -214,7 +228,7 @@ class StateStore:
                 # Whatever another process has just listed, its workers will list again.
                 if empty and snapshot.declared and self._config.provision:
                     await self._connection.once(self._require_port().delete)
-                    self.snapshot = Snapshot(None)
+                    self.snapshot = self.whole = Snapshot(None)
 
         with contextlib.suppress(Unsupported, AccessDenied):
             await self._connection.call(remove)
