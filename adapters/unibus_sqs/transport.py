@@ -16,6 +16,7 @@ from unibus.driver import (
     Envelope,
     GroupSpec,
     NotFound,
+    PublishRefused,
     Receiver,
     Resource,
     SideQueue,
@@ -105,7 +106,10 @@ class SqsTransport(Transport):
             queue = await self._queue(destination)
             by_key = isinstance(destination, GroupSpec) and await lookup.is_fed_by_key(destination)
         elif bound := self._bindings.topic_queue(destination.name):
-            queue, by_key = await lookup.queue(bound), bound.by_key
+            now, gone = self.config.clock.now(), f"{bound.binding}, which is not there."
+            sent = await sender.to_queue(await lookup.queue(bound), batch, now, bound.by_key)
+            # Only a send can tell, and declaring again would not bring it back.
+            return [PublishRefused(f"{gone} {e}") if isinstance(e, NotFound) else e for e in sent]
         else:
             publish = partial(sender.to_topic, self._aws, batch)
             try:

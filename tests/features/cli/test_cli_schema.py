@@ -296,5 +296,5 @@ def test_a_topic_that_is_gone_or_has_another_shape_breaks_both(new):
     ],
 )
 def test_the_server_has_its_real_host_and_protocol(url, host, protocol):
-    (server,) = describe(Bus(url), title="t", version="1")["servers"].values()
+    (server,) = describe(Bus(url), {}, title="t", version="1")["servers"].values()
     assert (server["host"], server["protocol"]) == (host, protocol)
