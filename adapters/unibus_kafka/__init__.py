@@ -20,6 +20,7 @@ ADAPTER = Adapter(
     service=lambda config, _: Service("kafka", *config.url.addresses(9092)[0]),
     capabilities=Capabilities(
         max_message_bytes=MAX_MESSAGE_BYTES,
+        early_messages=True,
         existing_resources=True,
         replay=True,
         max_batch=1024,

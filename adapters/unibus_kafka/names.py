@@ -92,6 +92,10 @@ class Names:
         """How the name of everything that belongs to a topic's groups begins."""
         return self._stem(topic) + ".."
 
+    def begun(self, topic: str) -> str:
+        """An empty topic that ends the keeping of early messages, where no setting may change."""
+        return f"{self.family(topic)}begun"
+
     def group_stem(self, topic: str, group: str) -> str:
         mark = digest(self._config.namespace, topic, group, length=12)
         return f"{self.family(topic)}{group[:64]}-{mark}"

@@ -18,6 +18,9 @@ _KIND = "delete.retention.ms"
 _SIZE = "max.message.bytes"
 """Says it instead where that cannot be set, by how far it is past a multiple of `_STEP`."""
 
+EARLY = "min.compaction.lag.ms"
+"""Is 1 until the topic's first groups are declared. This too affects only compacted topics."""
+
 DESCRIBED = ("retention.ms", _KIND, _SIZE)
 
 _DAY_MS = 86_400_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,6 +27,7 @@ from unibus.driver import (
     TopicMismatch,
     TopicSpec,
     Unsupported,
+    gather_all,
     topic_of,
 )
 from unibus_kafka.client import admin
@@ -36,6 +37,7 @@ from unibus_kafka.errors import raise_for
 from unibus_kafka.names import RETRY_PARTITIONS, GroupNames, Names
 from unibus_kafka.plan import (
     DESCRIBED,
+    EARLY,
     REPLICAS,
     Plan,
     Wanted,
@@ -84,13 +86,68 @@ class Topology:
             partitions = (await self._cluster.require(name))[name]
             return replace(topic, partitions=partitions) if topic.ordered else topic
         while (found := await self.describe(topic.name)) is None:
-            if await self._create(topic.name, self.plan.topic(topic)):
+            wanted = self.plan.topic(topic)
+            if topic.keeps_early and not self._options.restricted:
+                wanted[name][1][EARLY] = "1"
+            if await self._create(topic.name, wanted):
                 found = topic
                 break
         await self._warn_of_replicas(topic, [name])
         # The broker keeps whole milliseconds.
         same = milliseconds(found.retention) == milliseconds(topic.retention)
         return replace(found, retention=topic.retention) if same else found
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        name = self._names.topic(topic.name)
+        count = (await self._cluster.require(name))[name]
+        if topic.partitions < count:
+            raise Unsupported("Kafka cannot take partitions away.")
+        family, _ = await admin.named(self._cluster, self._names.family(topic.name))
+        # The topic comes last, since it is what the next declaration compares.
+        for own in (each for each in family if each.endswith((".retry", ".redrive"))):
+            kept = milliseconds(retry_retention(topic))
+            await admin.change_settings(self._cluster, own, {"retention.ms": kept})
+        if topic.partitions > count:
+            await admin.add_partitions(self._cluster, name, topic.partitions)
+        kept = milliseconds(topic.retention)
+        await admin.change_settings(self._cluster, name, {"retention.ms": kept})
+
+        async def shows() -> bool:
+            found = await self.describe(topic.name) or topic
+            return (milliseconds(found.retention), found.partitions) == (kept, topic.partitions)
+
+        await _until(shows, f'The Kafka topic "{name}" was changed again at once')
+
+    async def _keeps_early(self, topic: str) -> bool:
+        if self._config.resource(topic):
+            return False
+        with suppress(NotFound):
+            found = await admin.topic_settings(self._cluster, self._names.topic(topic), EARLY)
+            marked = found.get(EARLY) == "1"
+            return marked and not await self._cluster.existing(self._names.begun(topic))
+        return False
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        if not await self._keeps_early(topic.name):
+            return None
+        partitions = partitions_of(await self._cluster.require(self._names.topic(topic.name)))
+        async with self._cluster.reader(f'count "{topic.name}"', partitions) as consumer:
+            starts = await consumer.beginning_offsets(partitions)
+            ends = await offsets_at(consumer, partitions, None)
+        return sum(end - starts[tp] for tp, end in ends.items())
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        await gather_all(self.declare_group(replace(g, start=g.start or 0)) for g in groups)
+        name = self._names.topic(topic.name)
+        try:
+            await admin.change_settings(self._cluster, name, {EARLY: None})
+        except (AccessDenied, BrokerError, ConfigError):
+            await self._create(topic.name, {self._names.begun(topic.name): (1, {})})
+
+        async def ended() -> bool:
+            return not await self._keeps_early(topic.name)
+
+        await _until(ended, f'The Kafka topic "{name}" was created again at once')
 
     async def declare_group(self, group: GroupSpec) -> None:
         names = self._names.group(group)
@@ -104,10 +161,10 @@ class Topology:
         if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
             await self._create(group.topic.name, missing)
         check_retry_topic(names, counts | existing)
-        if (dead := names.side_queue("dead")) in existing and group.dead_retention == math.inf:
+        if (dead := names.side_queue("dead")) in existing and group.lifts_dead_retention:
             with suppress(AccessDenied, BrokerError, ConfigError):  # `advise` names it.
                 if await self.retention(dead) < math.inf:
-                    await admin.change_setting(self._cluster, dead, "retention.ms", "-1")
+                    await admin.change_settings(self._cluster, dead, {"retention.ms": "-1"})
         await self._warn_of_replicas(group, names.own_topics)
 
     async def declare_state(self) -> None:
@@ -243,16 +300,23 @@ class Topology:
         return all_new
 
     async def _settle(self, topics: Collection[str], *, exist: bool) -> None:
-        """The controller answers before the brokers have heard."""
-        for _ in range(250):
-            if len(await self._cluster.existing(*topics)) == (len(topics) if exist else 0):
-                return
-            await asyncio.sleep(0.02)
+        async def settled() -> bool:
+            return len(await self._cluster.existing(*topics)) == (len(topics) if exist else 0)
+
         undone = "deleted" if exist else "created"
-        raise Busy(f'The Kafka topic "{min(topics)}" was {undone} again at once, or a broker lags.')
+        await _until(settled, f'The Kafka topic "{min(topics)}" was {undone} again at once')
 
     async def _settings(self, name: str) -> dict[str, str]:
         return await admin.topic_settings(self._cluster, name, *DESCRIBED)
+
+
+async def _until(shows: Callable[[], Awaitable[bool]], otherwise: str) -> None:
+    """The controller answers before the brokers have heard."""
+    for _ in range(250):
+        if await shows():
+            return
+        await asyncio.sleep(0.02)
+    raise Busy(f"{otherwise}, or a broker lags.")
 
 
 def check_retry_topic(names: GroupNames, counts: dict[str, int]) -> None:

@@ -101,6 +101,15 @@ class KafkaTransport(Transport):
     async def declare_group(self, group: GroupSpec) -> None:
         await self._topology.declare_group(group)
 
+    async def update_topic(self, topic: TopicSpec) -> None:
+        await self._topology.update_topic(topic)
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        return await self._topology.count_early(topic)
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        await self._topology.hand_over(topic, groups)
+
     async def delete_group(self, topic: str, group: str) -> None:
         self._forget(await self._topology.delete(topic, group))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import random
 from collections.abc import Sequence
 from contextlib import suppress
@@ -100,7 +99,7 @@ class NatsTransport(Transport):
         connection, names = self._connection, self._names.group(group)
         await topology.declare_group(connection, names, group, self._options, self._state.floors)
         dead = (await topology.read_stream(connection, names.dead_stream))["config"]
-        if dead["max_age"] and group.dead_retention == math.inf:
+        if dead["max_age"] and group.lifts_dead_retention:
             with suppress(AccessDenied):  # `advise` names whatever is refused.
                 await connection.call(f"STREAM.UPDATE.{names.dead_stream}", dead | {"max_age": 0})
 

@@ -23,6 +23,7 @@ ADAPTER = Adapter(
     service=lambda config, _: Service("rabbitmq", *addresses(config)[0]),
     capabilities=Capabilities(
         max_message_bytes=MAX_MESSAGE_BYTES,
+        early_messages=True,
         max_retention=MAX_TTL,
         existing_resources=True,
         priorities=True,

@@ -13,7 +13,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from unibus.driver import Config, GroupSpec, Resource, TopicSpec, Unsupported
+from unibus.driver import EARLY_BYTES, Config, GroupSpec, Resource, TopicSpec, Unsupported
 from unibus_rabbitmq import catalog
 from unibus_rabbitmq.names import (
     LATER,
@@ -266,6 +266,13 @@ def extras(config: Config, topic: TopicSpec) -> list[Resource]:
         _binding(source.exchange, names.exchange, source.key, source.arguments, kind="exchange")
         for source in options.sources
     ]
+
+
+def early_queue(config: Config, topic: TopicSpec) -> Resource:
+    options = options_of(config, topic.name)
+    kind = {"x-queue-type": "classic"} if options.queue_type == "classic" else _quorum(options)
+    arguments = kind | _ttl(topic.retention) | {"x-max-length-bytes": EARLY_BYTES}
+    return _queue(TopicNames.of(config, topic.name).early, "early messages", arguments)
 
 
 def starting_flag(names: GroupNames) -> Resource:

@@ -66,6 +66,15 @@ class TopicNames:
         return f"{self.stem}/catalog"
 
     @property
+    def early(self) -> str:
+        """Exists until the topic's first groups have its early messages."""
+        return f"{self.stem}/early"
+
+    @property
+    def lock(self) -> str:
+        return f"{self.stem}/lock"
+
+    @property
     def later(self) -> str:
         """The exchange that takes out what has the key `LATER`, and passes the rest to `now`."""
         return f"{self.stem}/later"

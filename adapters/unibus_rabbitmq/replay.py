@@ -131,22 +131,28 @@ class _Reader:
     def _envelope(self, message: DeliveredMessage) -> Envelope | None:
         if not message.exchange:  # Only end records bypass the topic's exchange.
             return None
-        topic, partition = self.history.topic, None
-        if topic.ordered:
-            word = (message.routing_key or "").partition(".")[0]
-            if not (word.isascii() and word.isdigit() and int(word) < topic.partitions):
-                return None  # No group got it the first time either.
-            partition = int(word)
-        delivery = decode(message, partition, self.history.names.routing_key)
-        if _offset(message) < self.certain and _published(delivery.headers) < self.since:
+        copy = copy_of(message, self.history.topic, self.history.names)
+        if copy and _offset(message) < self.certain and _published(copy.headers) < self.since:
             return None
-        return Envelope(
-            delivery.body,
-            delivery.headers,
-            delivery.broker_id or uuid.uuid4().hex,
-            partition=partition,
-            priority=message.header.properties.priority or 0,
-        )
+        return copy
+
+
+def copy_of(message: DeliveredMessage, topic: TopicSpec, names: TopicNames) -> Envelope | None:
+    """What was published to a topic, for one of its groups."""
+    partition = None
+    if topic.ordered:
+        word = (message.routing_key or "").partition(".")[0]
+        if not (word.isascii() and word.isdigit() and int(word) < topic.partitions):
+            return None  # No group's binding takes it either.
+        partition = int(word)
+    delivery = decode(message, partition, names.routing_key)
+    return Envelope(
+        delivery.body,
+        delivery.headers,
+        delivery.broker_id or uuid.uuid4().hex,
+        partition=partition,
+        priority=message.header.properties.priority or 0,
+    )
 
 
 def _offset(message: DeliveredMessage) -> int:

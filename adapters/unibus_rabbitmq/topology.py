@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from unibus.driver import (
+    EARLY_LOSS,
     AccessDenied,
     BrokerError,
     Busy,
@@ -25,6 +26,7 @@ from unibus_rabbitmq import layout
 from unibus_rabbitmq.catalog import Catalog
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.login import Dialer
+from unibus_rabbitmq.early import HandOver
 from unibus_rabbitmq.errors import differing_argument
 from unibus_rabbitmq.names import TIERS, GroupNames, TopicNames, partitions
 from unibus_rabbitmq.replay import History
@@ -113,17 +115,26 @@ class Topology:
             found = topic
             await self.create(layout.catalog_queue(self.config, topic.name))
         elif found is None or not await self.control.has_queue(names.catalog):
-            found = await self._create_topic(found or topic)
+            # Under the lock, or the loser of a race could bring the early queue back.
+            early = found is None and topic.keeps_early
+            async with self._locked(names.lock) if early else nullcontext():
+                found = await self._create_topic(found or topic, early=early)
+        elif topic.keeps_early:
+            await self._bind_early(names)
         await self.create(*layout.extras(self.config, found))
         return found
 
-    async def _create_topic(self, topic: TopicSpec) -> TopicSpec:
+    async def _create_topic(self, topic: TopicSpec, *, early: bool) -> TopicSpec:
         names, catalog = TopicNames.of(self.config, topic.name), self._catalog(topic.name)
         await self.create(layout.catalog_queue(self.config, topic.name))
         contents = await catalog.propose(topic)
         stored = contents.topic or topic
+        if early and stored.durable and not contents.groups:
+            with suppress(AccessDenied):
+                await self.create(layout.early_queue(self.config, stored))
         # The exchange comes last, so that whoever sees it can read the rest.
         await self.create(layout.topic_marker(names, stored), layout.topic_exchange(names))
+        await self._bind_early(names)
         # If someone deleted the exchange, its bindings went with it.
         for group in contents.groups:
             with suppress(NotFound):  # The catalog also lists groups that have been deleted.
@@ -134,7 +145,41 @@ class Topology:
         self.seen[topic.name] = stored
         return stored
 
+    async def _bind_early(self, names: TopicNames) -> None:
+        with suppress(NotFound, AccessDenied):
+            if await self.control.has_queue(names.early):
+                await self.create(*layout.topic_bindings(names, names.early, None))
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        with suppress(NotFound):
+            return await self.control.count(TopicNames.of(self.config, topic.name).early)
+        return None
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        names = TopicNames.of(self.config, topic.name)
+        # The topic's history feeds a group with a start, and its owner a bound queue.
+        heirs = [g for g in groups if not self.config.resource(topic.name, g.name)]
+        heirs = [group for group in heirs if group.start is None]
+        await gather_all(self.declare_group(group) for group in groups if group not in heirs)
+        made = await gather_all(map(self._make_group, heirs))
+
+        async def connect() -> None:
+            await gather_all(self._connect(g, *each) for g, each in zip(heirs, made, strict=True))
+
+        async with self._locked(names.lock) as locked:
+            if await self.count_early(topic) is None:
+                await connect()
+                return
+            move = HandOver(locked, self.publishing, names, topic, [each[0] for each in made])
+            await move.run(connect)
+        for group in heirs if move.overflowed else ():
+            self.config.notices.lost(group, None, EARLY_LOSS)
+
     async def declare_group(self, group: GroupSpec) -> None:
+        await self._connect(group, *await self._make_group(group))
+
+    async def _make_group(self, group: GroupSpec) -> tuple[GroupNames, bool]:
+        """Make a group's queues. Returns their names, and whether the group is new."""
         topic, complete = group.topic, await self.is_complete(group)
         format_1 = not complete and await self._has_format_1(group)
         names = GroupNames.of(self.config, group, format_1=format_1)
@@ -163,9 +208,14 @@ class Topology:
         await gather_all(map(self.create, side[1:] if unstarted else side[1:] + main))
         if unstarted:
             await self._start(group, names, main)
+        return names, new
+
+    async def _connect(self, group: GroupSpec, names: GroupNames, new: bool) -> None:
         await self._bind(group, names)
         if new:
-            await self.create(layout.group_marker(TopicNames.of(self.config, topic.name), group))
+            await self.create(
+                layout.group_marker(TopicNames.of(self.config, group.topic.name), group)
+            )
 
     async def _has_format_1(self, group: GroupSpec) -> bool:
         """`dropped` is made first and asked for last, or half a new group would pass for one."""
@@ -214,7 +264,7 @@ class Topology:
             await self._delete_queue(names.starting)
 
     @asynccontextmanager
-    async def _locked(self, name: str) -> AsyncIterator[None]:
+    async def _locked(self, name: str) -> AsyncIterator[AmqpConnection]:
         """An exclusive queue is a lock that ends with its connection."""
         connection = await self.dialer.connect("lock", LOCK_HEARTBEAT)
         try:
@@ -226,7 +276,7 @@ class Topology:
                         )
                     break
                 await asyncio.sleep(LOCK_POLL)
-            yield
+            yield connection
         finally:
             await connection.close()
 
@@ -255,6 +305,7 @@ class Topology:
         async with self.control.borrow() as channel:
             for exchange in exchanges:
                 await channel.exchange_delete(exchange)
+            await channel.queue_delete(names.early)
             await channel.queue_delete(names.history)
             await channel.queue_delete(names.catalog)
         self.seen.pop(topic, None)

@@ -126,6 +126,15 @@ class RabbitTransport(Transport):
     async def declare_group(self, group: GroupSpec) -> None:
         await self._topology.declare_group(group)
 
+    async def update_topic(self, topic: TopicSpec) -> None:
+        raise Unsupported("RabbitMQ cannot change a queue's arguments. Use a new topic.")
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        return await self._topology.count_early(topic)
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        await self._topology.hand_over(topic, groups)
+
     async def delete_group(self, topic: str, group: str) -> None:
         await self._topology.delete_group(topic, group)
 

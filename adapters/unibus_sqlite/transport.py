@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from sqlite3 import Connection
@@ -158,7 +157,7 @@ class SqliteTransport(Transport):
     async def declare_group(self, group: GroupSpec) -> None:
         if (found := await self._find_group(group.topic.name, group.name)) is None:
             await self._file.write(self._add_group, group)
-        elif group.dead_retention == math.inf:
+        elif group.lifts_dead_retention:
             await upkeep.keep_dead_letters(self._file, found.id)
 
     def _add_group(self, db: Connection, spec: GroupSpec) -> topology.Group:

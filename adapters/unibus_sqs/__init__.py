@@ -22,6 +22,7 @@ ADAPTER = Adapter(
     service=service,
     capabilities=Capabilities(
         max_message_bytes=limits.TOPIC_BYTES,
+        early_messages=True,
         max_retention=limits.MAX_RETENTION,
         max_lease=limits.MAX_VISIBILITY,
         existing_resources=True,

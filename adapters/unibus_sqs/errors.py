@@ -20,6 +20,10 @@ class Invalid(BrokerError):
     """AWS understood the request and refused it. Sending it again cannot help."""
 
 
+class DeletedRecently(Busy):
+    """A queue's name is not free yet."""
+
+
 class Exists(Invalid):
     """The resource is there already, with other settings."""
 
@@ -70,7 +74,7 @@ def from_code(code: str, text: str, sender_fault: bool, what: str, key: str = ""
             f"AWS rejected the access key {key} ({code}). Check the credentials and the clock."
         )
     if name == "QueueDeletedRecently":
-        return Busy(
+        return DeletedRecently(
             f"{what}: a queue of this name was deleted less than 60 seconds ago, and SQS does not "
             "allow the name to be used again until then."
         )

@@ -61,6 +61,10 @@ def topic_name(namespace: str, topic: str, ordered: bool, by_key: bool = False) 
     return topic_stem(namespace, topic) + "-keys" * (ordered and by_key) + FIFO * ordered
 
 
+def early_queue(namespace: str, topic: str, ordered: bool) -> str:
+    return f"{topic_stem(namespace, topic)}-early{FIFO * ordered}"
+
+
 def claim_name(namespace: str, topic: str) -> str:
     return topic_stem(namespace, topic) + "-claim"
 

@@ -6,6 +6,7 @@ import asyncio
 import json
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,10 +25,10 @@ from unibus.driver import (
     gather_all,
     uninterrupted,
 )
-from unibus_sqs import limits, names, plan, probe
+from unibus_sqs import early, limits, names, plan, probe
 from unibus_sqs.client.aws import ANSWER_SECONDS, Aws
-from unibus_sqs.client.queues import Queue
-from unibus_sqs.errors import Exists, ServerFault
+from unibus_sqs.client.queues import HIDDEN, READY, Queue
+from unibus_sqs.errors import DeletedRecently, Exists, Invalid, ServerFault
 from unibus_sqs.lookup import RETENTION, Lookup
 from unibus_sqs.names import FIFO
 from unibus_sqs.wire import Json
@@ -36,12 +37,15 @@ from unibus_sqs.wire import Json
 ALIVE = "unibus-alive"
 ABANDONED_SECONDS = 3600
 RESTORE_SECONDS = 20
+HEIR = "unibus-heir"
 
 
 class Topology:
     def __init__(self, aws: Aws, config: Config, lookup: Lookup) -> None:
         self._aws, self._lookup, self._bindings = aws, lookup, lookup.bindings
         self._namespace, self._notices = config.namespace, config.notices
+        self._sns_lag = 0 if aws.options.endpoint else 5
+        """Seconds that SNS is given to act on a subscription, or deliver what it has accepted."""
 
     # Planning.
 
@@ -107,6 +111,8 @@ class Topology:
                     )
             return replace(topic, ordered=arn.endswith(FIFO))
         if existing := await lookup.describe(topic.name):
+            if topic.keeps_early:
+                await self._subscribe_early(existing)
             return existing
         # A plain and a FIFO topic have different names, so creating one cannot exclude the other.
         # Both first create the claim, and the settings of whoever did so first stand.
@@ -118,17 +124,96 @@ class Topology:
             await self._create_topic(name, names.label(topic, by_key))
             if (label := await lookup.label(claim)) is None:
                 raise Busy(f"SNS does not show the new topic {name} yet.")
+        keeps_early = topic.keeps_early
         topic, by_key = names.from_label(topic.name, label) or topic, names.is_by_key(label)
         lookup.note_format(topic.name, by_key)
         name = names.topic_name(self._namespace, topic.name, topic.ordered, by_key)
         label = names.label(topic, by_key)
+        # With a claim and no topic, either its maker is slow or dead, or the topic was deleted.
+        if keeps_early and topic.durable and (claimed is None or not await self._has_groups(topic)):
+            source = await lookup.topic_arn(topic.name, topic.ordered)
+            queue = plan.queue(self._aws, self._early(topic), plan.queue_retention(topic), source)
+            with suppress(AccessDenied, DeletedRecently):
+                await self._ensure_queues([queue])
         if claimed is None:
             await self._create_topic(name, label)
         else:
             # Not left to the core, whose next try would find the topic there and go no further.
             restore = partial(self._restore, name, label, topic)
             await self._aws.persist(restore, time.monotonic() + RESTORE_SECONDS)
+        if keeps_early:
+            await self._subscribe_early(topic)
         return topic
+
+    async def _has_groups(self, topic: TopicSpec) -> bool:
+        return any(map(names.group_of, await self._lookup.queues_of(topic.name)))
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        aws, lookup = self._aws, self._lookup
+        retention = plan.queue(aws, "", plan.queue_retention(topic))["Attributes"][RETENTION]
+        for name in await lookup.queues_of(topic.name):
+            if names.group_of(name) or name == self._early(topic):
+                with suppress(NotFound):
+                    queue = await lookup.queue(name)
+                    await queue.call("set_queue_attributes", Attributes={RETENTION: retention})
+        label = names.label(topic, lookup.by_key(topic.name))
+        claim = aws.arn("sns", names.claim_name(self._namespace, topic.name))
+        for arn in (claim, await lookup.topic_arn(topic.name, topic.ordered)):
+            change = {"AttributeName": "DisplayName", "AttributeValue": label}
+            await aws.sns("set_topic_attributes", TopicArn=arn, **change)
+
+    # Early messages.
+
+    def _early(self, topic: TopicSpec) -> str:
+        return names.early_queue(self._namespace, topic.name, topic.ordered)
+
+    async def _subscribe_early(self, topic: TopicSpec) -> None:
+        with suppress(NotFound, AccessDenied):
+            queue = await self._lookup.existing(self._early(topic))
+            source = await self._lookup.topic_arn(topic.name, topic.ordered)
+            await self._subscribe(source, queue.name, None)
+            await asyncio.sleep(self._sns_lag)
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        if not self._bindings.topic(topic.name):
+            with suppress(NotFound):
+                counts = await (await self._lookup.existing(self._early(topic))).counts()
+                return counts[READY] + counts[HIDDEN]
+        return None
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        # Only order needs a group to be subscribed after it has the early messages.
+        await gather_all(self.declare_group(g, subscribe=not topic.ordered) for g in groups)
+        fed = [group for group in groups if not self._bindings.group(group)]
+        heirs = {self._lookup.names_of(group).queue(topic.ordered) for group in fed}
+        try:
+            await self._empty_early(topic, heirs)
+        except NotFound:
+            if await self.count_early(topic) is not None:
+                raise
+            await gather_all(map(self.declare_group, fed))  # Another process has finished.
+
+    async def _empty_early(self, topic: TopicSpec, heirs: set[str]) -> None:
+        aws, lookup = self._aws, self._lookup
+        kept = await lookup.queue(self._early(topic))
+        arn = await lookup.topic_arn(topic.name, topic.ordered)
+        # There is no lock. Of two that race, at least one sees the other's tags, and feeds both.
+        if heirs:
+            with suppress(AccessDenied, Invalid):
+                await kept.call("tag_queue", Tags=dict.fromkeys(heirs, HEIR))
+                tags = (await kept.call("list_queue_tags")).get("Tags", {})
+                heirs = heirs | {name for name, value in tags.items() if value == HEIR}
+        queues = await gather_all(map(lookup.queue, sorted(heirs)))
+        if topic.ordered:
+            await early.catch_up(kept, queues)
+            own = filter(None, map(names.group_of, heirs))
+            await gather_all(self._subscribe(arn, g.queue(True), g.undelivered(True)) for g in own)
+            await asyncio.sleep(self._sns_lag)
+        if subscription := (await lookup.subscriptions(arn)).get(aws.arn("sqs", kept.name)):
+            with suppress(NotFound):
+                await aws.sns("unsubscribe", SubscriptionArn=subscription)
+        await early.drain(kept, queues, self._sns_lag)
+        await self._delete_queues(topic.name, {kept.name})
 
     async def _create_topic(self, name: str, label: str) -> None:
         with suppress(Exists):
@@ -142,7 +227,7 @@ class Topology:
             if (group := names.group_of(name)) and name == group.queue(topic.ordered):
                 await self._subscribe(arn, name, group.undelivered(topic.ordered))
 
-    async def declare_group(self, group: GroupSpec) -> None:
+    async def declare_group(self, group: GroupSpec, *, subscribe: bool = True) -> None:
         aws, lookup, topic = self._aws, self._lookup, group.topic
         bound, dead = self._bindings.group(group), self._bindings.dead_letters(group)
         await gather_all(lookup.existing(address) for address in (bound, dead) if address)
@@ -159,7 +244,7 @@ class Topology:
         policy = (await self._ensure_queues(wanted, source))[main]
         is_new = plan.allows(policy, prober)
         # A fleet that restarts must not fail for want of a listing. Each worker's audit follows.
-        if not subscribed and (is_new or subscribed is False):
+        if subscribe and not subscribed and (is_new or subscribed is False):
             await self._subscribe(source, main, undelivered)
         if is_new:
             await self._prove(group, await lookup.queue(main))

@@ -77,6 +77,18 @@ class SqsTransport(Transport):
         await self._topology.declare_group(group)
 
     @repeatable
+    async def update_topic(self, topic: TopicSpec) -> None:
+        await self._topology.update_topic(topic)
+
+    @repeatable
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        return await self._topology.count_early(topic)
+
+    @repeatable
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        await self._topology.hand_over(topic, groups)
+
+    @repeatable
     async def delete_group(self, topic: str, group: str) -> None:
         await self._topology.delete_group(topic, group)
 

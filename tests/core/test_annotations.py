@@ -53,7 +53,6 @@ async def run(bus, handler):
         TypeAliasType("Text", "Seven"),
         "Db | None",
     ],
-    ids=str,
 )
 async def test_a_provider_runs_however_its_annotation_is_spelled(bus, annotation):
     got = []

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from aiokafka import TopicPartition
-from aiokafka.admin import NewTopic
+from aiokafka.admin import NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     GroupIdNotFound,
+    InvalidPartitionsError,
     KafkaConnectionError,
     KafkaError,
     NonEmptyGroup,
@@ -66,18 +68,25 @@ async def topic_settings(cluster: Cluster, topic: str, *keys: str) -> dict[str, 
     return await _settings(cluster, resource, f'read the settings of the Kafka topic "{topic}"')
 
 
-async def change_setting(cluster: Cluster, topic: str, key: str, value: str) -> None:
-    """aiokafka can only replace all of a topic's own settings, so the others are sent again."""
-    doing = f'set {key} of the Kafka topic "{topic}"'
+async def change_settings(cluster: Cluster, topic: str, changes: Mapping[str, str | None]) -> None:
+    """None removes one. aiokafka can only replace all that are set, so those are read first."""
+    doing = f'change the settings of the Kafka topic "{topic}"'
     async with cluster.admin(doing) as admin:
         (answer,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
         ((code, detail, _, _, entries),) = answer.resources
         raise_for(code, doing, detail)
-        own = {name: text for name, text, _, source, *_ in entries if source == _SET_ON_TOPIC}
-        resource = ConfigResource(ConfigResourceType.TOPIC, topic, own | {key: value})
+        own = {key: value for key, value, _, source, *_ in entries if source == _SET_ON_TOPIC}
+        wanted = {key: value for key, value in {**own, **changes}.items() if value is not None}
+        resource = ConfigResource(ConfigResourceType.TOPIC, topic, wanted)
         (answer,) = await admin.alter_configs([resource])
     ((code, detail, *_),) = answer.resources
     raise_for(code, doing, detail)
+
+
+async def add_partitions(cluster: Cluster, topic: str, total: int) -> None:
+    async with cluster.admin(f'add partitions to the Kafka topic "{topic}"') as admin:
+        with suppress(InvalidPartitionsError):  # Another process has.
+            await admin.create_partitions({topic: NewPartitions(total)})
 
 
 async def cluster_size(cluster: Cluster) -> int | None:

@@ -85,6 +85,11 @@ class GroupSpec:
     by_proxy: bool = field(default=False, compare=False, kw_only=True)
     """It is declared for another service, so its settings are guesses: change none that exist."""
 
+    @property
+    def lifts_dead_retention(self) -> bool:
+        """Whether declaring it removes an existing limit on its dead letters' age."""
+        return self.dead_retention == math.inf and not self.by_proxy
+
 
 @dataclass(frozen=True)
 class SideQueue:

@@ -21,7 +21,7 @@ from chaos.report import Result
 from unibus import Bus, Topic
 from unibus.outbox import Outbox
 
-BACKENDS = ("sqlite", "nats")
+BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs")
 PLAIN = Topic("plain", int, partitions=2)
 ORDERED = Topic("ordered", int, ordered=True, partitions=2)
 SHARED = Topic("shared", int, partitions=2, groups=["billing", "mail"])
