@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from support.virtual_time import World
 from unibus import Batch, Breaker, Bus, Busy, Dedup, Outgoing, Retry, RetryLater, Topic, event
-from unibus_memory.broker import MemoryState
+from unibus_memory.transport import MemoryState
 
 RATE, WORKERS = 5, 3
 FEATURES = ("order", "batch", "dedup", "rate", "breaker", "filter", "types")
