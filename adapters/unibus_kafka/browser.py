@@ -129,6 +129,5 @@ class KafkaBrowser(LogReader, Browser):
 
     async def remove(self, deliveries: Sequence[Delivery]) -> None:
         tombstones: list[Record] = [(0, delivery.handle, None, []) for delivery in deliveries]
-        for error in await self._sender.send(self._tp.topic, lambda _: tombstones):
-            if error is not None:
-                raise error
+        for error in filter(None, await self._sender.send(self._tp.topic, lambda _: tombstones)):
+            raise error

@@ -65,17 +65,14 @@ class Names:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._prefix = f"{config.namespace[:40].rstrip('.')}."
+        self.state = f"{self._prefix}state-{digest(config.namespace, length=12)}"
+        """The topic of the namespace's shared state."""
         for key, name in config.resources.items():
             if "/" not in key and not _LEGAL_TOPIC.fullmatch(name):
                 raise ConfigError(
                     f'Topic "{key}" is bound to {name!r}, which is not a Kafka topic name: '
                     "up to 249 ASCII letters, digits, dots, underscores and hyphens."
                 )
-
-    @property
-    def state(self) -> str:
-        """The topic of the namespace's shared state."""
-        return f"{self._prefix}state-{digest(self._config.namespace, length=12)}"
 
     def parse(self, name: str) -> tuple[str, str | None] | None:
         """The topic, and the group if it is one's dead letters, unless a name was cut short."""

@@ -53,13 +53,7 @@ class Partition:
     """Does no I/O."""
 
     def __init__(
-        self,
-        tp: TopicPartition,
-        start: Progress,
-        *,
-        ordered: bool,
-        retries: bool,
-        share: int,
+        self, tp: TopicPartition, start: Progress, *, ordered: bool, retries: bool, share: int
     ) -> None:
         """`share` is its part of the group's `prefetch_bytes`."""
         self.tp = tp

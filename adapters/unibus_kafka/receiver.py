@@ -12,46 +12,33 @@ from functools import partial
 from typing import Any
 
 from aiokafka import TopicPartition
-from aiokafka.errors import (
-    FencedInstanceIdError,
-    KafkaError,
-    NoOffsetForPartitionError,
-    OffsetOutOfRangeError,
-)
+from aiokafka import errors as kafka
 
 from unibus.driver import (
     AccessDenied,
     BrokerError,
     Busy,
-    Clock,
+    Config,
     Delivery,
     Disconnected,
     GroupSpec,
     NotFound,
-    Notices,
     Receiver,
     UnibusError,
     spawn,
 )
 from unibus_kafka.assignment import Assignment
 from unibus_kafka.assignor import Assignor
-from unibus_kafka.client import admin
+from unibus_kafka.client import admin, consumer
 from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.consumer import (
-    Listener,
-    Member,
-    offsets_at,
-    partitions_of,
-    pattern,
-    positions_in,
-)
+from unibus_kafka.client.consumer import Listener, Member, offsets_at, partitions_of, pattern
 from unibus_kafka.client.identity import Found, counts_of, succeeds
 from unibus_kafka.client.tasks import outside
 from unibus_kafka.errors import translate, translating
 from unibus_kafka.names import GroupNames
 from unibus_kafka.partition import Partition, fetch_size
 from unibus_kafka.progress import Progress
-from unibus_kafka.settings import FETCH_WAIT
+from unibus_kafka.settings import FETCH_WAIT, KafkaOptions
 
 _JOIN_WAIT = 4.0
 """A lone join that takes longer is waiting for another member, and goes on in the background."""
@@ -70,30 +57,27 @@ class KafkaReceiver(Receiver):
 
     def __init__(
         self,
+        config: Config,
         cluster: Cluster,
         group: GroupSpec,
         names: GroupNames,
         topics: dict[str, Found],
-        *,
         window: int,
         lease: float,
-        drain: float,
-        instance: str | None,
-        clock: Clock,
-        notices: Notices,
         on_close: Callable[[KafkaReceiver], None],
     ) -> None:
+        options = config.options_as(KafkaOptions)
         self.names = names
         self.client_id = f"unibus-{uuid.uuid4().hex[:12]}"
         self.lease = None if group.temporary else lease
-        self.instance = None if group.temporary else instance
+        self.instance = None if group.temporary else options.instance_id
         """Its id as a static member, whose place in the group outlasts it."""
         self.failure: UnibusError | None = None
         self._cluster = cluster
-        self._drain = drain
+        self._drain = options.drain
         self._group = group
-        self._notices = notices
-        self._clock = clock
+        self._notices = config.notices
+        self._clock = config.clock
         self._on_close = on_close
         self._cap = window if names.ordered else None
         self._topics = topics
@@ -115,7 +99,7 @@ class KafkaReceiver(Receiver):
             session_timeout_ms=round(lease * 1000),
             # Members hear of a rebalance only through their heartbeats.
             heartbeat_interval_ms=round(min(lease / 4, _HEARTBEAT) * 1000),
-            rebalance_timeout_ms=round((lease + drain + 5) * 1000),
+            rebalance_timeout_ms=round((lease + options.drain + 5) * 1000),
             max_poll_interval_ms=2**31 - 1,
             # The group's leader starts a rebalance when it sees that partitions were added.
             metadata_max_age_ms=20_000 if shared else 10_000,
@@ -157,11 +141,11 @@ class KafkaReceiver(Receiver):
             try:
                 with self._client_tasks.calling():
                     batch = await assignment.receive(limit, self._clock)
-            except OffsetOutOfRangeError as error:
-                reposition = partial(self._reposition, assignment, positions_in(error))
+            except kafka.OffsetOutOfRangeError as error:
+                reposition = partial(self._reposition, assignment, consumer.positions_in(error))
                 await asyncio.wait([self._spawn(reposition)])
             except Exception as error:
-                if not (isinstance(error, NoOffsetForPartitionError) and self._grow_alone()):
+                if not (isinstance(error, kafka.NoOffsetForPartitionError) and self._grow_alone()):
                     self._fail(translate(error, self._doing))
             else:
                 if batch and (assignment.covered or await self._claim(assignment, batch)):
@@ -327,7 +311,7 @@ class KafkaReceiver(Receiver):
         self._assignor.ask(self._member.id, self._member.generation, busy)
         if self._member.expelled and await self._replaced():
             # aiokafka's heartbeats cannot tell this from a lapse. It would take the place back.
-            self._fail(translate(FencedInstanceIdError(), self._doing))
+            self._fail(translate(kafka.FencedInstanceIdError(), self._doing))
             await asyncio.Event().wait()
 
     async def _replaced(self) -> bool:
@@ -388,7 +372,7 @@ class KafkaReceiver(Receiver):
         ends = {}
         if abandoned := [tp for tp, progress in found.items() if progress.held > progress.offset]:
             # The ends only narrow the range of suspects, so a missing leader is not waited for.
-            with suppress(TimeoutError, KafkaError):
+            with suppress(TimeoutError, kafka.KafkaError):
                 async with asyncio.timeout(2):
                     ends = await self._consumer.end_offsets(abandoned)
         for tp, progress in found.items():

@@ -25,10 +25,13 @@ _SMALL = 16 * 1024
 Record = tuple[int, bytes | None, bytes | None, Headers]
 """Partition, key, value and headers."""
 
+_Results = list[UnibusError | None]
+_Sent = asyncio.Future[Any]
+
 
 class _Batch(NamedTuple):
     indexes: list[int]
-    submit: Callable[[], Awaitable[asyncio.Future[Any]]]
+    submit: Callable[[], Awaitable[_Sent]]
     """Hands the batch to the client."""
     alone: bool
     """A refusal is the fault of its one record."""
@@ -52,7 +55,7 @@ class Sender:
 
     async def send(
         self, topic: str, build: Callable[[Layout], Sequence[Record]], *, strictly: bool = False
-    ) -> list[UnibusError | None]:
+    ) -> _Results:
         """Write the records that `build` makes for the topic's partitions.
 
         With `strictly`, they share no batch with those of another call.
@@ -60,7 +63,7 @@ class Sender:
         while (producer := self._producer) is None or not (layout := self._layout(producer, topic)):
             await self._prepare(topic)
         records = build(layout)
-        results: list[UnibusError | None] = [None] * len(records)
+        results: _Results = [None] * len(records)
         producer.sends += 1
         try:
             with producer.tasks.calling():
@@ -100,10 +103,8 @@ class Sender:
             if self._producer is None:
                 producer = Producer(self._cluster, self._compression)
                 try:
-                    with (
-                        translating(f'write to the Kafka topic "{topic}"'),
-                        producer.tasks.calling(),
-                    ):
+                    doing = f'write to the Kafka topic "{topic}"'
+                    with translating(doing), producer.tasks.calling():
                         await producer.client.start()
                 except BaseException:
                     await self._end(producer)
@@ -116,11 +117,7 @@ class Sender:
                 self._topics |= wanted
 
     async def _write(
-        self,
-        producer: Producer,
-        topic: str,
-        lanes: list[deque[_Batch]],
-        results: list[UnibusError | None],
+        self, producer: Producer, topic: str, lanes: list[deque[_Batch]], results: _Results
     ) -> list[list[int]] | None:
         """Put failures in `results`. After any, return the batches to send record by record."""
         # One batch of each partition at a time, so that nothing is stored after a failure.
@@ -146,7 +143,7 @@ class Sender:
     async def _round(
         self, producer: Producer, topic: str, batches: list[_Batch]
     ) -> list[BaseException | None]:
-        futures: list[asyncio.Future[Any]] = []
+        futures: list[_Sent] = []
         failure: BaseException | None = None
         try:
             while not await self._try(producer, topic, batches, futures):
@@ -169,11 +166,7 @@ class Sender:
         return outcomes + [failure] * (len(batches) - len(futures))
 
     async def _try(
-        self,
-        producer: Producer,
-        topic: str,
-        batches: list[_Batch],
-        futures: list[asyncio.Future[Any]],
+        self, producer: Producer, topic: str, batches: list[_Batch], futures: list[_Sent]
     ) -> bool:
         """Submit the batches that have no future yet, and say whether all ended in time."""
         try:

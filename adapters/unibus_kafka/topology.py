@@ -8,13 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from aiokafka.errors import (
-    CommitFailedError,
-    InvalidConfigurationError,
-    InvalidReplicationFactorError,
-    PolicyViolationError,
-    TopicAlreadyExistsError,
-)
+from aiokafka import errors as kafka
 
 from unibus.driver import (
     AccessDenied,
@@ -30,26 +24,17 @@ from unibus.driver import (
     gather_all,
     topic_of,
 )
+from unibus_kafka import plan
 from unibus_kafka.client import admin
 from unibus_kafka.client.cluster import Cluster
 from unibus_kafka.client.consumer import offsets_at, partitions_of
 from unibus_kafka.errors import raise_for
 from unibus_kafka.names import RETRY_PARTITIONS, GroupNames, Names
-from unibus_kafka.plan import (
-    DESCRIBED,
-    EARLY,
-    REPLICAS,
-    Plan,
-    Wanted,
-    described,
-    milliseconds,
-    retry_retention,
-    seconds,
-)
+from unibus_kafka.plan import REPLICAS, Plan, Wanted, milliseconds, retry_retention, seconds
 from unibus_kafka.progress import Progress
 from unibus_kafka.settings import KafkaOptions
 
-_REFUSED_SETTING = (PolicyViolationError.errno, InvalidConfigurationError.errno)
+_REFUSED_SETTING = (kafka.PolicyViolationError.errno, kafka.InvalidConfigurationError.errno)
 
 
 class Topology:
@@ -63,14 +48,13 @@ class Topology:
 
     async def describe(self, topic: str) -> TopicSpec | None:
         name = self._names.topic(topic)
-        partitions = (await self._cluster.existing(name)).get(name)
-        if partitions is None:
+        if (partitions := (await self._cluster.existing(name)).get(name)) is None:
             return None
         try:
             settings = await self._settings(name)
         except NotFound:
             return None
-        return described(topic, partitions, settings)
+        return plan.described(topic, partitions, settings)
 
     async def retention(self, name: str) -> float:
         """Seconds that a Kafka topic keeps records; for ever if the account may not ask."""
@@ -88,7 +72,7 @@ class Topology:
         while (found := await self.describe(topic.name)) is None:
             wanted = self.plan.topic(topic)
             if topic.keeps_early and not self._options.restricted:
-                wanted[name][1][EARLY] = "1"
+                wanted[name][1][plan.EARLY] = "1"
             if await self._create(topic.name, wanted):
                 found = topic
                 break
@@ -122,8 +106,8 @@ class Topology:
         if self._config.resource(topic):
             return False
         with suppress(NotFound):
-            found = await admin.topic_settings(self._cluster, self._names.topic(topic), EARLY)
-            marked = found.get(EARLY) == "1"
+            found = await admin.topic_settings(self._cluster, self._names.topic(topic), plan.EARLY)
+            marked = found.get(plan.EARLY) == "1"
             return marked and not await self._cluster.existing(self._names.begun(topic))
         return False
 
@@ -140,7 +124,7 @@ class Topology:
         await gather_all(self.declare_group(replace(g, start=g.start or 0)) for g in groups)
         name = self._names.topic(topic.name)
         try:
-            await admin.change_settings(self._cluster, name, {EARLY: None})
+            await admin.change_settings(self._cluster, name, {plan.EARLY: None})
         except (AccessDenied, BrokerError, ConfigError):
             await self._create(topic.name, {self._names.begun(topic.name): (1, {})})
 
@@ -229,7 +213,7 @@ class Topology:
             rewound = {tp: found.get(tp, Progress(0)).rewound(at) for tp, at in targets.items()}
             try:
                 await consumer.commit({tp: progress.dump() for tp, progress in rewound.items()})
-            except CommitFailedError:
+            except kafka.CommitFailedError:
                 raise BrokerError(
                     f"Cannot {doing} while it has workers. Stop them first; one that was killed "
                     "counts until its lease has run out."
@@ -270,7 +254,7 @@ class Topology:
             if starts := {tp: Progress(end).dump() for tp, end in ends.items() if tp not in found}:
                 try:
                     await consumer.commit(starts)
-                except CommitFailedError:
+                except kafka.CommitFailedError:
                     found = await admin.committed(self._cluster, names.consumers, partitions)
                     if len(found) < len(partitions):
                         raise Busy(f"Cannot {doing}: it still has members.") from None
@@ -285,15 +269,14 @@ class Topology:
             replicas = choices.pop(0)
             specs = {name: self.plan.settings(*spec, replicas) for name, spec in pending.items()}
             for name, code, detail in await admin.create_topics(self._cluster, specs):
-                if code == InvalidReplicationFactorError.errno and choices:
+                if code == kafka.InvalidReplicationFactorError.errno and choices:
                     continue
-                if code == TopicAlreadyExistsError.errno:
+                if code == kafka.TopicAlreadyExistsError.errno:
                     all_new = False
                 else:
                     if code in _REFUSED_SETTING and not self._options.restricted:
-                        detail = (
-                            f"{detail} (where a service allows few settings, set restricted=true)"
-                        )
+                        hint = "where a service allows few settings, set restricted=true"
+                        detail = f"{detail} ({hint})"
                     raise_for(code, f'create the Kafka topic "{name}"', detail)
                 del pending[name]
         await self._settle(wanted, exist=True)
@@ -307,7 +290,7 @@ class Topology:
         await _until(settled, f'The Kafka topic "{min(topics)}" was {undone} again at once')
 
     async def _settings(self, name: str) -> dict[str, str]:
-        return await admin.topic_settings(self._cluster, name, *DESCRIBED)
+        return await admin.topic_settings(self._cluster, name, *plan.DESCRIBED)
 
 
 async def _until(shows: Callable[[], Awaitable[bool]], otherwise: str) -> None:

@@ -234,18 +234,9 @@ class KafkaTransport(Transport):
     async def _join(
         self, group: GroupSpec, window: int, lease: float, topics: dict[str, Found]
     ) -> Receiver:
+        names = self._names.group(group)
         receiver = KafkaReceiver(
-            self._cluster,
-            group,
-            self._names.group(group),
-            topics,
-            window=window,
-            lease=lease,
-            drain=self._options.drain,
-            instance=self._options.instance_id,
-            clock=self.config.clock,
-            notices=self.config.notices,
-            on_close=self._closed,
+            self.config, self._cluster, group, names, topics, window, lease, self._closed
         )
         self._receivers.add(receiver)
         try:
@@ -267,12 +258,10 @@ class KafkaTransport(Transport):
         departed = self._departed.get(group, set())
         for client in list(departed):
             while True:
-                try:
+                with suppress(Busy):
                     await admin.evict(self._cluster, group, client)
                     break
-                except Busy:
-                    # The coordinator is still loading.
-                    await asyncio.sleep(0.05)
+                await asyncio.sleep(0.05)  # The coordinator is still loading.
             departed.discard(client)
 
     async def _browse(self, side_queue: SideQueue) -> tuple[KafkaBrowser, int]:

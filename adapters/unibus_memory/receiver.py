@@ -7,6 +7,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from unibus.driver import (
     Browser,
@@ -21,21 +22,15 @@ from unibus.driver import (
 from unibus_memory.broker import Queue, Record
 
 
+@dataclass(eq=False, repr=False)
 class MemoryReceiver(Receiver):
-    def __init__(
-        self,
-        queue: Queue,
-        lock: threading.Lock,
-        config: Config,
-        window: int,
-        on_close: Callable[[MemoryReceiver], None],
-    ) -> None:
-        self.queue = queue
-        self._lock = lock
-        self._clock = config.clock
-        self._notices = config.notices
-        self._window = window
-        self._on_close = on_close
+    queue: Queue
+    lock: threading.Lock
+    config: Config
+    window: int
+    on_close: Callable[[MemoryReceiver], None]
+
+    def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._changed = asyncio.Event()
@@ -47,12 +42,12 @@ class MemoryReceiver(Receiver):
         queue = self.queue
         while True:
             self.tidy()
-            with self._lock:
+            with self.lock:
                 if self._closed:
                     raise Disconnected("The receiver has closed.")
                 if queue.deleted:
                     raise NotFound(f'The group "{queue.spec.name}" has been deleted.')
-                if records := queue.take(limit, self._partitions, self._window):
+                if records := queue.take(limit, self._partitions, self.window):
                     deliveries = list(map(Record.delivery, records))
                     if queue.behind:
                         for delivery in deliveries:
@@ -67,18 +62,18 @@ class MemoryReceiver(Receiver):
     def tidy(self) -> None:
         """Enforce retention, and report what it has taken from the group."""
         queue = self.queue
-        with self._lock:
-            queue.tidy(self._clock.now())
+        with self.lock:
+            queue.tidy(self.config.clock.now())
             lost, queue.lost = queue.lost, 0
         if lost:
             reason = f"they outlived the retention of {queue.spec.topic.retention:g} s"
-            self._notices.lost(queue.spec, lost, reason)
+            self.config.notices.lost(queue.spec, lost, reason)
 
     async def _wait(self, due: float | None) -> None:
         if due is None:
             await self._changed.wait()
             return
-        alarm = spawn(self._clock.sleep_until(due))
+        alarm = spawn(self.config.clock.sleep_until(due))
         alarm.add_done_callback(lambda _: None if alarm.cancelled() else self._changed.set())
         try:
             await self._changed.wait()
@@ -93,7 +88,7 @@ class MemoryReceiver(Receiver):
                 self._loop.call_soon_threadsafe(self._changed.set)
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        with self._lock:
+        with self.lock:
             records = self._let_go(deliveries)
             if self.queue.spec.topic.ordered:
                 for record in records:
@@ -101,7 +96,7 @@ class MemoryReceiver(Receiver):
                 self.queue.wake()
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
-        with self._lock:
+        with self.lock:
             self.queue.ready.extendleft(reversed(self._let_go(deliveries)))
             self.queue.wake()
 
@@ -116,7 +111,7 @@ class MemoryReceiver(Receiver):
             delivery.lose()
         await self.release(unsettled)
         self._changed.set()
-        self._on_close(self)
+        self.on_close(self)
 
     def _let_go(self, deliveries: Sequence[Delivery]) -> list[Record]:
         records = [d.handle for d in deliveries if self._held.pop(d, False) is None]

@@ -11,7 +11,6 @@ from contextlib import suppress
 from unibus.driver import Delivery, GroupSpec, UnibusError
 from unibus_nats import errors, wire
 from unibus_nats.client.connection import Connection, Message
-from unibus_nats.names import GroupNames
 from unibus_nats.receiver import CLOSE_SECONDS, NatsReceiver, ReconnectState
 
 _BYTES_BESIDE_BODY = 1024
@@ -20,11 +19,9 @@ _BYTES_BESIDE_BODY = 1024
 class CoreNatsReceiver(NatsReceiver):
     """A delivery from the queue group has no handle: there is nothing to settle or to renew."""
 
-    def __init__(
-        self, connection: Connection, names: GroupNames, group: GroupSpec, state: ReconnectState
-    ) -> None:
-        super().__init__(connection, names, group, state)
-        self._subjects = names.topic.subjects(None)
+    def __init__(self, connection: Connection, group: GroupSpec, state: ReconnectState) -> None:
+        super().__init__(connection, group, state)
+        self._subjects = self.names.topic.subjects(None)
         self._leaves: list[Callable[[], Awaitable[None]]] = []
         self._live: deque[Delivery] = deque()
         self._bytes = self._dropped = 0

@@ -28,6 +28,11 @@ class TopicNames:
         self.namespace, self.topic = config.namespace, topic
         self.prefix = f"unibus.{_token(self.namespace)}.{_token(topic)}"
         self.stream = _label(("unibus", self.namespace, topic), (self.namespace, topic))
+        self.redrives = f"{self.prefix}.to.*.*"
+        self.unused = f"{self.prefix}.none"
+        """For the stream that only describes a topic that is not durable."""
+        self.groups = f"{self.prefix}.group.>"
+        """Matches the subjects of every stream that belongs to one of this topic's groups."""
         self._plain = f"{self.prefix}.msg"
         self.subject: str | None = None
         """The subject that the topic is bound to, if not to the whole of a stream."""
@@ -52,20 +57,6 @@ class TopicNames:
     def subjects(self, partition: int | None) -> list[str]:
         """What publishers may use. Tokens after the plain subject are a route."""
         return [self.routed(partition, None), self.routed(partition, ">")]
-
-    @property
-    def unused(self) -> str:
-        """For the stream that only describes a topic that is not durable."""
-        return f"{self.prefix}.none"
-
-    @property
-    def redrives(self) -> str:
-        return f"{self.prefix}.to.*.*"
-
-    @property
-    def groups(self) -> str:
-        """Matches the subjects of every stream that belongs to one of this topic's groups."""
-        return f"{self.prefix}.group.>"
 
 
 class GroupNames:

@@ -23,7 +23,6 @@ from unibus.driver import (
 )
 from unibus_nats.client.connection import Connection, no_responders
 from unibus_nats.errors import Full
-from unibus_nats.names import GroupNames
 from unibus_nats.owners import FRESH, RENEW, Member, OwnerRecord
 from unibus_nats.partition import OwnedPartition
 from unibus_nats.pull_consumer import ACK, ELECTION_SECONDS, REST_SECONDS
@@ -40,12 +39,10 @@ class OwningReceiver(NatsReceiver):
     consumer_type = OwnedPartition
     lease: float
 
-    def __init__(
-        self, connection: Connection, names: GroupNames, group: GroupSpec, state: ReconnectState
-    ) -> None:
-        super().__init__(connection, names, group, state)
+    def __init__(self, connection: Connection, group: GroupSpec, state: ReconnectState) -> None:
+        super().__init__(connection, group, state)
         self.partition_window = KEY_WINDOW
-        self._record = None if group.temporary else OwnerRecord(connection, names)
+        self._record = None if group.temporary else OwnerRecord(connection, self.names)
         self._partitions: list[OwnedPartition] = []
         self._failure: UnibusError | None = None
         self._leaving = False

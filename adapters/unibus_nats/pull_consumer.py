@@ -11,7 +11,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 from unibus.driver import BrokerError, Busy, Delivery, Header, NotFound, UnibusError
 from unibus_nats import wire
@@ -45,21 +45,20 @@ class AckHandle:
     renewed: float
 
 
+@dataclass(eq=False, repr=False)
 class PullConsumer:
-    def __init__(
-        self,
-        connection: Connection,
-        info: Json,
-        partition: int | None,
-        floors: Floors,
-        arrived: deque[Delivery],
-        wake: Callable[[], None],
-        budget: int,
-    ) -> None:
-        """`budget` is the bytes that one pull may bring, unless it is for a single message."""
+    connection: Connection
+    info: InitVar[Json]
+    partition: int | None
+    floors: Floors
+    arrived: deque[Delivery]
+    wake: Callable[[], None]
+    budget: int
+    """The bytes that one pull may bring, unless it is for a single message."""
+
+    def __post_init__(self, info: Json) -> None:
         self.stream: str = info["stream_name"]
         self.name: str = info["name"]
-        self.partition = partition
         self.held: dict[str, Delivery] = {}
         self.failure: UnibusError | None = None
         self.lease = 0.0
@@ -71,15 +70,10 @@ class PullConsumer:
         self.hot = True
         """The latest pull was filled, so the next is likely to be too."""
         self.resting_until = 0.0
-        self.inbox = connection.new_inbox()
-        self.pull_subject = f"{connection.api}.CONSUMER.MSG.NEXT.{self.stream}.{self.name}"
-        self.info_subject = f"{connection.api}.CONSUMER.INFO.{self.stream}.{self.name}"
-        self.connection = connection
-        self._floors = floors
-        self.arrived = arrived
-        self.wake = wake
+        self.inbox = self.connection.new_inbox()
+        self.pull_subject = f"{self.connection.api}.CONSUMER.MSG.NEXT.{self.stream}.{self.name}"
+        self.info_subject = f"{self.connection.api}.CONSUMER.INFO.{self.stream}.{self.name}"
         self.created = info["created"]
-        self.budget = budget
         self._pulls = 0
         self._batch = 0
         self._next_is_large = False
@@ -103,7 +97,7 @@ class PullConsumer:
             self.most = min(self.most, max(1, config.get("max_ack_pending", 1)))
         self._most_bytes = config.get("max_bytes") or PULL_BYTES + self.connection.max_payload
         if stream_id := metadata(info).get(STREAM_ID):
-            self._floors[stream_id, self.name] = info["ack_floor"]["stream_seq"]
+            self.floors[stream_id, self.name] = info["ack_floor"]["stream_seq"]
 
     @property
     def overdue_at(self) -> float:
@@ -163,15 +157,8 @@ class PullConsumer:
                 self.hot = True
         headers = wire.decode(message.headers)
         handle = AckHandle(self, subject, sequence, self.asked_at)
-        delivery = Delivery(
-            message.data,
-            headers,
-            int(count),
-            self.partition,
-            None if Header.ID in headers else f"{self.stream}-{sequence}-{stored_at}",
-            handle,
-        )
-        await self.accept(delivery)
+        id = None if Header.ID in headers else f"{self.stream}-{sequence}-{stored_at}"
+        await self.accept(Delivery(message.data, headers, int(count), self.partition, id, handle))
         self.wake()
 
     async def accept(self, delivery: Delivery) -> None:

@@ -26,7 +26,7 @@ from unibus_nats import errors, resources, topology
 from unibus_nats.client.connection import Connection
 from unibus_nats.limits import Limits
 from unibus_nats.losses import LossDetector
-from unibus_nats.names import GroupNames
+from unibus_nats.names import GroupNames, TopicNames
 from unibus_nats.pull_consumer import ACK, IN_PROGRESS, NAK, REST_SECONDS, AckHandle, PullConsumer
 from unibus_nats.topology import Floors
 
@@ -55,11 +55,11 @@ class ReconnectState:
 class NatsReceiver(Receiver):
     consumer_type = PullConsumer
 
-    def __init__(
-        self, connection: Connection, names: GroupNames, group: GroupSpec, state: ReconnectState
-    ) -> None:
+    def __init__(self, connection: Connection, group: GroupSpec, state: ReconnectState) -> None:
         self.connection = connection
-        self.names = names
+        # Not from `Names`: a temporary group's name is used once, so it is not worth keeping.
+        topic = TopicNames(state.config, group.topic.name)
+        self.names = GroupNames(state.config, topic, group.name)
         self.group = group
         self.state = state
         self.consumers: list[PullConsumer] = []
@@ -68,7 +68,7 @@ class NatsReceiver(Receiver):
         self._waiters: list[asyncio.Future[None]] = []
         self._receiving = False
         self._closed = False
-        self._losses = LossDetector(connection, state.config, names, group)
+        self._losses = LossDetector(connection, state.config, self.names, group)
         self._watcher: asyncio.Task[None] | None = None
 
     async def open(self) -> None:

@@ -173,9 +173,8 @@ def plan_group(
         start = {"deliver_policy": "by_start_time", "opt_start_time": wire.timestamp(group.start)}
 
     def stream(purpose: str, config: Json) -> Resource:
-        return Resource(
-            "stream", config["name"], purpose, record | config | {"num_replicas": copies}
-        )
+        settings = record | config | {"num_replicas": copies}
+        return Resource("stream", config["name"], purpose, settings)
 
     def consumer(on: str, purpose: str, config: Json) -> Resource:
         request = {"stream_name": on, "config": config | record}

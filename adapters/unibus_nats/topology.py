@@ -7,31 +7,11 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from unibus.driver import KEY_WINDOW, Busy, ConfigError, GroupSpec, NotFound, TopicSpec, Unsupported
-from unibus_nats import resources, wire
+from unibus_nats import errors, resources, wire
 from unibus_nats.client.connection import Connection
-from unibus_nats.errors import (
-    EXISTS,
-    LIMIT_REQUIRED,
-    MISSING,
-    NO_MESSAGE,
-    NO_PEERS,
-    NO_TIER,
-    NOT_CLUSTERED,
-    Json,
-    checked,
-    code,
-)
+from unibus_nats.errors import Json, checked, code
 from unibus_nats.names import FORMAT, GroupNames, TopicNames
-from unibus_nats.resources import (
-    EARLY,
-    GROUP,
-    START,
-    STREAM_ID,
-    consumers_of,
-    metadata,
-    nanoseconds,
-    partitions_of,
-)
+from unibus_nats.resources import EARLY, GROUP, START, STREAM_ID, metadata, partitions_of
 from unibus_nats.settings import NatsOptions
 
 Floors: TypeAlias = dict[tuple[str, str], int]
@@ -39,7 +19,7 @@ Floors: TypeAlias = dict[tuple[str, str], int]
 
 
 def _found(answer: Json, what: str) -> Json | None:
-    return None if code(answer) in MISSING else checked(answer, what)
+    return None if code(answer) in errors.MISSING else checked(answer, what)
 
 
 async def find_stream(connection: Connection, name: str) -> Json | None:
@@ -54,7 +34,7 @@ async def get_messages(connection: Connection, stream: str, *requests: Json) -> 
     """The stored messages that these requests find."""
     # The leader answers these. A direct get is quicker, but a replica may be behind.
     answers = await connection.calls([(f"STREAM.MSG.GET.{stream}", body) for body in requests])
-    found = [answer for answer in answers if code(answer) not in NO_MESSAGE]
+    found = [answer for answer in answers if code(answer) not in errors.NO_MESSAGE]
     return [checked(answer, f'stream "{stream}"')["message"] for answer in found]
 
 
@@ -158,7 +138,7 @@ async def declare_group(
     topic = await read_stream(connection, stream)
     stream_id = metadata(topic).get(STREAM_ID, topic["created"])
     replicas = options.replicas or topic["config"]["num_replicas"]
-    wanted = consumers_of(names, group)
+    wanted = resources.consumers_of(names, group)
     consumers = await find_consumers(connection, wanted)
     if names.bound and consumers[0] is None:
         raise NotFound(f'"{group.name}" is bound to the missing consumer "{wanted[0][1]}".')
@@ -186,7 +166,7 @@ async def declare_group(
         record = {**record, STREAM_ID: stream_id, START: "1"}
 
     changes = []
-    settings = {"ack_wait": nanoseconds(group.lease)}
+    settings = {"ack_wait": resources.nanoseconds(group.lease)}
     if group.topic.ordered:
         # This also migrates a group of format 1, which had 1 here and no owners.
         settings["max_ack_pending"] = KEY_WINDOW
@@ -275,9 +255,8 @@ async def delete_group(connection: Connection, names: GroupNames) -> None:
         if topic.ordered:
             await purge(connection, stream, {"filter": names.redrive("*")})
     # The streams go last: an interrupted `delete_topic` finds the group again by them.
-    await delete_stream(connection, names.retry_stream)
-    await delete_stream(connection, names.dead_stream)
-    await delete_stream(connection, names.owners_stream)
+    for name in (names.retry_stream, names.dead_stream, names.owners_stream):
+        await delete_stream(connection, name)
 
 
 async def delete_stream(connection: Connection, name: str) -> None:
@@ -325,7 +304,7 @@ async def put_consumers(connection: Connection, changes: Sequence[tuple[str, str
         for stream, action, config in changes
     ]
     for (_, _, config), answer in zip(changes, await connection.calls(calls), strict=True):
-        if code(answer) not in EXISTS:
+        if code(answer) not in errors.EXISTS:
             checked(answer, f'consumer "{config["durable_name"]}"')
 
 
@@ -336,22 +315,22 @@ async def create_stream(connection: Connection, config: Json, replicas: int | No
         request = config | {"num_replicas": count}
         answer = await connection.call(f"STREAM.CREATE.{name}", request)
         # Only a small cluster is a reason for fewer copies; a node that is down or full is not.
-        too_few = code(answer) == NO_PEERS and "," not in answer["error"]["description"]
-        if not (too_few or code(answer) == NOT_CLUSTERED):
+        too_few = code(answer) == errors.NO_PEERS and "," not in answer["error"]["description"]
+        if not (too_few or code(answer) == errors.NOT_CLUSTERED):
             break
-    if code(answer) in EXISTS:
+    if code(answer) in errors.EXISTS:
         answer = await connection.call(f"STREAM.INFO.{name}")
-    elif code(answer) == LIMIT_REQUIRED:
+    elif code(answer) == errors.LIMIT_REQUIRED:
         raise ConfigError(
             "This NATS account requires a size limit on every stream. Set the option max_bytes, "
             "as in nats://HOST?max_bytes=1GiB&group_max_bytes=64MiB."
         )
-    elif code(answer) == NO_TIER:
+    elif code(answer) == errors.NO_TIER:
         raise ConfigError(
             f"This NATS account may have no stream with {count} replicas. Set the option replicas "
             "to a number that its plan has, as in nats://HOST?replicas=1."
         )
-    elif code(answer) == NOT_CLUSTERED:
+    elif code(answer) == errors.NOT_CLUSTERED:
         raise ConfigError(f"The option replicas is {replicas}, but this NATS is not a cluster.")
     return checked(answer, f'stream "{name}"')
 

@@ -140,12 +140,10 @@ class NatsTransport(Transport):
         return await self._sender.send(self._connection, destination, batch)
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
-        # A temporary group's name is used once, so it is not worth keeping.
-        names = GroupNames(self.config, self._names.topic(group.topic.name), group.name)
         kind = NatsReceiver if group.topic.durable else CoreNatsReceiver
         if group.topic.ordered:
             kind = OwningReceiver
-        receiver = kind(self._connection, names, group, self._state)
+        receiver = kind(self._connection, group, self._state)
         try:
             await receiver.open()
         except BaseException:

@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from unibus.driver import (
     Busy,
@@ -25,27 +26,22 @@ from unibus_postgres.wire import array
 _PRIORITIES = range(9, -1, -1)
 
 
+@dataclass(eq=False, repr=False)
 class PostgresReceiver(Receiver):
-    lease: float
+    lease: float = field(init=False)
+    database: Database
+    wakeups: Wakeups
+    spec: GroupSpec
+    ids: tuple[int, int]
+    window: int
+    on_close: Callable[[], Awaitable[None]]
 
-    def __init__(
-        self,
-        database: Database,
-        wakeups: Wakeups,
-        spec: GroupSpec,
-        ids: tuple[int, int],
-        window: int,
-        on_close: Callable[[], Awaitable[None]],
-    ) -> None:
-        self.lease = spec.lease
-        self._database = database
-        self._wakeups = wakeups
-        self._topic, self._group = ids
-        self._ordered = spec.topic.ordered
-        self._partitions = deque(range(spec.topic.partitions))
-        self._window = window
-        self._partition_bytes = spec.prefetch_bytes / spec.topic.partitions
-        self._on_close = on_close
+    def __post_init__(self) -> None:
+        self.lease = self.spec.lease
+        self._topic, self._group = self.ids
+        self._ordered = self.spec.topic.ordered
+        self._partitions = deque(range(self.spec.topic.partitions))
+        self._partition_bytes = self.spec.prefetch_bytes / self.spec.topic.partitions
         self._held: dict[int, Delivery] = {}
         self._claiming: asyncio.Task[tuple[list[Delivery], float | None]] | None = None
         self._seen: str | None = None
@@ -54,8 +50,8 @@ class PostgresReceiver(Receiver):
         # Two statements that change the same rows in another order would deadlock.
         self._settling = asyncio.Lock()
         self._news = asyncio.Event()
-        wakeups.waiters[self._news] = self._topic
-        wakeups.wanted.set()
+        self.wakeups.waiters[self._news] = self._topic
+        self.wakeups.wanted.set()
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         pause = 0.02
@@ -73,14 +69,14 @@ class PostgresReceiver(Receiver):
             if deliveries:
                 return deliveries
             await wait_for(self._news, pause if wait is None else min(pause, max(wait, 0.002)))
-            pause = min(pause * 2, 0.5 if self._wakeups.listening else 0.1)
+            pause = min(pause * 2, 0.5 if self.wakeups.listening else 0.1)
 
     def _room(self, limit: int) -> dict[int, int]:
         """How many to take from each lane, in the order in which to look."""
         if not self._ordered:
             return dict.fromkeys(_PRIORITIES, limit)
         self._partitions.rotate()
-        room, weight = dict.fromkeys(self._partitions, self._window), Counter[int]()
+        room, weight = dict.fromkeys(self._partitions, self.window), Counter[int]()
         for delivery in self._held.values():
             if not delivery.lost and (lane := delivery.partition) in room:
                 room[lane] -= 1
@@ -92,7 +88,7 @@ class PostgresReceiver(Receiver):
         # An entry that was slow to commit can lie below the floors, so look there now and then.
         floors = self._floors if began < self._floors_until else None
         try:
-            first, *rows = await self._database.rows(
+            first, *rows = await self.database.rows(
                 "SELECT * FROM unibus_claim(%s, %s, %s, %s, %s, %s, %s, %s)",
                 *(self._group, limit, self.lease, token, array(room), array(room.values())),
                 *(self._seen, floors),
@@ -123,7 +119,7 @@ class PostgresReceiver(Receiver):
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         await self._settle("release", deliveries)
-        self._wakeups.announce(self._topic)
+        self.wakeups.announce(self._topic)
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         await self._settle("extend", deliveries)
@@ -145,7 +141,7 @@ class PostgresReceiver(Receiver):
     async def _apply(self, action: str, deliveries: Sequence[Delivery]) -> set[int]:
         while deliveries:
             try:
-                kept = await self._database.value(
+                kept = await self.database.value(
                     "SELECT unibus_settle(%s, %s, %s, %s, %s, %s, %s, %s)::text",
                     *(self._topic, self._group, self._ordered, action),
                     self.lease if action == "extend" else 0.0,
@@ -157,7 +153,7 @@ class PostgresReceiver(Receiver):
         return set()
 
     async def close(self) -> None:
-        self._wakeups.waiters.pop(self._news, None)
+        self.wakeups.waiters.pop(self._news, None)
         held, self._held = list(self._held.values()), {}
         claiming, self._claiming = self._claiming, None
         # Whatever cannot be done now happens when the leases expire.
@@ -168,7 +164,7 @@ class PostgresReceiver(Receiver):
                     await self._apply("release", unseen)
                     await self._apply("abandon", held)
                     if unseen or held:
-                        self._wakeups.announce(self._topic)
+                        self.wakeups.announce(self._topic)
         finally:
             await cancel_and_wait([claiming])
-            await self._on_close()
+            await self.on_close()

@@ -9,6 +9,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from typing import NoReturn
 
@@ -33,39 +34,34 @@ _CAUSES = {
 }
 
 
+@dataclass(eq=False, repr=False)
 class DroppedMessages:
     """Consumes a group's `dropped` queue. It keeps what is still owed, and reports the rest."""
 
-    def __init__(
-        self,
-        config: Config,
-        connection: AmqpConnection,
-        group: GroupSpec,
-        names: GroupNames,
-        publishing: Callable[[], AmqpConnection],
-    ) -> None:
-        self._config = config
-        self._connection = connection
-        self._group = group
-        self._publishing = publishing
-        self._names = names
+    config: Config
+    connection: AmqpConnection
+    group: GroupSpec
+    names: GroupNames
+    publishing: Callable[[], AmqpConnection]
+
+    def __post_init__(self) -> None:
         self._inbox: asyncio.Queue[DeliveredMessage | None] = asyncio.Queue()
         self._lost: Counter[str] = Counter()
 
     async def run(self) -> NoReturn:
         """Raises NotFound if the queue is deleted."""
-        channel, inbox = await self._connection.channel(), self._inbox
+        channel, inbox = await self.connection.channel(), self._inbox
         channel.on_consumer_cancel_callbacks.add(lambda _: inbox.put_nowait(None))
         try:
-            with translating(self._connection.peer):
+            with translating(self.connection.peer):
                 await channel.basic_qos(prefetch_count=PREFETCH)
-                await channel.basic_consume(self._names.dropped, inbox.put, arguments=NO_TIMEOUT)
+                await channel.basic_consume(self.names.dropped, inbox.put, arguments=NO_TIMEOUT)
             while True:
                 message = await inbox.get()
                 due = time.monotonic() + LINGER
                 while message is not None:
                     await self._account_for(message)
-                    with translating(self._connection.peer):
+                    with translating(self.connection.peer):
                         await channel.basic_ack(message.delivery_tag or 0, wait=False)
                     try:
                         async with asyncio.timeout(due - time.monotonic()):
@@ -73,27 +69,27 @@ class DroppedMessages:
                     except TimeoutError:
                         break
                 else:
-                    raise NotFound(f'The queue "{self._names.dropped}" has been deleted.')
+                    raise NotFound(f'The queue "{self.names.dropped}" has been deleted.')
                 self._report()
         finally:
             self._report()
             for cause in ("delivery-limit", "dropped"):
-                self._config.notices.clear(self._group, cause)
+                self.config.notices.clear(self.group, cause)
 
     async def _account_for(self, message: DeliveredMessage) -> None:
         delivery, (queue, reason) = decode(message), last_death(message)
-        dead = self._names.side_queue("dead")
+        dead = self.names.side_queue("dead")
         if reason == "delivery_limit":
             target = dead
-            self._config.notices.warn(
-                self._group,
+            self.config.notices.warn(
+                self.group,
                 "delivery-limit",
                 f'A policy\'s delivery-limit removes messages from "{queue}". They are kept as '
                 "dead letters. Take the group's queues out of that policy.",
             )
-        elif reason == "expired" and queue == self._names.stem and self._is_owed(delivery.headers):
+        elif reason == "expired" and queue == self.names.stem and self._is_owed(delivery.headers):
             target = queue
-        elif reason == "expired" and queue == dead and self._group.dead_retention == math.inf:
+        elif reason == "expired" and queue == dead and self.group.dead_retention == math.inf:
             target = dead  # The TTL that a queue was declared with cannot be lifted.
         else:
             cause = _CAUSES.get(reason, f'were removed as "{reason}"')
@@ -107,28 +103,28 @@ class DroppedMessages:
         """A queue counts a message's time from its arrival, and retention from when it is due."""
         with suppress(KeyError, ValueError, OverflowError):
             due = datetime.fromisoformat(headers[Header.NOT_BEFORE]).timestamp()
-            return self._config.clock.now() < due + self._group.topic.retention
+            return self.config.clock.now() < due + self.group.topic.retention
         return False
 
     async def _store(self, queue: str, copy: Envelope) -> None:
         backoff = LINGER
         while True:
             try:
-                (error,) = await publish(self._publishing(), "", [queue], [copy])
+                (error,) = await publish(self.publishing(), "", [queue], [copy])
             except UnibusError as raised:
                 error = raised
             if error is None:
-                self._config.notices.clear(self._group, "dropped")
+                self.config.notices.clear(self.group, "dropped")
                 return
             if isinstance(error, NotFound):
                 raise error
             self._report()
-            text = f'A message waits in "{self._names.dropped}" to go back to "{queue}": {error}'
-            self._config.notices.warn(self._group, "dropped", text)
+            text = f'A message waits in "{self.names.dropped}" to go back to "{queue}": {error}'
+            self.config.notices.warn(self.group, "dropped", text)
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, MAX_BACKOFF)
 
     def _report(self) -> None:
         lost, self._lost = self._lost, Counter()
         for reason, count in lost.items():
-            self._config.notices.lost(self._group, count, reason)
+            self.config.notices.lost(self.group, count, reason)

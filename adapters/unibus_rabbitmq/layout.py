@@ -55,7 +55,7 @@ def plan(config: Config, target: TopicSpec | GroupSpec) -> list[Resource]:
         return _plan_topic(config, target)
     if target.temporary:
         return []
-    topic, names = TopicNames.of(config, target.topic.name), GroupNames.of(config, target)
+    topic, names = TopicNames(config, target.topic.name), GroupNames.of(config, target)
     diverted = diverts_delays(config, target.topic)
     return [
         *side_queues(config, target, names),
@@ -67,7 +67,7 @@ def plan(config: Config, target: TopicSpec | GroupSpec) -> list[Resource]:
 
 
 def _plan_topic(config: Config, topic: TopicSpec) -> list[Resource]:
-    names = TopicNames.of(config, topic.name)
+    names = TopicNames(config, topic.name)
     resources = [catalog_queue(config, topic.name)]
     if not names.bound:
         entry = _entry(names, catalog.topic_record(topic), "the topic's settings")
@@ -232,7 +232,7 @@ def catalog_queue(config: Config, topic: str) -> Resource:
     if not config.options_as(RabbitOptions).streams:
         # A reader hides what it holds, so readers have to take turns.
         arguments = _quorum(options_of(config, topic)) | {"x-single-active-consumer": True}
-    name = TopicNames.of(config, topic).catalog
+    name = TopicNames(config, topic).catalog
     return _queue(name, "the topic's settings and its list of groups", arguments)
 
 
@@ -250,7 +250,7 @@ def state_streams(config: Config) -> list[Resource]:
 
 def extras(config: Config, topic: TopicSpec) -> list[Resource]:
     """What the options add to a topic, also to one that exists."""
-    options, names = options_of(config, topic.name), TopicNames.of(config, topic.name)
+    options, names = options_of(config, topic.name), TopicNames(config, topic.name)
     resources = []
     if options.stream:
         arguments: dict[str, Any] = {
@@ -272,7 +272,7 @@ def early_queue(config: Config, topic: TopicSpec) -> Resource:
     options = options_of(config, topic.name)
     kind = {"x-queue-type": "classic"} if options.queue_type == "classic" else _quorum(options)
     arguments = kind | _ttl(topic.retention) | {"x-max-length-bytes": EARLY_BYTES}
-    return _queue(TopicNames.of(config, topic.name).early, "early messages", arguments)
+    return _queue(TopicNames(config, topic.name).early, "early messages", arguments)
 
 
 def starting_flag(names: GroupNames) -> Resource:

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from unibus.driver import Config, GroupSpec, TopicSpec, Unsupported, digest
@@ -34,54 +34,32 @@ def _stem(namespace: str, topic: str) -> str:
     return namespace_prefix(namespace) + _fit(topic, 64)
 
 
-@dataclass(frozen=True)
 class TopicNames:
-    stem: str
-    exchange: str
-    bound: bool = False
-    """The exchange is the user's own."""
-    routing_key: str | None = None
-    """What every message is published with. Without it, a message's route is its key."""
-    binding_keys: tuple[str, ...] = ("#",)
-    binding_arguments: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, config: Config, topic: str) -> TopicNames:
-        stem = _stem(config.namespace, topic)
-        if (resource := config.resource(topic)) is None:
-            return cls(stem, stem)
-        exchange, bar, key = resource.partition("|")
-        arguments = config.options_as(RabbitOptions).for_topic(topic).binding_arguments
-        if bar:
-            return cls(stem, exchange, True, None if key == "#" else key, (key,), arguments)
-        # The exchange's type is unknown, and a direct one takes "#" literally.
-        return cls(stem, exchange, True, topic, ("#", topic), arguments)
-
-    @property
-    def history(self) -> str:
-        return f"{self.stem}/history"
-
-    @property
-    def catalog(self) -> str:
-        return f"{self.stem}/catalog"
-
-    @property
-    def early(self) -> str:
+    def __init__(self, config: Config, topic: str) -> None:
+        self.stem = self.exchange = _stem(config.namespace, topic)
+        self.history = f"{self.stem}/history"
+        self.catalog = f"{self.stem}/catalog"
+        self.lock = f"{self.stem}/lock"
+        self.early = f"{self.stem}/early"
         """Exists until the topic's first groups have its early messages."""
-        return f"{self.stem}/early"
-
-    @property
-    def lock(self) -> str:
-        return f"{self.stem}/lock"
-
-    @property
-    def later(self) -> str:
+        self.now = f"{self.stem}/now"
+        self.later = f"{self.stem}/later"
         """The exchange that takes out what has the key `LATER`, and passes the rest to `now`."""
-        return f"{self.stem}/later"
-
-    @property
-    def now(self) -> str:
-        return f"{self.stem}/now"
+        self.routing_key: str | None = None
+        """What every message is published with. Without it, a message's route is its key."""
+        self.binding_keys: tuple[str, ...] = ("#",)
+        self.binding_arguments: dict[str, Any] = {}
+        resource = config.resource(topic)
+        self.bound = resource is not None
+        """The exchange is the user's own."""
+        if resource is not None:
+            self.exchange, bar, key = resource.partition("|")
+            options = config.options_as(RabbitOptions).for_topic(topic)
+            self.binding_arguments = options.binding_arguments
+            if bar:
+                self.routing_key, self.binding_keys = None if key == "#" else key, (key,)
+            else:  # The exchange's type is unknown, and a direct one takes "#" literally.
+                self.routing_key, self.binding_keys = topic, ("#", topic)
 
     def marker(self, spec: TopicSpec) -> str:
         settings = int(spec.ordered), spec.partitions, float(spec.retention), int(spec.durable)
@@ -104,7 +82,7 @@ class TopicNames:
         return self.binding_keys if partition is None else (f"{partition}.#",)
 
 
-@dataclass(frozen=True)
+@dataclass
 class GroupNames:
     stem: str
     existing: str | None = None
@@ -113,16 +91,20 @@ class GroupNames:
     format_1: bool = False
     """The group exists in the first format. Arguments cannot change, so it stays in that."""
 
+    def __post_init__(self) -> None:
+        self.windowed = self.ordered and not self.format_1
+        """Whether a partition has many messages out at a time, and not one."""
+        self.delayed = f"{self.stem}/delayed"
+        self.dropped = f"{self.stem}/dropped"
+        self.lock = f"{self.stem}/lock"
+        self.starting = f"{self.stem}/starting"
+        """Exists while a new group is being given its past."""
+
     @classmethod
     def of(cls, config: Config, group: GroupSpec, *, format_1: bool = False) -> GroupNames:
         topic = group.topic
         stem = f"{_stem(config.namespace, topic.name)}:{_fit(group.name, 100)}"
         return cls(stem, config.resource(topic.name, group.name), topic.ordered, format_1)
-
-    @property
-    def windowed(self) -> bool:
-        """Whether a partition has many messages out at a time, and not one."""
-        return self.ordered and not self.format_1
 
     def queue(self, partition: int | None) -> str:
         if partition is None:
@@ -140,23 +122,6 @@ class GroupNames:
 
     def tier(self, seconds: float) -> str:
         return f"{self.stem}/wait-{seconds:g}s"
-
-    @property
-    def delayed(self) -> str:
-        return f"{self.stem}/delayed"
-
-    @property
-    def dropped(self) -> str:
-        return f"{self.stem}/dropped"
-
-    @property
-    def starting(self) -> str:
-        """Exists while a new group is being given its past."""
-        return f"{self.stem}/starting"
-
-    @property
-    def lock(self) -> str:
-        return f"{self.stem}/lock"
 
     def temporary(self, nonce: str, partition: int | None) -> str:
         return f"{self.stem}/temp-{nonce}" + ("" if partition is None else f"-{partition}")

@@ -29,29 +29,17 @@ from unibus.driver import (
     gather_all,
     wait_for,
 )
+from unibus_rabbitmq import layout, versions
 from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import CLOSE_TIMEOUT, AmqpConnection
 from unibus_rabbitmq.dropped import DroppedMessages
 from unibus_rabbitmq.errors import refuses_argument, translate
 from unibus_rabbitmq.feed import Feed, Prefetch
-from unibus_rabbitmq.layout import (
-    CONSUMER_TIMEOUT,
-    NO_TIMEOUT,
-    PARTITION_WINDOW,
-    classic_arguments,
-    options_of,
-    topic_bindings,
-)
+from unibus_rabbitmq.layout import CONSUMER_TIMEOUT, NO_TIMEOUT, PARTITION_WINDOW, options_of
 from unibus_rabbitmq.names import GroupNames, TopicNames, partitions
 from unibus_rabbitmq.replay import History
 from unibus_rabbitmq.sender import publish
 from unibus_rabbitmq.settings import RabbitOptions
-from unibus_rabbitmq.versions import (
-    ONE_ACTIVE_WORKER,
-    has_one_active_worker,
-    times_classic_queues,
-    version_of,
-)
 from unibus_rabbitmq.watching import watch_claims, watch_queues
 from unibus_rabbitmq.wire import EARLIER, decode, uncounted
 
@@ -91,7 +79,7 @@ class RabbitReceiver(BufferedReceiver):
             self.partition_window = PARTITION_WINDOW if names.windowed else 1
         self._config = config
         self._connection = connection
-        self._topic = TopicNames.of(config, group.topic.name)
+        self._topic = TopicNames(config, group.topic.name)
         self._exchanges = deque([self._topic.exchange])
         """Those that the group's messages pass."""
         self._names = names
@@ -115,14 +103,14 @@ class RabbitReceiver(BufferedReceiver):
 
     async def start(self, window: int, history: History, *, diverted: bool) -> None:
         """`diverted`: publishes with a long delay reach the group through a queue of their own."""
-        group, version = self.group, version_of(self._connection)
+        group, version = self.group, versions.version_of(self._connection)
         if group.temporary:
-            arguments = classic_arguments(group.topic, timed=times_classic_queues(version))
+            timed = versions.times_classic_queues(version)
+            arguments = layout.classic_arguments(group.topic, timed=timed)
             async with self._connection.borrow() as channel:
                 for partition in partitions(group.topic):
-                    await channel.queue_declare(
-                        self._queue(partition), exclusive=True, arguments=arguments
-                    )
+                    queue = self._queue(partition)
+                    await channel.queue_declare(queue, exclusive=True, arguments=arguments)
             if group.start is None:
                 await self._bind()
             else:
@@ -134,8 +122,8 @@ class RabbitReceiver(BufferedReceiver):
         if diverted:
             self._exchanges += self._topic.later, self._topic.now
             await self._subscribe(self._names.delayed, None, window, NO_TIMEOUT)
-        if has_one_active_worker(version, group.topic):
-            self._config.notices.warn(group, "partitions", ONE_ACTIVE_WORKER)
+        if versions.has_one_active_worker(version, group.topic):
+            self._config.notices.warn(group, "partitions", versions.ONE_ACTIVE_WORKER)
         else:
             self._config.notices.clear(group, "partitions")
         self._keep_running(partial(watch_queues, self._connection, self._quiet_queues))
@@ -179,7 +167,7 @@ class RabbitReceiver(BufferedReceiver):
     async def _bind(self) -> None:
         for partition in partitions(self.group.topic):
             queue = self._queue(partition)
-            await self._connection.bind(topic_bindings(self._topic, queue, partition))
+            await self._connection.bind(layout.topic_bindings(self._topic, queue, partition))
 
     async def _consume(self, partition: int | None, window: int = 1) -> None:
         topic, queue, arguments = self.group.topic, self._queue(partition), {}
@@ -236,12 +224,8 @@ class RabbitReceiver(BufferedReceiver):
             self.fail(translate(error, self._connection.peer))
 
     def _on_cancelled(self, feed: Feed, frame: object) -> None:
-        self.fail(
-            NotFound(
-                f'{self._connection.peer} cancelled the consumer of "{feed.queue}". '
-                "The queue has probably been deleted."
-            )
-        )
+        text = f'{self._connection.peer} cancelled the consumer of "{feed.queue}".'
+        self.fail(NotFound(f"{text} The queue has probably been deleted."))
 
     def fail(self, error: UnibusError) -> None:
         super().fail(error)

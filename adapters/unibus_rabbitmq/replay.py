@@ -146,13 +146,9 @@ def copy_of(message: DeliveredMessage, topic: TopicSpec, names: TopicNames) -> E
             return None  # No group's binding takes it either.
         partition = int(word)
     delivery = decode(message, partition, names.routing_key)
-    return Envelope(
-        delivery.body,
-        delivery.headers,
-        delivery.broker_id or uuid.uuid4().hex,
-        partition=partition,
-        priority=message.header.properties.priority or 0,
-    )
+    token = delivery.broker_id or uuid.uuid4().hex
+    rank = message.header.properties.priority or 0
+    return Envelope(delivery.body, delivery.headers, token, partition=partition, priority=rank)
 
 
 def _offset(message: DeliveredMessage) -> int:

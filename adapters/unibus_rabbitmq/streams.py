@@ -31,8 +31,7 @@ async def append(
 ) -> str:
     """Add a record and return its message id. Nothing else tells a reader where a stream ends."""
     envelope = Envelope(body, headers, uuid.uuid4().hex)
-    (error,) = await publish(connection, "", [stream], [envelope])
-    if error is not None:
+    for error in filter(None, await publish(connection, "", [stream], [envelope])):
         raise error
     return envelope.token
 

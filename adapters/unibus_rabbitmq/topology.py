@@ -46,14 +46,13 @@ class Topology:
     """The topics as last read, which are the best guess at how they are now."""
 
     def _catalog(self, topic: str) -> Catalog:
-        queue = TopicNames.of(self.config, topic).catalog
+        queue = TopicNames(self.config, topic).catalog
         return Catalog(self.control, self.publishing, queue, topic)
 
     def history(self, group: GroupSpec) -> History:
-        names, lost = TopicNames.of(self.config, group.topic.name), self.config.notices.lost
-        return History(
-            self.control, self.publishing, names, group.topic, partial(lost, group, None)
-        )
+        names = TopicNames(self.config, group.topic.name)
+        lost = partial(self.config.notices.lost, group, None)
+        return History(self.control, self.publishing, names, group.topic, lost)
 
     async def names(self, group: GroupSpec) -> GroupNames:
         """A group's names now. Only an ordered one's depend on its format."""
@@ -69,7 +68,7 @@ class Topology:
 
     async def is_complete(self, group: GroupSpec) -> bool:
         """Whether all of a group's queues have been made in format 2."""
-        marker = TopicNames.of(self.config, group.topic.name).group_marker(group.name)
+        marker = TopicNames(self.config, group.topic.name).group_marker(group.name)
         return await self.control.has_exchange(marker)
 
     async def has_delayed_queue(self, group: GroupSpec, names: GroupNames) -> bool:
@@ -79,7 +78,7 @@ class Topology:
         return False
 
     async def describe(self, topic: str, guess: TopicSpec | None = None) -> TopicSpec | None:
-        names = TopicNames.of(self.config, topic)
+        names = TopicNames(self.config, topic)
         if not await self.control.has_exchange(names.exchange):
             return None
         if names.bound:
@@ -93,7 +92,7 @@ class Topology:
         return spec
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        names = TopicNames.of(self.config, topic.name)
+        names = TopicNames(self.config, topic.name)
         sources = layout.options_of(self.config, topic.name).sources
         if topic.ordered and (names.bound or sources):
             raise Unsupported(
@@ -125,7 +124,7 @@ class Topology:
         return found
 
     async def _create_topic(self, topic: TopicSpec, *, early: bool) -> TopicSpec:
-        names, catalog = TopicNames.of(self.config, topic.name), self._catalog(topic.name)
+        names, catalog = TopicNames(self.config, topic.name), self._catalog(topic.name)
         await self.create(layout.catalog_queue(self.config, topic.name))
         contents = await catalog.propose(topic)
         stored = contents.topic or topic
@@ -152,11 +151,11 @@ class Topology:
 
     async def count_early(self, topic: TopicSpec) -> int | None:
         with suppress(NotFound):
-            return await self.control.count(TopicNames.of(self.config, topic.name).early)
+            return await self.control.count(TopicNames(self.config, topic.name).early)
         return None
 
     async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
-        names = TopicNames.of(self.config, topic.name)
+        names = TopicNames(self.config, topic.name)
         # The topic's history feeds a group with a start, and its owner a bound queue.
         heirs = [g for g in groups if not self.config.resource(topic.name, g.name)]
         heirs = [group for group in heirs if group.start is None]
@@ -213,9 +212,7 @@ class Topology:
     async def _connect(self, group: GroupSpec, names: GroupNames, new: bool) -> None:
         await self._bind(group, names)
         if new:
-            await self.create(
-                layout.group_marker(TopicNames.of(self.config, group.topic.name), group)
-            )
+            await self.create(layout.group_marker(TopicNames(self.config, group.topic.name), group))
 
     async def _has_format_1(self, group: GroupSpec) -> bool:
         """`dropped` is made first and asked for last, or half a new group would pass for one."""
@@ -289,12 +286,12 @@ class Topology:
 
     async def delete_group(self, topic: str, group: str) -> None:
         spec = await self.describe(topic)
-        if spec is None and not TopicNames.of(self.config, topic).bound:
+        if spec is None and not TopicNames(self.config, topic).bound:
             spec = await self._catalog(topic).settings()
         await self._delete_group(topic, group, spec.partitions if spec and spec.ordered else 0)
 
     async def delete_topic(self, topic: str) -> None:
-        names = TopicNames.of(self.config, topic)
+        names = TopicNames(self.config, topic)
         exchanges = [] if names.bound else [names.exchange, names.later, names.now]
         if await self.control.has_queue(names.catalog):
             contents = await self._catalog(topic).contents()
@@ -321,7 +318,7 @@ class Topology:
         else:
             queues += [*map(own.tier, TIERS), own.delayed, own.queue(None)]
         async with self.control.borrow() as channel:
-            await channel.exchange_delete(TopicNames.of(self.config, topic).group_marker(group))
+            await channel.exchange_delete(TopicNames(self.config, topic).group_marker(group))
         await gather_all(map(self._delete_queue, queues))
         await self._delete_queue(own.dropped)
 
@@ -363,7 +360,7 @@ class Topology:
                 ) from None
 
     async def _bind(self, group: GroupSpec, names: GroupNames) -> None:
-        topic = TopicNames.of(self.config, group.topic.name)
+        topic = TopicNames(self.config, group.topic.name)
         if diverted := await self.has_delayed_queue(group, names):
             await self.create(*layout.diversion(topic))
         await self.create(*layout.bindings(topic, group, names, diverted=diverted))

@@ -72,7 +72,7 @@ class RabbitTransport(Transport):
         self._refusing_since: dict[str, float] = {}
         self._version = versions.NEWEST
         self.shared_state = RabbitState(config, lambda: self._topology)
-        self._topic = lru_cache(1024)(partial(TopicNames.of, config))
+        self._topic = lru_cache(1024)(partial(TopicNames, config))
 
     def _connection(self, purpose: str) -> AmqpConnection:
         if (connection := self._shared.get(purpose)) is None:
@@ -152,9 +152,8 @@ class RabbitTransport(Transport):
             return await self._send_to_topic(connection, destination, batch)
         if isinstance(destination, SideQueue):
             names = await self._topology.names(destination.group)
-            return await publish(
-                connection, "", [names.side_queue(destination.kind)] * len(batch), batch
-            )
+            queue = names.side_queue(destination.kind)
+            return await publish(connection, "", [queue] * len(batch), batch)
         names = await self._topology.names(destination)
         if any(envelope.not_before is not None for envelope in batch):
             # A wait queue would confirm a message that has nowhere to go afterwards.
@@ -273,9 +272,8 @@ class RabbitTransport(Transport):
         if isinstance(target, TopicSpec):
             if fault := versions.fault_of(self._topology.control):
                 advice.append(fault)
-            if not target.ordered and versions.ignores_priorities(
-                self.config, self._version, target.name
-            ):
+            ignored = versions.ignores_priorities(self.config, self._version, target.name)
+            if ignored and not target.ordered:
                 advice.append(f'"{target.name}" takes no priority. {versions.NO_PRIORITIES}')
         elif not target.temporary:
             if versions.has_one_active_worker(self._version, target.topic):

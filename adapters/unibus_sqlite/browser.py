@@ -50,12 +50,9 @@ class SqliteBrowser(Browser):
         ]
 
     async def remove(self, deliveries: Sequence[Delivery]) -> None:
-        await self._file.write(self._remove, [delivery.handle for delivery in deliveries])
-
-    def _remove(self, db: Connection, ids: list[int]) -> None:
-        db.executemany(
-            "DELETE FROM unibus_shelved WHERE id = ? AND grp = ?", [(id, self._group) for id in ids]
-        )
+        delete = "DELETE FROM unibus_shelved WHERE id = ? AND grp = ?"
+        rows = [(delivery.handle, self._group) for delivery in deliveries]
+        await self._file.write(lambda db: db.executemany(delete, rows).close())
 
     async def close(self) -> None:
         """A pass holds nothing."""

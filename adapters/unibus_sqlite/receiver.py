@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from sqlite3 import Connection
 
 from unibus.driver import Busy, Clock, Delivery, GroupSpec, Receiver, SqliteFile, UnibusError
@@ -16,30 +17,22 @@ from unibus_sqlite.schema import encode, new_id
 from unibus_sqlite.wakeups import Poller, Waiter, wake
 
 
+@dataclass(eq=False, repr=False)
 class SqliteReceiver(Receiver):
-    lease: float
+    lease: float = field(init=False)
+    file: SqliteFile
+    clock: Clock
+    poller: Poller
+    spec: GroupSpec
+    group: topology.Group
+    window: int
+    on_close: Callable[[], object]
 
-    def __init__(
-        self,
-        file: SqliteFile,
-        clock: Clock,
-        poller: Poller,
-        spec: GroupSpec,
-        group: topology.Group,
-        window: int,
-        on_close: Callable[[], object],
-    ) -> None:
-        self.lease = spec.lease
-        self._file = file
-        self._clock = clock
-        self._poller = poller
-        self._temporary = spec.temporary
-        self._group = group
-        self._ordered = group.topic.spec.ordered
-        self._lane_limit = window
-        self._lane_bytes = spec.prefetch_bytes / group.topic.spec.partitions
-        self._on_close = on_close
-        self._waiter = Waiter(group)
+    def __post_init__(self) -> None:
+        self.lease = self.spec.lease
+        self._ordered = self.group.topic.spec.ordered
+        self._lane_bytes = self.spec.prefetch_bytes / self.group.topic.spec.partitions
+        self._waiter = Waiter(self.group)
         self._urgent: int | None = None
         self._held: dict[int, Delivery] = {}
         # Set on the connection's thread, which finishes a lease even if `receive` was cancelled.
@@ -47,30 +40,30 @@ class SqliteReceiver(Receiver):
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         waiter = self._waiter
-        self._poller.add(waiter)
+        self.poller.add(waiter)
         try:
             while True:
                 waiter.event.clear()
                 room = self._room(limit)
                 waiter.lanes, waiter.due = encode(list(room)), math.inf
                 try:
-                    due = await self._file.read(self._take, room, waiter.lanes, limit)
+                    due = await self.file.read(self._take, room, waiter.lanes, limit)
                 except Busy:
-                    due = self._clock.now() + 0.1
+                    due = self.clock.now() + 0.1
                 if self._unseen:
                     return self._hand_over()
                 waiter.due = due
-                if (wait := due - self._clock.now()) > 0:
+                if (wait := due - self.clock.now()) > 0:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(wait if wait < math.inf else None):
                             await waiter.event.wait()
         finally:
-            self._poller.remove(waiter)
+            self.poller.remove(waiter)
 
     def _room(self, limit: int) -> dict[int, int]:
         if not self._ordered:
-            return dict.fromkeys(self._group.lanes, limit)
-        room, weight = dict.fromkeys(self._group.lanes, self._lane_limit), Counter[int]()
+            return dict.fromkeys(self.group.lanes, limit)
+        room, weight = dict.fromkeys(self.group.lanes, self.window), Counter[int]()
         for delivery in self._held.values():
             if not delivery.lost and (lane := delivery.partition) in room:
                 room[lane] -= 1
@@ -78,25 +71,25 @@ class SqliteReceiver(Receiver):
         return {lane: n for lane, n in room.items() if n > 0 and weight[lane] < self._lane_bytes}
 
     def _take(self, db: Connection, room: dict[int, int], lanes: str, limit: int) -> float:
-        due = queue.next_due(db, self._group, lanes)
-        if due <= self._clock.now():
+        due = queue.next_due(db, self.group, lanes)
+        if due <= self.clock.now():
             # A lease need not outlive a power cut, since its holder does not.
-            with self._file.transaction(db, sync=False):
+            with self.file.transaction(db, sync=False):
                 taken = self._lease(db, room, limit)
             self._unseen = taken
         return due
 
     def _lease(self, db: Connection, room: dict[int, int], limit: int) -> list[Delivery]:
-        now = self._clock.now()
+        now = self.clock.now()
         if not self._ordered:
             # The aim stays put between steps, so that busy publishers cannot keep it out of reach.
-            self._urgent = self._urgent or queue.newest_urgent(db, self._group)
+            self._urgent = self._urgent or queue.newest_urgent(db, self.group)
             if self._urgent is None:
                 room = {0: limit}
-            elif not queue.catch_up(db, self._group, self._urgent, now):
+            elif not queue.catch_up(db, self.group, self._urgent, now):
                 return []
             self._urgent = None
-        return queue.lease(db, self._group, room, limit, new_id(), now, now + self.lease)
+        return queue.lease(db, self.group, room, limit, new_id(), now, now + self.lease)
 
     def _hand_over(self) -> list[Delivery]:
         deliveries, self._unseen = self._unseen, []
@@ -109,21 +102,21 @@ class SqliteReceiver(Receiver):
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         def finish(db: Connection, ids: str) -> None:
-            queue.finish(db, self._group.topic.id, ids, self._clock.now())
+            queue.finish(db, self.group.topic.id, ids, self.clock.now())
 
         await self._change(deliveries, finish, sync=True)
         self._forget(deliveries)
         if self._ordered:
-            wake(self._group.id)
+            wake(self.group.id)
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         await self._change(deliveries, queue.release)
         self._forget(deliveries)
-        wake(self._group.id)
+        wake(self.group.id)
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         await self._change(
-            deliveries, lambda db, ids: queue.extend(db, ids, self._clock.now() + self.lease)
+            deliveries, lambda db, ids: queue.extend(db, ids, self.clock.now() + self.lease)
         )
 
     async def _change(
@@ -143,7 +136,7 @@ class SqliteReceiver(Receiver):
 
         while live:
             try:
-                kept = set(json.loads(await self._file.write(job, sync=sync)))
+                kept = set(json.loads(await self.file.write(job, sync=sync)))
             except Busy:
                 await asyncio.sleep(0.1)
                 continue
@@ -162,21 +155,21 @@ class SqliteReceiver(Receiver):
                 del self._held[delivery.handle[0]]
 
     async def close(self) -> None:
-        self._on_close()
+        self.on_close()
         held, self._held = list(self._held.values()), {}
         # Whatever cannot be done now happens when the leases, or the temporary group, expire.
         with suppress(UnibusError, TimeoutError):
             async with asyncio.timeout(1):
-                if self._temporary:
-                    await self._file.write(topology.retire_group, self._group.id, sync=False)
-                    await upkeep.clear(self._file, [self._group.id])
+                if self.spec.temporary:
+                    await self.file.write(topology.retire_group, self.group.id, sync=False)
+                    await upkeep.clear(self.file, [self.group.id])
                 else:
-                    await self._file.read(self._hand_back, held)
-                    wake(self._group.id)
+                    await self.file.read(self._hand_back, held)
+                    wake(self.group.id)
 
     def _hand_back(self, db: Connection, held: list[Delivery]) -> None:
         if held or self._unseen:
-            with self._file.transaction(db, sync=False):
+            with self.file.transaction(db, sync=False):
                 queue.release(db, queue.owned(db, self._unseen))
                 queue.release(db, queue.owned(db, held), clean=False)
             self._unseen = []

@@ -53,18 +53,11 @@ def get_topic(db: Connection, namespace: str, name: str) -> Topic:
 
 
 def add_topic(db: Connection, namespace: str, spec: TopicSpec) -> Topic:
+    shape = spec.ordered, spec.partitions, spec.retention, spec.durable
     db.execute(
         "INSERT INTO unibus_topics (id, namespace, name, ordered, partitions, retention, durable)"
         " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (namespace, name) DO NOTHING",
-        (
-            new_id(),
-            namespace,
-            spec.name,
-            spec.ordered,
-            spec.partitions,
-            spec.retention,
-            spec.durable,
-        ),
+        (new_id(), namespace, spec.name, *shape),
     )
     return get_topic(db, namespace, spec.name)
 
@@ -172,11 +165,6 @@ def plan_topic(path: Path, namespace: str, topic: TopicSpec, history: int | None
 def plan_group(namespace: str, group: GroupSpec) -> list[Resource]:
     topic = group.topic.name
     values = {"namespace": namespace, "topic": topic, "group": group.name, "start": group.start}
-    return [
-        Resource(
-            "row",
-            f"unibus_groups: {namespace}/{topic}/{group.name}",
-            "the group, its retries and its dead letters",
-            {"statements": [_GROUP], "parameters": values},
-        )
-    ]
+    name = f"unibus_groups: {namespace}/{topic}/{group.name}"
+    row = {"statements": [_GROUP], "parameters": values}
+    return [Resource("row", name, "the group, its retries and its dead letters", row)]

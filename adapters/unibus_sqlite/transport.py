@@ -190,9 +190,8 @@ class SqliteTransport(Transport):
             await upkeep.clear(self._file, [found.id])
 
     async def delete_topic(self, topic: str) -> None:
-        if (
-            found := await self._file.read(topology.find_topic, self._namespace, topic)
-        ) is not None:
+        found = await self._file.read(topology.find_topic, self._namespace, topic)
+        if found is not None:
             groups = await self._file.write(topology.retire_topic, found)
             wake(found.id)
             await upkeep.clear(self._file, groups)
@@ -266,8 +265,7 @@ class SqliteTransport(Transport):
 
     async def stats(self, group: GroupSpec) -> Stats:
         def count(db: Connection) -> Stats:
-            return queue.stats(
-                db, topology.get_group(db, self._namespace, group), self._clock.now()
-            )
+            found = topology.get_group(db, self._namespace, group)
+            return queue.stats(db, found, self._clock.now())
 
         return await self._file.read(count)

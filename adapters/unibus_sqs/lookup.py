@@ -13,7 +13,6 @@ from unibus_sqs.bindings import Address, Bindings
 from unibus_sqs.client.aws import Aws
 from unibus_sqs.client.queues import Queue
 from unibus_sqs.names import FIFO
-from unibus_sqs.wire import Json
 
 T = TypeVar("T")
 
@@ -26,7 +25,7 @@ class Lookup:
         self.bindings = Bindings(config, aws.region)
         self._aws, self._namespace = aws, config.namespace
         self._queues: dict[Address, Queue] = {}
-        self._by_key: dict[str, bool] = {}
+        self.seen_by_key: dict[str, bool] = {}
 
     def names_of(self, group: GroupSpec) -> names.GroupNames:
         return names.group_names(self._namespace, group.topic.name, group.name)
@@ -35,13 +34,7 @@ class Lookup:
         """Whether an ordered topic's message groups are its keys: as last seen, or as asked for."""
         if bound := self.bindings.topic(topic):
             return bound.by_key
-        return self._by_key.get(topic, self._aws.options.message_group == "key")
-
-    def note_format(self, topic: str, by_key: bool) -> None:
-        self._by_key[topic] = by_key
-
-    def forget_format(self, topic: str) -> None:
-        self._by_key.pop(topic, None)
+        return self.seen_by_key.get(topic, self._aws.options.message_group == "key")
 
     def planned_arn(self, topic: str, ordered: bool, by_key: bool | None = None) -> str:
         """A topic's ARN, with a placeholder for the account while that is not known."""
@@ -72,7 +65,7 @@ class Lookup:
             if (other := self.planned_arn(topic.name, topic.ordered, not by_key)) != arn:
                 with suppress(NotFound, AccessDenied):
                     result = await call(other, not by_key)
-                    self.note_format(topic.name, not by_key)
+                    self.seen_by_key[topic.name] = not by_key
                     return result
             raise
 
@@ -130,11 +123,9 @@ class Lookup:
                 raise _missing(address, "sqs:GetQueueAttributes", error) from None
         return queue
 
-    def group_address(self, group: GroupSpec) -> Address | str:
-        return self.bindings.group(group) or self.names_of(group).queue(group.topic.ordered)
-
-    def full_address(self, group: GroupSpec) -> Address:
-        return self._address(self.group_address(group))
+    def group_address(self, group: GroupSpec) -> Address:
+        bound = self.bindings.group(group)
+        return bound or self._address(self.names_of(group).queue(group.topic.ordered))
 
     def side_address(self, side_queue: SideQueue) -> Address | str:
         bound = self.bindings.dead_letters(side_queue.group) if side_queue.kind == "dead" else None
@@ -154,7 +145,7 @@ class Lookup:
         for arn, by_key in (await self.possible_arns(topic)).items():
             if (label := await self.label(arn)) is not None:
                 if arn.endswith(FIFO):
-                    self.note_format(topic, by_key)
+                    self.seen_by_key[topic] = by_key
                 spec = names.from_label(topic, label) or TopicSpec(topic)
                 return replace(spec, ordered=arn.endswith(FIFO))
         return None
@@ -177,17 +168,15 @@ class Lookup:
     async def subscriptions(self, topic_arn: str) -> dict[str, str]:
         """Subscription ARNs by the ARN of their queue. An account gets 30 such calls a second."""
         found: dict[str, str] = {}
-        page: Json = {}
+        page = {"TopicArn": topic_arn}
         while True:
-            response = await self._aws.sns(
-                "list_subscriptions_by_topic", TopicArn=topic_arn, **page
-            )
+            response = await self._aws.sns("list_subscriptions_by_topic", **page)
             for entry in response.get("Subscriptions", ()):
                 if entry["SubscriptionArn"].startswith("arn:"):  # Not "Deleted" or pending.
                     found[entry["Endpoint"]] = entry["SubscriptionArn"]
             if not response.get("NextToken"):
                 return found
-            page = {"NextToken": response["NextToken"]}
+            page["NextToken"] = response["NextToken"]
 
     async def queues_of(self, topic: str) -> list[str]:
         """The names of a topic's queues. SQS may leave out those of the last minute."""

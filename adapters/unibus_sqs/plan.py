@@ -72,13 +72,8 @@ def subscription(aws: Aws, topic_arn: str, name: str, undelivered: str | None = 
     if undelivered is not None:
         target = aws.arn("sqs", undelivered)
         attributes["RedrivePolicy"] = json.dumps({"deadLetterTargetArn": target})
-    endpoint = aws.arn("sqs", name)
-    return {
-        "TopicArn": topic_arn,
-        "Protocol": "sqs",
-        "Endpoint": endpoint,
-        "Attributes": attributes,
-    }
+    arn = aws.arn("sqs", name)
+    return {"TopicArn": topic_arn, "Protocol": "sqs", "Endpoint": arn, "Attributes": attributes}
 
 
 def side_queues(

@@ -88,9 +88,8 @@ class SqsReceiver(Receiver):
         self._flowing = self._backlog = False
         self._held_until = 0.0
         # Spread out, so that a fleet that started together does not ask together.
-        self._audited_at = time.monotonic() - random.uniform(
-            0, self._aws.options.audit_interval / 2
-        )
+        head_start = random.uniform(0, self._aws.options.audit_interval / 2)
+        self._audited_at = time.monotonic() - head_start
         # A renewal that landed after a release would hide the message again.
         self._changing_visibility = asyncio.Lock()
         self._arrivals = itertools.count()

@@ -109,12 +109,8 @@ async def _receive(queue: Queue, *, hide: bool) -> Sequence[Json]:
 
 async def _send(queue: Queue, document: Document) -> None:
     body = base64.b64encode(zlib.compress(json.dumps(document).encode())).decode()
-    await queue.call(
-        "send_message",
-        MessageBody=body,
-        MessageGroupId="state",
-        MessageDeduplicationId=uuid.uuid4().hex,
-    )
+    fifo = {"MessageGroupId": "state", "MessageDeduplicationId": uuid.uuid4().hex}
+    await queue.call("send_message", MessageBody=body, **fifo)
 
 
 def _merged(messages: Sequence[Json]) -> Document:

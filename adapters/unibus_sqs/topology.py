@@ -126,7 +126,7 @@ class Topology:
                 raise Busy(f"SNS does not show the new topic {name} yet.")
         keeps_early = topic.keeps_early
         topic, by_key = names.from_label(topic.name, label) or topic, names.is_by_key(label)
-        lookup.note_format(topic.name, by_key)
+        lookup.seen_by_key[topic.name] = by_key
         name = names.topic_name(self._namespace, topic.name, topic.ordered, by_key)
         label = names.label(topic, by_key)
         # With a claim and no topic, either its maker is slow or dead, or the topic was deleted.
@@ -428,7 +428,7 @@ class Topology:
             for arn in (*arns, self._aws.arn("sns", names.claim_name(self._namespace, topic))):
                 with suppress(NotFound):
                     await self._aws.sns("delete_topic", TopicArn=arn)
-        self._lookup.forget_format(topic)
+        self._lookup.seen_by_key.pop(topic, None)
         await self._delete_queues(topic, queues)
 
     async def _possible_arns(self, topic: str) -> list[str]:

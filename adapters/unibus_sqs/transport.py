@@ -131,10 +131,9 @@ class SqsTransport(Transport):
         return await sender.to_queue(queue, batch, self.config.clock.now(), by_key)
 
     async def _queue(self, target: GroupSpec | SideQueue) -> Queue:
-        lookup = self._lookup
         if isinstance(target, SideQueue):
-            return await lookup.queue(lookup.side_address(target))
-        return await lookup.queue(lookup.group_address(target))
+            return await self._lookup.queue(self._lookup.side_address(target))
+        return await self._lookup.queue(self._lookup.group_address(target))
 
     @repeatable
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
@@ -144,9 +143,7 @@ class SqsTransport(Transport):
             await self._lookup.existing(bound)  # Its error names the binding.
         queue = await self._queue(group)
         await queue.counts()  # Its URL may be remembered from before it was deleted.
-        audit = None
-        if not bound:
-            audit = partial(self._topology.audit, group.topic, queue)
+        audit = None if bound else partial(self._topology.audit, group.topic, queue)
         if not self.config.provision:  # Otherwise the declaration has just seen to both.
             await self._topology.verify(group)
             if audit:
@@ -174,14 +171,12 @@ class SqsTransport(Transport):
     async def browse(self, side_queue: SideQueue) -> Browser:
         queue = await self._queue(side_queue)
         counts = await queue.counts()
-        expected = counts[READY]
-        if side_queue.kind == "dead" and (
-            source := await self._lookup.undelivered(side_queue.group)
-        ):
+        expected, is_dead = counts[READY], side_queue.kind == "dead"
+        if is_dead and (source := await self._lookup.undelivered(side_queue.group)):
             with suppress(NotFound):
                 expected += await self._collect_undelivered(side_queue.group, source, queue)
         report = partial(self._report_pass, side_queue.group, queue)
-        return SqsBrowser(queue, expected, counts[HIDDEN], report, whole=side_queue.kind == "dead")
+        return SqsBrowser(queue, expected, counts[HIDDEN], report, whole=is_dead)
 
     def _report_pass(self, group: GroupSpec, queue: Queue, incomplete: bool) -> None:
         if incomplete:
@@ -226,7 +221,7 @@ class SqsTransport(Transport):
     # `Invocable`, for AWS Lambda.
 
     def records(self, event: Mapping[str, Any], groups: Sequence[GroupSpec]) -> Sequence[Record]:
-        return events.records(event, {self._lookup.full_address(group): group for group in groups})
+        return events.records(event, {self._lookup.group_address(group): group for group in groups})
 
     async def remove(self, records: Sequence[Record]) -> None:
         receipts = [record.delivery.handle["ReceiptHandle"] for record in records]

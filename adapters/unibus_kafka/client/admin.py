@@ -12,16 +12,9 @@ from contextlib import suppress
 from typing import Any
 
 from aiokafka import TopicPartition
+from aiokafka import errors as kafka
 from aiokafka.admin import NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import (
-    GroupIdNotFound,
-    InvalidPartitionsError,
-    KafkaConnectionError,
-    KafkaError,
-    NonEmptyGroup,
-    UnknownTopicOrPartitionError,
-)
 from aiokafka.protocol.admin import DeleteGroupsRequest, DescribeGroupsRequest
 from aiokafka.protocol.group import LeaveGroupRequest
 
@@ -50,7 +43,7 @@ async def create_topics(
 async def delete_topics(cluster: Cluster, topics: list[str]) -> None:
     async with cluster.admin(f'delete the Kafka topic "{min(topics)}"') as admin:
         for name, code in (await admin.delete_topics(topics)).topic_error_codes:
-            if code != UnknownTopicOrPartitionError.errno:
+            if code != kafka.UnknownTopicOrPartitionError.errno:
                 raise_for(code, f'delete the Kafka topic "{name}"')
 
 
@@ -85,7 +78,7 @@ async def change_settings(cluster: Cluster, topic: str, changes: Mapping[str, st
 
 async def add_partitions(cluster: Cluster, topic: str, total: int) -> None:
     async with cluster.admin(f'add partitions to the Kafka topic "{topic}"') as admin:
-        with suppress(InvalidPartitionsError):  # Another process has.
+        with suppress(kafka.InvalidPartitionsError):  # Another process has.
             await admin.create_partitions({topic: NewPartitions(total)})
 
 
@@ -132,8 +125,8 @@ async def _stored(
         while True:
             try:
                 found = await admin.list_consumer_group_offsets(group, partitions=partitions)
-            except KafkaError as error:
-                if not error.retriable or isinstance(error, KafkaConnectionError):
+            except kafka.KafkaError as error:
+                if not error.retriable or isinstance(error, kafka.KafkaConnectionError):
                     raise
                 await cluster.metadata([])
             else:
@@ -154,8 +147,8 @@ async def delete_group(cluster: Cluster, group: str) -> None:
     async with cluster.coordinator(group, doing) as connection:
         for _ in range(5):
             ((_, code),) = (await connection.send(DeleteGroupsRequest([group]))).results
-            if code != NonEmptyGroup.errno:
-                return raise_for(0 if code == GroupIdNotFound.errno else code, doing)
+            if code != kafka.NonEmptyGroup.errno:
+                return raise_for(0 if code == kafka.GroupIdNotFound.errno else code, doing)
             await _evict(connection, group, None)
     raise Busy(f"Cannot {doing}: its workers keep joining it. Stop them first.")
 
@@ -171,10 +164,9 @@ async def has_successor(cluster: Cluster, group: str, instance: str, member: str
 
 
 async def _members(connection: Any, group: str) -> list[Any]:
-    ((code, _, _, _, _, members, *_),) = (
-        await connection.send(DescribeGroupsRequest([group]))
-    ).groups
-    raise_for(0 if code == GroupIdNotFound.errno else code, f'list the members of "{group}"')
+    answer = await connection.send(DescribeGroupsRequest([group]))
+    ((code, _, _, _, _, members, *_),) = answer.groups
+    raise_for(0 if code == kafka.GroupIdNotFound.errno else code, f'list the members of "{group}"')
     return list(members)
 
 

@@ -6,16 +6,11 @@ import asyncio
 import re
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import ConsumerRebalanceListener, TopicPartition
-from aiokafka.errors import (
-    CommitFailedError,
-    IllegalGenerationError,
-    OffsetOutOfRangeError,
-    RebalanceInProgressError,
-    UnknownMemberIdError,
-)
+from aiokafka import errors as kafka
 from aiokafka.protocol.commit import OffsetCommitRequest
 
 from unibus.driver import Busy, Disconnected
@@ -57,22 +52,18 @@ class Poller:
             self._polling = None
 
 
+@dataclass(eq=False, repr=False)
 class Listener(ConsumerRebalanceListener):  # type: ignore[misc]
     """Two functions, as the class that aiokafka insists on."""
 
-    def __init__(
-        self,
-        revoked: Callable[[], Coroutine[Any, Any, None]],
-        assigned: Callable[[Collection[TopicPartition]], None],
-    ) -> None:
-        self._revoked = revoked
-        self._assigned = assigned
+    revoked: Callable[[], Coroutine[Any, Any, None]]
+    assigned: Callable[[Collection[TopicPartition]], None]
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
-        await self._revoked()
+        await self.revoked()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        self._assigned(assigned)
+        self.assigned(assigned)
 
 
 def pattern(topics: Iterable[str]) -> str:
@@ -83,7 +74,7 @@ def pattern(topics: Iterable[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, topics))})$"
 
 
-def positions_in(error: OffsetOutOfRangeError) -> dict[TopicPartition, int]:
+def positions_in(error: kafka.OffsetOutOfRangeError) -> dict[TopicPartition, int]:
     """The offsets that could not be fetched, which the error has no attribute for."""
     return dict(error.args[0])
 
@@ -153,9 +144,9 @@ class Member:
         async with self._cluster.coordinator(self._group, doing) as connection:
             answer = await connection.send(request)
         codes = {code for _, partitions in answer.topics for _, code in partitions}
-        if UnknownMemberIdError.errno in codes:
-            raise CommitFailedError
-        if codes & {IllegalGenerationError.errno, RebalanceInProgressError.errno}:
+        if kafka.UnknownMemberIdError.errno in codes:
+            raise kafka.CommitFailedError
+        if codes & {kafka.IllegalGenerationError.errno, kafka.RebalanceInProgressError.errno}:
             return False
         for code in codes:
             raise_for(code, doing)

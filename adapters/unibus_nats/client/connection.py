@@ -71,9 +71,8 @@ class _Exchange:
     def watch(self, patience: float, missing_before: int | None = None) -> None:
         """Give up after `patience` seconds in which no answer came."""
         if self.missing != missing_before:
-            self.timer = self.done.get_loop().call_later(
-                patience, self.watch, patience, self.missing
-            )
+            loop = self.done.get_loop()
+            self.timer = loop.call_later(patience, self.watch, patience, self.missing)
         elif not self.done.done():
             self.done.set_result(None)
 

@@ -207,19 +207,17 @@ class AmqpConnection:
                 await bind(*route, arguments=settings["arguments"])
 
     async def has_queue(self, queue: str) -> bool:
-        try:
+        with suppress(NotFound):
             await self.count(queue)
-        except NotFound:
-            return False
-        return True
+            return True
+        return False
 
     async def has_exchange(self, exchange: str) -> bool:
-        try:
+        with suppress(NotFound):
             async with self.borrow() as channel:
                 await channel.exchange_declare(exchange, passive=True)
-        except NotFound:
-            return False
-        return True
+            return True
+        return False
 
     async def close(self) -> None:
         """Return once the socket and every task are gone. If cancelled, the closing goes on."""

@@ -59,11 +59,8 @@ class Dialer:
         self._addresses.sort(key=lambda address: host_port(*address) == connection.peer.address)
 
     async def connect(self, purpose: str, heartbeat: int) -> AmqpConnection:
-        query = {
-            "heartbeat": heartbeat,
-            "auth": self._options.auth,
-            "name": f"{self._name} {purpose}",
-        }
+        name = f"{self._name} {purpose}"
+        query = {"heartbeat": heartbeat, "auth": self._options.auth, "name": name}
         url = f"{self._url}?{urlencode(query)}"
         return await first_reachable(self._addresses, partial(self._connect, url))
 

@@ -101,9 +101,8 @@ class Aws(Clients):
 
     async def sns(self, operation: str, **params: Any) -> Json:
         arn = params.get("TopicArn") or params.get("SubscriptionArn")
-        return await self._call(
-            ("sns", arn.split(":")[3] if arn else self.region), operation, params
-        )
+        region = arn.split(":")[3] if arn else self.region
+        return await self._call(("sns", region), operation, params)
 
     def request(self, endpoint: Endpoint, operation: str, params: Json) -> Json:
         """Make one request. Blocks."""

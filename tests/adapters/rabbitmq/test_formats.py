@@ -103,11 +103,11 @@ def test_the_name_of_a_history():
 
 
 def test_routing_keys():
-    key = TopicNames.of(config(), "t").key
+    key = TopicNames(config(), "t").key
     assert (key(None, None), key(None, "a.b"), key(0, None), key(3, "a")) == ("", "a.b", "0", "3.a")
     assert LATER == "/later" + "./later" * 11
     for resource, expected in [("x", "t"), ("x|k", "k"), ("x|", ""), ("x|#", "a.b")]:
-        assert TopicNames.of(config(resources={"t": resource}), "t").key(None, "a.b") == expected
+        assert TopicNames(config(resources={"t": resource}), "t").key(None, "a.b") == expected
 
 
 def test_the_arguments_of_queues():
