@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unibus import Bus
+from unibus import Bus, Unsupported
 from unibus._admin import operations
 from unibus._api.topic import Topic, encryption_record, reply_topic, spec_of
 from unibus.driver import Resource, TopicSpec
-from unibus.errors import Unsupported
 
 Group = tuple[str, str]
 """A topic's name and a group's."""

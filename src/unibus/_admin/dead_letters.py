@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from unibus import Bus
+from unibus import Bus, DeadLetter
 from unibus._admin.causes import Causes
 from unibus._admin.matching import mentions
-from unibus._api.dead_letter import DeadLetter
 from unibus._codec.explaining import InvalidPayload
 from unibus._codec.labels import decompressed
 

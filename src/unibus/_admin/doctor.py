@@ -11,26 +11,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from unibus import Bus
+from unibus import Bus, Message, Retry, Topic, TopicMismatch, UnibusError, Unsupported
 from unibus._admin import operations
 from unibus._admin.application import Application
-from unibus._api.message import Message
-from unibus._api.retry import Retry
-from unibus._api.topic import Topic
 from unibus._codec import wire
 from unibus._util.logs import log
 from unibus.driver import GroupSpec, Hints, TopicSpec
-from unibus.errors import (
-    AccessDenied,
-    Busy,
-    ConfigError,
-    Disconnected,
-    NotFound,
-    Reject,
-    TopicMismatch,
-    UnibusError,
-    Unsupported,
-)
+from unibus.errors import AccessDenied, Busy, ConfigError, Disconnected, NotFound, Reject
 
 _GROUP = "doctor"
 
@@ -124,9 +111,8 @@ async def _examine(bus: Bus, application: Application, report: _Report) -> None:
             await _RoundTrip(bus).run(report)
         else:
             report.add_health_warnings(bus)
-            hint = " Add --app to check an application's topics and groups." * (
-                not application.name
-            )
+            hint = " Add --app to check an application's topics and groups."
+            hint = "" if application.name else hint
             report.add("round trip", "skipped", f"Provisioning is off, and it needs a topic.{hint}")
 
 
@@ -234,9 +220,8 @@ class _RoundTrip:
             raise UnibusError("The message came back with another body.")
 
     async def _declare(self) -> str:
-        await operations(self._bus).declare(
-            self._bus.subscriptions, {self._topic.name: self._topic}
-        )
+        topics = {self._topic.name: self._topic}
+        await operations(self._bus).declare(self._bus.subscriptions, topics)
         return f"made {self._topic.name} and a group"
 
     async def _publish(self) -> str:

@@ -12,13 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from unibus import Bus, DeadLetters
+from unibus import Bus, DeadLetter, DeadLetters, InvalidMessage, UnibusError
 from unibus._admin import operations
 from unibus._admin.dead_letters import plain_body
-from unibus._api.dead_letter import DeadLetter
 from unibus._codec.cipher import MAGIC
 from unibus._util.files import BadText
-from unibus.errors import InvalidMessage, UnibusError
 
 # jq writes values one after another, or as an array. Joined files have several byte-order marks.
 _VALUE = re.compile(r"[^\s\ufeff,\[\]]")

@@ -8,14 +8,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from unibus import Bus
+from unibus import Bus, ConfigError, DeadLetter, UnibusError, Unsupported
 from unibus._admin import operations
 from unibus._admin.groups import directory
-from unibus._api.dead_letter import DeadLetter
 from unibus._api.message import Message, received
 from unibus._codec import wire
 from unibus.driver import Delivery, gather_or_cancel
-from unibus.errors import ConfigError, UnibusError, Unsupported
 
 _AT_ONCE = 8
 
@@ -162,9 +160,8 @@ class _Search:
             id = headers.get(wire.ID) or delivery.broker_id or ""
             if self._wants(headers.get(wire.KEY), id):
                 message = received(body, id, place.topic, headers, body)
-                self.found.published.append(
-                    FoundPublished(message, delivery.partition, place.broker)
-                )
+                found = FoundPublished(message, delivery.partition, place.broker)
+                self.found.published.append(found)
                 if (matches := matches + 1) == self._limit:
                     raise UnibusError(f"It stopped at {self._limit} matches.")
             return old

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from unibus import Bus
+from unibus import Bus, NotFound, Stats, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.trend import Trend
@@ -18,8 +18,6 @@ from unibus._api.schedule import KEY, schedule_topic
 from unibus._api.status import GroupInfo
 from unibus._api.topic import encryption_record, reply_topic
 from unibus._util.text import suggest
-from unibus.driver import Stats
-from unibus.errors import NotFound, UnibusError
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,9 @@ import asyncio
 import dataclasses
 from typing import Literal
 
-from unibus import Bus
+from unibus import Bus, NotFound, Stats, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Application, Group
-from unibus.driver import Stats
-from unibus.errors import NotFound, UnibusError
 
 _POLL = 0.25
 
@@ -35,10 +33,8 @@ class Migration:
 
     def why_published_to(self) -> str | None:
         """Why publishers with these settings use the old broker, if they do."""
-        if self.brokers > 1 and (policy := self._both.settings.publish_policy) in (
-            "spread",
-            "mirror",
-        ):
+        policy = self._both.settings.publish_policy
+        if self.brokers > 1 and policy in ("spread", "mirror"):
             return f'publish_policy is "{policy}"'
         if self.brokers == 2 and not self._both.cutover_has_come():
             return "the cutover has not come"
@@ -75,9 +71,4 @@ async def examine(bus: Bus, group: Group, watch: float, *, detached: bool) -> Fi
 
 
 def _counts(stats: Stats) -> dict[str, int | None]:
-    return {
-        "ready": stats.ready,
-        "in flight": stats.in_flight,
-        "delayed": stats.delayed,
-        "dead": stats.dead,
-    }
+    return {name.replace("_", " "): number for name, number in stats.counts().items()}

@@ -8,12 +8,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from unibus import Bus
+from unibus import Bus, ConfigError, Message, NotFound
 from unibus._admin import operations
-from unibus._api.message import Message
 from unibus._util.validators import seconds
 from unibus.driver import Stats, TopicSpec
-from unibus.errors import ConfigError, NotFound
 
 # An age needs its unit, because 20260301 is a date as well as a number.
 _AGE = re.compile(r"[0-9.]+ *(ms|s|m|h|d)", re.IGNORECASE)

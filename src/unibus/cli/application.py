@@ -22,7 +22,7 @@ from unibus._admin import operations
 from unibus._admin.application import Application, Group
 from unibus._util.logs import traceback_of
 from unibus._util.validators import checked_name
-from unibus.cli.options import FromApp, Namespace, Url, joined
+from unibus.cli.options import Namespace, Url, joined, option
 from unibus.cli.output import CommandError, err
 from unibus.cli.signals import run_open
 
@@ -31,7 +31,7 @@ from unibus.cli.signals import run_open
 class Target:
     """The options by which a command finds its broker."""
 
-    app: FromApp = None
+    app: str | None = option("--app APP", "Take the settings from this bus, as MODULE:NAME.")
     url: Url = None
     namespace: Namespace = None
 

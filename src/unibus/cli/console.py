@@ -9,14 +9,12 @@ import re
 import secrets
 import webbrowser
 from collections.abc import AsyncIterator
-from typing import Annotated
-
-import typer
 
 from unibus._engine.process import run_until_signalled
 from unibus._util.text import unquoted
 from unibus._util.validators import seconds
 from unibus.cli.application import Target
+from unibus.cli.options import flag, option
 from unibus.cli.output import CommandError, err, log_like_a_service, out
 
 TOKEN_VARIABLE = "UNIBUS_CONSOLE_TOKEN"
@@ -24,27 +22,14 @@ TOKEN_VARIABLE = "UNIBUS_CONSOLE_TOKEN"
 
 def console(
     target: Target,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="P", help="The port. 0 takes a free one.")
-    ] = 8642,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Listen on this.")] = "127.0.0.1",
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Answer to this host name too. Repeatable."),
-    ] = None,
-    allow_actions: Annotated[
-        bool, typer.Option("--allow-actions", help="Allow pause, resume, redrive, edit and purge.")
-    ] = False,
-    hide_payloads: Annotated[
-        bool, typer.Option("--hide-payloads", help="Show, search and export no bodies.")
-    ] = False,
-    trace_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="Link to traces here; it has {trace_id}.")
-    ] = None,
-    interval: Annotated[
-        str | None, typer.Option(metavar="T", help="Time between counts: 2s, and 15s on SQS.")
-    ] = None,
-    open_browser: Annotated[bool, typer.Option("--open", help="Open it in a browser.")] = False,
+    port: int = option("P", "The port. 0 takes a free one.", 8642, min=0, max=65535),
+    host: str = option("ADDRESS", "Listen on this.", "127.0.0.1"),
+    allow_host: list[str] | None = option("NAME", "Answer to this host name too. Repeatable."),
+    allow_actions: bool = flag("--allow-actions", "Allow pause, resume, redrive, edit and purge."),
+    hide_payloads: bool = flag("--hide-payloads", "Show, search and export no bodies."),
+    trace_url: str | None = option("URL", "Link to traces here; it has {trace_id}."),
+    interval: str | None = option("T", "Time between counts: 2s, and 15s on SQS."),
+    open_browser: bool = flag("--open", "Open it in a browser."),
 ) -> None:
     """Serve the web console, and print its link. Read-only unless told otherwise."""
     try:

@@ -14,12 +14,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from unibus import Bus
+from unibus import BrokerError, Bus
 from unibus._util.text import counted
-from unibus.cli.options import Json, Url, joined
+from unibus.cli.options import Json, Url, flag, joined, option
 from unibus.cli.output import CommandError, emit, err, out, table
 from unibus.cli.signals import INTERRUPTED, run_async
-from unibus.errors import BrokerError
 from unibus.settings import load_settings
 from unibus.testing.containers import IMAGES, ContainerError, NoEngine, start
 from unibus.testing.containers.images import choose_image
@@ -33,28 +32,15 @@ def contract(
         str | None, typer.Argument(metavar="[URL]", help="The broker, if not the configured one.")
     ] = None,
     url: Url = None,
-    container: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="BROKER",
-            help="Start rabbitmq, kafka, nats, sqs, postgres or all in a container to check.",
-        ),
-    ] = None,
-    image: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this image for the one container.")
-    ] = None,
-    keep: Annotated[bool, typer.Option("--keep", help="Leave the containers running.")] = False,
-    namespace: Annotated[
-        str, typer.Option(metavar="NAME", help="What the throwaway namespaces' names begin with.")
-    ] = NAMESPACE,
-    promise: Annotated[
-        list[int] | None,
-        typer.Option("--promise", "-p", metavar="N", help="Check only this promise. Repeatable."),
-    ] = None,
-    jobs: Annotated[int, typer.Option(metavar="N", help="How many cases run at once.")] = JOBS,
-    patience: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long a case waits for any one thing.")
-    ] = PATIENCE,
+    container: list[str] | None = option(
+        "BROKER", "Start rabbitmq, kafka, nats, sqs, postgres or all in a container to check."
+    ),
+    image: str | None = option("NAME", "Use this image for the one container."),
+    keep: bool = flag("--keep", "Leave the containers running."),
+    namespace: str = option("NAME", "What the throwaway namespaces' names begin with.", NAMESPACE),
+    promise: list[int] | None = option("--promise -p N", "Check only this promise. Repeatable."),
+    jobs: int = option("N", "How many cases run at once.", JOBS),
+    patience: float = option("SECONDS", "How long a case waits for any one thing.", PATIENCE),
     as_json: Json = False,
 ) -> None:
     """Check each promise on a broker, in namespaces that are deleted afterwards."""

@@ -23,34 +23,13 @@ from unibus._admin.groups import count as count_groups
 from unibus._util.files import read_text
 from unibus._util.text import counted
 from unibus._util.validators import checked_name, seconds
+from unibus.cli import options, output
 from unibus.cli.application import Target
-from unibus.cli.options import (
-    AnyGroup,
-    AnyTopic,
-    Commands,
-    GroupName,
-    Json,
-    Key,
-    TopicName,
-    Yes,
-    opened,
-)
-from unibus.cli.output import (
-    CommandError,
-    body_text,
-    cell,
-    confirm,
-    emit,
-    err,
-    out,
-    require_terminal,
-    shortened,
-    span,
-    table,
-)
+from unibus.cli.options import AnyGroup, AnyTopic, GroupName, Json, Key, TopicName, flag, option
+from unibus.cli.output import CommandError, cell, emit, err, out, report, shortened, span, table
 from unibus.cli.signals import run_async, run_open
 
-dlq = Commands(help="List, show, export, redrive or purge a group's dead letters.")
+dlq = options.Commands(help="List, show, export, redrive or purge a group's dead letters.")
 
 Ids = Annotated[
     list[str] | None, typer.Argument(metavar="[ID]...", help="Only these message or entry ids.")
@@ -60,23 +39,19 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change 
 
 
 @dataclass
+class Named:
+    topic: TopicName
+    group: GroupName
+    ids: Ids = None
+
+
+@dataclass
 class Filters:
     key: Key = None
-    error: Annotated[
-        str | None,
-        typer.Option("--error", metavar="TEXT", help="Only errors with this text; * is any text."),
-    ] = None
-    older_than: Annotated[
-        str | None,
-        typer.Option(metavar="AGE", help="Only those that failed longer ago, such as 2h."),
-    ] = None
-    newer_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Only those that failed since, such as 30m.")
-    ] = None
-    event: Annotated[
-        str | None,
-        typer.Option("--type", metavar="TYPE", help="Only this event, such as order.paid."),
-    ] = None
+    error: str | None = option("--error TEXT", "Only errors with this text; * is any text.")
+    older_than: str | None = option("AGE", "Only those that failed longer ago, such as 2h.")
+    newer_than: str | None = option("AGE", "Only those that failed since, such as 30m.")
+    event: str | None = option("--type TYPE", "Only this event, such as order.paid.")
 
 
 @dlq.command("list")
@@ -85,28 +60,22 @@ def list_(
     filters: Filters,
     topic: AnyTopic = None,
     group: AnyGroup = None,
-    by_cause: Annotated[
-        bool, typer.Option("--by-cause", help="Count all of them by their error.")
-    ] = False,
+    by_cause: bool = flag("--by-cause", "Count all of them by their error."),
     limit: Limit = 100,
     as_json: Json = False,
 ) -> None:
     """List dead letters, one on a line, of one group or of all. Takes none away."""
     bus = target.bus
 
-    def print_group(name: Group, *, among_others: bool) -> bool:
-        chosen = Chosen(target, name, None, filters, as_json)
-        found = (
-            chosen.list_causes(among_others)
-            if by_cause
-            else chosen.list_entries(limit, among_others)
-        )
-        if not (found or as_json or among_others):
+    def print_group(name: Group, *, headed: bool) -> bool:
+        chosen = Chosen(target, Named(*name), filters, as_json)
+        found = chosen.list_causes(headed) if by_cause else chosen.list_entries(limit, headed)
+        if not (found or as_json or headed):
             chosen.say_none()
         return found
 
     if topic is not None and group is not None:
-        print_group((topic, group), among_others=False)
+        print_group((topic, group), headed=False)
         return
     name = None if topic is None else checked_name(topic, "topic")
 
@@ -118,7 +87,7 @@ def list_(
         return groups, [g for g, count in counts if g in hidden or not _has_none(count)]
 
     groups, having = run_open(bus, survey)
-    listed = [print_group(names, among_others=True) for names in having]
+    listed = [print_group(names, headed=True) for names in having]
     if not (any(listed) or as_json):
         out(f"Found no such dead letters in {counted(len(groups), 'group')}.")
 
@@ -132,17 +101,11 @@ def _has_none(result: Count | UnibusError) -> bool:
 
 @dlq.command()
 def show(
-    target: Target,
-    filters: Filters,
-    topic: TopicName,
-    group: GroupName,
-    ids: Ids = None,
-    limit: Limit = 10,
-    as_json: Json = False,
+    target: Target, filters: Filters, named: Named, limit: Limit = 10, as_json: Json = False
 ) -> None:
     """Show dead letters in full: headers, body and traceback."""
-    chosen = Chosen(target, (topic, group), ids, filters, as_json)
-    entries = chosen.read(max(limit, len(ids or ())))
+    chosen = Chosen(target, named, filters, as_json)
+    entries = chosen.read(max(limit, len(named.ids or ())))
     for entry in entries:
         if as_json:
             emit(export_record(entry))
@@ -153,7 +116,7 @@ def show(
             out(f"edited:    it was {cell(entry.edited_from)}")
         sections = {
             "headers": "\n".join(f"{cell(n)}: {cell(v)}" for n, v in entry.headers.items()),
-            f"body ({counted(len(entry.body), 'byte')})": body_text(plain_body(entry)),
+            f"body ({counted(len(entry.body), 'byte')})": output.body_text(plain_body(entry)),
             "traceback": "" if entry.traceback == entry.error else entry.traceback.rstrip(),
         }
         for title, text in sections.items():
@@ -170,28 +133,19 @@ def show(
 def export(
     target: Target,
     filters: Filters,
-    topic: TopicName,
-    group: GroupName,
-    ids: Ids = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="A new file, not standard output."),
-    ] = None,
-    decompress: Annotated[
-        bool, typer.Option("--decompress", help="Unpack gzip bodies, so that they can be edited.")
-    ] = False,
-    decrypt: Annotated[
-        bool, typer.Option("--decrypt", help="Write encrypted bodies and errors as clear text.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Implied.")] = True,
+    named: Named,
+    file: Path | None = option("--output -o FILE", "A new file, not standard output."),
+    decompress: bool = flag("--decompress", "Unpack gzip bodies, so that they can be edited."),
+    decrypt: bool = flag("--decrypt", "Write encrypted bodies and errors as clear text."),
+    as_json: bool = option("--json", "Implied.", True),
 ) -> None:
     """Write dead letters as JSON Lines, with their exact bodies. Takes none away."""
     if not decrypt:
         operations(target.bus).reconfigure(encryption_keys=[])
     elif not operations(target.bus).settings.encryption_keys:
         raise CommandError("--decrypt needs the setting encryption_keys.")
-    chosen = Chosen(target, (topic, group), ids, filters, as_json)
-    path = None if output == Path("-") else output
+    chosen = Chosen(target, named, filters, as_json)
+    path = None if file == Path("-") else file
 
     async def write() -> int:
         total = 0
@@ -226,25 +180,16 @@ def export(
 def redrive(
     target: Target,
     filters: Filters,
-    topic: TopicName,
-    group: GroupName,
-    ids: Ids = None,
-    file: Annotated[
-        Path | None,
-        typer.Option(
-            "--file", "-f", metavar="FILE", help="Those of this export, with the bodies in it."
-        ),
-    ] = None,
-    rate: Annotated[
-        float | None, typer.Option(metavar="N", help="At most this many messages a second.")
-    ] = None,
+    named: Named,
+    file: Path | None = option("--file -f FILE", "Those of this export, with the bodies in it."),
+    rate: float | None = option("N", "At most this many messages a second."),
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Send dead letters to their group again, with fresh attempts."""
-    chosen = Chosen(target, (topic, group), ids, filters, as_json)
+    chosen = Chosen(target, named, filters, as_json)
     if file is not None:
-        if ids or chosen.filtered:
+        if named.ids or chosen.filtered:
             raise CommandError("--file says which to redrive, so it takes no ids and no filters.")
         _redrive_file(chosen, target.application.bus, file, rate, dry_run)
     elif dry_run:
@@ -257,39 +202,34 @@ def redrive(
 def purge(
     target: Target,
     filters: Filters,
-    topic: TopicName,
-    group: GroupName,
-    ids: Ids = None,
+    named: Named,
     dry_run: DryRun = False,
-    yes: Yes = False,
+    yes: options.Yes = False,
     as_json: Json = False,
 ) -> None:
     """Delete dead letters for good. Asks first."""
-    chosen = Chosen(target, (topic, group), ids, filters, as_json)
+    chosen = Chosen(target, named, filters, as_json)
     if dry_run:
         chosen.rehearse("purge")
         return
     doomed = None
     if not yes:
-        require_terminal("A purge")
+        output.require_terminal("A purge")
         # The answer covers the entries that were counted, not any that arrive meanwhile.
         doomed, _ = run_open(target.bus, chosen.survey)
         if doomed:
             number, bus = counted(len(doomed), "dead letter"), target.bus
-            confirm(
+            output.confirm(
                 f"Delete {number} of {chosen.label} on {bus.url}, namespace {bus.namespace}, "
                 "for good?"
             )
-    purged = run_open(target.bus, lambda: chosen.purge(doomed))
-    chosen.report("Purged", purged)
+    chosen.report("Purged", run_open(target.bus, lambda: chosen.purge(doomed)))
 
 
 class Chosen(Selection):
     """The dead letters that a command line picks, and what is printed about them."""
 
-    def __init__(
-        self, target: Target, name: Group, ids: Ids, filters: Filters, as_json: bool
-    ) -> None:
+    def __init__(self, target: Target, named: Named, filters: Filters, as_json: bool) -> None:
         key, error, older_than, newer_than, event = astuple(filters)
         # An unset shell variable must not widen a purge to everything.
         if error is not None and not error.strip():
@@ -298,9 +238,10 @@ class Chosen(Selection):
             raise CommandError("--key is empty. Give it a key, or leave it out.")
         least = None if older_than is None else seconds(older_than, "--older-than", zero=True)
         most = None if newer_than is None else seconds(newer_than, "--newer-than")
-        wanted = set(ids) if ids else None
+        name, wanted = (named.topic, named.group), set(named.ids) if named.ids else None
         super().__init__(target.bus, *name, wanted, key, error, least, most, event)
-        self.label, self.as_json, self.filtered = "/".join(name), as_json, filters != Filters()
+        self.label, self.as_json = "/".join(name), as_json
+        self.filtered = any(value is not None for value in astuple(filters))
 
     def read(self, limit: int) -> list[DeadLetter]:
         entries, more = run_open(self.bus, lambda: self.first(limit))
@@ -318,10 +259,8 @@ class Chosen(Selection):
         out(f"{self.label} has no dead letters{' that match' if self.filtered else ''}.")
 
     def report(self, done: str, count: int, *, dry_run: bool = False) -> None:
-        if self.as_json:
-            emit({"topic": self.topic, "group": self.group, "count": count, "dry_run": dry_run})
-        else:
-            out(f"{done} {counted(count, 'dead letter')} of {self.label}.")
+        record = {"topic": self.topic, "group": self.group, "count": count, "dry_run": dry_run}
+        report(self.as_json, record, f"{done} {counted(count, 'dead letter')} of {self.label}.")
         self.require_ids()
 
     def rehearse(self, verb: str) -> None:
@@ -374,20 +313,17 @@ def _redrive_file(
 ) -> None:
     bus, topic, group = chosen.bus, chosen.topic, chosen.group
     name = "The input" if file == Path("-") else str(file)
-    with opened(str(file)) as descriptor:
+    with options.opened(str(file)) as descriptor:
         try:
             edits = read_edits(read_text(descriptor), name, longest_record(bus))
         except OSError as fault:
             raise CommandError(f"Cannot read {file}: {fault.strerror}.") from None
     letters = operations(bus).dead_letters(topic, group, operations(models))
     done = run_open(bus, lambda: edits.redrive(letters, rate, dry_run=dry_run))
-    if chosen.as_json:
-        counts = {"count": done.count, "edited": done.edited, "dry_run": dry_run}
-        emit({"topic": topic, "group": group} | counts)
-    else:
-        verb = "Would redrive" if dry_run else "Redrove"
-        number = counted(done.count, "dead letter")
-        out(f"{verb} {number} of {topic}/{group}, {done.edited:,} with a new body.")
+    counts = {"count": done.count, "edited": done.edited, "dry_run": dry_run}
+    verb, number = "Would redrive" if dry_run else "Redrove", counted(done.count, "dead letter")
+    text = f"{verb} {number} of {topic}/{group}, {done.edited:,} with a new body."
+    report(chosen.as_json, {"topic": topic, "group": group} | counts, text)
     if done.missing:
         raise CommandError(
             f"{name} has {counted(done.missing, 'record')} that {topic}/{group} does not, "

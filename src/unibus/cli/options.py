@@ -26,16 +26,25 @@ Url = Annotated[
     typer.Option("--url", metavar="URL", help="The broker. Repeatable. Wins over other settings."),
 ]
 Namespace = Annotated[
-    str | None,
-    typer.Option("--namespace", metavar="NAME", help="The namespace. Wins likewise."),
-]
-FromApp = Annotated[
-    str | None,
-    typer.Option("--app", metavar="APP", help="Take the settings from this bus, as MODULE:NAME."),
+    str | None, typer.Option("--namespace", metavar="NAME", help="The namespace. Wins likewise.")
 ]
 Key = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Only this key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def option(usage: str, help: str, default: object = None, **more: Any) -> Any:
+    """A parameter's default that makes it an option, with a usage such as "--count -n N".
+
+    The names can be left out, unless the value is called as the parameter is, as in "--key KEY".
+    """
+    names = [word for word in usage.split() if word.startswith("-")]
+    metavar = next((word for word in usage.split() if word not in names), None)
+    return typer.Option(default, *names, metavar=metavar, help=help, **more)
+
+
+def flag(name: str, help: str) -> Any:
+    return option(name, help, False)
 
 
 def joined(urls: Url) -> str | None:

@@ -19,8 +19,8 @@ from unibus._util.logs import log
 from unibus._util.text import counted
 from unibus.cli import output
 from unibus.cli.application import export_settings, import_module
-from unibus.cli.options import Commands, Json, Namespace, Url, Yes, joined
-from unibus.cli.output import CommandError, emit, out
+from unibus.cli.options import Commands, Json, Namespace, Url, Yes, joined, option
+from unibus.cli.output import CommandError, emit, out, report, span, table
 from unibus.cli.signals import run_async
 
 if TYPE_CHECKING:
@@ -32,17 +32,7 @@ T = TypeVar("T")
 outbox = Commands(rich_markup_mode=None, help="Relay an outbox, and mend its failed rows.")
 
 App = Annotated[
-    str | None,
-    typer.Argument(metavar="[APP]", help="The application's outbox, as MODULE:NAME."),
-]
-DatabaseUrl = Annotated[
-    str | None,
-    typer.Option(
-        "--database",
-        metavar="URL",
-        envvar="OUTBOX_DATABASE_URL",
-        help="Without APP: the database's SQLAlchemy URL.",
-    ),
+    str | None, typer.Argument(metavar="[APP]", help="The application's outbox, as MODULE:NAME.")
 ]
 Ids = Annotated[
     list[str] | None, typer.Option("--id", metavar="ID", help="A message's id. Can be repeated.")
@@ -52,7 +42,11 @@ Ids = Annotated[
 @dataclasses.dataclass
 class Source:
     app: App = None
-    database: DatabaseUrl = None
+    database: str | None = option(
+        "--database URL",
+        "Without APP: the database's SQLAlchemy URL.",
+        envvar="OUTBOX_DATABASE_URL",
+    )
     url: Url = None
     namespace: Namespace = None
 
@@ -86,20 +80,18 @@ def list_rows(
         for row in rows:
             emit(dataclasses.asdict(row) | body_fields(row.body))
         return
-    if rows:
-        ages = [output.span(time.time() - row.added_at.timestamp()) for row in rows]
-        output.table(
-            ("ID", "TOPIC", "KEY", "STATE", "ATTEMPTS", "AGE", "ERROR"),
-            [
-                (row.id, row.topic, row.key, row.state, row.attempts, age, row.error)
-                for row, age in zip(rows, ages, strict=True)
-            ],
-        )
+    now = time.time()
+    lines = [
+        (r.id, r.topic, r.key, r.state, r.attempts, span(now - r.added_at.timestamp()), r.error)
+        for r in rows
+    ]
+    if lines:
+        table(("ID", "TOPIC", "KEY", "STATE", "ATTEMPTS", "AGE", "ERROR"), lines)
     stats = _call(box, box.stats)
     out(
         f'Namespace "{box.bus.namespace}": {stats.ready:,} ready, {stats.failing:,} failing, '
         f"{stats.set_aside:,} set aside, {stats.held:,} held behind those. "
-        f"Lag: {output.span(stats.lag)}."
+        f"Lag: {span(stats.lag)}."
     )
 
 
@@ -110,10 +102,7 @@ def retry(source: Source, ids: Ids = None, as_json: Json = False) -> None:
     number = _call(box, lambda: box.retry(ids or None))
     if ids and not number:
         raise CommandError('No failed row has such an id. See "unibus outbox list".')
-    if as_json:
-        emit({"retried": number})
-    else:
-        out(f"The relay will try {counted(number, 'row')} again.")
+    report(as_json, {"retried": number}, f"The relay will try {counted(number, 'row')} again.")
 
 
 @outbox.command()
@@ -128,10 +117,7 @@ def discard(source: Source, ids: Ids = None, yes: Yes = False, as_json: Json = F
     number = _call(box, lambda: box.discard(ids))
     if not number:
         raise CommandError('No row that is set aside has such an id. See "unibus outbox list".')
-    if as_json:
-        emit({"discarded": number})
-    else:
-        out(f"Discarded {counted(number, 'row')}.")
+    report(as_json, {"discarded": number}, f"Discarded {counted(number, 'row')}.")
 
 
 def _find(source: Source) -> Outbox:

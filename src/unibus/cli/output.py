@@ -47,6 +47,14 @@ def emit(record: Mapping[str, object], stream: TextIO | None = None) -> None:
     print(line, file=stream or sys.stdout, flush=stream is None)
 
 
+def report(as_json: bool, record: Mapping[str, object], text: str) -> None:
+    """Print a result in the form that was asked for."""
+    if as_json:
+        emit(record)
+    else:
+        out(text)
+
+
 def body_text(body: bytes) -> str:
     return body.decode(errors="backslashreplace")
 

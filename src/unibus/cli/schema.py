@@ -14,22 +14,18 @@ from unibus._admin.schema.changes import breaking_changes
 from unibus._util.files import BadText, read_document
 from unibus._util.text import counted, describe_error
 from unibus.cli.application import load
-from unibus.cli.options import App, Commands, Json, Namespace, Url
-from unibus.cli.output import CommandError, emit, out
+from unibus.cli.options import App, Commands, Json, Namespace, Url, flag, option
+from unibus.cli.output import CommandError, out, report
 
 
 def asyncapi(
     app: App,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
-    ] = None,
-    title: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="By default, the module's name.")
-    ] = None,
-    version: Annotated[str, typer.Option(metavar="TEXT", help="The API's version.")] = "1.0.0",
+    output: Path | None = option("--output -o FILE", "Write to this file."),
+    title: str | None = option("TEXT", "By default, the module's name."),
+    version: str = option("TEXT", "The API's version.", "1.0.0"),
     url: Url = None,
     namespace: Namespace = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print it on one line.")] = False,
+    as_json: bool = flag("--json", "Print it on one line."),
 ) -> None:
     """Write an application's topics, groups and models as AsyncAPI 3."""
     application = load(app, url, namespace)
@@ -67,11 +63,9 @@ def check(
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise CommandError(f"Cannot follow {old} ({describe_error(error)}). {_HINT}") from None
     for change in changes:
-        if as_json:
-            emit(dataclasses.asdict(change))
-        else:
-            where = f"{change.topic}, field {change.field}" if change.field else change.topic
-            out(f"{where}: {change.reason} (breaks existing {change.breaks})")
+        where = f"{change.topic}, field {change.field}" if change.field else change.topic
+        text = f"{where}: {change.reason} (breaks existing {change.breaks})"
+        report(as_json, dataclasses.asdict(change), text)
     if changes:
         raise CommandError(f"{counted(len(changes), 'breaking change')} since {old}.")
     if not as_json:

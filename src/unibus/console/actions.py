@@ -79,9 +79,8 @@ class Actions:
             job.count += 1
 
         chosen = Selection(self._bus, *name, ids=set(entry_ids), on_pick=reached)
-        return self._start(
-            user, job, entry_ids, chosen.purge if verb == "purge" else chosen.redrive
-        )
+        work = chosen.purge if verb == "purge" else chosen.redrive
+        return self._start(user, job, entry_ids, work)
 
     def edit(self, id: str, user: str, name: Group, edit: Edit, ref: str, draft: str) -> Job:
         async def work() -> int:
@@ -90,9 +89,8 @@ class Actions:
                 raise NotFound("The dead letter was not found, so nothing was sent.")
             return 1
 
-        return self._start(
-            user, Job("edit", *name, 1, id, ref=ref, draft=draft), [edit.entry_id], work
-        )
+        job = Job("edit", *name, 1, id, ref=ref, draft=draft)
+        return self._start(user, job, [edit.entry_id], work)
 
     def _start(
         self, user: str, job: Job, entry_ids: Collection[str], work: Callable[[], Awaitable[int]]

@@ -90,9 +90,8 @@ def edited(original: bytes, typed: str) -> bytes:
             return base64.b64decode("".join(typed.split()), validate=True)
         return _with_line_ends(typed, original)
     except ValueError:
-        raise InvalidMessage(
-            f"The body is not valid {'Base64' if is_base64 else 'text'}."
-        ) from None
+        kind = "Base64" if is_base64 else "text"
+        raise InvalidMessage(f"The body is not valid {kind}.") from None
 
 
 def without_logins(text: str) -> str:

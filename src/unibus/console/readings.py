@@ -142,12 +142,9 @@ class Reading:
         texts.append(body[:_SEARCHED].decode(errors="backslashreplace"))
         ids = entry.id, entry.entry_id, entry.edited_from, entry.trace_id
         words, stored = _stored(searchable(texts, ids)), pickle.dumps(entry)
-        self._unwritten.append(
-            (
-                *(ref_of(entry.entry_id), _OTHER if shape is None else self._shapes[shape]),
-                *(entry.failed_at.timestamp(), json.dumps(entry.entry_id), words, stored),
-            )
-        )
+        cause = _OTHER if shape is None else self._shapes[shape]
+        when, entry_id = entry.failed_at.timestamp(), json.dumps(entry.entry_id)
+        self._unwritten.append((ref_of(entry.entry_id), cause, when, entry_id, words, stored))
         self.count += 1
         self._bytes += len(words) + len(stored)
         # The event loop must not wait for a search, so that one's successor writes these.
@@ -184,9 +181,8 @@ class Reading:
     async def causes(self, words: str = "") -> list[CauseCount]:
         """The causes of the entries that have these words, commonest first."""
         where, values = Filter(words).sql()
-        scan = (
-            "NOT INDEXED" if values else ""
-        )  # A search reads every row, best in the file's order.
+        # A search reads every row, best in the file's order.
+        scan = "NOT INDEXED" if values else ""
         rows = await self._query(
             f"SELECT cause, count(*), max(failed_at) FROM letters {scan} WHERE {where}"
             " GROUP BY cause ORDER BY 2 DESC, 1",
@@ -194,9 +190,7 @@ class Reading:
             remember=True,
         )
         wider, causes = self._causes.merged()
-        texts = {
-            ref_of(*s): causes[wide].text for shape, wide in wider.items() for s in (shape, wide)
-        }
+        texts = {ref_of(*s): causes[w].text for shape, w in wider.items() for s in (shape, w)}
         return [CauseCount(ref, texts.get(ref, "Other causes"), *rest) for ref, *rest in rows]
 
     async def page(self, chosen: Filter, number: int = 1, size: int = PAGE) -> list[str]:
@@ -231,9 +225,7 @@ class Reading:
     async def changes(self, later: Reading) -> tuple[int, int]:
         """How many of its entries a later reading lacks, and how many are new in that."""
         if self._changes[0] != later.id:
-            own, others = [
-                set(await each.page(Filter(), size=MAX_ENTRIES)) for each in (self, later)
-            ]
+            own, others = [set(await r.page(Filter(), size=MAX_ENTRIES)) for r in (self, later)]
             self._changes = later.id, len(own - others), len(others - own)
         return self._changes[1:]
 

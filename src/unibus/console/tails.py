@@ -39,10 +39,8 @@ class Seen:
     @classmethod
     def of(cls, number: int, message: Message[bytes], hide_payloads: bool) -> Seen:
         body = b"" if hide_payloads else message.body
-        headers = without_secrets(message.headers)
-        return cls(
-            number, message.id, message.key, message.time, headers, body[:_BODY_BYTES], len(body)
-        )
+        headers, start = without_secrets(message.headers), body[:_BODY_BYTES]
+        return cls(number, message.id, message.key, message.time, headers, start, len(body))
 
     def has(self, words: str) -> bool:
         texts = self.key, *self.headers.values(), self.body.decode(errors="replace")

@@ -20,15 +20,14 @@ from sqlalchemy import event, orm
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
+from unibus import Batch, ConfigError, Message
 from unibus._api.depends import annotation_of, name_of, signature_of
 from unibus._api.handlers import Handler
-from unibus._api.message import Batch, Message
 from unibus._codec.wire import identity
 from unibus._util.faults import Fault
 from unibus._util.logs import log
 from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of
-from unibus.errors import ConfigError
 from unibus.outbox.database import AnyEngine, Database, begin_writing
 from unibus.outbox.tables import FORMAT
 
@@ -100,9 +99,8 @@ class Inbox:
         """
         handler, engine = _inspect(function, sys._getframe(1).f_locals), self._database.engine
         if handler.is_async != isinstance(engine, AsyncEngine):
-            kind, needs = (
-                ("async", "an AsyncEngine") if handler.is_async else ("plain", "an Engine")
-            )
+            kind = "async" if handler.is_async else "plain"
+            needs = "an AsyncEngine" if handler.is_async else "an Engine"
             raise ConfigError(
                 f"The handler {name_of(function)} is {kind}, so its Inbox needs {needs}."
             )

@@ -8,15 +8,9 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from opentelemetry import propagate
 
+from unibus import ConfigError, InvalidMessage, Middleware, Retry
 from unibus._api.message import Outgoing, PublishOptions, identified
-from unibus._api.middleware import (
-    Middleware,
-    add_headers,
-    checked_middleware,
-    overriding,
-    publish_through,
-)
-from unibus._api.retry import Retry
+from unibus._api.middleware import add_headers, checked_middleware, overriding, publish_through
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
 from unibus._codec.cipher import keyring
@@ -25,7 +19,6 @@ from unibus._stores.dedup import store_url
 from unibus._util.validators import Duration, count, seconds
 from unibus.bus import Bus, engine_of
 from unibus.driver import Envelope, TopicSpec
-from unibus.errors import ConfigError, InvalidMessage
 from unibus.outbox.database import AnyEngine, Database
 from unibus.outbox.relay import Relay, RelaySettings
 from unibus.outbox.store import FailedRow, OutboxStats, Store

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from unibus._api.retry import Retry
+from unibus import Disconnected, Retry, UnibusError
 from unibus._codec import wire
 from unibus._engine.runtime import Runtime
 from unibus._telemetry import conventions as names
@@ -28,7 +28,6 @@ from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
 from unibus.bus import engine_of
 from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
-from unibus.errors import Disconnected, UnibusError
 from unibus.outbox import listening
 from unibus.outbox.sending import BatchResult, is_refusal
 from unibus.outbox.store import OutboxStats, RowFailure, Store

@@ -6,18 +6,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from unibus import NotFound, PublishManyError, UnibusError
 from unibus._codec import wire
 from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.publish.publisher import Publisher
 from unibus.driver.tasks import gather_or_cancel
-from unibus.errors import (
-    REFUSED,
-    UNSENDABLE,
-    InvalidMessage,
-    NotFound,
-    PublishManyError,
-    UnibusError,
-)
+from unibus.errors import REFUSED, UNSENDABLE, InvalidMessage
 from unibus.outbox.tables import Row
 
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from unibus._api.topic import Topic
+from unibus import InvalidMessage, Topic
 from unibus._codec import wire
 from unibus._util.text import describe_error, printable
 from unibus.driver import Envelope, digest
 from unibus.driver.headers import from_json, to_json
-from unibus.errors import InvalidMessage
 
 FORMAT = 1
 WITH_SLOT = 2

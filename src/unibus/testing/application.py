@@ -16,19 +16,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from unibus._api.dead_letter import DeadLetter
+from unibus import DeadLetter, Dedup, Middleware, Reject, Topic, UnibusError
 from unibus._api.message import Message, received
-from unibus._api.middleware import Middleware
-from unibus._api.topic import Topic
 from unibus._codec import decoder_for, wire
 from unibus._codec.cipher import keyring, new_key
 from unibus._engine.connection.backend import Backend
 from unibus._engine.engine import engines
-from unibus._stores.dedup import Dedup
 from unibus._util.text import describe_error
 from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of, use_engine
-from unibus.errors import Reject, UnibusError
 from unibus.testing.blocking import in_background
 from unibus.testing.clock import VirtualClock
 from unibus.testing.loops import EngineUnderTest, on_loop
@@ -204,9 +200,7 @@ class BusTest:
                 "namespace": self._name,
                 "provision": True,
                 "resources": {},
-                "options": {
-                    n: table for n, table in own.options.items() if isinstance(table, dict)
-                },
+                "options": {n: t for n, t in own.options.items() if isinstance(t, dict)},
                 "store": f"memory://{self._name}",
                 "encryption_keys": self._key,
                 "blob_store": own.blob_store and folder.as_uri(),
@@ -224,9 +218,8 @@ class BusTest:
             )
             for s in bus.subscriptions
         ]
-        use_engine(
-            bus, tested := EngineUnderTest(engine, settings, watched, subscriptions, self._traffic)
-        )
+        tested = EngineUnderTest(engine, settings, watched, subscriptions, self._traffic)
+        use_engine(bus, tested)
         stack.callback(use_engine, bus, engine)
         stack.callback(setattr, bus, "dependency_overrides", dict(bus.dependency_overrides))
         stack.callback(bus.sync.close)
@@ -281,9 +274,8 @@ class BusTest:
     def _busy(self) -> list[str]:
         """The subscriptions that have something to do without any time passing."""
         busy = []
-        for worker in [
-            worker for bus in self._buses for worker in engine_of(bus).worker().subscribers
-        ]:
+        workers = [each for bus in self._buses for each in engine_of(bus).worker().subscribers]
+        for worker in workers:
             dispatcher = worker.dispatcher
             dispatcher.steps.flush_batch()
             # What is owed may be held up on the broker by a job that waits, or by a gate.

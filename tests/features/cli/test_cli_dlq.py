@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from unibus import Outgoing
-from unibus.cli import dlq
+from unibus.cli import output
 
 GROUP = "orders", "billing"
 HOSTILE = "\x1b[2J\x9b31m\x07\x7f\u202e\r[bold red]x[/]\nforged"
@@ -129,7 +129,7 @@ def test_a_purge_asks_first(unibus, dead, left, terminal, answer, kept):
 
 def test_a_purge_spares_what_died_while_it_was_asking(unibus, dead, left, terminal, monkeypatch):
     terminal("y")
-    monkeypatch.setattr(dlq, "confirm", lambda _: dead.bury([(Outgoing(4, id="late"), "late")]))
+    monkeypatch.setattr(output, "confirm", lambda _: dead.bury([(Outgoing(4, id="late"), "late")]))
     assert "Purged 3" in unibus("dlq", "purge", *GROUP).out
     assert left() == ["late"]
 

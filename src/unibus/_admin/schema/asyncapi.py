@@ -50,9 +50,8 @@ def describe(
 
     def add_message(topic: Topic[Any], key: str, model: Any) -> dict[str, Any]:
         plain = BINARY if topic.model is bytes else JSON
-        message: dict[str, Any] = {
-            "contentType": topic.codec.content_type if topic.codec else plain
-        }
+        label = topic.codec.content_type if topic.codec else plain
+        message: dict[str, Any] = {"contentType": label}
         if model not in (None, Any, bytes):
             models[topic.name, key] = validator_for(model, topic.codec)
             message["name"] = getattr(model, "__name__", key)

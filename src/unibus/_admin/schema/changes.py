@@ -105,9 +105,7 @@ def _channels(document: Document) -> dict[str, _Channel]:
         channel = follow(document, reference)
         messages = {n: follow(document, m) for n, m in channel.get("messages", {}).items()}
         own = messages.pop(TOPIC_MESSAGE)
-        settings = {
-            word.removeprefix("x-unibus-"): channel[word] for word in _SHAPE if word in channel
-        }
+        settings = {w.removeprefix("x-unibus-"): channel[w] for w in _SHAPE if w in channel}
         settings["the content type"] = own.get("contentType")
         described = {name: each for name, each in messages.items() if "payload" in each}
         read = {name: each["payload"] for name, each in described.items() if TYPE not in each}

@@ -212,10 +212,8 @@ def _keys(atom: _Atom) -> Schema:
 
 def _numbers(writer: _Atom, reader: _Atom) -> Iterator[Gap]:
     whole = writer.get("type") == "integer"
-    for sign, word, signs in (
-        (1, "minimum", ("at least", "above")),
-        (-1, "maximum", ("at most", "below")),
-    ):
+    limits = (1, "minimum", ("at least", "above")), (-1, "maximum", ("at most", "below"))
+    for sign, word, signs in limits:
         sent, taken = (_bound(atom, word, sign, whole) for atom in (writer, reader))
         if sent < taken:
             texts = (_bound_text(atom, word, signs) for atom in (writer, reader))
@@ -238,9 +236,8 @@ def _bound(atom: _Atom, word: str, sign: int, whole: bool) -> tuple[float, bool]
 
 def _bound_text(atom: _Atom, word: str, signs: tuple[str, str]) -> str:
     names = {"const": "exactly", word: signs[0], f"exclusive{word.title()}": signs[1]}
-    return next(
-        (f'"{text} {atom[name]}"' for name, text in names.items() if name in atom), "absent"
-    )
+    texts = (f'"{text} {atom[name]}"' for name, text in names.items() if name in atom)
+    return next(texts, "absent")
 
 
 def _sizes(writer: _Atom, reader: _Atom, unit: str) -> Iterator[Gap]:
@@ -262,9 +259,8 @@ def _strings(writer: _Atom, reader: _Atom) -> Iterator[Gap]:
             continue
         if word == "format" and wanted == "uuid" and writer.get(word, "").startswith("uuid"):
             continue
-        yield Gap(
-            (), f"the {word}", f'"{writer[word]}"' if word in writer else "free", f'"{wanted}"'
-        )
+        own = f'"{writer[word]}"' if word in writer else "free"
+        yield Gap((), f"the {word}", own, f'"{wanted}"')
 
 
 def _matches(pattern: str, text: str) -> bool:

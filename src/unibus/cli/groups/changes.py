@@ -12,6 +12,7 @@ from unibus._admin.groups import run_now
 from unibus._admin.topics import replay_start
 from unibus._util.text import counted
 from unibus._util.validators import checked_name
+from unibus.cli import options
 from unibus.cli.application import Target, load
 from unibus.cli.options import AnyGroup, App, GroupName, Json, Namespace, TopicName, Url, Yes
 from unibus.cli.output import CommandError, cell, confirm, emit, err, out, require_terminal, table
@@ -20,15 +21,10 @@ from unibus.cli.signals import run_async, run_open
 
 def declare(
     app: App,
-    plan: Annotated[
-        bool, typer.Option("--plan", help="List the broker's resources, and connect to nothing.")
-    ] = False,
-    apply: Annotated[
-        bool,
-        typer.Option(
-            "--apply", help="Also make changes that can lose messages, as a shorter retention."
-        ),
-    ] = False,
+    plan: bool = options.flag("--plan", "List the broker's resources, and connect to nothing."),
+    apply: bool = options.flag(
+        "--apply", "Also make changes that can lose messages, as a shorter retention."
+    ),
     url: Url = None,
     namespace: Namespace = None,
     as_json: Json = False,
@@ -108,10 +104,7 @@ def replay(
     target: Target,
     topic: TopicName,
     group: GroupName,
-    start: Annotated[
-        str,
-        typer.Option("--from", metavar="TIME", help="ISO 8601, an age such as 2h, or earliest."),
-    ],
+    start: str = options.option("--from TIME", "ISO 8601, an age such as 2h, or earliest.", ...),
     as_json: Json = False,
 ) -> None:
     """Give a group a topic's messages again, from a time on. Stop its workers first."""

@@ -7,9 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from unibus import Bus, Stats, UnibusError
 from unibus._admin import operations
@@ -20,7 +18,7 @@ from unibus._engine.process import run_until_signalled
 from unibus._util.text import printable
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
-from unibus.cli.options import AnyGroup, AnyTopic, Json
+from unibus.cli.options import AnyGroup, AnyTopic, Json, flag, option
 from unibus.cli.output import CommandError, cell, emit, err, out, span, table
 from unibus.cli.signals import run_open
 
@@ -42,9 +40,8 @@ def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
             for record in list(map(_record, groups)) or [{"topic": name, "group": None, **kept}]:
                 emit(record)
         state = "kept for its first group" if kept else "no groups"
-        rows += list(map(_status_row, groups)) or [
-            [name, None, early.get(name), *[None] * 4, state]
-        ]
+        bare: list[object] = [name, None, early.get(name), *[None] * 4, state]
+        rows += list(map(_status_row, groups)) or [bare]
     if as_json:
         return
     if not rows:
@@ -159,13 +156,9 @@ def top(
     target: Target,
     topic: AnyTopic = None,
     group: AnyGroup = None,
-    interval: Annotated[str, typer.Option(metavar="TIME", help="Between samples.")] = "2s",
-    count: Annotated[
-        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="Stop after N samples.")
-    ] = None,
-    flow: Annotated[
-        bool, typer.Option("--flow", help="Add rates in and out, by receiving every new message.")
-    ] = False,
+    interval: str = option("TIME", "Between samples.", "2s"),
+    count: int | None = option("--count -n N", "Stop after N samples.", min=1),
+    flow: bool = flag("--flow", "Add rates in and out, by receiving every new message."),
     as_json: Json = False,
 ) -> None:
     """Watch backlogs live, with their trends and rates."""

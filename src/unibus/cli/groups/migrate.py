@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Annotated
 
 import typer
 
@@ -13,8 +12,8 @@ from unibus._admin.migration import Finding, Migration, examine
 from unibus._util.text import counted
 from unibus._util.validators import seconds
 from unibus.cli.application import Target
-from unibus.cli.options import AnyGroup, AnyTopic, Commands, Json
-from unibus.cli.output import CommandError, emit, err, out, table
+from unibus.cli.options import AnyGroup, AnyTopic, Commands, Json, flag, option
+from unibus.cli.output import CommandError, emit, err, out, report, table
 from unibus.cli.signals import run_async
 
 migrate = Commands(help="Leave a broker: the last one in the list of URLs.")
@@ -29,15 +28,8 @@ def check(
     target: Target,
     topic: AnyTopic = None,
     group: AnyGroup = None,
-    watch: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME", help="For how long it must stay empty. Above the counts' lag."
-        ),
-    ] = None,
-    detached: Annotated[
-        bool, typer.Option("--detached", help="No worker has this broker in its list any more.")
-    ] = False,
+    watch: str | None = option("TIME", "For how long it must stay empty. Above the counts' lag."),
+    detached: bool = flag("--detached", "No worker has this broker in its list any more."),
     as_json: Json = False,
 ) -> None:
     """Say whether the last broker is safe to remove. Exits 0 if so, 1 if not, 3 if unknown."""
@@ -105,10 +97,9 @@ def dead_letters(
                     faults.append(f"{label}: {error}")
                     continue
                 faults += [f"{label}: {reason}" for reason in stayed]
-                if as_json:
-                    emit({"topic": name[0], "group": name[1], "moved": moved, "left": len(stayed)})
-                else:
-                    out(f"{label}: moved {counted(moved, 'dead letter')} to {new.url}.")
+                record = {"topic": name[0], "group": name[1], "moved": moved, "left": len(stayed)}
+                text = f"{label}: moved {counted(moved, 'dead letter')} to {new.url}."
+                report(as_json, record, text)
         return faults
 
     if faults := run_async(move()):

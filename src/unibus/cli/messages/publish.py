@@ -26,8 +26,8 @@ from unibus._util.files import BadText, read_text
 from unibus._util.text import counted
 from unibus._util.validators import seconds
 from unibus.cli.application import Target
-from unibus.cli.options import Json, TopicName, opened
-from unibus.cli.output import CommandError, emit, err, out
+from unibus.cli.options import Json, TopicName, opened, option
+from unibus.cli.output import CommandError, err, report
 from unibus.cli.signals import run_async
 from unibus.driver.executor import DaemonExecutor
 
@@ -38,45 +38,18 @@ def publish(
     target: Target,
     topic: TopicName,
     payload: Annotated[str | None, typer.Argument(metavar="[JSON]", help="One message.")] = None,
-    file: Annotated[
-        str | None,
-        typer.Option("--file", "-f", metavar="FILE", help="JSON Lines; - is standard input."),
-    ] = None,
-    key: Annotated[
-        str | None, typer.Option("--key", metavar="KEY", help="The key of every message.")
-    ] = None,
-    key_field: Annotated[
-        str | None,
-        typer.Option(metavar="FIELD", help="Take each key from this field, such as order.id."),
-    ] = None,
-    id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="The id of a single message.")
-    ] = None,
-    header: Annotated[
-        list[str] | None,
-        typer.Option("--header", "-H", metavar="NAME=VALUE", help="A header. Repeatable."),
-    ] = None,
-    route: Annotated[
-        str | None, typer.Option("--route", metavar="ROUTE", help="What groups can filter by.")
-    ] = None,
-    delay: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Handle it no sooner, such as 10m.")
-    ] = None,
-    slot: Annotated[
-        str | None, typer.Option("--slot", metavar="SLOT", help="Replace this slot's message.")
-    ] = None,
-    max_wait: Annotated[
-        str | None, typer.Option(metavar="TIME", help="The longest that a slot is put off.")
-    ] = None,
-    ttl: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Skip it if it has waited longer than this.")
-    ] = None,
-    priority: Annotated[
-        int | None, typer.Option(min=0, max=9, metavar="N", help="Higher goes first.")
-    ] = None,
-    event: Annotated[
-        str | None, typer.Option("--type", metavar="TYPE", help="The event, such as order.paid.")
-    ] = None,
+    file: str | None = option("--file -f FILE", "JSON Lines; - is standard input."),
+    key: str | None = option("--key KEY", "The key of every message."),
+    key_field: str | None = option("FIELD", "Take each key from this field, such as order.id."),
+    id: str | None = option("--id ID", "The id of a single message."),
+    header: list[str] | None = option("--header -H NAME=VALUE", "A header. Repeatable."),
+    route: str | None = option("--route ROUTE", "What groups can filter by."),
+    delay: str | None = option("TIME", "Handle it no sooner, such as 10m."),
+    slot: str | None = option("--slot SLOT", "Replace this slot's message."),
+    max_wait: str | None = option("TIME", "The longest that a slot is put off."),
+    ttl: str | None = option("TIME", "Skip it if it has waited longer than this."),
+    priority: int | None = option("N", "Higher goes first.", min=0, max=9),
+    event: str | None = option("--type TYPE", "The event, such as order.paid."),
     as_json: Json = False,
 ) -> None:
     """Publish one JSON value, or each line of a file."""
@@ -103,17 +76,12 @@ def publish(
     form = _Form(topic, target.application.topics.get(topic), key, key_field, options)
     if payload is not None:
         sent_id = run_async(_publish_one(bus, form, payload))
-        if as_json:
-            emit({"topic": topic, "id": sent_id})
-        else:
-            out(sent_id)
+        report(as_json, {"topic": topic, "id": sent_id}, sent_id)
     elif file is not None:
         with opened(file) as descriptor:
             sent = run_async(_Upload(bus, form).send(descriptor))
-        if as_json:
-            emit({"topic": topic, "sent": sent})
-        else:
-            out(f"Sent {counted(sent, 'message')} to {topic}.")
+        text = f"Sent {counted(sent, 'message')} to {topic}."
+        report(as_json, {"topic": topic, "sent": sent}, text)
 
 
 @dataclass(frozen=True)
@@ -136,9 +104,8 @@ class _Form:
             item.id, item.type = item.id or event[wire.ID], item.type or event[wire.TYPE]
             item.key = event.get(wire.KEY) if key is None else key
             item.headers = wire.user_headers(event) | item.headers
-            item.metadata = {
-                n: event[n] for n in (wire.SOURCE, wire.TIME, *wire.TRACE) if n in event
-            }
+            carried = wire.SOURCE, wire.TIME, *wire.TRACE
+            item.metadata = {name: event[name] for name in carried if name in event}
         if not is_json(label := event.get(wire.CONTENT_TYPE, "" if event else JSON)):
             item.metadata = {**item.metadata, wire.CONTENT_TYPE: label}
         elif self.defined is not None:

@@ -20,7 +20,7 @@ from unibus._engine.process import run_until_signalled
 from unibus._util.text import counted, printable
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
-from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName
+from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName, option
 from unibus.cli.output import CommandError, body_text, emit, err, out, shortened, table
 from unibus.cli.signals import run_open
 
@@ -28,9 +28,7 @@ from unibus.cli.signals import run_open
 def tail(
     target: Target,
     topic: TopicName,
-    count: Annotated[
-        int | None, typer.Option("--count", "-n", min=1, metavar="N", help="Stop after N messages.")
-    ] = None,
+    count: int | None = option("--count -n N", "Stop after N messages.", min=1),
     key: Key = None,
     as_json: Json = False,
 ) -> None:
@@ -87,15 +85,11 @@ def find(
     topic: AnyTopic = None,
     group: AnyGroup = None,
     key: Key = None,
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Only this id.")] = None,
-    since: Annotated[
-        str, typer.Option(metavar="WHEN", help="Read histories from this time or age, such as 2h.")
-    ] = "earliest",
+    id: str | None = option("--id ID", "Only this id."),
+    since: str = option("WHEN", "Read histories from this time or age, such as 2h.", "earliest"),
     history: Annotated[bool, typer.Option(help="Read the topics' histories too.")] = True,
-    limit: Annotated[
-        int, typer.Option("--limit", "-n", min=1, metavar="N", help="At most N from each place.")
-    ] = 100,
-    timeout: Annotated[str, typer.Option(metavar="T", help="Stop looking after this.")] = "20s",
+    limit: int = option("--limit -n N", "At most N from each place.", 100, min=1),
+    timeout: str = option("T", "Stop looking after this.", "20s"),
     as_json: Json = False,
 ) -> None:
     """Look for a key or an id in dead letters and in topics' histories. Consumes nothing."""
@@ -130,9 +124,7 @@ def find(
 
 def _emit(found: finding.Findings) -> None:
     for each in found.published:
-        fields = {
-            name: getattr(each.message, name) for name in ("topic", "id", "type", "key", "time")
-        }
+        fields = {n: getattr(each.message, n) for n in ("topic", "id", "type", "key", "time")}
         place = {"partition": each.partition, "broker": each.broker}
         content = {"headers": dict(each.message.headers)} | body_fields(each.message.body)
         emit({"kind": "published"} | fields | place | content)

@@ -72,10 +72,8 @@ async def _serve(check: Check, reader: asyncio.StreamReader, writer: asyncio.Str
                 health = await check(path)
                 status = HTTPStatus.OK if health.ok else HTTPStatus.SERVICE_UNAVAILABLE
             else:
-                status, health = (
-                    HTTPStatus.NOT_FOUND,
-                    Health({"path": "Ask for /livez or /readyz."}),
-                )
+                status = HTTPStatus.NOT_FOUND
+                health = Health({"path": "Ask for /livez or /readyz."})
             said = {"reasons": dict(health.reasons), "warnings": dict(health.warnings)}
             body = json.dumps({"ok": health.ok, **said}) + "\n"
             writer.write(

@@ -20,53 +20,33 @@ from unibus._admin.application import Application
 from unibus._api.subscription import Subscription
 from unibus._engine.process import run_until_signalled
 from unibus.cli.application import find
-from unibus.cli.options import App, Namespace, Url, joined
+from unibus.cli.options import App, Namespace, Url, flag, joined, option
 from unibus.cli.output import CommandError, err, log_like_a_service
 from unibus.cli.worker import json_logs, probes
 from unibus.cli.worker.supervisors import Supervised, Supervisor, reload_on_edit
 
-
-class Level(StrEnum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
-
-
-class Format(StrEnum):
-    text = "text"
-    json = "json"
+Level = StrEnum("Level", ["debug", "info", "warning", "error"])
+Format = StrEnum("Format", ["text", "json"])
 
 
 def run(
     app: App,
-    group: Annotated[
-        list[str] | None,
-        typer.Option("--group", "-g", metavar="GROUP", help="Run only this group. Repeatable."),
-    ] = None,
-    health_port: Annotated[
-        int | None,
-        typer.Option(min=0, max=65535, metavar="PORT", help="Serve /livez and /readyz over HTTP."),
-    ] = None,
-    health_host: Annotated[
-        str, typer.Option(metavar="HOST", help="The address to serve them on.")
-    ] = "0.0.0.0",
-    reload: Annotated[
-        bool, typer.Option("--reload", help="Restart when a Python file under this folder changes.")
-    ] = False,
-    log_level: Annotated[
-        Level, typer.Option(case_sensitive=False, help="Unless the application sets up logging.")
-    ] = Level.info,
+    group: list[str] | None = option("--group -g GROUP", "Run only this group. Repeatable."),
+    health_port: int | None = option(
+        "PORT", "Serve /livez and /readyz over HTTP.", min=0, max=65535
+    ),
+    health_host: str = option("HOST", "The address to serve them on.", "0.0.0.0"),
+    reload: bool = flag("--reload", "Restart when a Python file under this folder changes."),
+    log_level: Level = option(
+        "--log-level", "Unless the application sets up logging.", Level.info, case_sensitive=False
+    ),
     url: Url = None,
     namespace: Namespace = None,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
-    workers: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Run N processes, and restart any that ends."),
-    ] = None,
-    log_format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="json prints one object a line.")
-    ] = Format.text,
+    workers: int | None = option("N", "Run N processes, and restart any that ends.", min=1),
+    log_format: Format = option(
+        "--log-format", "json prints one object a line.", Format.text, case_sensitive=False
+    ),
     supervisor: Annotated[tuple[int, int] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run an application's handlers until SIGTERM or SIGINT."""
@@ -77,9 +57,7 @@ def run(
     def command(**more: object) -> list[str]:
         options = {"log-level": log_level, "log-format": log_format, "url": joined(url)}
         given = {**options, "namespace": namespace, **more}.items()
-        flags = [
-            f"--{name.replace('_', '-')}={value}" for name, value in given if value is not None
-        ]
+        flags = [f"--{n.replace('_', '-')}={value}" for n, value in given if value is not None]
         return ["run", app, *flags, *(f"--group={name}" for name in group or ())]
 
     def set_up_logs(*modules: str) -> None:

@@ -36,9 +36,7 @@ def equal(actual: object, expected: object, what: str) -> None:
         return
     if isinstance(actual, dict) and isinstance(expected, dict):
         differ = [key for key in actual | expected if actual.get(key) != expected.get(key)]
-        actual, expected = (
-            {k: side[k] for k in differ if k in side} for side in (actual, expected)
-        )
+        actual, expected = ({k: d[k] for k in differ if k in d} for d in (actual, expected))
     raise Broken(f"{what}: expected {show(expected)}, got {show(actual)}.")
 
 

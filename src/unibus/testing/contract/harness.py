@@ -182,6 +182,11 @@ class Harness:
         async with bus:
             self._slowness = max(self._slowness, time.monotonic() - started)
 
+    async def declared_topic(self, **options: Any) -> Topic[Any]:
+        """A topic whose group exists, with no worker."""
+        await self.declare(topic := self.topic(**options))
+        return topic
+
     async def start(self, bus: Bus, groups: list[str] | None = None) -> Worker:
         """Run a bus's handlers until the worker is stopped or the case ends."""
         worker = Worker(bus, groups)
@@ -198,12 +203,18 @@ class Harness:
         behaviour: Behaviour | None = None,
         *,
         grace: float | None = None,
+        bus: Bus | None = None,
         **options: Any,
     ) -> tuple[Worker, History]:
-        """Start a new bus with one subscription."""
-        bus = self.bus() if grace is None else self.bus(grace=grace)
+        """Start a bus, by default a new one, with one subscription."""
+        bus = bus or (self.bus() if grace is None else self.bus(grace=grace))
         history = self.subscribe(bus, topic, behaviour, **options)
         return await self.start(bus), history
+
+    async def worked_topic(self, *behaviour: Any, **options: Any) -> tuple[Topic[Any], History]:
+        """A plain topic, with a worker as from `work`."""
+        _, history = await self.work(topic := self.topic(), *behaviour, **options)
+        return topic, history
 
     async def spawn(
         self, topic: Topic[Any], history: History, role: str = "work", **options: Any
@@ -268,6 +279,20 @@ class Harness:
             lambda: f"{show(sorted(wanted - set(history.done)), 120)} to be handled",
         )
 
+    async def consume(self, topic: Topic[Any] | str, ids: Iterable[str], **options: Any) -> History:
+        """Start a worker, and wait until it has handled these messages."""
+        _, history = await self.work(topic, **options)
+        await self.handled(history, ids)
+        return history
+
+    async def warned(self, bus: Bus, text: str, what: str) -> None:
+        """Wait until a warning of the bus's health has this text."""
+
+        async def warns() -> bool:
+            return text in " ".join((await bus.health()).warnings.values())
+
+        await self.until(warns, what, pause=0.1)
+
     async def counted(
         self, topic: Topic[Any] | str, group: str = GROUP, **expected: int | range
     ) -> None:
@@ -294,8 +319,18 @@ class Harness:
     async def drained(self, topic: Topic[Any] | str, group: str = GROUP) -> None:
         await self.counted(topic, group, ready=0, in_flight=0, delayed=0)
 
-    async def settle(self, topic: Topic[Any] | str, history: History, group: str = GROUP) -> None:
-        """Wait until nothing more is on its way to a group, so that absence proves something."""
+    async def settle(
+        self,
+        topic: Topic[Any] | str,
+        history: History,
+        group: str = GROUP,
+        after: Iterable[str] = (),
+    ) -> None:
+        """Wait until nothing more is on its way to a group, so that absence proves something.
+
+        First the messages in `after` have to succeed.
+        """
+        await self.handled(history, after)
         await self.sentinel(topic, history)
         await self.drained(topic, group)
 
@@ -438,11 +473,23 @@ async def hang(message: Message[bytes]) -> None:
     await asyncio.Event().wait()
 
 
-def failing(times: int = 1_000_000) -> Behaviour:
-    """A behaviour that fails a message's first attempts."""
+def held_by(gate: asyncio.Event) -> Behaviour:
+    """A behaviour that finishes once the gate is open."""
 
     async def behaviour(message: Message[bytes]) -> None:
-        if message.attempt <= times:
-            raise ValueError("boom")
+        await gate.wait()
 
     return behaviour
+
+
+def failing_if(condition: Callable[[Message[bytes]], bool], error: str = "boom") -> Behaviour:
+    async def behaviour(message: Message[bytes]) -> None:
+        if condition(message):
+            raise ValueError(error)
+
+    return behaviour
+
+
+def failing(times: int = 1_000_000) -> Behaviour:
+    """A behaviour that fails a message's first attempts."""
+    return failing_if(lambda message: message.attempt <= times)

@@ -13,29 +13,24 @@ from unibus.testing.contract.registry import case
 
 @case(1)
 async def a_message_outlives_the_bus_that_published_it(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     async with h.bus() as publisher:
         id = await publisher.publish(topic, b"hello")
-    _, history = await h.work(topic)
-    await h.handled(history, [id])
+    await h.consume(topic, [id])
 
 
 @case(1, "persistent")
 async def a_message_outlives_a_publisher_killed_as_publish_returns(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     publisher = await h.spawn(topic, h.history(), "publish")
     await h.until(lambda: publisher.exit_code is not None, "the publisher to end")
     check("accepted" in publisher.reports, f"Nothing was published. {publisher}")
-    _, history = await h.work(topic)
-    await h.handled(history, publisher.reports["accepted"])
+    await h.consume(topic, publisher.reports["accepted"])
 
 
 @case(1)
 async def fifty_simultaneous_first_publishes_all_succeed(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     async with h.bus() as publisher:
         ids = await asyncio.gather(*(publisher.publish(topic, b"same") for _ in range(50)))
     equal(len(set(ids)), 50, "The number of distinct ids")
@@ -44,8 +39,7 @@ async def fifty_simultaneous_first_publishes_all_succeed(h: Harness) -> None:
 
 @case(1)
 async def a_batch_stores_every_item_under_the_id_returned_for_it(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     equal(list(await h.client.publish_many(topic, [])), [], "The ids of an empty batch")
     # Together these exceed what Kafka, NATS and SNS take in one request.
     size = min(30_000, h.capabilities.max_message_bytes // 4)
@@ -70,8 +64,7 @@ async def a_batch_with_an_invalid_item_is_refused_whole(h: Harness) -> None:
 
 @case(1)
 async def a_missed_deadline_tells_refused_from_unknown(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     outcomes: dict[str, str] = {}
     for deadline in (0.0005, 0.02):
         async with h.bus(publish_timeout=deadline) as hasty:
@@ -81,15 +74,13 @@ async def a_missed_deadline_tells_refused_from_unknown(h: Harness) -> None:
                     outcomes[id] = "accepted"
                 except PublishError as error:
                     outcomes[id] = error.outcome
-    await h.handled(history, [id for id in outcomes if outcomes[id] == "accepted"])
-    await h.settle(topic, history)
+    await h.settle(topic, history, after=[id for id in outcomes if outcomes[id] == "accepted"])
     equal([id for id in history.ids if outcomes[id] == "refused"], [], "Refused but delivered")
 
 
 @case(1)
 async def a_cancelled_publish_harms_no_other(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     await h.send(topic, "first")
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(h.client.publish(topic, b"")) for _ in range(20)]
@@ -101,8 +92,7 @@ async def a_cancelled_publish_harms_no_other(h: Harness) -> None:
 
 @case(1)
 async def a_publish_under_way_at_close_is_stored_or_raises(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     publisher, accepted = h.bus(), []
 
     async def publish() -> None:
@@ -130,8 +120,7 @@ async def a_bus_that_is_not_open_refuses_to_publish(h: Harness) -> None:
 
 @case(1, "persistent", posix=True)
 async def a_new_bus_opens_nothing_and_a_forked_one_stores_or_raises(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     process = await h.spawn(topic, h.history(), "fork")
     await h.until(lambda: process.exit_code is not None, "the forking process to end")
     check(process.exit_code == 0, str(process))

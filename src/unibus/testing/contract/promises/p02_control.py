@@ -7,11 +7,11 @@ import os
 import time
 from datetime import datetime
 
-from unibus import Bus, Message, NotFound, Outgoing, Topic, Unsupported
+from unibus import Message, NotFound, Outgoing, Topic, Unsupported
 from unibus._api.status import GroupInfo
 from unibus.bus import engine_of
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import GROUP, Harness, numbered
+from unibus.testing.contract.harness import GROUP, Harness, held_by, numbered
 from unibus.testing.contract.registry import case
 
 
@@ -29,10 +29,6 @@ async def _has_state(h: Harness, topic: Topic[bytes]) -> bool:
 
 async def _info(h: Harness, group: str = GROUP) -> GroupInfo | None:
     return next((info for info in await h.client.groups() if info.group == group), None)
-
-
-async def _says_paused(bus: Bus) -> bool:
-    return "paused" in " ".join((await bus.health()).warnings.values())
 
 
 @case(2)
@@ -69,22 +65,18 @@ async def a_pause_lets_handlers_finish_and_outlasts_every_worker(h: Harness) -> 
     topic, finish = h.topic(), asyncio.Event()
     if not await _has_state(h, topic):
         return
-
-    async def wait(message: Message[bytes]) -> None:
-        await finish.wait()
-
-    first, history = await h.work(topic, wait)
+    first, history = await h.work(topic, held_by(finish))
     await h.send(topic, "running")
     await h.until(lambda: history.running, "the handler to start")
     await h.client.pause(topic, GROUP)
-    await h.until(lambda: _says_paused(first.bus), "the worker to hear of the pause", pause=0.1)
+    await h.warned(first.bus, "paused", "the worker to hear of the pause")
     check((await first.bus.health()).ok, "A paused worker is unhealthy.")
     await h.send(topic, "held")
     finish.set()
     await h.handled(history, ["running"])
     await first.stop()
     second, _ = await h.work(topic, history=history)
-    await h.until(lambda: _says_paused(second.bus), "a new worker to be paused", pause=0.1)
+    await h.warned(second.bus, "paused", "a new worker to be paused")
     info = await _info(h)
     check(info and info.paused, f"The group is listed as {info}.")
     equal(history.ids, ["running"], "What was handled during the pause")
@@ -126,11 +118,8 @@ async def _deploy_a_wider_filter(h: Harness, topic: Topic[bytes]) -> None:
     ids = numbered("m", 24)
     items = [Outgoing(b"", id=id, key=id, route="refunded") for id in ids]
     await h.client.publish_many(topic, [*items, Outgoing(b"", key="k", route="neither")])
-
-    async def warned() -> bool:
-        return "another filter" in " ".join((await old.bus.health()).warnings.values())
-
-    await h.until(warned, "the old worker to get a message that only the new one wants", pause=0.1)
+    what = "the old worker to get a message that only the new one wants"
+    await h.warned(old.bus, "another filter", what)
     await old.stop()
     await h.work(topic, route=["paid", "refunded"], history=after)
     await h.handled(after, ids)

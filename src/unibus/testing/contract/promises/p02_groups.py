@@ -74,35 +74,28 @@ async def the_workers_of_a_group_share_its_messages(h: Harness) -> None:
     await h.until(both_take_part, "both workers to get messages")
     # Joining may repeat a message. From here on the membership is settled.
     ids = await h.send(topic, *numbered("m", 20))
-    await h.handled(history, ids)
-    await h.settle(topic, history)
+    await h.settle(topic, history, after=ids)
     same_items([id for id in history.ids if id in ids], ids, "The two workers together")
 
 
 @case(2)
 async def a_group_gets_everything_since_it_was_first_declared(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     ids = await h.send(topic, *numbered("a", 8))
     await h.declare(topic)
     ids += await h.send(topic, *numbered("b", 8))
-    _, history = await h.work(topic)
-    await h.handled(history, ids)
+    await h.consume(topic, ids)
 
 
 @case(2)
 async def a_new_group_gets_nothing_from_before_it_was_declared(h: Harness) -> None:
-    topic = h.topic()
-    _, first = await h.work(topic, group="first")
+    topic, first = await h.worked_topic(group="first")
     await h.handled(first, await h.send(topic, "between"))
     _, second = await h.work(topic, group="second")
     await h.send(topic, "after")
-    for group, history, ids in (
-        ("first", first, ["between", "after"]),
-        ("second", second, ["after"]),
-    ):
-        await h.handled(history, ids)
-        await h.settle(topic, history, group)
+    owed = ("first", first, ["between", "after"]), ("second", second, ["after"])
+    for group, history, ids in owed:
+        await h.settle(topic, history, group, after=ids)
         same_items(history.ids, ids, f"Group {group!r}")
 
 
@@ -129,8 +122,7 @@ async def buses_that_race_to_declare_lose_nothing(h: Harness) -> None:
     async with asyncio.TaskGroup() as group:
         for id in (ids := numbered("m", 4)):
             group.create_task(declare_and_publish(id))
-    _, history = await h.work(topic)
-    await h.handled(history, ids)
+    await h.consume(topic, ids)
 
 
 @case(2)
@@ -159,8 +151,7 @@ async def topics_with_similar_names_stay_apart(h: Harness) -> None:
     for name in names:
         await h.send(name, name)
     for name, history in histories.items():
-        await h.handled(history, [name])
-        await h.settle(name, history)
+        await h.settle(name, history, after=[name])
         equal(history.ids, [name], f"Topic {name}")
 
 
@@ -205,8 +196,7 @@ async def namespaces_never_see_each_other(h: Harness) -> None:
 
 @case(2, "temporary_groups")
 async def each_temporary_group_gets_what_is_published_while_it_runs(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     await h.send(topic, "before")
     worker, first = await h.work(topic, group=None)
     _, second = await h.work(topic, failing(1), group=None, retry=Retry(delay=0.05))
@@ -253,8 +243,7 @@ async def deleting_a_group_spares_the_others(h: Harness) -> None:
         await h.client.delete_group(topic, GROUP)
     await _gone(h, topic, GROUP)
     await h.send(topic, "after")
-    _, history = await h.work(topic, group=f"{GROUP}.kept")
-    await h.handled(history, ["before", "after"])
+    await h.consume(topic, ["before", "after"], group=f"{GROUP}.kept")
 
 
 @case(2)
@@ -273,8 +262,7 @@ async def deleting_a_topic_removes_its_groups_messages_and_dead_letters(h: Harne
     await _gone(h, topic, GROUP)
     await h.counted(kept, ready=1)
     _, history = await h.work(topic)
-    await h.handled(history, await h.send(topic, "new"))
-    await h.settle(topic, history)
+    await h.settle(topic, history, after=await h.send(topic, "new"))
     equal(history.ids, ["new"], "Messages on a topic that was deleted and made again")
     await h.none_dead(topic)
 

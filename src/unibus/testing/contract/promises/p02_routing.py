@@ -103,8 +103,7 @@ async def a_replay_reaches_one_group_from_a_time_on(h: Harness) -> None:
     await worker.stop()
     async with h.bus() as operator:
         await operator.replay(name, GROUP, moment)
-    _, replayed = await h.work(name)
-    await h.handled(replayed, ["late"])
+    replayed = await h.consume(name, ["late"])
     await h.settle(name, replayed)
     await h.settle(name, other, "other")
     equal(replayed.ids, ["late"], "The replayed messages")

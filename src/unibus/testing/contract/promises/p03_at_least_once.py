@@ -6,7 +6,7 @@ import threading
 
 from unibus import Message, Retry
 from unibus.testing.contract.checks import check, same_items
-from unibus.testing.contract.harness import Harness, hang, numbered
+from unibus.testing.contract.harness import Harness, failing_if, hang, numbered
 from unibus.testing.contract.registry import case
 
 
@@ -23,25 +23,19 @@ async def later_successes_do_not_acknowledge_an_unfinished_message(h: Harness) -
     await h.handled(before, await h.send(topic, *numbered("later", 5)))
     await h.until(lambda: before.running, "the first message to start")
     await worker.stop()
-    _, after = await h.work(topic)
-    await h.handled(after, ["first"])
+    await h.consume(topic, ["first"])
 
 
 @case(3)
 async def later_successes_do_not_acknowledge_a_failed_message(h: Harness) -> None:
     topic = h.topic(partitions=1)
-
-    async def fail_the_first(message: Message[bytes]) -> None:
-        if message.id == "first":
-            raise ValueError("boom")
-
+    fail_the_first = failing_if(lambda message: message.id == "first")
     retry = Retry(attempts=1000, delay=1, factor=1)
     worker, before = await h.work(topic, fail_the_first, retry=retry)
     await h.send(topic, "first")
     await h.handled(before, await h.send(topic, *numbered("later", 5)))
     await worker.stop()
-    _, after = await h.work(topic, retry=retry)
-    await h.handled(after, ["first"])
+    await h.consume(topic, ["first"], retry=retry)
 
 
 @case(3)
@@ -51,8 +45,7 @@ async def a_finished_message_does_not_come_back_after_a_restart(h: Harness) -> N
     await h.handled(before, await h.send(topic, *numbered("old", 12)))
     await worker.stop()
     ids = await h.send(topic, *numbered("new", 4))
-    _, after = await h.work(topic)
-    await h.handled(after, ids)
+    after = await h.consume(topic, ids)
     await h.settle(topic, after)
     same_items(after.ids, ids, "Messages after the restart")
 
@@ -75,8 +68,7 @@ async def a_handler_in_a_thread_is_retried_and_acknowledged_alike(h: Harness) ->
 
 @case(3, "persistent")
 async def a_worker_killed_mid_handler_loses_nothing(h: Harness) -> None:
-    topic, history = h.topic(partitions=1), h.history()
-    await h.declare(topic)
+    topic, history = await h.declared_topic(partitions=1), h.history()
     held = await h.send(topic, *numbered("held", 2), headers={"wait": ""})
     victim = await h.spawn(topic, history, concurrency=3, lease=h.short_lease())
     await h.until(lambda: len(history.running) == 2, "two handlers to start")
@@ -84,6 +76,5 @@ async def a_worker_killed_mid_handler_loses_nothing(h: Harness) -> None:
     held += await h.send(topic, *numbered("held", 4, start=2), headers={"wait": ""})
     await h.until(lambda: len(history.running) == 3, "the worker to be full")
     await victim.kill()
-    _, after = await h.work(topic, lease=h.short_lease())
-    await h.handled(after, held)
+    await h.consume(topic, held, lease=h.short_lease())
     await h.none_dead(topic)

@@ -50,8 +50,7 @@ async def a_batch_that_is_cancelled_goes_to_the_next_worker(h: Harness) -> None:
     ids = await h.send(topic, *numbered("m", 4))
     await h.until(started.is_set, "a batch")
     await worker.stop()
-    _, history = await h.work(topic)
-    await h.handled(history, ids)
+    history = await h.consume(topic, ids)
     equal({run.attempt for run in history.runs}, {1}, "The attempts")
 
 
@@ -100,8 +99,7 @@ async def a_request_gets_its_own_reply_or_its_responders_failure(h: Harness) -> 
 
 @case(3)
 async def a_listener_finishes_what_it_has_read_and_hands_back_the_rest(h: Harness) -> None:
-    topic = h.topic(partitions=1)
-    await h.declare(topic)
+    topic = await h.declared_topic(partitions=1)
     ids = await h.send(topic, "a", "b", "c", "d")
     async with h.bus().listen(topic, GROUP) as messages:
         finished = [(await anext(messages)).id]
@@ -110,8 +108,7 @@ async def a_listener_finishes_what_it_has_read_and_hands_back_the_rest(h: Harnes
             finished.append((await anext(messages)).id)
             await anext(messages)
             raise LookupError
-    _, history = await h.work(topic)
-    await h.handled(history, set(ids) - set(finished))
+    history = await h.consume(topic, set(ids) - set(finished))
     await h.settle(topic, history)
     same_items([*finished, *history.ids], ids, "The messages")
     equal({run.attempt for run in history.runs}, {1}, "The attempts")

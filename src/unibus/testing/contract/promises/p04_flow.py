@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from unibus import Breaker, DeadLetter, Message, Middleware, Retry, RetryLater
 from unibus.testing.contract.checks import check, equal, same_items
-from unibus.testing.contract.harness import GROUP, Harness, numbered
+from unibus.testing.contract.harness import GROUP, Harness, failing_if, numbered
 from unibus.testing.contract.registry import case
 
 
@@ -45,18 +45,16 @@ async def rules_choose_what_is_retried_and_middleware_hears_of_the_rest(h: Harne
 
 
 async def _outage(h: Harness, *, ordered: bool) -> None:
-    topic, calls, down = h.topic(ordered=ordered), 0, True
+    topic, down = h.topic(ordered=ordered), True
 
     async def charge(message: Message[bytes]) -> None:
-        nonlocal calls
-        calls += 1
         if down:
             raise ConnectionError
 
     breaker, retry = Breaker(failures=2, probe=0.1), Retry(attempts=2, delay=0.05)
     worker, history = await h.work(topic, charge, breaker=breaker, retry=retry, concurrency=2)
     ids = await h.send(topic, *numbered("m", 6), key="k")
-    await h.until(lambda: calls >= 5, "some probes")
+    await h.until(lambda: len(history.runs) >= 5, "some probes")
     health = await worker.bus.health()
     check(health.ok and "breaker" in health.warnings[f"{topic.name}/{GROUP}"], f"It has {health}.")
     down = False
@@ -79,17 +77,10 @@ async def an_open_breaker_keeps_the_order(h: Harness) -> None:
 
 @case(4)
 async def messages_that_always_fail_do_not_keep_a_breaker_open(h: Harness) -> None:
-    topic, calls = h.topic(), 0
-
-    async def handle(message: Message[bytes]) -> None:
-        nonlocal calls
-        calls += 1
-        if message.id != "good":
-            raise ValueError
-
+    handle = failing_if(lambda message: message.id != "good")
     breaker = Breaker(failures=1, probe=0.3)
-    _, history = await h.work(topic, handle, breaker=breaker, concurrency=1, prefetch=0)
+    topic, history = await h.worked_topic(handle, breaker=breaker, concurrency=1, prefetch=0)
     await h.send(topic, *numbered("bad", 4))
-    await h.until(lambda: calls >= 5, "a probe of each")
+    await h.until(lambda: len(history.runs) >= 5, "a probe of each")
     await h.send(topic, "good")
     await h.handled(history, ["good"])

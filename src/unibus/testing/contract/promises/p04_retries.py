@@ -6,16 +6,15 @@ import time
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from unibus import InvalidMessage, Message, Outgoing, Retry, Unsupported
+from unibus import InvalidMessage, Outgoing, Retry, Unsupported
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import Harness, failing, hang, numbered
+from unibus.testing.contract.harness import Harness, failing, failing_if, hang, numbered
 from unibus.testing.contract.registry import case
 
 
 @case(4)
 async def a_retry_is_never_early(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic, failing(3), retry=Retry(delay=0.15, factor=3, jitter=0.1))
+    topic, history = await h.worked_topic(failing(3), retry=Retry(delay=0.15, factor=3, jitter=0.1))
     await h.handled(history, ids := await h.send(topic, *numbered("m", 3)))
     await h.settle(topic, history)
     for id in ids:
@@ -30,19 +29,14 @@ async def a_retry_is_seen_by_no_other_group(h: Harness) -> None:
     steady = h.subscribe(bus, topic, group="steady")
     await h.start(bus)
     await h.handled(flaky, await h.send(topic, "m"))
-    await h.handled(steady, ["m"])
-    await h.settle(topic, steady, "steady")
+    await h.settle(topic, steady, "steady", after=["m"])
     equal(steady.attempts("m"), [1], "The attempts in the group that did not fail")
 
 
 @case(4)
 async def waiting_retries_hold_up_no_other_message(h: Harness) -> None:
     topic = h.topic(partitions=1)
-
-    async def fail_some(message: Message[bytes]) -> None:
-        if message.id.startswith("bad"):
-            raise ValueError("boom")
-
+    fail_some = failing_if(lambda message: message.id.startswith("bad"))
     retry = Retry(delay=h.for_ever, max_delay=h.for_ever)
     _, history = await h.work(topic, fail_some, retry=retry, concurrency=1, prefetch=0)
     bad = await h.send(topic, *numbered("bad", 15), key="one key")
@@ -54,11 +48,7 @@ async def waiting_retries_hold_up_no_other_message(h: Harness) -> None:
 @case(4)
 async def a_short_backoff_does_not_wait_behind_a_long_one(h: Harness) -> None:
     topic = h.topic(partitions=1)
-
-    async def fail(message: Message[bytes]) -> None:
-        if message.id == "long" or message.attempt == 1:
-            raise ValueError("boom")
-
+    fail = failing_if(lambda message: message.id == "long" or message.attempt == 1)
     retry = Retry(delay=1, factor=h.for_ever, max_delay=h.for_ever)
     _, history = await h.work(topic, fail, retry=retry, concurrency=1, prefetch=0)
     await h.send(topic, "long")
@@ -69,21 +59,18 @@ async def a_short_backoff_does_not_wait_behind_a_long_one(h: Harness) -> None:
 
 @case(4)
 async def a_backoff_longer_than_the_lease_fires_once(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     lease = h.short_lease(3)
     retry = Retry(delay=1.5 * lease, jitter=0)
     _, history = await h.work(topic, failing(1), retry=retry, lease=lease)
-    await h.handled(history, await h.send(topic, "m"))
-    await h.settle(topic, history)
+    await h.settle(topic, history, after=await h.send(topic, "m"))
     equal(history.attempts("m"), [1, 2], "The attempts")
     history.check_backoff("m", 1.5 * lease)
 
 
 @case(4)
 async def attempts_add_up_over_workers_that_come_and_go(h: Harness) -> None:
-    topic, history = h.topic(), h.history()
-    await h.declare(topic)
+    topic, history = await h.declared_topic(), h.history()
     await h.send(topic, "m")
     for attempt in 1, 2, 3:
         retry = Retry(attempts=3, delay=1, factor=1)
@@ -114,9 +101,8 @@ async def a_backoff_and_its_count_survive_the_death_of_every_worker(h: Harness) 
     retry: dict[str, Any] = {"delay": 0.1, "factor": 40, "jitter": 0}
     await h.declare(topic)
     await h.send(topic, "m", headers={"fail": "2"})
-    victim = await h.spawn(
-        topic, history, retry=retry, lease=h.short_lease(), concurrency=1, prefetch=0
-    )
+    lease = h.short_lease()
+    victim = await h.spawn(topic, history, retry=retry, lease=lease, concurrency=1, prefetch=0)
     await h.until(lambda: 2 in history.attempts("m"), "the second attempt")
     # The only slot comes free once the copy for the third attempt is confirmed.
     await h.handled(history, await h.send(topic, "next"))
@@ -132,8 +118,7 @@ async def a_backoff_and_its_count_survive_the_death_of_every_worker(h: Harness) 
 
 @case(4)
 async def a_timeout_cancels_the_handler_and_costs_an_attempt(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic, hang, timeout=0.2, retry=Retry(attempts=2, delay=0.05))
+    topic, history = await h.worked_topic(hang, timeout=0.2, retry=Retry(attempts=2, delay=0.05))
     await h.send(topic, "m")
     [entry] = await h.dead(topic, 1)
     runs = [(run.attempt, run.outcome) for run in history.runs]
@@ -151,8 +136,7 @@ async def a_delayed_message_outlives_its_worker_and_is_never_early(h: Harness) -
     await h.client.publish(topic, b"", id="at", at=datetime.fromtimestamp(started + 1.5, UTC))
     await h.handled(history, await h.send(topic, "now"))
     await worker.stop()
-    await h.work(topic, history=history)
-    await h.handled(history, ["delay", "at"])
+    await h.consume(topic, ["delay", "at"], history=history)
     for id, wait in (("delay", 2.5), ("at", 1.5)):
         waited = history.of(id)[0].started - started
         check(waited >= wait, f"{id!r} ran after {waited:.3f} s, not {wait} s.")
@@ -169,14 +153,12 @@ async def a_delay_beyond_a_year_is_refused(h: Harness) -> None:
 
 @case(4)
 async def an_expired_message_is_neither_handled_nor_dead_lettered(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     await h.client.publish(topic, b"", id="stale", ttl=0.05)
     expired = time.time() + 0.05
     await h.client.publish(topic, b"", id="fresh", ttl=h.for_ever)
     await h.until(lambda: time.time() > expired, "the ttl to pass")
-    _, history = await h.work(topic)
-    await h.handled(history, ["fresh"])
+    history = await h.consume(topic, ["fresh"])
     await h.settle(topic, history)
     equal(history.ids, ["fresh"], "The messages handled")
     await h.none_dead(topic)
@@ -193,12 +175,10 @@ async def delayed_and_prioritised_publishes_are_refused_on_an_ordered_topic(h: H
 
 @case(2, "priorities")
 async def a_high_priority_overtakes_a_backlog(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic)
+    topic = await h.declared_topic()
     backlog = await h.send(topic, *numbered("m", 30))
     await h.client.publish_many(topic, [Outgoing(b"", id="urgent", priority=9)])
-    _, history = await h.work(topic, concurrency=1, prefetch=0)
-    await h.handled(history, [*backlog, "urgent"])
+    history = await h.consume(topic, [*backlog, "urgent"], concurrency=1, prefetch=0)
     place = history.ids.index("urgent")
     check(place < 3, f"The urgent message ran after {place} others.")
 

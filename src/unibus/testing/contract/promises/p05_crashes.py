@@ -31,8 +31,7 @@ async def a_killer_in_a_batch_is_kept_and_the_rest_of_the_batch_runs(h: Harness)
 
 @case(5, "persistent")
 async def five_kills_from_outside_blame_nothing_and_slow_nothing(h: Harness) -> None:
-    topic, history, running = h.topic(partitions=1), h.history(), set[str]()
-    await h.declare(topic)
+    topic, history, running = await h.declared_topic(partitions=1), h.history(), set[str]()
     ids = await h.send(topic, *numbered("m", 3), headers={"wait": ""})
     for _ in range(5):
         worker, runs = await h.spawn(topic, history, lease=h.short_lease()), len(history.runs)
@@ -46,9 +45,7 @@ async def five_kills_from_outside_blame_nothing_and_slow_nothing(h: Harness) -> 
         health.append(await bus.health())
 
     bus = h.bus()
-    handled = h.subscribe(bus, topic, meet, lease=h.short_lease())
-    await h.start(bus)
-    await h.handled(handled, ids)
+    await h.consume(topic, ids, behaviour=meet, bus=bus, lease=h.short_lease())
     await h.drained(topic)
     await h.none_dead(topic)
     check(health[0].ok, f"A search made the worker unhealthy: {health[0].reasons}")
@@ -58,23 +55,20 @@ async def five_kills_from_outside_blame_nothing_and_slow_nothing(h: Harness) -> 
 
 @case(5, "ordering")
 async def clean_stops_are_no_evidence_of_a_crash(h: Harness) -> None:
-    topic = h.topic(ordered=True, partitions=1)
-    await h.declare(topic)
+    topic = await h.declared_topic(ordered=True, partitions=1)
     await h.send(topic, "long", key="k")
     for _ in range(6):
         worker, history = await h.work(topic, hang, grace=0, max_crashes=1)
         await h.until(lambda history=history: history.runs, "the long job to begin")  # type: ignore[misc]
         equal((await worker.bus.health()).warnings.get(f"{topic.name}/{GROUP}"), None, "A warning")
         await worker.stop()
-    _, history = await h.work(topic, max_crashes=1)
-    await h.handled(history, ["long"])
+    history = await h.consume(topic, ["long"], max_crashes=1)
     await h.none_dead(topic)
 
 
 @case(5, "persistent")
 async def a_handler_that_blocks_past_its_lease_ends_and_is_not_called_a_crash(h: Harness) -> None:
-    topic, history = h.topic(partitions=1), h.history()
-    await h.declare(topic)
+    topic, history = await h.declared_topic(partitions=1), h.history()
     lease = h.short_lease()
     await h.send(topic, "m", headers={"block": str(lease * 2 + 0.5)})
     await h.spawn(topic, history, lease=lease, max_crashes=1)
@@ -87,8 +81,7 @@ async def a_handler_that_blocks_past_its_lease_ends_and_is_not_called_a_crash(h:
 
 @case(6, "persistent", "ordering")
 async def nor_does_such_a_handler_leave_its_key_on_an_older_message(h: Harness) -> None:
-    topic, history = h.topic(ordered=True, partitions=1), h.history()
-    await h.declare(topic)
+    topic, history = await h.declared_topic(ordered=True, partitions=1), h.history()
     lease = h.short_lease()
     await h.send(topic, "first", key="k")
     await h.send(topic, "blocks", key="k", headers={"block": str(lease * 2 + 0.5)})

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from unibus import Message, Outgoing, Reject, Retry, Topic
 from unibus.testing.contract.checks import check, equal, same_items, show
-from unibus.testing.contract.harness import GROUP, Harness, failing, numbered
+from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if, numbered
 from unibus.testing.contract.registry import case
 
 
@@ -40,8 +40,7 @@ async def a_message_out_of_attempts_is_kept_with_its_error(h: Harness) -> None:
 
 @case(5)
 async def a_rejected_message_is_kept_without_a_retry(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic, reject, retry=Retry(delay=0.05))
+    topic, history = await h.worked_topic(reject, retry=Retry(delay=0.05))
     await h.send(topic, "m")
     [entry] = await h.dead(topic, 1)
     check("not wanted" in entry.error, f"The dead letter's error is {entry.error!r}.")
@@ -96,8 +95,7 @@ async def of_200_messages_with_20_failing_and_20_malformed_none_is_lost(h: Harne
 
 @case(5)
 async def looking_at_dead_letters_takes_none_away(h: Harness) -> None:
-    topic = h.topic()
-    await h.work(topic, reject)
+    topic, _ = await h.worked_topic(reject)
     ids = await h.send(topic, *numbered("m", 12))
     entry_ids = [entry.entry_id for entry in await h.dead(topic, 12)]
     dead = h.client.dead_letters(topic, GROUP)
@@ -110,8 +108,7 @@ async def looking_at_dead_letters_takes_none_away(h: Harness) -> None:
 
 @case(5)
 async def readers_at_the_same_time_each_see_every_dead_letter(h: Harness) -> None:
-    topic = h.topic()
-    await h.work(topic, reject)
+    topic, _ = await h.worked_topic(reject)
     ids = await h.send(topic, *numbered("m", 25))
     await h.dead(topic, 25)
     async with h.bus() as second, h.bus() as third:
@@ -123,11 +120,7 @@ async def readers_at_the_same_time_each_see_every_dead_letter(h: Harness) -> Non
 @case(5)
 async def a_redrive_reaches_one_group_with_the_same_id_and_fresh_attempts(h: Harness) -> None:
     topic, bus, mended = h.topic(), h.bus(), False
-
-    async def fail_until_mended(message: Message[bytes]) -> None:
-        if not mended or message.attempt == 1:
-            raise ValueError("boom")
-
+    fail_until_mended = failing_if(lambda message: not mended or message.attempt == 1)
     flaky = h.subscribe(bus, topic, fail_until_mended, retry=Retry(attempts=2, delay=0.05))
     steady = h.subscribe(bus, topic, group="steady")
     await h.start(bus)
@@ -139,8 +132,7 @@ async def a_redrive_reaches_one_group_with_the_same_id_and_fresh_attempts(h: Har
     await h.handled(flaky, ["m"])
     equal(flaky.attempts("m"), [1, 2, 1, 2], "The attempts")
     await h.dead(topic, 0)
-    await h.handled(steady, ["m"])
-    await h.settle(topic, steady, "steady")
+    await h.settle(topic, steady, "steady", after=["m"])
     equal(steady.ids, ["m"], "Messages in the group that did not fail")
 
 
@@ -159,16 +151,14 @@ async def redrive_and_purge_touch_only_the_entries_named(h: Harness) -> None:
     equal((sorted(left), left.get("twin")), (["kept", "twin"], twins[1]), "The entries left")
     equal(await dead.purge(), 2, "The number purged at last")
     await h.dead(topic, 0)
-    _, history = await h.work(topic)
-    await h.handled(history, ["redriven", "twin"])
+    history = await h.consume(topic, ["redriven", "twin"])
     await h.settle(topic, history)
     same_items(history.ids, ["redriven", "twin"], "Messages after the redrive")
 
 
 @case(5)
 async def a_redrive_ends_although_its_messages_die_again(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic, reject)
+    topic, history = await h.worked_topic(reject)
     ids = await h.send(topic, *numbered("m", 25))
     await h.dead(topic, 25)
     equal(await h.client.dead_letters(topic, GROUP).redrive(), 25, "The number redriven")
@@ -180,9 +170,9 @@ async def a_redrive_ends_although_its_messages_die_again(h: Harness) -> None:
 
 @case(5, "persistent")
 async def dead_letters_stay_once_their_retention_is_no_longer_set(h: Harness) -> None:
-    topic, limited = h.topic(), h.bus(dead_letter_retention=1)
-    h.subscribe(limited, topic)
-    await (await h.start(limited)).stop()
+    topic = h.topic()
+    limited, _ = await h.work(topic, bus=h.bus(dead_letter_retention=1))
+    await limited.stop()
     await h.work(topic, reject)
     await h.send(topic, "m")
     [entry] = await h.dead(topic, 1)

@@ -41,8 +41,7 @@ async def a_mended_message_reaches_its_group_alone_and_passes_dedup(h: Harness) 
 
 @case(5)
 async def a_search_finds_a_message_by_key_and_consumes_nothing(h: Harness) -> None:
-    topic = h.topic()
-    await h.work(topic, reject_wrong)
+    topic, _ = await h.worked_topic(reject_wrong)
     for key in ("k1", "k2"):
         await h.client.publish(topic, b"wrong", id=f"of-{key}", key=key)
     await h.dead(topic, 2)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 
-from unibus import Batch, Message, Outgoing, Retry
+from unibus import Batch, Outgoing, Retry
 from unibus.driver import KEY_WINDOW
 from unibus.testing.contract.checks import equal, same_items
-from unibus.testing.contract.harness import GROUP, Harness, numbered
+from unibus.testing.contract.harness import GROUP, Harness, failing_if, held_by, numbered
 from unibus.testing.contract.promises.p06_order import keys_apart, ordered
 from unibus.testing.contract.registry import case
 
@@ -19,11 +19,7 @@ def rounds(keys: list[str], count: int) -> list[Outgoing[bytes]]:
 @case(6, "ordering")
 async def keys_of_one_partition_run_side_by_side(h: Harness) -> None:
     topic, keys, gate = h.topic(ordered=True, partitions=1), numbered("k", 40), asyncio.Event()
-
-    async def wait(message: Message[bytes]) -> None:
-        await gate.wait()
-
-    _, history = await h.work(topic, wait, concurrency=64)
+    _, history = await h.work(topic, held_by(gate), concurrency=64)
     ids = await h.client.publish_many(topic, rounds(keys, 2))
     await h.until(lambda: len(history.running) >= len(keys), "a handler for each key")
     same_items(history.running, [f"{key}-0" for key in keys], "Running")
@@ -37,11 +33,7 @@ async def keys_of_one_partition_run_side_by_side(h: Harness) -> None:
 async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
     topic, mended = h.topic(ordered=True, partitions=1), False
     stuck, free = numbered("stuck", 20), numbered("free", 10)
-
-    async def fail_until_mended(message: Message[bytes]) -> None:
-        if message.key in stuck and not mended:
-            raise ValueError("boom")
-
+    fail_until_mended = failing_if(lambda message: message.key in stuck and not mended)
     retry = Retry(attempts=100_000, delay=0.5, factor=1)
     _, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
     held = await h.client.publish_many(topic, rounds(stuck, 3))
@@ -57,10 +49,7 @@ async def a_key_with_more_than_a_window_behind_it_is_named_and_stops_no_other_pa
     h: Harness,
 ) -> None:
     topic, (stuck, free), mended = ordered(h), keys_apart(2), False
-
-    async def fail_until_mended(message: Message[bytes]) -> None:
-        if message.key == stuck and not mended:
-            raise ValueError("boom")
+    fail_until_mended = failing_if(lambda message: message.key == stuck and not mended)
 
     async def named() -> bool:
         return repr(stuck) in (await bus.health()).warnings.get(f"{topic.name}/{GROUP}", "")
@@ -69,8 +58,7 @@ async def a_key_with_more_than_a_window_behind_it_is_named_and_stops_no_other_pa
         return not await named()
 
     bus, retry = h.bus(), Retry(attempts=100_000, delay=0.5, factor=1)
-    history = h.subscribe(bus, topic, fail_until_mended, retry=retry)
-    await h.start(bus)
+    _, history = await h.work(topic, fail_until_mended, bus=bus, retry=retry)
     held = await h.send(topic, *numbered("m", KEY_WINDOW + 10), key=stuck)
     await h.until(named, "health() to name the key", pause=0.2)
     await h.handled(history, await h.send(topic, "free", key=free))

@@ -11,7 +11,7 @@ from typing import Any
 from unibus import Message, Outgoing, PublishRefused, Retry, Topic
 from unibus.driver import partition_for
 from unibus.testing.contract.checks import equal, raises, same_items
-from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
+from unibus.testing.contract.harness import GROUP, Harness, failing_if, hang, numbered
 from unibus.testing.contract.registry import case
 
 PARTITIONS = 4
@@ -83,11 +83,7 @@ async def keys_in_different_partitions_run_side_by_side(h: Harness) -> None:
 async def a_failing_message_holds_back_its_key_while_other_partitions_flow(h: Harness) -> None:
     topic, mended = ordered(h), False
     stuck, free = keys_apart(2)
-
-    async def fail_until_mended(message: Message[bytes]) -> None:
-        if message.id == "stuck0" and not mended:
-            raise ValueError("boom")
-
+    fail_until_mended = failing_if(lambda message: message.id == "stuck0" and not mended)
     retry = Retry(attempts=100_000, delay=0.1, factor=1)
     _, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
     # More than the worker would run and prefetch, so that the stuck key alone could fill it.

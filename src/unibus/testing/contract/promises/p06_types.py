@@ -44,14 +44,11 @@ async def an_unknown_type_and_its_key_wait_for_a_newer_worker(h: Harness) -> Non
 
         return bus
 
-    async def waiting() -> bool:
-        return "newer worker" in " ".join((await worker.bus.health()).warnings.values())
-
     worker = await h.start(version(old))
     sent: list[Opened | Closed] = [Opened(number=1), Closed(number=2), Opened(number=3)]
     for payload in sent:
         await h.client.publish(new, payload, key="k")
-    await h.until(waiting, "the old worker to say that it waits")
+    await h.warned(worker.bus, "newer worker", "the old worker to say that it waits")
     equal(seen, sent[:1], "What the old worker handled")
     await worker.stop()
     await h.start(version(new))

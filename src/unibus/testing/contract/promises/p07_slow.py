@@ -52,8 +52,7 @@ async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
         await asyncio.sleep(0.1)
     gate.set()
     for group, history in groups.items():
-        await h.handled(history, ids)
-        await h.settle(topic, history, group)
+        await h.settle(topic, history, group, after=ids)
         runs = [(run.id, run.attempt, run.outcome) for run in history.runs]
         same_items(runs, [(id, 1, "done") for id in ids], f"The runs in the {group}")
     equal(lost, [], "Messages that a thread saw as lost")
@@ -74,7 +73,7 @@ async def past_max_lease_the_attempt_fails_and_a_thread_is_told(h: Harness) -> N
 
 @case(7)
 async def a_worker_runs_and_holds_no_more_than_it_was_told(h: Harness) -> None:
-    topic, gate, peak = h.topic(), asyncio.Event(), 0
+    topic, history, gate, peak = h.topic(), h.history(), asyncio.Event(), 0
 
     async def wait(message: Message[bytes]) -> None:
         nonlocal peak
@@ -83,7 +82,6 @@ async def a_worker_runs_and_holds_no_more_than_it_was_told(h: Harness) -> None:
 
     await h.declare(topic)
     ids = await h.send(topic, *numbered("m", 40))
-    history = h.history()
     await h.work(topic, wait, history=history, concurrency=3, prefetch=2)
     await h.until(lambda: len(history.running) >= 3, "three handlers to start")
     # An adapter may buffer one window, or one receive of ten, beyond the worker's five.

@@ -9,21 +9,16 @@ from typing import Any
 
 from unibus import Message, NotOpen, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, same_items, show
-from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
+from unibus.testing.contract.harness import GROUP, Harness, hang, held_by, numbered
 from unibus.testing.contract.history import History
 from unibus.testing.contract.registry import case
 
 
 @case(8)
 async def stop_finishes_what_runs_and_hands_back_the_rest_at_once(h: Harness) -> None:
-    topic, gate = h.topic(partitions=1), asyncio.Event()
-
-    async def wait(message: Message[bytes]) -> None:
-        await gate.wait()
-
-    await h.declare(topic)
+    topic, gate = await h.declared_topic(partitions=1), asyncio.Event()
     ids = await h.send(topic, *numbered("m", 8))
-    worker, before = await h.work(topic, wait, concurrency=2, prefetch=4, lease=h.for_ever)
+    worker, before = await h.work(topic, held_by(gate), concurrency=2, prefetch=4, lease=h.for_ever)
     await h.until(lambda: len(before.running) == 2, "two handlers to start")
     running = before.running
     worker.ask_to_stop()
@@ -32,8 +27,7 @@ async def stop_finishes_what_runs_and_hands_back_the_rest_at_once(h: Harness) ->
     gate.set()
     await worker.stop()
     same_items(before.done, running, "Messages finished during the stop")
-    _, after = await h.work(topic)
-    await h.handled(after, rest := set(ids) - set(running))
+    after = await h.consume(topic, rest := set(ids) - set(running))
     await h.settle(topic, after)
     same_items([(r.id, r.attempt) for r in after.runs], [(id, 1) for id in rest], "The next worker")
 
@@ -48,8 +42,7 @@ async def a_cancelled_handler_spends_no_attempt_however_often(h: Harness) -> Non
         worker, _ = await h.work(topic, hang, history=history, grace=0.1, **options)
         await h.until(lambda: history.running, "the message to reach the next worker")
         await worker.stop()
-    await h.work(topic, history=history, **options)
-    await h.handled(history, ["m"])
+    await h.consume(topic, ["m"], history=history, **options)
     runs = [(run.attempt, run.outcome) for run in history.runs]
     equal(runs, [(1, "cancelled")] * 3 + [(1, "done")], "The runs")
     await h.none_dead(topic)
@@ -65,8 +58,7 @@ async def cancelling_the_task_that_runs_a_bus_loses_nothing(h: Harness) -> None:
     await h.until(worker.task.done, "the cancelled task to end")
     check(worker.task.cancelled(), "The bus swallowed the cancellation.")
     equal(before.running, [], "Handlers still running")
-    _, after = await h.work(topic)
-    await h.handled(after, ["m"])
+    after = await h.consume(topic, ["m"])
     equal(after.attempts("m"), [1], "The attempts on the next worker")
 
 
@@ -79,8 +71,7 @@ async def a_poll_under_way_at_stop_keeps_no_message(h: Harness) -> None:
     ids = await h.send(topic, *numbered("during", 3))
     await h.until(worker.task.done, "the idle worker to stop")
     ids += await h.send(topic, *numbered("after", 3))
-    await h.work(topic, history=history)
-    await h.handled(history, ids)
+    await h.consume(topic, ids, history=history)
 
 
 @case(8, "persistent", posix=True)
@@ -94,8 +85,7 @@ async def sigint_drains_and_exits_with_zero(h: Harness) -> None:
 
 
 async def _drain_on(h: Harness, number: int) -> None:
-    topic, history = h.topic(partitions=1), h.history()
-    await h.declare(topic)
+    topic, history = await h.declared_topic(partitions=1), h.history()
     ids = await h.send(topic, *numbered("m", 6), headers={"wait": ""})
     process = await h.spawn(topic, history, concurrency=2, lease=h.for_ever)
     await h.until(lambda: len(history.running) == 2, "two handlers to start")
@@ -105,8 +95,7 @@ async def _drain_on(h: Harness, number: int) -> None:
     await h.until(lambda: process.exit_code is not None, "the worker to exit")
     check(process.exit_code == 0, str(process))
     equal({run.outcome for run in history.runs}, {"done"}, "How its handlers ended")
-    await h.work(topic, history=history)
-    await h.handled(history, ids)
+    await h.consume(topic, ids, history=history)
     await h.settle(topic, history)
     same_items(history.ids, ids, "The runs on both workers")
 

@@ -47,16 +47,13 @@ async def a_topic_deleted_under_its_worker_and_publisher_is_restored(h: Harness)
 
 @case(9)
 async def a_handler_that_raises_a_cancellation_does_not_end_its_subscription(h: Harness) -> None:
-    topic = h.topic()
+    topic, history, retry = h.topic(), h.history(), Retry(delay=0.05)
 
     async def cancel_once(message: Message[bytes]) -> None:
         if len(history.runs) == 1:
             raise asyncio.CancelledError
 
-    history = h.history()
-    worker, _ = await h.work(
-        topic, cancel_once, history=history, concurrency=1, retry=Retry(delay=0.05)
-    )
+    worker, _ = await h.work(topic, cancel_once, history=history, concurrency=1, retry=retry)
     await h.handled(history, await h.send(topic, "first", "second"))
     await _healthy(h, worker.bus)
 

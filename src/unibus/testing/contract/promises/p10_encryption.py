@@ -17,8 +17,7 @@ async def quote(message: Message[bytes]) -> None:
 
 async def an_encrypted_topic_takes_and_shows_no_clear_text(h: Harness) -> None:
     topic, bus = h.topic(encrypted=True), h.bus(encryption_keys=[new_key()])
-    h.subscribe(bus, topic, quote)
-    await h.start(bus)
+    await h.work(topic, quote, bus=bus)
     await bus.publish(topic, b"private", key="k")
     (stored,) = await h.dead(topic, 1)
     check("private" not in repr((stored, stored.body, stored.traceback)), "It is in clear text.")

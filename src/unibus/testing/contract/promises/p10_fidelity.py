@@ -6,9 +6,9 @@ import itertools
 import random
 from typing import Any
 
-from unibus import InvalidMessage, Message, MessageTooLarge, Outgoing, PublishRefused, Retry, Topic
+from unibus import InvalidMessage, MessageTooLarge, Outgoing, PublishRefused, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, show
-from unibus.testing.contract.harness import GROUP, Harness, failing
+from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if
 from unibus.testing.contract.registry import case
 
 BODIES = [
@@ -109,8 +109,7 @@ async def headers_that_take_a_message_over_the_limit_get_it_refused(h: Harness) 
 
 @case(10)
 async def a_header_that_cannot_be_carried_is_refused_before_sending(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic)
+    topic, history = await h.worked_topic()
     refused: list[dict[Any, Any]] = [{"h": value} for value in (1, None, b"x", ["a"], "\ud800")]
     refused += [{name: "v"} for name in ("", "é", "a\nb", 1, "unibus-attempt", "Unibus-X")]
     for headers in refused:
@@ -145,10 +144,7 @@ async def _full_journey(
     """Fail each message twice, redrive it, and compare it with the original at every stage."""
     sent = {item.id: (item.payload, item.key, dict(item.headers or {})) for item in items}
     mended = False
-
-    async def fail_until_mended(message: Message[bytes]) -> None:
-        if not mended:
-            raise ValueError(error)
+    fail_until_mended = failing_if(lambda _: not mended, error)
 
     def compare(stage: str, id: str, body: bytes, key: str | None, headers: Any) -> None:
         check(id in sent, f"The id {show(id)} {stage} is none that was published.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from unibus import Dedup, Message, Retry, Topic
 from unibus.testing.contract.checks import check, equal, same_items
-from unibus.testing.contract.harness import GROUP, Harness
+from unibus.testing.contract.harness import GROUP, Harness, failing_if
 from unibus.testing.contract.history import History
 from unibus.testing.contract.registry import case
 
@@ -41,8 +41,7 @@ async def a_completed_id_is_not_handled_again_even_by_the_next_worker(h: Harness
     await h.handled(history, await h.send(topic, "a", "b"))
     await worker.stop()
     await h.work(topic, history=history, dedup=Dedup(store(h)))
-    await h.handled(history, await h.send(topic, "a", "c", "b", "a"))
-    await h.settle(topic, history)
+    await h.settle(topic, history, after=await h.send(topic, "a", "c", "b", "a"))
     same_items(history.ids, ["a", "b", "c"], "The runs")
     await h.none_dead(topic)
 
@@ -64,8 +63,7 @@ async def dedup_is_scoped_by_topic_group_and_source(h: Harness) -> None:
 
 @case(11)
 async def an_id_is_handled_again_after_the_window(h: Harness) -> None:
-    topic = h.topic()
-    _, history = await h.work(topic, dedup=Dedup(store(h), window=0.5))
+    topic, history = await h.worked_topic(dedup=Dedup(store(h), window=0.5))
 
     async def repeated() -> bool:
         await h.send(topic, "m")
@@ -106,8 +104,7 @@ async def _twins(h: Harness, *, succeeds: bool) -> History:
     await h.sentinel(topic, history)
     equal(history.ids, ["m"], "The runs while the first twin was running")
     gate.set()
-    await h.handled(history, ["m"])
-    await h.settle(topic, history)
+    await h.settle(topic, history, after=["m"])
     await h.dead(topic, 0 if succeeds else 1)
     return history
 
@@ -115,11 +112,7 @@ async def _twins(h: Harness, *, succeeds: bool) -> History:
 @case(11)
 async def a_retried_or_redriven_message_is_no_duplicate(h: Harness) -> None:
     topic, history = h.topic(), h.history()
-
-    async def fail_twice(message: Message[bytes]) -> None:
-        if len(history.runs) <= 2:
-            raise ValueError("boom")
-
+    fail_twice = failing_if(lambda _: len(history.runs) <= 2)
     retry, dedup = Retry(attempts=2, delay=0.05), Dedup(store(h))
     await h.work(topic, fail_twice, history=history, retry=retry, dedup=dedup)
     await h.send(topic, "m")
@@ -131,11 +124,9 @@ async def a_retried_or_redriven_message_is_no_duplicate(h: Harness) -> None:
 
 @case(11, "persistent")
 async def a_message_whose_worker_died_is_no_duplicate(h: Harness) -> None:
-    topic, history = h.topic(), h.history()
-    await h.declare(topic)
+    topic, history = await h.declared_topic(), h.history()
     await h.send(topic, "m", headers={"wait": ""})
     victim = await h.spawn(topic, history, dedup=store(h), lease=h.short_lease())
     await h.until(lambda: history.running, "the handler to start")
     await victim.kill()
-    await h.work(topic, history=history, dedup=Dedup(store(h)), lease=h.short_lease())
-    await h.handled(history, ["m"])
+    await h.consume(topic, ["m"], history=history, dedup=Dedup(store(h)), lease=h.short_lease())

@@ -51,8 +51,7 @@ async def _mismatch(h: Harness, declared: Topic[Any], contradicting: Topic[Any])
     async with h.bus() as publisher:
         with raises(TopicMismatch, "Publishing with a contradicting Topic"):
             await publisher.publish(contradicting, b"", key="k")
-    _, history = await h.work(declared)
-    await h.handled(history, ["kept"])
+    history = await h.consume(declared, ["kept"])
     await h.settle(declared, history)
     equal(history.ids, ["kept"], "The messages on the topic")
 
@@ -98,16 +97,13 @@ async def bound_dead_letters_that_cannot_be_used_stop_the_start(h: Harness) -> N
     topic = h.topic()
     with raises(UnibusError, "Binding dead letters to a resource that does not exist"):
         bus = h.bus(resources={f"{topic.name}/{GROUP}/dead": f"{h.namespace}-missing"})
-        h.subscribe(bus, topic)
-        await h.start(bus)
+        await h.work(topic, bus=bus)
 
 
 async def _open_bound(h: Harness) -> None:
-    topic = h.topic()
-    missing = f"{h.namespace}-missing"
-    bus = h.bus(
-        resources={topic.name: missing, f"{topic.name}/{GROUP}": missing}, connect_timeout=3
-    )
+    topic, missing = h.topic(), f"{h.namespace}-missing"
+    resources = {topic.name: missing, f"{topic.name}/{GROUP}": missing}
+    bus = h.bus(resources=resources, connect_timeout=3)
     h.subscribe(bus, topic)
     async with bus:
         await bus.stats(topic, GROUP)
@@ -120,17 +116,13 @@ async def retention_beyond_the_declared_ceiling_is_unsupported(h: Harness) -> No
     with raises(Unsupported, "Retention beyond the ceiling"):
         await h.declare(h.topic(".over", retention=ceiling + 60))
     with raises(Unsupported, "Dead-letter retention beyond the ceiling"):
-        bus = h.bus(dead_letter_retention=ceiling + 60)
-        h.subscribe(bus, h.topic())
-        await h.start(bus)
+        await h.work(h.topic(), bus=h.bus(dead_letter_retention=ceiling + 60))
 
 
 @case(12, lacks="max_retention")
 async def without_a_declared_ceiling_a_year_of_retention_works(h: Harness) -> None:
     topic = h.topic(retention=timedelta(days=365))
-    bus = h.bus(dead_letter_retention=timedelta(days=365))
-    history = h.subscribe(bus, topic)
-    await h.start(bus)
+    _, history = await h.work(topic, bus=h.bus(dead_letter_retention=timedelta(days=365)))
     await h.handled(history, await h.send(topic, "m"))
 
 
