@@ -16,6 +16,7 @@ from opentelemetry import metrics, trace
 from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.event_receiver import EventReceiver
 from unibus._engine.consume.subscriber import Subscriber
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.injection import Injector
 from unibus._util.logs import log
 from unibus.bus import Bus, engine_of
@@ -170,8 +171,8 @@ class LambdaHandler:
             if own := [record for record in records if record.group == group]:
                 topic = subscription.definition(registry.topics)
                 receiver = EventReceiver(transport, own, subscription.retry.attempts)
-                parts = runtime, subscription, topic, group, isolation, self._injector
-                found[Subscriber(*parts, receiver)] = receiver
+                consumer = Consumer(runtime, subscription, topic, group)
+                found[Subscriber(consumer, isolation, self._injector, receiver)] = receiver
         return found
 
     def _export(self, until: float) -> None:

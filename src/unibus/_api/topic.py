@@ -7,7 +7,17 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from pydantic import BaseModel
 
@@ -33,6 +43,19 @@ MAX_PARTITIONS = 1024
 _RAW = (bytes, bytearray, memoryview)
 
 
+class _Options(TypedDict, Generic[T], total=False):
+    """The keyword arguments of `Topic`, for type checkers."""
+
+    key: str | Callable[[T], str] | None
+    ordered: bool
+    partitions: int
+    retention: Duration
+    durable: bool
+    groups: Iterable[str] | None
+    codec: AnyCodec | None
+    encrypted: Encrypted
+
+
 class Topic(Generic[T]):
     """A named stream of messages of one type, or of a union of types.
 
@@ -44,66 +67,18 @@ class Topic(Generic[T]):
 
     @overload
     def __init__(
-        self: Topic[Any],
-        name: str,
-        model: None = ...,
-        *,
-        key: str | Callable[[Any], str] | None = ...,
-        ordered: bool = ...,
-        partitions: int = ...,
-        retention: Duration = ...,
-        durable: bool = ...,
-        groups: Iterable[str] | None = ...,
-        codec: AnyCodec | None = ...,
-        encrypted: Encrypted = ...,
+        self: Topic[Any], name: str, model: None = ..., **options: Unpack[_Options[Any]]
     ) -> None: ...
 
     @overload
-    def __init__(
-        self,
-        name: str,
-        model: type[T],
-        *,
-        key: str | Callable[[T], str] | None = ...,
-        ordered: bool = ...,
-        partitions: int = ...,
-        retention: Duration = ...,
-        durable: bool = ...,
-        groups: Iterable[str] | None = ...,
-        codec: AnyCodec | None = ...,
-        encrypted: Encrypted = ...,
-    ) -> None: ...
+    def __init__(self, name: str, model: type[T], **options: Unpack[_Options[T]]) -> None: ...
+
+    @overload
+    def __init__(self, name: str, model: TypeForm[T], **options: Unpack[_Options[T]]) -> None: ...
 
     @overload
     def __init__(
-        self,
-        name: str,
-        model: TypeForm[T],
-        *,
-        key: str | Callable[[T], str] | None = ...,
-        ordered: bool = ...,
-        partitions: int = ...,
-        retention: Duration = ...,
-        durable: bool = ...,
-        groups: Iterable[str] | None = ...,
-        codec: AnyCodec | None = ...,
-        encrypted: Encrypted = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self: Topic[Any],
-        name: str,
-        model: object,
-        *,
-        key: str | Callable[[Any], str] | None = ...,
-        ordered: bool = ...,
-        partitions: int = ...,
-        retention: Duration = ...,
-        durable: bool = ...,
-        groups: Iterable[str] | None = ...,
-        codec: AnyCodec | None = ...,
-        encrypted: Encrypted = ...,
+        self: Topic[Any], name: str, model: object, **options: Unpack[_Options[Any]]
     ) -> None: ...
 
     def __init__(
@@ -225,11 +200,10 @@ async def encode_async(
 
 
 def _refusal(topic: Topic[Any], error: Exception) -> PublishRefused:
+    reason = explain(error)
     if isinstance(error, CodecUnavailable):
-        return PublishRefused(
-            f'Refused: a message for "{topic.name}" was not sent. {explain(error)}'
-        )
-    return InvalidMessage(f'Cannot publish to "{topic.name}": {explain(error)}')
+        return PublishRefused(f'Refused: a message for "{topic.name}" was not sent. {reason}')
+    return InvalidMessage(f'Cannot publish to "{topic.name}": {reason}')
 
 
 def _key_of(topic: str, payload: Any, source: str | Callable[[Any], str]) -> Any:

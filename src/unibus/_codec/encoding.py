@@ -77,7 +77,7 @@ class JsonWriter(_Writer):
 
     def __init__(self, model: Any, topic: str, *, reveals: bool = False) -> None:
         super().__init__(model, None, topic)
-        self._to_json = _to_json_with_secrets if reveals else _to_json
+        self._to_json = functools.partial(_to_json, reveals)
         self.names_classes = False
         """Say each payload's class, as the reader may expect a union that the writer cannot see."""
 
@@ -123,8 +123,9 @@ class JsonWriter(_Writer):
         return model if model and model.adapter.pydantic_complete else None
 
 
-def _to_json(write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
+def _to_json(reveals: bool, write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
     """With NaN and the infinities, which JSON lacks, in forms that read back as those."""
+    write = functools.partial(with_secrets, write) if reveals else write
     try:
         body = write(payload, by_alias=True, round_trip=True, **options)
     except Exception as error:
@@ -132,10 +133,6 @@ def _to_json(write: Callable[..., bytes], payload: Any, **options: bool) -> byte
     if body.find(b"NaN") < 0 and body.find(b"Infinity") < 0:
         return body
     return _NOT_JSON.sub(lambda match: _AS_JSON.get(match[0], match[0]), body)
-
-
-def _to_json_with_secrets(write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
-    return _to_json(functools.partial(with_secrets, write), payload, **options)
 
 
 def _read_back(model: Model, sent: Any, body: bytes, headers: Mapping[str, str]) -> None:
@@ -171,9 +168,8 @@ class CodecWriter(_Writer):
     ) -> Written:
         payload, name = self._validated(payload, given)
         headers = self._offered(name, user)
-        return self._written(
-            payload, await resolved(self._call(payload, headers)), name, headers, user
-        )
+        body = await resolved(self._call(payload, headers))
+        return self._written(payload, body, name, headers, user)
 
     def _offered(self, name: str, user: Mapping[str, str]) -> dict[str, str] | None:
         if not self._wants_headers:

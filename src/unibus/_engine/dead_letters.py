@@ -17,7 +17,7 @@ from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.runtime import Runtime
 from unibus._util.validators import count
 from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, partition_for
-from unibus.errors import ConfigError, PublishError, UnibusError
+from unibus.errors import ConfigError, UnibusError
 
 _PAGE = 100
 _MENDED_PAGE = 10  # Each has its old body and its new one in memory, blobs too.
@@ -28,20 +28,14 @@ Transform: TypeAlias = Callable[[DeadLetter], bytes]
 _Page: TypeAlias = list[tuple[DeadLetter, Delivery]]
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class DeadLetters:
     """From `Bus.dead_letters`. Listing and iterating consume nothing, and have no order."""
 
-    def __init__(
-        self,
-        runtime: Callable[[], Runtime],
-        topic: str,
-        group: str,
-        decoder: Callable[[int], Decoder],
-    ) -> None:
-        self._runtime = runtime
-        self._topic = topic
-        self._group = group
-        self._decoder = decoder
+    _runtime: Callable[[], Runtime]
+    _topic: str
+    _group: str
+    _decoder: Callable[[int], Decoder]
 
     async def __aiter__(self) -> AsyncIterator[DeadLetter]:
         # Some brokers hide entries for as long as a pass lasts, which would keep the loop's own
@@ -80,7 +74,8 @@ class DeadLetters:
         queue, chosen = await self._queue(), self._chooser(ids, where)
         size = _PAGE if transform is None else _MENDED_PAGE
         size = size if rate is None else max(1, min(size, int(rate / 10)))
-        mender = Mender(runtime, queue.group.topic, self._decoder(runtime.settings.max_body_bytes))
+        decode = self._decoder(runtime.settings.max_body_bytes)
+        mender = Mender(runtime, queue.group.topic, decode, dry_run)
         total, started = 0, runtime.loop.time()
         async with runtime.side_queues.browse(queue, sending=not dry_run) as browser:
             while deliveries := await browser.next(size):
@@ -91,13 +86,14 @@ class DeadLetters:
                 copies = [_redriven(queue.group, *pair, run) for pair in page]
                 if transform is not None:
                     try:
-                        await self._mend(mender, page, copies, transform, dry_run)
+                        for (entry, _), copy in zip(page, copies, strict=True):
+                            await mender.mend(entry, copy, transform)
                     except Exception as problem:
                         sent_before = 0 if dry_run else total
                         problem.add_note(f"The redrive stopped after {sent_before}; the rest stay.")
                         raise
                 for copy in copies if runtime.keys else ():
-                    await mender.encrypt(copy, dry_run=dry_run)
+                    await mender.encrypt(copy)
                 if dry_run:
                     total += len(page)
                     continue
@@ -113,8 +109,7 @@ class DeadLetters:
                         runtime.telemetry.moved(
                             "redrive", self._topic, self._group, copy.headers, {}
                         )
-                failure: PublishError | None = next(filter(None, errors), None)
-                if failure is not None:
+                if failure := next(filter(None, errors), None):
                     raise type(failure)(
                         f"The redrive stopped after {total}; the rest stay. {failure}"
                     ) from failure
@@ -129,26 +124,6 @@ class DeadLetters:
                     await browser.remove([delivery for _, delivery in page])
                     total += len(page)
         return total
-
-    async def _mend(
-        self,
-        mender: Mender,
-        page: _Page,
-        copies: Sequence[Envelope],
-        transform: Transform,
-        dry_run: bool,
-    ) -> None:
-        for (entry, _), copy in zip(page, copies, strict=True):
-            old = await mender.body(copy)
-            body: object = transform(dataclasses.replace(entry, body=old))
-            if not isinstance(body, bytes):
-                raise ConfigError(
-                    f"transform must return bytes, and for {entry.id!r} returned "
-                    f"{type(body).__name__}."
-                )
-            # An export shows a blob that it could not fetch as empty, which is no edit.
-            if body != old and (body or wire.BLOB not in copy.headers):
-                await mender.replace(copy, entry.entry_id, body, dry_run=dry_run)
 
     def _read(self, delivery: Delivery) -> DeadLetter:
         return read_entry(delivery, self._topic, self._group, self._runtime().keys)
@@ -167,9 +142,8 @@ class DeadLetters:
         entry, blobs, keys = self._read(delivery), self._runtime().blobs, self._runtime().keys
         if blobs is not None and wire.BLOB in delivery.headers:
             with contextlib.suppress(UnibusError):
-                body = keys.readable(
-                    self._topic, delivery.headers, await blobs.fetch(delivery.headers)
-                )
+                stored = await blobs.fetch(delivery.headers)
+                body = keys.readable(self._topic, delivery.headers, stored)
                 return dataclasses.replace(entry, body=body)
         return entry
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import inspect
+from collections.abc import Callable
 
+from unibus._api.dead_letter import DeadLetter
 from unibus._codec import Decoder, explain, wire
 from unibus._codec.labels import GZIP, content_type_of
 from unibus._engine.runtime import Runtime
@@ -13,17 +16,27 @@ from unibus.driver.headers import Header
 from unibus.errors import ConfigError, InvalidMessage, NotFound
 
 
+@dataclasses.dataclass
 class Mender:
     """Turns the copies of a redrive into mended messages."""
 
-    def __init__(self, runtime: Runtime, topic: TopicSpec, decode: Decoder) -> None:
-        self._topic = topic
-        self._runtime = runtime
-        self._decode = decode
+    _runtime: Runtime
+    _topic: TopicSpec
+    _decode: Decoder
+    _dry_run: bool
 
-    async def body(self, copy: Envelope) -> bytes:
-        """The body to start from. A blob that is gone for good is empty, so it can be replaced."""
-        return self._runtime.keys.readable(self._topic.name, copy.headers, await self._stored(copy))
+    async def mend(
+        self, entry: DeadLetter, copy: Envelope, transform: Callable[[DeadLetter], object]
+    ) -> None:
+        """A blob that is gone for good starts as empty, so it can be replaced."""
+        old = self._runtime.keys.readable(self._topic.name, copy.headers, await self._stored(copy))
+        if not isinstance(body := transform(dataclasses.replace(entry, body=old)), bytes):
+            raise ConfigError(
+                f"transform must return bytes, and for {entry.id!r} returned {type(body).__name__}."
+            )
+        # An export shows a blob that it could not fetch as empty, which is no edit.
+        if body != old and (body or wire.BLOB not in copy.headers):
+            await self._replace(copy, entry.entry_id, body)
 
     async def _stored(self, copy: Envelope) -> bytes:
         if wire.BLOB not in copy.headers:
@@ -37,7 +50,7 @@ class Mender:
         except NotFound:
             return b""
 
-    async def encrypt(self, copy: Envelope, *, dry_run: bool) -> None:
+    async def encrypt(self, copy: Envelope) -> None:
         """Encrypt a copy that is older than its topic's encryption, or workers would refuse it."""
         runtime, name = self._runtime, self._topic.name
         if wire.requires(copy.headers, wire.FEATURE_ENCRYPTION):
@@ -49,9 +62,9 @@ class Mender:
             headers.pop(wire.BLOB, None)
             copy.headers, copy.body = wire.unwrapped(headers, body, runtime.settings.max_body_bytes)
             runtime.keys.encrypt(name, copy)
-            await runtime.publisher.fit(self._topic, copy, dry_run=dry_run)
+            await runtime.publisher.fit(self._topic, copy, dry_run=self._dry_run)
 
-    async def replace(self, copy: Envelope, entry_id: str, body: bytes, *, dry_run: bool) -> None:
+    async def _replace(self, copy: Envelope, entry_id: str, body: bytes) -> None:
         """Put a body in, or raise `InvalidMessage` if a worker could not take it."""
         encrypted = wire.requires(copy.headers, wire.FEATURE_ENCRYPTION)
         for feature in (wire.FEATURE_BLOB, wire.FEATURE_ENCRYPTION):
@@ -74,10 +87,9 @@ class Mender:
         secret = self._runtime.settings.encryption_keys.split(",")[:1] if encrypted else []
         headers[wire.ID] = digest(*secret, entry_id, hashlib.sha256(body).hexdigest(), length=32)
         copy.body = body
+        limit = self._runtime.settings.max_body_bytes
         try:
-            event_headers, data = wire.unwrapped(
-                headers, body, self._runtime.settings.max_body_bytes
-            )
+            event_headers, data = wire.unwrapped(headers, body, limit)
             if inspect.isawaitable(payload := self._decode(data, event_headers)):
                 await payload
         except Exception as error:
@@ -87,8 +99,8 @@ class Mender:
         if encrypted:
             self._runtime.keys.encrypt(self._topic.name, copy)
         else:
-            await self.encrypt(copy, dry_run=dry_run)
-        await self._runtime.publisher.fit(self._topic, copy, dry_run=dry_run)
+            await self.encrypt(copy)
+        await self._runtime.publisher.fit(self._topic, copy, dry_run=self._dry_run)
 
 
 def _says_gzip(name: str, value: str) -> bool:

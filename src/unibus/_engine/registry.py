@@ -138,13 +138,9 @@ def _warn_if_never_valid(subscription: Subscription, topic: Topic[Any]) -> None:
     ]
     missing = [[name for name, names in required.items() if not names & has] for has in sent]
     if all(missing) and not any(issubclass(view, member) and name_of(view) for member in members):
+        lacking = min(missing, key=len)[0]
         log.warning(
             '%s: the handler %s takes %s, whose field "%s" the topic\'s model lacks. Its messages '
             "will be dead-lettered as invalid.",
-            *(
-                subscription.label,
-                subscription.handler.name,
-                view.__name__,
-                min(missing, key=len)[0],
-            ),
+            *(subscription.label, subscription.handler.name, view.__name__, lacking),
         )

@@ -18,7 +18,7 @@ from unibus._api.topic import Topic, reply_topic
 from unibus._codec import BINARY, decoder_for, explain, wire
 from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.subscriber import Subscriber
-from unibus._engine.runtime import Runtime, group_spec
+from unibus._engine.runtime import Consumer, Runtime, group_spec
 from unibus._util.text import printable
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import NotOpen, RequestTimeout, ResponderError
@@ -110,7 +110,7 @@ class Requests:
         runtime = self._runtime
         group = group_spec(await runtime.topology.topic(replies), subscription, runtime.settings)
         unread = Topic(replies.name, codec=_Labels())
-        subscriber = Subscriber(runtime, subscription, unread, group, Isolation())
+        subscriber = Subscriber(Consumer(runtime, subscription, unread, group), Isolation())
         try:
             await subscriber.start()
         except BaseException:

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, encryption_record, reply_topic
@@ -25,15 +25,8 @@ from unibus._engine.side_queues import SideQueues
 from unibus._engine.state.store import StateStore
 from unibus._stores.blobs import Blobs
 from unibus._telemetry import Telemetry
-from unibus.driver import (
-    GroupSpec,
-    Rewindable,
-    Stats,
-    TopicSpec,
-    cancel_and_wait,
-    gather_or_cancel,
-    spawn,
-)
+from unibus.driver import GroupSpec, Rewindable, Stats, TopicSpec
+from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import ConfigError
 from unibus.settings import Settings
 
@@ -51,6 +44,15 @@ def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings)
     )
 
 
+class Consumer(NamedTuple):
+    """A subscription on an open bus, with its topic's definition and its group on the broker."""
+
+    runtime: Runtime
+    subscription: Subscription
+    topic: Topic[Any]
+    group: GroupSpec
+
+
 class Runtime:
     """Belongs to one event loop in one process, and opens once."""
 
@@ -60,10 +62,8 @@ class Runtime:
         self.telemetry = telemetry
         self.loop = asyncio.get_running_loop()
         self.pid = os.getpid()
-        self.conditions = Conditions(telemetry)
-        self.connection = connection = Connection(
-            backend, settings.connect_timeout, self.conditions
-        )
+        self.conditions = conditions = Conditions(telemetry)
+        self.connection = connection = Connection(backend, settings.connect_timeout, conditions)
         self.topology = Topology(connection)
         self.state = StateStore(connection)
         self.groups = Groups(connection, self.topology, self.state, settings)
@@ -81,7 +81,7 @@ class Runtime:
             self.blobs,
             self.slots,
             self.encryption,
-            settings,
+            settings.publish_timeout,
         )
         self.observes = False
         """Its subscriptions show an operator every message, and act on none."""

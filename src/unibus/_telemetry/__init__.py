@@ -201,11 +201,8 @@ class Telemetry:
     @contextlib.contextmanager
     def backlog(self, topic: str, group: str) -> Iterator[Callable[[Stats], None]]:
         """Within the block, the gauges show the latest counts that the function was given."""
-        backlogs, key, attributes = (
-            self.instruments.backlogs,
-            object(),
-            self.attributes(topic, group),
-        )
+        backlogs, key = self.instruments.backlogs, object()
+        attributes = self.attributes(topic, group)
 
         def report(stats: Stats) -> None:
             backlogs[key] = attributes, stats

@@ -1,4 +1,4 @@
-"""The names that telemetry uses: OpenTelemetry's messaging conventions, and unibus's own."""
+"""The attributes' names: OpenTelemetry's messaging conventions, and unibus's own."""
 
 SCHEMA_URL = "https://opentelemetry.io/schemas/1.44.0"
 
@@ -21,24 +21,6 @@ ATTEMPT = "unibus.attempt"
 OUTCOME = "unibus.outcome"
 REASON = "unibus.reason"
 STATE = "unibus.state"
-
-SENT = "messaging.client.sent.messages"
-CONSUMED = "messaging.client.consumed.messages"
-OPERATION_DURATION = "messaging.client.operation.duration"
-PROCESS_DURATION = "messaging.process.duration"
-BACKLOG = "unibus.backlog"
-BACKLOG_AGE = "unibus.backlog.age"
-SKIPPED = "unibus.skipped"
-LOST = "unibus.lost"
-CANCELLED = "unibus.cancelled"
-LATENCY = "unibus.latency"
-RETRIES = "unibus.retries"
-POSTPONED = "unibus.postponed"
-BREAKER_OPEN = "unibus.breaker.open"
-DEAD_LETTERS = "unibus.dead_letters"
-DUPLICATES = "unibus.duplicates"
-EXPIRED = "unibus.expired"
-IN_FLIGHT = "unibus.in_flight"
 
 DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 LATENCY_BUCKETS = (*DURATION_BUCKETS, 30, 60, 300, 900, 3600, 21_600, 86_400)

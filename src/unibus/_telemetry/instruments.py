@@ -18,46 +18,55 @@ class Instruments:
 
     def __init__(self, provider: MeterProvider | None) -> None:
         self.meter = meter = metrics.get_meter("unibus", "", provider, names.SCHEMA_URL)
-        counter = functools.partial(meter.create_counter, unit="{message}")
+
+        def counter(name: str, description: str) -> metrics.Counter:
+            return meter.create_counter(name, "{message}", description)
+
         histogram = functools.partial(
             meter.create_histogram,
             unit="s",
             explicit_bucket_boundaries_advisory=names.DURATION_BUCKETS,
         )
-        self.sent = counter(names.SENT, description="Messages that publishers tried to send.")
-        self.consumed = counter(names.CONSUMED, description="Messages given to the application.")
-        self.retries = counter(names.RETRIES, description="Failed attempts that will be retried.")
-        self.postponed = counter(names.POSTPONED, description="Waits that spent no attempt.")
-        self.dead = counter(names.DEAD_LETTERS, description="Messages put in the dead letters.")
-        self.duplicates = counter(names.DUPLICATES, description="Duplicates that were dropped.")
-        self.expired = counter(names.EXPIRED, description="Messages dropped past their ttl.")
-        self.skipped = counter(names.SKIPPED, description="Messages acknowledged unhandled.")
-        self.lost = counter(names.LOST, description="Messages that the broker removed unhandled.")
-        self.cancelled = counter(names.CANCELLED, description="Handlers that were given up.")
-        self.sending = histogram(names.OPERATION_DURATION, description="Time that a publish took.")
+        self.sent = counter(
+            "messaging.client.sent.messages", "Messages that publishers tried to send."
+        )
+        self.consumed = counter(
+            "messaging.client.consumed.messages", "Messages given to the application."
+        )
+        self.retries = counter("unibus.retries", "Failed attempts that will be retried.")
+        self.postponed = counter("unibus.postponed", "Waits that spent no attempt.")
+        self.dead = counter("unibus.dead_letters", "Messages put in the dead letters.")
+        self.duplicates = counter("unibus.duplicates", "Duplicates that were dropped.")
+        self.expired = counter("unibus.expired", "Messages dropped past their ttl.")
+        self.skipped = counter("unibus.skipped", "Messages acknowledged unhandled.")
+        self.lost = counter("unibus.lost", "Messages that the broker removed unhandled.")
+        self.cancelled = counter("unibus.cancelled", "Handlers that were given up.")
+        self.sending = histogram(
+            "messaging.client.operation.duration", description="Time that a publish took."
+        )
         self.processing = histogram(
-            names.PROCESS_DURATION, description="Time that an attempt took."
+            "messaging.process.duration", description="Time that an attempt took."
         )
         self.latency = histogram(
-            names.LATENCY,
+            "unibus.latency",
             description="Time from a publish to the end of its successful attempt.",
             explicit_bucket_boundaries_advisory=names.LATENCY_BUCKETS,
         )
         self.in_flight = meter.create_up_down_counter(
-            names.IN_FLIGHT, "{message}", "Attempts that are running in this process."
+            "unibus.in_flight", "{message}", "Attempts that are running in this process."
         )
         self.backlogs: dict[object, tuple[dict[str, Any], Stats]] = {}
         """The attributes and the latest counts of each running subscription."""
         meter.create_observable_gauge(
-            names.BACKLOG, [self._counts], "{message}", "A group's messages on the broker."
+            "unibus.backlog", [self._counts], "{message}", "A group's messages on the broker."
         )
         meter.create_observable_gauge(
-            names.BACKLOG_AGE, [self._ages], "s", "Age of a group's oldest waiting message."
+            "unibus.backlog.age", [self._ages], "s", "Age of a group's oldest waiting message."
         )
         self.breakers: dict[object, tuple[dict[str, Any], bool]] = {}
         """The attributes of each running breaker, and whether it is open."""
         meter.create_observable_gauge(
-            names.BREAKER_OPEN, [self._breakers], "", "1 while a subscription's breaker is open."
+            "unibus.breaker.open", [self._breakers], "", "1 while a subscription's breaker is open."
         )
 
     def _breakers(self, options: CallbackOptions) -> Iterable[Observation]:

@@ -185,7 +185,7 @@ async def test_an_old_broker_that_was_empty_once_is_looked_at_again(both, new, o
         await until(lambda: seen)
         await old.kill()
         await until(
-            lambda: not engine_of(bus).runtime().connection.transport._members[1].up.is_set()
+            lambda: not engine_of(bus).runtime().connection.transport.members[1].up.is_set()
         )
         await bus.publish(ORDERED, 1, key="k")
         await held_back(new)

@@ -141,7 +141,7 @@ async def test_first_refuses_rather_than_publish_elsewhere(both, new, old):
     async with with_group(both(publish_timeout=0.3)) as bus:
         await new.kill()
         await until(
-            lambda: not engine_of(bus).runtime().connection.transport._members[0].up.is_set()
+            lambda: not engine_of(bus).runtime().connection.transport.members[0].up.is_set()
         )
         with pytest.raises(PublishRefused, match=new.url):
             await bus.publish("t", 1)

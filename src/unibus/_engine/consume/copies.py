@@ -35,12 +35,9 @@ class CopyWriter:
         self._runtime = runtime
         self._group = group
         self._label = label
-        self._replies = {
-            each: reply_topic(group.topic.name, encrypted=each) for each in (False, True)
-        }
-        self.fault = runtime.conditions.fault(
-            label, f"Storing retries and dead letters for {label}"
-        )
+        self._replies = {e: reply_topic(group.topic.name, encrypted=e) for e in (False, True)}
+        what = f"Storing retries and dead letters for {label}"
+        self.fault = runtime.conditions.fault(label, what)
 
     async def park(self, job: Job, wait: Wait) -> bool:
         """Store a copy for this group, due later. False if the broker will never take it."""
@@ -95,7 +92,7 @@ class CopyWriter:
         yield from whole
         connection, (_, brief, original) = self._runtime.connection, whole
         # The refusal of one that unibus could have published is a fault that someone can mend.
-        limit = connection.transport.max_message_bytes or connection.capabilities.max_message_bytes
+        limit = connection.max_message_bytes()
         if connection.transport.measure(original) <= limit - wire.METADATA_ROOM // 2:
             return
         size, error = len(brief.body), brief.headers[wire.ERROR]
@@ -117,9 +114,8 @@ class CopyWriter:
             headers = {}
             if error is not None:
                 error = wire.clipped(error, _MAX_ERROR)
-                headers[wire.REPLY_ERROR] = said = (
-                    withheld_text(error) if topic.encrypted else error
-                )
+                said = withheld_text(error) if topic.encrypted else error
+                headers[wire.REPLY_ERROR] = said
                 log.error("Request %r failed. %s", attempt.id, printable(said), extra=fields)
             item = Outgoing(payload, id=reply.token, headers=headers)
             envelope = to_envelope(topic, runtime.settings.source, item, runtime.clock)

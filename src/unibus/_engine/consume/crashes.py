@@ -17,15 +17,14 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unibus._api.subscription import Subscription
 from unibus._codec import wire
 from unibus._engine.consume.holds import Hold
 from unibus._engine.consume.job import QUEUED, WAITING, Job, State
 from unibus._engine.consume.markers import MAX_MARKED, Marker, Markers
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Dead
 from unibus._util.logs import log
-from unibus.driver import GroupSpec, cancel_and_wait, spawn
+from unibus.driver import cancel_and_wait, spawn
 
 _SECOND_LOOK = 3.0
 # Each death divides a batch of suspects by this. A smaller number costs deaths, a larger one time.
@@ -111,9 +110,8 @@ class _Suspect:
 class CrashDetector:
     """For each attempt, the dispatcher goes through `holds` and then calls `mark` and `ended`."""
 
-    def __init__(
-        self, runtime: Runtime, subscription: Subscription, group: GroupSpec, isolation: Isolation
-    ) -> None:
+    def __init__(self, consumer: Consumer, isolation: Isolation) -> None:
+        runtime, subscription, _, group = consumer
         holds = [Hold(self._unexamined, self._examine), Hold(self._accused, self._isolate)]
         self.holds = holds if subscription.keeps_failures else []
         self._runtime = runtime

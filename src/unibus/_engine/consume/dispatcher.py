@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from unibus._api.subscription import Subscription
-from unibus._api.topic import Topic
 from unibus._engine.consume.copies import CopyWriter
 from unibus._engine.consume.crashes import CrashDetector, Isolation
 from unibus._engine.consume.finished import FinishedLate
@@ -35,13 +33,13 @@ from unibus._engine.consume.session import ReceiverSession
 from unibus._engine.consume.window import Window
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gates
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Skip, Wait
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.pipeline import Pipeline
 from unibus._engine.steps.screen import FILTERED
 from unibus._util.text import describe_error, withheld
-from unibus.driver import Delivery, GroupSpec, cancel_and_wait, spawn, wait_for
+from unibus.driver import Delivery, cancel_and_wait, spawn, wait_for
 
 _UNWIND_TIMEOUT = 2.0
 _AFTER_OWN_ERROR = 1.0
@@ -54,15 +52,8 @@ class Dispatcher:
     `_run`, passes the last gate in `_begin`, and is forgotten in `retire`.
     """
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        subscription: Subscription,
-        topic: Topic[Any],
-        group: GroupSpec,
-        isolation: Isolation,
-        injector: Injector | None,
-    ) -> None:
+    def __init__(self, consumer: Consumer, isolation: Isolation, injector: Injector | None) -> None:
+        runtime, subscription, topic, group = self._consumer = consumer
         ordered, clock = group.topic.ordered, runtime.clock
         self.subscription = subscription
         self.group = group
@@ -70,21 +61,18 @@ class Dispatcher:
         self.finished = 0
         """How many messages it has handled, skipped or dead-lettered."""
         self.copies = CopyWriter(runtime, group, subscription.label)
-        self.crashes = CrashDetector(runtime, subscription, group, isolation)
+        self.crashes = CrashDetector(consumer, isolation)
         self.filters = Filters(subscription, topic)
         self.gates = Gates(subscription.batch_size, clock, self._wake)
         self.window = Window(subscription, self.gates)
         self.lanes = Lanes() if ordered else None
-        self.steps = Pipeline(
-            runtime, subscription, topic, group, injector, self.gates, self.filters, self._begin
-        )
+        self.steps = Pipeline(consumer, injector, self.gates, self.filters, self._begin)
         self._finished = FinishedLate(ordered=ordered)
         self.holds = [FENCES] * ordered
         self.holds += until_due(group, clock), self._finished.hold, *self.crashes.holds
         self._reporter = Reporter(runtime, subscription)
         self._hooks = DeadLetterHooks(runtime, subscription)
         self._clock = clock
-        self._max_body_bytes = runtime.settings.max_body_bytes
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         """Each task gets a copy, so nothing that one handler sets can reach another."""
@@ -108,7 +96,7 @@ class Dispatcher:
         self.window.weigh(deliveries)
         unwelcome = []
         for delivery in deliveries:
-            job = Job(subscription, session, delivery, self._clock, self._max_body_bytes)
+            job = Job(self._consumer, session, delivery)
             self.jobs[job], attempt = None, job.attempt
             if leased:
                 session.jobs[job] = None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 import hashlib
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
-from unibus._api.subscription import Subscription
 from unibus._codec import wire
 from unibus._engine.consume.session import ReceiverSession
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Wait
 from unibus.driver import Clock, Delivery, digest
 
@@ -36,47 +37,31 @@ class State(enum.IntEnum):
 WAITING, QUEUED, STARTING, RUNNING, STORING, PASSING, SETTLING, GONE = State
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Job:
     """A delivery, with where it stands in this worker and its current attempt."""
 
-    __slots__ = (
-        "__weakref__",
-        "_max_body_bytes",
-        "abandoned",
-        "attempt",
-        "delivery",
-        "due",
-        "lane",
-        "packed",
-        "received_at",
-        "session",
-        "started_at",
-        "state",
-        "stays",
-    )
+    consumer: Consumer
+    session: ReceiverSession[Job]
+    delivery: Delivery
+    attempt: Attempt = field(init=False)
+    received_at: float = field(init=False)
+    state: State = GONE
+    started_at: float = 0.0
+    """When its latest attempt got its slot, by `time.monotonic`."""
+    lane: Hashable = None
+    abandoned: bool = False
+    """The dispatcher has given it up."""
+    stays: bool = False
+    """It has begun a wait in this worker, and not on the broker."""
+    due: float = 0.0
+    """When it may run, by `Clock.monotonic`. Zero for at once."""
+    packed: bool = False
+    """Its body is larger once unwrapped, which waits for `unpack` so that memory is bounded."""
 
-    def __init__(
-        self,
-        subscription: Subscription,
-        session: ReceiverSession[Job],
-        delivery: Delivery,
-        clock: Clock,
-        max_body_bytes: int,
-    ) -> None:
-        self.session = session
-        self.delivery = delivery
-        self.received_at = clock.now()
-        self.state: State = GONE
-        self.started_at = 0.0
-        """When its latest attempt got its slot, by `time.monotonic`."""
-        self.lane: Hashable = None
-        self.abandoned = False
-        """The dispatcher has given it up."""
-        self.stays = False
-        """It has begun a wait in this worker, and not on the broker."""
-        self.due = 0.0
-        """When it may run, by `Clock.monotonic`. Zero for at once."""
-        self._max_body_bytes = max_body_bytes
+    def __post_init__(self) -> None:
+        subscription, clock = self.consumer.subscription, self.consumer.runtime.clock
+        delivery, self.received_at = self.delivery, clock.now()
         headers = delivery.headers
         if wire.NOT_BEFORE in headers and (due := wire.parse_time(headers[wire.NOT_BEFORE])):
             self.due = due.timestamp() - self.received_at + clock.monotonic()
@@ -87,17 +72,16 @@ class Job:
 
     def _read(self) -> tuple[dict[str, str], bytes]:
         headers, body = self.delivery.headers, self.delivery.body
-        self.packed = False
-        """Its body is larger once unwrapped, which waits for `unpack` so that memory is bounded."""
-        if len(body) > self._max_body_bytes:
+        limit = self.consumer.runtime.settings.max_body_bytes
+        if len(body) > limit:
             return headers, body
-        headers, data = wire.unwrapped(headers, body, self._max_body_bytes)
+        headers, data = wire.unwrapped(headers, body, limit)
         self.packed = len(data) > len(body)
         return headers, body if self.packed else data
 
     def unpack(self) -> None:
-        delivery = self.delivery
-        _, self.attempt.body = wire.unwrapped(delivery.headers, delivery.body, self._max_body_bytes)
+        delivery, limit = self.delivery, self.consumer.runtime.settings.max_body_bytes
+        _, self.attempt.body = wire.unwrapped(delivery.headers, delivery.body, limit)
 
     def stay(self, wait: Wait, clock: Clock) -> None:
         """Get ready for the next run in this worker, letting go of what the last one decoded."""

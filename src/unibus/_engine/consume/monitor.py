@@ -109,9 +109,8 @@ async def _watch_keys(warnings: Conditions, dispatcher: Dispatcher, lanes: Lanes
 
 
 def _failing(job: Job) -> bool:
-    return (job.state is WAITING or job.stays or job.attempt.number > 1) and not is_fence(
-        job.delivery
-    )
+    waits = job.state is WAITING or job.stays or job.attempt.number > 1
+    return waits and not is_fence(job.delivery)
 
 
 def _begun(job: Job) -> bool:

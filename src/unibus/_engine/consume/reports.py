@@ -31,7 +31,8 @@ class Reporter:
 
     def __init__(self, runtime: Runtime, subscription: Subscription) -> None:
         self._runtime = runtime
-        self._subscription = subscription
+        self._names = subscription.topic_name, subscription.group
+        self._fate = "is dead-lettered" if subscription.keeps_failures else "is dropped"
         self._label = subscription.label
         self._verbose = False
         """DEBUG is on. Successes look here, since asking the logger each time is slow."""
@@ -86,8 +87,7 @@ class Reporter:
     def died(self, attempt: Attempt, dead: Dead) -> None:
         """Call it once the broker has confirmed the dead letter."""
         self._stops_waiting(attempt)
-        subscription = self._subscription
-        fate = "is dead-lettered" if subscription.keeps_failures else "is dropped"
+        fate = self._fate
         log.error(
             "%s: message %r %s on attempt %d. %s",
             *(self._label, attempt.id, fate, attempt.number, printable(dead.error[:_MAX_LOGGED])),
@@ -95,9 +95,7 @@ class Reporter:
             extra=self._fields(attempt),
         )
         headers = {**attempt.headers, **(attempt.trace or {}), wire.ID: attempt.id}
-        self._runtime.telemetry.died(
-            subscription.topic_name, subscription.group, headers, dead.reason, attempt.number
-        )
+        self._runtime.telemetry.died(*self._names, headers, dead.reason, attempt.number)
         self.debug(attempt, f"{fate}: {dead.reason}")
         if dead.reason == "exhausted" and dead.cause is not None and not self._hinted:
             self._hint_at_breaker(type(dead.cause))
@@ -108,12 +106,9 @@ class Reporter:
         expired = skip.reason == "expired"
         self.debug(attempt, f"is not handled: {skip.reason}")
         if expired:
-            fields = self._fields(attempt)
-            log.info(
-                "%s: message %r is not handled: expired.", self._label, attempt.id, extra=fields
-            )
-        subscription = self._subscription
-        self._runtime.telemetry.skipped(subscription.topic_name, subscription.group, skip.reason)
+            text = "%s: message %r is not handled: expired."
+            log.info(text, self._label, attempt.id, extra=self._fields(attempt))
+        self._runtime.telemetry.skipped(*self._names, skip.reason)
         if skip.warning is not None:
             self._warn(skip.reason, skip.warning)
         if expired:
@@ -126,8 +121,7 @@ class Reporter:
 
     def cancelled(self, attempt: Attempt, reason: str) -> None:
         """A running handler is given up. Those that go together share a line of the log."""
-        subscription = self._subscription
-        self._runtime.telemetry.cancelled(subscription.topic_name, subscription.group, reason)
+        self._runtime.telemetry.cancelled(*self._names, reason)
         self.debug(attempt, f"is cancelled: {reason}")
         if not self._cancelled:
             asyncio.get_running_loop().call_soon(self._log_cancelled)

@@ -5,25 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
-from unibus._api.subscription import Subscription
-from unibus._api.topic import Topic
 from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.keeper import SessionKeeper, SeveralBrokers
 from unibus._engine.consume.monitor import monitor
 from unibus._engine.control.controls import Controls
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.injection import Injector
-from unibus.driver import (
-    GroupSpec,
-    Receiver,
-    cancel_and_wait,
-    gather_or_cancel,
-    spawn,
-    uninterrupted,
-)
+from unibus.driver import Receiver, cancel_and_wait, gather_or_cancel, spawn, uninterrupted
 from unibus.errors import Disconnected
 
 
@@ -32,20 +22,16 @@ class Subscriber:
 
     def __init__(
         self,
-        runtime: Runtime,
-        subscription: Subscription,
-        topic: Topic[Any],
-        group: GroupSpec,
+        consumer: Consumer,
         isolation: Isolation,
         injector: Injector | None = None,
         receiver: Receiver | None = None,
     ) -> None:
-        self.subscription = subscription
-        self.group = group
-        self.dispatcher = Dispatcher(runtime, subscription, topic, group, isolation, injector)
+        runtime, self.subscription, _, self.group = consumer
+        self.dispatcher = Dispatcher(consumer, isolation, injector)
         dispatcher, connection = self.dispatcher, runtime.connection
         self.controls = Controls(
-            runtime, subscription, dispatcher.gates, dispatcher.filters, lambda: dispatcher.finished
+            consumer, dispatcher.gates, dispatcher.filters, lambda: dispatcher.finished
         )
         self.keepers: Sequence[SessionKeeper] = (
             connection.transport.keepers(dispatcher)

@@ -13,7 +13,7 @@ from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.consume.ticker import Ticker
 from unibus._engine.control.controls import Controls
 from unibus._engine.control.presence import Presence
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer, Runtime
 from unibus._engine.steps.injection import Injector
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn, uninterrupted
 
@@ -53,8 +53,8 @@ class Worker:
         try:
             groups = await runtime.declare(subscriptions, topics)
             for each, group in zip(subscriptions, groups, strict=True):
-                topic = each.definition(topics)
-                started.append(Subscriber(runtime, each, topic, group, self._isolation, injector))
+                consumer = Consumer(runtime, each, each.definition(topics), group)
+                started.append(Subscriber(consumer, self._isolation, injector))
             self.subscribers += started
             self.presence.begin(_controls(started))
             await gather_or_cancel(map(join, started))

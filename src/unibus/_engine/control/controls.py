@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from unibus._api.subscription import Subscription
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gate, Gates
 from unibus._engine.control.pacing import Pacer
 from unibus._engine.control.peers import Peers
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._engine.state.entries import Role, Snapshot
 from unibus._util.logs import log
 
@@ -24,13 +23,9 @@ class _Shut(Gate):
 
 class Controls:
     def __init__(
-        self,
-        runtime: Runtime,
-        subscription: Subscription,
-        gates: Gates,
-        filters: Filters,
-        finished: Callable[[], int],
+        self, consumer: Consumer, gates: Gates, filters: Filters, finished: Callable[[], int]
     ) -> None:
+        runtime, subscription, _, _ = consumer
         self.label = subscription.label
         self.filters = filters
         self.pacer = None if subscription.rate is None else Pacer(subscription.rate, runtime.clock)

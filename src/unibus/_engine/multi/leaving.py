@@ -14,7 +14,7 @@ from unibus._api.dead_letter import read_entry
 from unibus._codec import wire
 from unibus._engine.consume.holds import is_fence
 from unibus._engine.runtime import Runtime
-from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, Stats, TopicSpec
+from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, Stats
 
 _PAGE = 100
 _POLL = 0.05
@@ -65,7 +65,8 @@ async def move_dead_letters(
     """
     source = await old.group(topic, name)
     new.connection.backend.require_topic(source.topic)
-    target = dataclasses.replace(source, topic=await _same_topic(new, source))
+    await new.topology.restore(source.topic)
+    target = dataclasses.replace(source, topic=await new.topology.existing(source.topic.name))
     moved, stayed = 0, []
     async with old.side_queues.browse(SideQueue(source)) as browser:
         present = None
@@ -85,11 +86,6 @@ async def move_dead_letters(
             if failed and not new.connection.up.is_set():
                 break
     return moved, stayed
-
-
-async def _same_topic(new: Runtime, source: GroupSpec) -> TopicSpec:
-    await new.topology.restore(source.topic)
-    return await new.topology.existing(source.topic.name)
 
 
 async def _entry_ids(runtime: Runtime, group: GroupSpec) -> set[str]:

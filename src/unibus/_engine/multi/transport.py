@@ -57,39 +57,35 @@ class MultiTransport(Transport):
         self._settings = settings
         self._wanted: dict[str, Declared] = {}
         """What every member must have."""
-        self._members = [
+        self.members = [
             Member(backend, label, settings, self._wanted, conditions)
             for label, backend in backends.items()
         ]
-        self._sender = Sender(self._members, settings)
+        self._sender = Sender(self.members, settings)
         self._opened = False
-        if any(member.transport.shared_state for member in self._members):
-            self.shared_state = MultiState(self._members)
-
-    @property
-    def members(self) -> Sequence[Member]:
-        return self._members
+        if any(member.transport.shared_state for member in self.members):
+            self.shared_state = MultiState(self.members)
 
     @property
     def max_message_bytes(self) -> int:  # type: ignore[override]
-        return min(member.max_message_bytes() for member in self._members)
+        return min(member.max_message_bytes() for member in self.members)
 
     @property
     def lacks(self) -> dict[str, str]:  # type: ignore[override]
-        return {flag: why for m in self._members for flag, why in m.transport.lacks.items()}
+        return {flag: why for m in self.members for flag, why in m.transport.lacks.items()}
 
     def measure(self, envelope: Envelope) -> int:
-        return max(member.transport.measure(envelope) for member in self._members)
+        return max(member.transport.measure(envelope) for member in self.members)
 
     async def open(self) -> None:
         if not self._opened:
-            for member in self._members:
+            for member in self.members:
                 member.start()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.connect_timeout / 2):
-                    for member in self._members:
+                    for member in self.members:
                         await member.tried.wait()
-            for member in self._members:
+            for member in self.members:
                 error = member.fault.error
                 # Wrong credentials or options are no outage, and would never mend.
                 if isinstance(error, UnibusError) and not isinstance(error, Disconnected | Busy):
@@ -101,14 +97,14 @@ class MultiTransport(Transport):
 
     async def close(self) -> None:
         self._opened = False
-        await gather_or_cancel(member.close() for member in self._members)
+        await gather_or_cancel(member.close() for member in self.members)
 
     async def check(self) -> None:
-        if not any(member.up.is_set() for member in self._members):
-            raise Disconnected(" ".join(member.why_down() for member in self._members))
+        if not any(member.up.is_set() for member in self.members):
+            raise Disconnected(" ".join(member.why_down() for member in self.members))
 
     async def probe(self) -> None:
-        await gather_or_cancel(member.probe() for member in self._members)
+        await gather_or_cancel(member.probe() for member in self.members)
 
     # Topics and groups
 
@@ -124,7 +120,7 @@ class MultiTransport(Transport):
         if found is not None and not found.fits(topic):
             return found  # The core objects. Creating it elsewhere would make brokers disagree.
         self._want(topic)
-        for member in self._members:
+        for member in self.members:
             member.topology.forget(topic.name)
         await self._prepare(topic.name, self._sender.patience)
         return found or topic
@@ -135,7 +131,7 @@ class MultiTransport(Transport):
 
     async def count_early(self, topic: TopicSpec) -> int | None:
         answers = await ask(
-            self._members,
+            self.members,
             lambda member: member.transport.count_early(topic),
             enough=lambda _: True,
             patience=self._sender.patience,
@@ -151,7 +147,7 @@ class MultiTransport(Transport):
         require_policy(self._settings, topic)
         wanted = self._want(topic).groups
         if any(group.name in wanted for group in groups):
-            for member in self._members:
+            for member in self.members:
                 member.topology.forget(topic.name)
         wanted.update({group.name: group for group in groups})
         await self._prepare(topic.name, None)
@@ -160,19 +156,19 @@ class MultiTransport(Transport):
         self._require_all()
         if topic in self._wanted:
             self._wanted[topic].groups.pop(group, None)
-        await gather_or_cancel(member.unwant(topic) for member in self._members)
+        await gather_or_cancel(member.unwant(topic) for member in self.members)
         await self._on_all(lambda member: member.transport.delete_group(topic, group))
 
     async def delete_topic(self, topic: str) -> None:
         self._require_all()
         self._wanted.pop(topic, None)
-        await gather_or_cancel(member.unwant(topic) for member in self._members)
+        await gather_or_cancel(member.unwant(topic) for member in self.members)
         await self._on_all(lambda member: member.transport.delete_topic(topic))
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         return [
             dataclasses.replace(resource, kind=f"{member.backend.adapter.name} {resource.kind}")
-            for member in self._members
+            for member in self.members
             for resource in member.transport.plan(target)
         ]
 
@@ -190,14 +186,14 @@ class MultiTransport(Transport):
         """A subscription has a session on each member, and one window for them all."""
         require_policy(self._settings, dispatcher.group.topic)
         self._want(dispatcher.group.topic)
-        members = self._members
+        members = self.members
         return [MemberKeeper(dispatcher, m, members[n + 1 :]) for n, m in enumerate(members)]
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         raise Unsupported("A group on several brokers has a receiver on each, and none on all.")
 
     async def browse(self, shelf: SideQueue) -> Browser:
-        members = self._members
+        members = self.members
         if shelf.kind == "trial":
             # Suspects wait until these have been read, and a missed marker costs one more death.
             members = [member for member in members if member.well] or members
@@ -239,12 +235,12 @@ class MultiTransport(Transport):
         wanted = self._wanted.get(topic.name)
         if wanted is None or (wanted.topic is not topic and not wanted.topic.fits(topic)):
             wanted = self._wanted[topic.name] = Declared(topic)
-            for member in self._members:
+            for member in self.members:
                 member.topology.forget(topic.name)
         return wanted
 
     def _require_all(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.require_up()
 
     async def _find(
@@ -252,12 +248,12 @@ class MultiTransport(Transport):
     ) -> TopicSpec | None:
         """The topic on the members that answer. With `certain`, None means that all have none."""
         answers = await ask(
-            self._members,
+            self.members,
             lambda member: member.transport.describe(topic),
             enough=lambda spec: spec is not None or any_answer or self._needed() is None,
             patience=self._sender.patience,
         )
-        pairs = list(zip(self._members, answers, strict=True))
+        pairs = list(zip(self.members, answers, strict=True))
         found = [(member, spec) for member, spec in pairs if isinstance(spec, TopicSpec)]
         if not all(spec.fits(found[0][1]) for _, spec in found):
             shapes = ", but ".join(f"{spec.shape()} on {member.label}" for member, spec in found)
@@ -272,12 +268,12 @@ class MultiTransport(Transport):
     async def _prepare(self, topic: str, patience: float | None) -> None:
         """Declare on the members that are up. The others do it before they are next sent to."""
         answers = await ask(
-            self._members,
+            self.members,
             lambda member: member.prepare(topic),
             enough=lambda _: patience is not None,
             patience=patience or 0,
         )
-        for member, answer in zip(self._members, answers, strict=True):
+        for member, answer in zip(self.members, answers, strict=True):
             if answer is None:
                 continue
             member.catch_up()
@@ -290,7 +286,7 @@ class MultiTransport(Transport):
         self, call: Callable[[Member], Awaitable[T]], members: Sequence[Member] | None = None
     ) -> list[T]:
         """The answers of the members that have the group. One that is down is never left out."""
-        members = members or self._members
+        members = members or self.members
         for member in members:
             member.require_up()
         answers = await ask(members, call)

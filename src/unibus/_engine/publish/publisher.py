@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from unibus._api.topic import Topic, spec_of
@@ -28,7 +29,6 @@ from unibus.errors import (
     PublishUnknown,
     UnibusError,
 )
-from unibus.settings import Settings
 
 T = TypeVar("T")
 
@@ -46,31 +46,21 @@ class Destinations(Protocol):
         """Make a topic ready for publishing."""
 
 
+@dataclass(eq=False, repr=False)
 class Publisher:
     """Everything that one open bus sends goes through here."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        topology: Topology,
-        groups: Destinations,
-        telemetry: Telemetry,
-        blobs: Blobs | None,
-        slots: Slots,
-        encryption: Encryption,
-        settings: Settings,
-    ) -> None:
-        self._connection = connection
-        self._topology = topology
-        self._groups = groups
-        self._telemetry = telemetry
-        self._blobs = blobs
-        self._slots = slots
-        self._encryption = encryption
-        self._timeout = settings.publish_timeout
-        self._loop = asyncio.get_running_loop()
-        self._queues: dict[Destination, SendQueue] = {}
-        self._closed = False
+    _connection: Connection
+    _topology: Topology
+    _groups: Destinations
+    _telemetry: Telemetry
+    _blobs: Blobs | None
+    _slots: Slots
+    _encryption: Encryption
+    _timeout: float
+    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    _queues: dict[Destination, SendQueue] = field(default_factory=dict)
+    _closed: bool = False
 
     async def publish(
         self,
@@ -105,7 +95,7 @@ class Publisher:
                 if wire.SLOT in envelopes[0].headers or (
                     many and any(wire.SLOT in e.headers for e in envelopes)
                 ):
-                    records = await self._prepare_slots(spec, envelopes)
+                    records = await self._find(self._slots.prepare(spec, envelopes), name, None)
                     deadline = self._loop.time() + self._timeout if many else deadline
                 if True in large:
                     for envelope, is_large in zip(envelopes, large, strict=True):
@@ -149,25 +139,14 @@ class Publisher:
         self._closed = True
         await asyncio.gather(*(queue.close(_CLOSE_TIMEOUT) for queue in self._queues.values()))
 
-    async def _find(self, lookup: Awaitable[T], name: str, deadline: float) -> T:
+    async def _find(self, lookup: Awaitable[T], name: str, deadline: float | None) -> T:
         try:
             async with asyncio.timeout_at(deadline):
                 return await lookup
         except (TimeoutError, BrokerError) as error:
             reason = str(error) or self._connection.fault.reason or "The broker did not answer."
-            raise PublishRefused(
-                f'Refused: a message for "{name}" was not sent. {reason}'
-            ) from error
-
-    async def _prepare_slots(
-        self, topic: TopicSpec, envelopes: Sequence[Envelope]
-    ) -> list[Sequence[Record]]:
-        try:
-            return await self._slots.prepare(topic, envelopes)
-        except BrokerError as error:
-            raise PublishRefused(
-                f'Refused: a message for "{topic.name}" was not sent. {error}'
-            ) from error
+            text = f'Refused: a message for "{name}" was not sent. {reason}'
+            raise PublishRefused(text) from error
 
     async def _record_slots(self, records: list[Sequence[Record]], errors: Errors) -> Errors:
         pairs = list(zip(records, errors, strict=True))

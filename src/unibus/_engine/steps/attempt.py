@@ -14,6 +14,9 @@ from unibus._api.subscription import Subscription
 from unibus._codec import wire
 
 _LEAST_DELAY, LONGEST_DELAY = 0.3, 30.0
+_Reason: TypeAlias = Literal[
+    "retry", "later", "breaker", "worker", "twin", "blob", "codec", "key", "store", "due", "gate"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +38,7 @@ class Wait:
     Each reason has its own clock, so time spent waiting for one never counts against another.
     """
 
-    reason: Literal[
-        "retry",
-        "later",
-        "breaker",
-        "worker",
-        "twin",
-        "blob",
-        "codec",
-        "key",
-        "store",
-        "due",
-        "gate",
-    ]
+    reason: _Reason
     delay: float | None = None
     """Seconds. None is a delay that grows with the time waited so far."""
     limit: float = math.inf
@@ -106,73 +97,41 @@ AT_GATE = Wait("gate", 0.0)
 """The call may not start after all. The message goes back to the front of the worker's queue."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Attempt:
     """One run of one message. It knows nothing of deliveries, leases or other messages."""
 
-    __slots__ = (
-        "_message",
-        "abandoned",
-        "body",
-        "called",
-        "completed",
-        "confidential",
-        "from_blob",
-        "headers",
-        "holds_back",
-        "id",
-        "isolated",
-        "not_awaited",
-        "number",
-        "partition",
-        "payload",
-        "refused",
-        "result",
-        "stopping",
-        "subscription",
-        "task",
-        "trace",
-    )
-
-    def __init__(
-        self,
-        subscription: Subscription,
-        id: str,
-        headers: dict[str, str],
-        body: bytes,
-        number: int,
-        partition: int | None,
-    ) -> None:
-        self.subscription = subscription
-        self.id = id
-        self.headers = headers
-        self.body = body
-        self.number = number
-        self.partition = partition
-        self.trace: dict[str, str] | None = None
-        """The trace context for the message's copies, if it came without one."""
-        self.from_blob = False
-        self.confidential = False
-        """Its body has been decrypted, so nothing that may quote it can leave in clear text."""
-        self.payload: Any = None
-        self.result: Any = None
-        self.refused = False
-        """This worker's `route` or `where` does not match."""
-        self.isolated = 0
-        """As a suspect, how many are isolated with it. They share a batch with no others."""
-        self.holds_back = False
-        """Order keeps other messages waiting for this one, or kept it waiting for another."""
-        self.task: asyncio.Task[Any] | None = None
-        """Set by the task itself, since one that is cancelled before it begins cleans nothing."""
-        self.abandoned = False
-        """This worker has given the message up, and the outcome will be ignored."""
-        self.not_awaited = False
-        """The handler is not waited for any longer, even if it is a thread."""
-        self.called = False
-        """It has passed the last gate."""
-        self.completed = False
-        """The handler has returned, and had not been told to stop."""
-        self.stopping = False
-        self._message: Message[Any] | None = None
+    subscription: Subscription
+    id: str
+    headers: dict[str, str]
+    body: bytes
+    number: int
+    partition: int | None
+    trace: dict[str, str] | None = None
+    """The trace context for the message's copies, if it came without one."""
+    from_blob: bool = False
+    confidential: bool = False
+    """Its body has been decrypted, so nothing that may quote it can leave in clear text."""
+    payload: Any = None
+    result: Any = None
+    refused: bool = False
+    """This worker's `route` or `where` does not match."""
+    isolated: int = 0
+    """As a suspect, how many are isolated with it. They share a batch with no others."""
+    holds_back: bool = False
+    """Order keeps other messages waiting for this one, or kept it waiting for another."""
+    task: asyncio.Task[Any] | None = None
+    """Set by the task itself, since one that is cancelled before it begins cleans nothing."""
+    abandoned: bool = False
+    """This worker has given the message up, and the outcome will be ignored."""
+    not_awaited: bool = False
+    """The handler is not waited for any longer, even if it is a thread."""
+    called: bool = False
+    """It has passed the last gate."""
+    completed: bool = False
+    """The handler has returned, and had not been told to stop."""
+    stopping: bool = False
+    _message: Message[Any] | None = None
 
     def waiting_since(self, reason: str) -> float | None:
         """When the message began to wait for a reason, if that is what it last waited for."""

@@ -11,10 +11,9 @@ from typing import Any
 from opentelemetry import trace
 
 from unibus._api.message import Batch, Message
-from unibus._api.subscription import Subscription
 from unibus._engine.control.gates import Gates
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, CallStep, Outcome
-from unibus._telemetry import Telemetry
 from unibus.driver import cancel_and_wait, wait_for
 from unibus.errors import HandlerTimeout
 
@@ -46,19 +45,13 @@ class _BatchCall:
 
 
 class Batcher:
-    def __init__(
-        self,
-        subscription: Subscription,
-        telemetry: Telemetry,
-        gates: Gates,
-        begin: Begin,
-        inner: CallStep,
-    ) -> None:
+    def __init__(self, consumer: Consumer, gates: Gates, begin: Begin, inner: CallStep) -> None:
+        subscription = consumer.subscription
         self.wait = subscription.batch_wait
         self._gates = gates
         self._begin = begin
         self._subscription = subscription
-        self._telemetry = telemetry
+        self._telemetry = consumer.runtime.telemetry
         self._inner = inner
         self._context = contextvars.copy_context()
         self._slots = asyncio.Semaphore(subscription.concurrency)

@@ -6,9 +6,8 @@ import math
 from collections.abc import Sequence
 
 from unibus._api.retry import Breaker
-from unibus._api.subscription import Subscription
 from unibus._engine.control.gates import Gate, Gates
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Outcome, Step, Wait
 from unibus._util.logs import log
 from unibus._util.text import describe_error, withheld
@@ -26,15 +25,8 @@ class BreakerState(Gate):
 
     whole_batches = False
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        subscription: Subscription,
-        policy: Breaker,
-        gates: Gates,
-        *,
-        ordered: bool,
-    ) -> None:
+    def __init__(self, consumer: Consumer, policy: Breaker, gates: Gates) -> None:
+        runtime, subscription, _, group = consumer
         self._gates = gates
         self._runtime = runtime
         self._clock = runtime.clock
@@ -44,7 +36,9 @@ class BreakerState(Gate):
         """The id at each failure since the last success."""
         self._opened_at: float | None = None
         self._next_probe = math.inf
-        self._window = math.inf if ordered else subscription.slots + subscription.prefetch
+        self._window = (
+            math.inf if group.topic.ordered else subscription.slots + subscription.prefetch
+        )
         self._until_sweep = self._window
         """How many more probes may fail before the next sweep."""
         self._sweep_ends = 0.0

@@ -8,7 +8,6 @@ import contextvars
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
-from types import TracebackType
 from typing import Any
 
 from unibus._api.depends import Dependency, Depends, Needs, body_of, dependency, name_of
@@ -68,9 +67,8 @@ class Injector:
     def _lasting(self, needs: Needs) -> Iterator[Dependency]:
         for need in needs.values():
             if isinstance(need, Dependency):
-                yield from (
-                    [need] if need.scope == "bus" else self._lasting(self.effective(need).needs)
-                )
+                lasts = need.scope == "bus"
+                yield from [need] if lasts else self._lasting(self.effective(need).needs)
 
 
 class Scope:
@@ -90,14 +88,9 @@ class Scope:
     async def __aenter__(self) -> Scope:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exception: Any) -> None:
         try:
-            await self._exits.__aexit__(kind, error, traceback)
+            await self._exits.__aexit__(*exception)
         finally:
             if self.thread is not None:
                 self._injector.return_thread(self.thread)
@@ -135,9 +128,8 @@ class Scope:
         if inspect.isgeneratorfunction(body):
             if inspect.isgenerator(made := call()):
                 made = contextlib.contextmanager(lambda steps: steps)(made)
-            enter, leave = (
-                functools.partial(in_thread, f) for f in (made.__enter__, made.__exit__)
-            )
+            enter = functools.partial(in_thread, made.__enter__)
+            leave = functools.partial(in_thread, made.__exit__)
             # A thread cannot be cancelled, so what it opens must be on the stack before this ends.
             value = await uninterrupted(self._enter(provider, enter, leave))
         else:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from unibus._api.handlers import Handler
 from unibus._api.message import Batch
 from unibus._api.middleware import Middleware, overriding
-from unibus._api.subscription import Subscription
-from unibus._api.topic import Topic
-from unibus._codec.wire import MAX_DELAY
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gates
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, Call, CallStep, Outcome, Step
 from unibus._engine.steps.batch import Batcher
 from unibus._engine.steps.breaker import BreakerState
@@ -28,7 +24,7 @@ from unibus._engine.steps.retry import reply, retry
 from unibus._engine.steps.screen import choose_handler, screen
 from unibus._engine.steps.slot import newest_of_slot
 from unibus._engine.steps.tracing import trace_attempt
-from unibus.driver import DaemonExecutor, GroupSpec, cancel_and_wait, spawn
+from unibus.driver import DaemonExecutor, cancel_and_wait, spawn
 
 
 class Pipeline:
@@ -38,23 +34,19 @@ class Pipeline:
 
     def __init__(
         self,
-        runtime: Runtime,
-        subscription: Subscription,
-        topic: Topic[Any],
-        group: GroupSpec,
+        consumer: Consumer,
         injector: Injector | None,
         gates: Gates,
         filters: Filters,
         begin: Begin,
     ) -> None:
-        self._runtime, self._subscription = runtime, subscription
+        runtime, subscription, topic, group = self._consumer = consumer
         self._injector, self._gates, self._begin = injector, gates, begin
         self._threads = DaemonExecutor(f"unibus {subscription.label}")
         self._batcher: Batcher | None = None
         self._breaker = self._dedup = None
-        if (breaker := subscription.breaker) is not None:
-            ordered = group.topic.ordered
-            self._breaker = BreakerState(runtime, subscription, breaker, gates, ordered=ordered)
+        if subscription.breaker is not None:
+            self._breaker = BreakerState(consumer, subscription.breaker, gates)
         if subscription.dedup is not None:
             self._dedup = Deduplicator(runtime, subscription.dedup, group)
         self._upkeep: asyncio.Task[None] | None = None
@@ -70,10 +62,7 @@ class Pipeline:
             step = load_blob(runtime.blobs, step)
         if subscription.accepts or filters.types:
             step = screen(filters, by_type, step)
-        # A parked copy starts its retention anew. One that waits in the worker does not.
-        parks = not (group.topic.ordered or group.temporary)
-        longest_wait = max(group.topic.retention, MAX_DELAY if parks else 0)
-        step = retry(subscription, longest_wait, runtime.clock, self._breaker, step)
+        step = retry(consumer, self._breaker, step)
         if not runtime.observes:
             step = newest_of_slot(runtime, group.topic, step)
         if subscription.responds:
@@ -85,7 +74,7 @@ class Pipeline:
         """Called between storing a dead letter and acknowledging its message."""
 
     def _calling(self, handler: Handler) -> Step:
-        subscription, begin = self._subscription, self._begin
+        subscription, begin = self._consumer.subscription, self._begin
         if handler.needs:
             assert self._injector is not None
             call = with_dependencies(self._injector, subscription, handler, self._threads)
@@ -100,7 +89,7 @@ class Pipeline:
 
         step: Step = single
         if handler.wants is Batch:
-            self._batcher = Batcher(subscription, self._runtime.telemetry, self._gates, begin, call)
+            self._batcher = Batcher(self._consumer, self._gates, begin, call)
             step = self._batcher.step
         return step if self._dedup is None else self._dedup.wrap(step)
 

@@ -6,26 +6,23 @@ from collections.abc import Iterator
 from typing import Literal
 
 from unibus._api.retry import RetryLater
-from unibus._api.subscription import Subscription
 from unibus._codec import wire
+from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Step, Wait
 from unibus._engine.steps.breaker import BreakerState
 from unibus._util.text import describe_error
-from unibus.driver import Clock
 from unibus.errors import Reject
 
 # A message that spends no attempt and does not wait either would never let go of the event loop.
 _LEAST_WAIT = 0.01
 
 
-def retry(
-    subscription: Subscription,
-    longest_wait: float,
-    clock: Clock,
-    breaker: BreakerState | None,
-    inner: Step,
-) -> Step:
-    policy = subscription.retry
+def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step:
+    runtime, subscription, _, group = consumer
+    policy, clock = subscription.retry, runtime.clock
+    # A parked copy starts its retention anew. One that waits in the worker does not.
+    parks = not (group.topic.ordered or group.temporary)
+    longest_wait = max(group.topic.retention, wire.MAX_DELAY if parks else 0)
 
     async def step(attempt: Attempt) -> Outcome:
         try:

@@ -21,6 +21,8 @@ def trace_attempt(telemetry: Telemetry, subscription: Subscription, inner: Step)
     plain = telemetry.attributes(topic, subscription.group)
     processing = telemetry.attributes(topic, subscription.group, "process")
     span_name = f"process {topic}"
+    counters = {"retry": instruments.retries, "waiting": instruments.postponed}
+    counters |= {"duplicate": instruments.duplicates, "expired": instruments.expired}
 
     def begin(attempt: Attempt) -> Span:
         attributes = {**processing, **described(attempt.headers)}
@@ -42,14 +44,8 @@ def trace_attempt(telemetry: Telemetry, subscription: Subscription, inner: Step)
         instruments.in_flight.add(-1, plain)
         instruments.consumed.add(1, attributes)
         instruments.processing.record(duration, attributes)
-        if result == "retry":
-            instruments.retries.add(1, plain)
-        elif result == "waiting":
-            instruments.postponed.add(1, plain)
-        elif result == "duplicate":
-            instruments.duplicates.add(1, plain)
-        elif result == "expired":
-            instruments.expired.add(1, plain)
+        if result in counters:
+            counters[result].add(1, plain)
         elif result == "done":
             headers = attempt.headers
             if due := wire.parse_time(wire.first_due(headers) or headers.get(wire.TIME)):

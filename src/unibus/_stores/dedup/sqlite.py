@@ -26,6 +26,8 @@ _SCHEMA = SqliteSchema(
 )
 _PUT = "INSERT OR REPLACE INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)"
 _READ = "SELECT token FROM unibus_dedup WHERE entry = ? AND expires > ?"
+_RENEW = "UPDATE unibus_dedup SET expires = ? WHERE entry = ? AND token = ? AND expires > ?"
+_RELEASE = "DELETE FROM unibus_dedup WHERE entry = ? AND token = ?"
 _ADVANCE = """
     INSERT INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)
     ON CONFLICT (entry) DO UPDATE SET
@@ -66,33 +68,22 @@ class SqliteStore(Store):
     async def claim(self, entry: str, token: str, lease: float) -> Claim:
         key = bytes.fromhex(entry)
 
-        def claim(db: Connection) -> Claim:
-            # Only completions are synced: a claim's holder does not outlive a power cut either.
-            with self._file.transaction(db, sync=False):
-                now = time.time()
-                row = db.execute(_READ, (key, now)).fetchone()
-                if row is not None and row[0] != token:
-                    return Claim.COMPLETED if row[0] is None else Claim.HELD
-                db.execute(_PUT, (key, token, now + lease))
-                return Claim.GRANTED
+        def claim(db: Connection, now: float) -> Claim:
+            row = db.execute(_READ, (key, now)).fetchone()
+            if row is not None and row[0] != token:
+                return Claim.COMPLETED if row[0] is None else Claim.HELD
+            db.execute(_PUT, (key, token, now + lease))
+            return Claim.GRANTED
 
-        return await self._run(claim)
+        # Only completions are synced: a claim's holder does not outlive a power cut either.
+        return await self._write(claim, sync=False)
 
     async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
-        def renew(db: Connection) -> list[bool]:
-            with self._file.transaction(db, sync=False):
-                now = time.time()
-                return [
-                    db.execute(
-                        "UPDATE unibus_dedup SET expires = ?"
-                        " WHERE entry = ? AND token = ? AND expires > ?",
-                        (now + lease, bytes.fromhex(entry), token, now),
-                    ).rowcount
-                    > 0
-                    for entry, token in claims
-                ]
+        def renew(db: Connection, now: float) -> list[bool]:
+            rows = ((now + lease, bytes.fromhex(entry), token, now) for entry, token in claims)
+            return [db.execute(_RENEW, row).rowcount > 0 for row in rows]
 
-        return await self._run(renew)
+        return await self._write(renew, sync=False)
 
     async def complete(self, entry: str, window: float) -> None:
         ticket = object()
@@ -114,14 +105,8 @@ class SqliteStore(Store):
             self._completions.pop(ticket, None)
 
     async def release(self, entry: str, token: str) -> None:
-        def release(db: Connection) -> None:
-            with self._file.transaction(db, sync=False):
-                db.execute(
-                    "DELETE FROM unibus_dedup WHERE entry = ? AND token = ?",
-                    (bytes.fromhex(entry), token),
-                )
-
-        await self._run(release)
+        row = bytes.fromhex(entry), token
+        await self._write(lambda db, _: db.execute(_RELEASE, row).rowcount, sync=False)
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
         def read(db: Connection) -> list[str | None]:
@@ -131,13 +116,11 @@ class SqliteStore(Store):
         return await self._run(read)
 
     async def advance(self, records: Sequence[Record]) -> None:
-        def advance(db: Connection) -> None:
-            with self._file.transaction(db):
-                now = time.time()
-                rows = [(bytes.fromhex(r.entry), r.value, now + r.keep, now) for r in records]
-                db.executemany(_ADVANCE, rows)
+        def advance(db: Connection, now: float) -> None:
+            rows = [(bytes.fromhex(r.entry), r.value, now + r.keep, now) for r in records]
+            db.executemany(_ADVANCE, rows)
 
-        await self._run(advance)
+        await self._write(advance, sync=True)
 
     async def sweep(self) -> None:
         now = time.time()
@@ -157,6 +140,13 @@ class SqliteStore(Store):
     async def close(self) -> None:
         self._open = False
         await self._file.close()
+
+    async def _write(self, job: Callable[[Connection, float], T], *, sync: bool) -> T:
+        def write(db: Connection) -> T:
+            with self._file.transaction(db, sync=sync):
+                return job(db, time.time())
+
+        return await self._run(write)
 
     async def _run(self, job: Callable[[Connection], T]) -> T:
         with self._watching():
