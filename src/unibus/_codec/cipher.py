@@ -106,10 +106,9 @@ class Keyring:
             raise Forged
         if sealed[_ID] not in self._keys:
             raise UnknownKey
+        cipher = self._cipher(sealed)
         try:
-            return bytes(
-                self._cipher(sealed).decrypt(sealed[_NONCE], sealed[_NONCE.stop :], context)
-            )
+            return bytes(cipher.decrypt(sealed[_NONCE], sealed[_NONCE.stop :], context))
         except self._invalid:
             raise Forged from None
 

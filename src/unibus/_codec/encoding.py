@@ -15,7 +15,7 @@ from unibus._codec.events import CLASS, is_record, name_of
 from unibus._codec.explaining import InvalidPayload, invalid
 from unibus._codec.fidelity import is_equal, require_equal, require_written
 from unibus._codec.labels import BINARY, JSON
-from unibus._codec.model import Model
+from unibus._codec.model import Headers, Model
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
 from unibus._codec.revealing import with_secrets
 from unibus._util.text import suggest
@@ -81,7 +81,7 @@ class JsonWriter(_Writer):
         self.names_classes = False
         """Say each payload's class, as the reader may expect a union that the writer cannot see."""
 
-    def write(self, sent: Any, given: str | None, user: Mapping[str, str]) -> Written:
+    def write(self, sent: Any, given: str | None, user: Headers) -> Written:
         payload, name = self._validated(sent, given)
         types, cls = self.types, type(payload)
         if types.members == [bytes]:
@@ -135,7 +135,7 @@ def _to_json(reveals: bool, write: Callable[..., bytes], payload: Any, **options
     return _NOT_JSON.sub(lambda match: _AS_JSON.get(match[0], match[0]), body)
 
 
-def _read_back(model: Model, sent: Any, body: bytes, headers: Mapping[str, str]) -> None:
+def _read_back(model: Model, sent: Any, body: bytes, headers: Headers) -> None:
     try:
         got = model.by_class(Model.read, body, headers)
     except InvalidPayload as error:
@@ -158,20 +158,18 @@ class CodecWriter(_Writer):
         self._wants_headers = takes_headers(codec, "encode")
         self.is_async = is_async(codec, "encode")
 
-    def write(self, payload: Any, given: str | None, user: Mapping[str, str]) -> Written:
+    def write(self, payload: Any, given: str | None, user: Headers) -> Written:
         payload, name = self._validated(payload, given)
         headers = self._offered(name, user)
         return self._written(payload, self._call(payload, headers), name, headers, user)
 
-    async def write_async(
-        self, payload: Any, given: str | None, user: Mapping[str, str]
-    ) -> Written:
+    async def write_async(self, payload: Any, given: str | None, user: Headers) -> Written:
         payload, name = self._validated(payload, given)
         headers = self._offered(name, user)
         body = await resolved(self._call(payload, headers))
         return self._written(payload, body, name, headers, user)
 
-    def _offered(self, name: str, user: Mapping[str, str]) -> dict[str, str] | None:
+    def _offered(self, name: str, user: Headers) -> dict[str, str] | None:
         if not self._wants_headers:
             return None
         return {**user, Header.TYPE: name, Header.CONTENT_TYPE: self._codec.content_type}
@@ -181,12 +179,7 @@ class CodecWriter(_Writer):
         return method(payload) if headers is None else method(payload, headers=headers)
 
     def _written(
-        self,
-        payload: Any,
-        body: object,
-        name: str,
-        headers: dict[str, str] | None,
-        user: Mapping[str, str],
+        self, payload: Any, body: object, name: str, headers: dict[str, str] | None, user: Headers
     ) -> Written:
         if not isinstance(body, bytes):
             raise TypeError(f"the codec returned {type(body).__name__}, not bytes")

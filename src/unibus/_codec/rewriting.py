@@ -11,7 +11,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from unibus._codec.shape import SEQUENCES, Field, Node, Path, Shape, children
+from unibus._codec.shape import SEQUENCES, Node, Path, Shape, children
 
 LONG_NUMBER = re.compile(rb"(?<![\w.\"])(?:[0-9.]{17}|[0-9.]{1,16}[eE][-+]?[0-9]+(?![\w\"-]))")
 """Finds every number that a float may not hold exactly, and little else."""
@@ -74,12 +74,9 @@ def _rewrite_record(shape: Shape, node: Node, given: dict[str, Any]) -> dict[str
             # Otherwise it stays as well, for a validator of the user's that looks for it.
             if id(node) in shape.closed:
                 record.pop(field.written, None)
-            record[_key_to_read(field)] = _rewrite(shape, field.node, given[field.written])
+            key = next((str(each[0]) for each in field.read if len(each) == 1), field.name)
+            record[key] = _rewrite(shape, field.node, given[field.written])
     return record
-
-
-def _key_to_read(field: Field) -> str:
-    return next((str(path[0]) for path in field.read if len(path) == 1), field.name)
 
 
 def _at(value: Any, path: Path) -> Any:

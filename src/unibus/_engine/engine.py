@@ -7,9 +7,9 @@ import contextlib
 import inspect
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from unibus._api.message import Outgoing, identified
 from unibus._api.middleware import Middleware, add_headers, overriding, publish_through
@@ -34,16 +34,11 @@ from unibus._engine.requests import Requests
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.injection import Injector
 from unibus._stores.dedup import store_url
-from unibus._telemetry import Telemetry
+from unibus._telemetry import Providers, Telemetry
 from unibus._util.logs import log
 from unibus.driver import Clock, cancel_and_wait, gather_or_cancel, spawn, uninterrupted
 from unibus.errors import ConfigError, NotOpen
 from unibus.settings import Settings, check_default_url, load_settings
-
-if TYPE_CHECKING:
-    from opentelemetry.metrics import MeterProvider
-    from opentelemetry.trace import TracerProvider
-
 
 Lifespan: TypeAlias = Callable[[Any], contextlib.AbstractAsyncContextManager[object]]
 
@@ -101,8 +96,7 @@ class Engine:
         arguments: Mapping[str, Any],
         middleware: Sequence[Middleware],
         lifespan: object,
-        tracer_provider: TracerProvider | None,
-        meter_provider: MeterProvider | None,
+        providers: Providers,
     ) -> None:
         self.arguments: dict[str, Any] = {}
         """The settings that were passed, as opposed to those from variables or a file."""
@@ -110,7 +104,7 @@ class Engine:
         self.middleware = tuple(middleware)
         self.lifespan = _checked_lifespan(lifespan)
         self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
-        self.providers = tracer_provider, meter_provider
+        self.providers = providers
         engines.add(self)
         self.registry = Registry()
         self.lists_groups = True
@@ -150,7 +144,7 @@ class Engine:
         return twin
 
     def telemetry(self) -> Telemetry:
-        return Telemetry(self.backend.service, self.settings.namespace, *self.providers)
+        return Telemetry(self.backend.service, self.settings.namespace, self.providers)
 
     def check_support(self) -> None:
         """Raise `Unsupported` for the first thing that the backend cannot do."""
@@ -208,11 +202,6 @@ class Engine:
                 _inherited.append(stale)
             self._open, self._users, self._lock = None, 0, (pid, loop, asyncio.Lock())
         return self._lock[2]
-
-    def running(
-        self, bus: object, groups: Iterable[str] | None
-    ) -> contextlib.AbstractAsyncContextManager[object]:
-        return self.started(bus, self.registry.select(groups))
 
     @contextlib.asynccontextmanager
     async def started(

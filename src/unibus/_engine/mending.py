@@ -77,7 +77,8 @@ class Mender:
             )
         stale: set[str] = {wire.BLOB, wire.TRUNCATED, Header.TOMBSTONE}
         if not body.startswith(GZIP):
-            stale |= {name for name, value in headers.items() if _says_gzip(name, value)}
+            labels = (name for name in headers if name.lower() == "content-encoding")
+            stale |= {name for name in labels if "gzip" in headers[name].lower()}
         for name in stale:
             headers.pop(name, None)
         headers.setdefault(wire.EDITED, original)
@@ -101,7 +102,3 @@ class Mender:
         else:
             await self.encrypt(copy)
         await self._runtime.publisher.fit(self._topic, copy, dry_run=self._dry_run)
-
-
-def _says_gzip(name: str, value: str) -> bool:
-    return name.lower() == "content-encoding" and "gzip" in value.lower()

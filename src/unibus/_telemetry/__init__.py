@@ -7,7 +7,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from opentelemetry import context, metrics, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
@@ -24,21 +24,18 @@ _MAX_LINKS = 128
 _LONGEST_TRACE = 600.0
 _MAX_DESCRIPTION = 500
 
+Providers: TypeAlias = tuple[trace.TracerProvider | None, metrics.MeterProvider | None]
+
 
 class Telemetry:
     """One open bus's tracer and instruments."""
 
     def __init__(
-        self,
-        service: Callable[[str | None], Service],
-        namespace: str,
-        tracer_provider: trace.TracerProvider | None,
-        meter_provider: metrics.MeterProvider | None,
+        self, service: Callable[[str | None], Service], namespace: str, providers: Providers
     ) -> None:
-        self._tracer_provider = tracer_provider
-        self._meter_provider = meter_provider
-        self.tracer = trace.get_tracer("unibus", None, tracer_provider, names.SCHEMA_URL)
-        self.instruments = instruments_for(meter_provider)
+        self._tracer_provider, self._meter_provider = providers
+        self.tracer = trace.get_tracer("unibus", None, self._tracer_provider, names.SCHEMA_URL)
+        self.instruments = instruments_for(self._meter_provider)
         self._service = functools.lru_cache(maxsize=1024)(service)
         self._namespace = namespace
         self._look_for_sdk()

@@ -6,7 +6,6 @@ import dataclasses
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint
 
 from pydantic import ValidationError
 
@@ -26,14 +25,12 @@ from unibus.driver import (
 from unibus.errors import ConfigError, Unsupported
 from unibus.settings import DEFAULT_URL, Settings, invalid
 
-
-def _schemes() -> dict[str, EntryPoint]:
-    return plugins.registered("unibus.adapters")
+_ADAPTERS = "unibus.adapters"
 
 
 def installed() -> list[Adapter]:
     """Every adapter that is installed, whether or not its client library is."""
-    adapters: list[Adapter] = [entry.load() for entry in _schemes().values()]
+    adapters: list[Adapter] = [entry.load() for entry in plugins.registered(_ADAPTERS).values()]
     return list({adapter.name: adapter for adapter in adapters}.values())
 
 
@@ -48,7 +45,7 @@ class Backend:
     def choose(cls, settings: Settings, clock: Clock) -> Backend:
         """Check the URL and the options. Imports no client library."""
         url = Url.parse(DEFAULT_URL if settings.url is None else settings.url)
-        schemes = _schemes()
+        schemes = plugins.registered(_ADAPTERS)
         adapter: Adapter = plugins.load(schemes, url.scheme, "backend")
         # A table named for a backend applies to that one alone, so one file can serve them all.
         tables = {n: v for n, v in settings.options.items() if n in schemes and isinstance(v, dict)}

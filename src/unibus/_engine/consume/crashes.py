@@ -120,8 +120,7 @@ class CrashDetector:
         self._isolation = isolation
         self._second_look = min(group.lease, _SECOND_LOOK)
         self._isolated_from = subscription.max_crashes + 2
-        ttl = max(86_400, subscription.max_lease * 2)
-        self._markers = Markers(runtime, group, subscription.label, isolation.worker, ttl)
+        self._markers = Markers(consumer, isolation.worker)
         self._suspects: dict[Job, _Suspect] = {}
         self._with_deaths = 0
         self._cleared: dict[str, set[str]] = {}

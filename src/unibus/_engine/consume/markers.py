@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from unibus._codec import wire
 from unibus._engine.conditions import RECENT
-from unibus._engine.runtime import Runtime
+from unibus._engine.runtime import Consumer
 from unibus._util.faults import Backoff
-from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, cancel_and_wait, spawn, wait_for
+from unibus.driver import Delivery, Envelope, SideQueue, cancel_and_wait, spawn, wait_for
 from unibus.errors import NotFound, UnibusError
 
 _WORKER = "unibus-worker"
@@ -47,12 +47,11 @@ class Markers:
     every message that a worker holds. So one task scans, and each scan serves all who wait for it.
     """
 
-    def __init__(self, runtime: Runtime, group: GroupSpec, label: str, worker: str, ttl: float):
-        self._runtime = runtime
-        self._queue = SideQueue(group, "trial")
-        self._label = label
+    def __init__(self, consumer: Consumer, worker: str) -> None:
+        self._runtime, self._label = consumer.runtime, consumer.subscription.label
+        self._queue = SideQueue(consumer.group, "trial")
         self._worker = worker
-        self._ttl = ttl
+        self._ttl = max(86_400, consumer.subscription.max_lease * 2)
         self._spent: dict[str, int] = {}
         """Entries to remove, and how many scans each has been missing from."""
         self._waiters: list[asyncio.Future[None]] = []

@@ -7,16 +7,7 @@ import math
 from collections.abc import Sequence
 
 from unibus._api.subscription import Subscription
-from unibus._engine.consume.job import (
-    GONE,
-    PASSING,
-    QUEUED,
-    SETTLING,
-    STORING,
-    WAITING,
-    Job,
-    State,
-)
+from unibus._engine.consume.job import GONE, PASSING, QUEUED, SETTLING, STORING, WAITING, Job, State
 from unibus._engine.control.gates import Gates
 from unibus.driver import Delivery
 

@@ -153,14 +153,14 @@ class MultiTransport(Transport):
         await self._prepare(topic.name, None)
 
     async def delete_group(self, topic: str, group: str) -> None:
-        self._require_all()
+        _require_up(self.members)
         if topic in self._wanted:
             self._wanted[topic].groups.pop(group, None)
         await gather_or_cancel(member.unwant(topic) for member in self.members)
         await self._on_all(lambda member: member.transport.delete_group(topic, group))
 
     async def delete_topic(self, topic: str) -> None:
-        self._require_all()
+        _require_up(self.members)
         self._wanted.pop(topic, None)
         await gather_or_cancel(member.unwant(topic) for member in self.members)
         await self._on_all(lambda member: member.transport.delete_topic(topic))
@@ -239,10 +239,6 @@ class MultiTransport(Transport):
                 member.topology.forget(topic.name)
         return wanted
 
-    def _require_all(self) -> None:
-        for member in self.members:
-            member.require_up()
-
     async def _find(
         self, topic: str, *, certain: bool, any_answer: bool = False
     ) -> TopicSpec | None:
@@ -287,8 +283,7 @@ class MultiTransport(Transport):
     ) -> list[T]:
         """The answers of the members that have the group. One that is down is never left out."""
         members = members or self.members
-        for member in members:
-            member.require_up()
+        _require_up(members)
         answers = await ask(members, call)
         good = [answer for answer in answers if not isinstance(answer, UnibusError)]
         for member, answer in zip(members, answers, strict=True):
@@ -297,6 +292,11 @@ class MultiTransport(Transport):
         if not good:
             raise next(answer for answer in answers if isinstance(answer, NotFound))
         return good
+
+
+def _require_up(members: Sequence[Member]) -> None:
+    for member in members:
+        member.require_up()
 
 
 def require_policy(settings: Settings, topic: TopicSpec) -> None:

@@ -116,11 +116,10 @@ class Slots:
             raise BrokerError(watched.fault.reason)
         self._checks += 1
         try:
-            records = list(
-                map(_Newest.parse, await watched.call(lambda: watched.store.read(entries)))
-            )
+            texts = await watched.call(lambda: watched.store.read(entries))
         finally:
             self._checks -= 1
+        records = list(map(_Newest.parse, texts))
         return _number(headers, wire.SLOT_VERSION) < max(records[0].floor, records[-1].version)
 
     async def prolong(self, topic: TopicSpec, headers: Mapping[str, str], delay: float) -> None:

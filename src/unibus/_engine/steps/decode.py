@@ -8,7 +8,6 @@ from unibus._codec import Decoder, explain, wire
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Skip, Step, Wait
 from unibus._stores.blobs import Blobs
-from unibus.driver import Clock
 from unibus.errors import CodecUnavailable, NotFound, UnibusError
 
 _FOR_KEY = Wait(
@@ -38,7 +37,8 @@ def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
 
     async def step(attempt: Attempt) -> Outcome:
         headers = attempt.headers
-        if wire.EXPIRES in headers and _expired(headers[wire.EXPIRES], clock):
+        expires = wire.EXPIRES in headers and wire.parse_time(headers[wire.EXPIRES])
+        if expires and expires.timestamp() < clock.now():
             return Skip("expired")
         if wire.REQUIRES in headers:
             if headers[wire.REQUIRES] == wire.FEATURE_ENCRYPTION:
@@ -66,11 +66,6 @@ def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
         return await inner(attempt)
 
     return step
-
-
-def _expired(text: str, clock: Clock) -> bool:
-    expires = wire.parse_time(text)
-    return expires is not None and expires.timestamp() < clock.now()
 
 
 def _unsupported(features: str) -> str:

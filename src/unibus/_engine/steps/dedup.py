@@ -34,7 +34,7 @@ class Deduplicator:
         self._lease = group.lease
         self._claims: dict[Attempt, tuple[str, str]] = {}
         fault = runtime.conditions.fault(subject_of(group), f"The dedup store {store.url}")
-        self._watched = WatchedStore(store, fault)
+        self.watched = WatchedStore(store, fault)
 
     def wrap(self, inner: Step) -> Step:
         async def step(attempt: Attempt) -> Outcome:
@@ -62,9 +62,9 @@ class Deduplicator:
                 with contextlib.suppress(UnibusError):
                     if handled:
                         # The delivery was lost after the work was done. A twin must not repeat it.
-                        await self._watched.call(lambda: store.complete(entry, self._window))
+                        await self.watched.call(lambda: store.complete(entry, self._window))
                     else:
-                        await self._watched.call(lambda: store.release(entry, token), 1.0)
+                        await self.watched.call(lambda: store.release(entry, token), 1.0)
                 raise
             return outcome
 
@@ -73,23 +73,20 @@ class Deduplicator:
     async def start(self) -> None:
         """Raise if the store can never work. If it is merely down, messages wait for it."""
         try:
-            await self._watched.call(self._store.check)
+            await self.watched.call(self._store.check)
         except (AccessDenied, ConfigError):
             raise
         except UnibusError:
             pass
-
-    async def probe(self) -> None:
-        await self._watched.probe()
 
     async def keep(self) -> None:
         """Renew claims and remove old entries, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._renew_claims())
-                await self._watched.keep_sweeping()
+                await self.watched.keep_sweeping()
         finally:
-            await self._watched.close()
+            await self.watched.close()
 
     async def _renew_claims(self) -> None:
         while True:
@@ -97,7 +94,7 @@ class Deduplicator:
             # While the store is down no twin can claim either, so the handlers go on.
             if self._claims:
                 with contextlib.suppress(UnibusError):
-                    await self._watched.call(self._renew)
+                    await self.watched.call(self._renew)
 
     async def _renew(self) -> None:
         claims = dict(self._claims)
@@ -114,6 +111,6 @@ class Deduplicator:
         backoff = Backoff()
         while True:
             try:
-                return await self._watched.call(call)
+                return await self.watched.call(call)
             except UnibusError:
                 await backoff.wait()

@@ -102,7 +102,7 @@ class Pipeline:
     async def probe(self) -> None:
         """Bring the faults of what the steps depend on up to date."""
         if self._dedup is not None:
-            await self._dedup.probe()
+            await self._dedup.watched.probe()
 
     def holds_back(self, attempt: Attempt) -> None:
         """Other messages wait for this one, so its batch must not wait to fill."""
