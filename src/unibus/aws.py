@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from opentelemetry import metrics, trace
 
 from unibus._engine.consume.crashes import Isolation
+from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.event_receiver import EventReceiver
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.runtime import Consumer
@@ -172,7 +173,9 @@ class LambdaHandler:
                 topic = subscription.definition(registry.topics)
                 receiver = EventReceiver(transport, own, subscription.retry.attempts)
                 consumer = Consumer(runtime, subscription, topic, group)
-                found[Subscriber(consumer, isolation, self._injector, receiver)] = receiver
+                found[Subscriber(Dispatcher(consumer, isolation, self._injector), receiver)] = (
+                    receiver
+                )
         return found
 
     def _export(self, until: float) -> None:

@@ -93,17 +93,13 @@ class Subscription:
             handler = Handler(print, False, None if single else Batch, None)
         if isinstance(dedup, bool):
             dedup = Dedup() if dedup else None
-        for name, value, kind in (
-            ("retry", retry, Retry),
-            ("breaker", breaker, Breaker),
-            ("dedup", dedup, Dedup),
-        ):
+        policies = ("retry", retry, Retry), ("breaker", breaker, Breaker), ("dedup", dedup, Dedup)
+        for name, value, kind in policies:
             if not (value is None or isinstance(value, kind)):
                 raise ConfigError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
         if delivery not in _DELIVERIES:
-            raise ConfigError(
-                f"Unknown delivery {delivery!r}.{suggest(str(delivery), _DELIVERIES)}"
-            )
+            hint = suggest(str(delivery), _DELIVERIES)
+            raise ConfigError(f"Unknown delivery {delivery!r}.{hint}")
         at_most_once, batches = delivery == "at-most-once", handler.wants is Batch
         if at_most_once and retry is not None and retry.attempts > 1:
             raise ConfigError("An at-most-once group cannot retry.")

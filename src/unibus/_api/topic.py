@@ -21,9 +21,11 @@ from typing import (
 
 from pydantic import BaseModel
 
-from unibus._codec import BINARY, JSON, AnyCodec, CodecWriter, JsonBytes, JsonWriter, explain
+from unibus._codec import BINARY, JSON, JsonBytes, explain
+from unibus._codec.encoding import CodecWriter, JsonWriter
 from unibus._codec.events import EventTypes, name_of
 from unibus._codec.explaining import without_values
+from unibus._codec.protocols import AnyCodec
 from unibus._util.text import suggest
 from unibus._util.validators import Duration, checked_name, count, seconds
 from unibus.driver import TopicSpec, digest

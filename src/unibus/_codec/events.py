@@ -59,8 +59,7 @@ def is_type_name(name: object) -> bool:
 
 def name_of(model: object) -> str | None:
     """The event name of a class, or else of its nearest base that has one."""
-    name: str | None = getattr(model, _NAME, None)
-    return name
+    return getattr(model, _NAME, None)
 
 
 def is_record(value: object) -> bool:

@@ -106,9 +106,7 @@ class DeadLetters:
                 total += len(sent)
                 for copy, error in zip(copies, errors, strict=True):
                     if error is None:
-                        runtime.telemetry.moved(
-                            "redrive", self._topic, self._group, copy.headers, {}
-                        )
+                        runtime.telemetry.moved("redrive", self._topic, self._group, copy.headers)
                 if failure := next(filter(None, errors), None):
                     raise type(failure)(
                         f"The redrive stopped after {total}; the rest stay. {failure}"

@@ -29,7 +29,7 @@ from unibus._engine.publish.envelopes import (
     to_envelopes,
     to_envelopes_async,
 )
-from unibus._engine.registry import Registry
+from unibus._engine.registry import Registry, check_subscription
 from unibus._engine.requests import Requests
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.injection import Injector
@@ -275,7 +275,9 @@ class Engine:
         runtime.groups.listed &= self.lists_groups
         try:
             await runtime.open()
-            self.registry.check_server(runtime.connection)
+            if runtime.connection.transport.lacks:  # What only this server cannot do.
+                for subscription in self.registry.subscriptions:
+                    check_subscription(runtime.connection, subscription)
             await runtime.declare(self.registry.subscriptions, self.registry.topics)
         except BaseException:
             await uninterrupted(runtime.close())

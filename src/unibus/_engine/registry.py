@@ -89,12 +89,6 @@ class Registry:
         for subscription in self.subscriptions:
             check_subscription(backend, subscription)
 
-    def check_server(self, connection: Connection) -> None:
-        """The same for what only this server, or its version, cannot do."""
-        if connection.transport.lacks:
-            for subscription in self.subscriptions:
-                check_subscription(connection, subscription)
-
 
 def check_subscription(backend: Backend | Connection, subscription: Subscription) -> None:
     topic, max_lease = subscription.topic_name, subscription.max_lease

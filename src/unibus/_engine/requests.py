@@ -17,6 +17,7 @@ from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, reply_topic
 from unibus._codec import BINARY, decoder_for, explain, wire
 from unibus._engine.consume.crashes import Isolation
+from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.runtime import Consumer, Runtime, group_spec
 from unibus._util.text import printable
@@ -109,8 +110,8 @@ class Requests:
         )
         runtime = self._runtime
         group = group_spec(await runtime.topology.topic(replies), subscription, runtime.settings)
-        unread = Topic(replies.name, codec=_Labels())
-        subscriber = Subscriber(Consumer(runtime, subscription, unread, group), Isolation())
+        consumer = Consumer(runtime, subscription, Topic(replies.name, codec=_Labels()), group)
+        subscriber = Subscriber(Dispatcher(consumer, Isolation(), None))
         try:
             await subscriber.start()
         except BaseException:

@@ -184,12 +184,12 @@ class Telemetry:
         topic: str,
         group: str | None,
         headers: Mapping[str, str],
-        extra: Mapping[str, Any],
+        extra: Mapping[str, Any] | None = None,
     ) -> None:
         """Mark in a message's own trace that it went into the dead letters, or out of them."""
         if self.tracing:
             attributes = self.attributes(topic, group, operation, "send")
-            attributes |= {**extra, **described(headers)}
+            attributes |= {**(extra or {}), **described(headers)}
             parent, links = continued(headers)
             self.tracer.start_span(
                 f"{operation} {topic}", parent, SpanKind.CLIENT, attributes, links

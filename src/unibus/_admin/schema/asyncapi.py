@@ -15,8 +15,9 @@ from pydantic_core import to_jsonable_python
 from unibus import Bus
 from unibus._admin import operations
 from unibus._api.topic import Topic, types_of
-from unibus._codec import BINARY, JSON, validator_for
+from unibus._codec import BINARY, JSON
 from unibus._codec.events import EventTypes
+from unibus._codec.model import validator_for
 
 TOPIC_MESSAGE = "message"
 """A channel's message for the topic's own model. A handler with another model gets its own."""

@@ -36,11 +36,7 @@ class Connection:
     """Owns the transport."""
 
     def __init__(
-        self,
-        backend: Backend,
-        connect_timeout: float,
-        conditions: Conditions,
-        subject: str = "connection",
+        self, backend: Backend, timeout: float, conditions: Conditions, subject: str = "connection"
     ) -> None:
         self.backend = backend
         self.capabilities = backend.adapter.capabilities
@@ -51,7 +47,7 @@ class Connection:
         self.on_reset: set[Callable[[UnibusError], None]] = set()
         """Called when the transport is torn down, and every delivery with it."""
         self._loop = asyncio.get_running_loop()
-        self.connect_timeout = connect_timeout
+        self.connect_timeout = timeout
         self._suspect = asyncio.Event()
         self._lag = LoopLag(self._loop)
         self._calls = 0

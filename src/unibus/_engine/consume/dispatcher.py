@@ -53,7 +53,7 @@ class Dispatcher:
     """
 
     def __init__(self, consumer: Consumer, isolation: Isolation, injector: Injector | None) -> None:
-        runtime, subscription, topic, group = self._consumer = consumer
+        runtime, subscription, topic, group = self.consumer = consumer
         ordered, clock = group.topic.ordered, runtime.clock
         self.subscription = subscription
         self.group = group
@@ -72,7 +72,6 @@ class Dispatcher:
         self.holds += until_due(group, clock), self._finished.hold, *self.crashes.holds
         self._reporter = Reporter(runtime, subscription)
         self._hooks = DeadLetterHooks(runtime, subscription)
-        self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         """Each task gets a copy, so nothing that one handler sets can reach another."""
@@ -96,7 +95,7 @@ class Dispatcher:
         self.window.weigh(deliveries)
         unwelcome = []
         for delivery in deliveries:
-            job = Job(self._consumer, session, delivery)
+            job = Job(self.consumer, session, delivery)
             self.jobs[job], attempt = None, job.attempt
             if leased:
                 session.jobs[job] = None
@@ -261,7 +260,7 @@ class Dispatcher:
             turned_back = outcome.reason == "gate"
             if turned_back or self._waits_in_place or not await self.copies.park(job, outcome):
                 self.crashes.ended(job, for_good=False)
-                job.stay(outcome, self._clock)
+                job.stay(outcome)
                 job.started_at = 0.0
                 # In a new task, since the handler may have left a cancellation for its own.
                 # The state stays until that task sets its timer, so that `working` has no gap.

@@ -11,7 +11,7 @@ from unibus._codec import wire
 from unibus._engine.consume.session import ReceiverSession
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Wait
-from unibus.driver import Clock, Delivery, digest
+from unibus.driver import Delivery, digest
 
 
 class State(enum.IntEnum):
@@ -83,13 +83,14 @@ class Job:
         delivery, limit = self.delivery, self.consumer.runtime.settings.max_body_bytes
         _, self.attempt.body = wire.unwrapped(delivery.headers, delivery.body, limit)
 
-    def stay(self, wait: Wait, clock: Clock) -> None:
+    def stay(self, wait: Wait) -> None:
         """Get ready for the next run in this worker, letting go of what the last one decoded."""
-        last, (headers, body) = self.attempt, self._read()
+        last, clock = self.attempt, self.consumer.runtime.clock
+        headers, body = self._read()
         headers = {name: value for name, value in headers.items() if name not in wire.WAITING}
         headers |= wait.headers(last, clock.now())
         number = last.number + (wait.reason == "retry")
-        self.attempt = new = Attempt(
+        new = self.attempt = Attempt(
             last.subscription, last.id, headers, body, number, last.partition
         )
         new.trace, new.refused, new.holds_back = last.trace, last.refused, last.holds_back

@@ -6,30 +6,20 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.keeper import SessionKeeper, SeveralBrokers
 from unibus._engine.consume.monitor import monitor
 from unibus._engine.control.controls import Controls
-from unibus._engine.runtime import Consumer
-from unibus._engine.steps.injection import Injector
 from unibus.driver import Receiver, cancel_and_wait, gather_or_cancel, spawn, uninterrupted
 from unibus.errors import Disconnected
 
 
 class Subscriber:
-    """Starts and stops one subscription. Handlers get the context that it was made in."""
+    """Starts and stops one subscription. Handlers get the context that made its dispatcher."""
 
-    def __init__(
-        self,
-        consumer: Consumer,
-        isolation: Isolation,
-        injector: Injector | None = None,
-        receiver: Receiver | None = None,
-    ) -> None:
-        runtime, self.subscription, _, self.group = consumer
-        self.dispatcher = Dispatcher(consumer, isolation, injector)
-        dispatcher, connection = self.dispatcher, runtime.connection
+    def __init__(self, dispatcher: Dispatcher, receiver: Receiver | None = None) -> None:
+        runtime, self.subscription, _, self.group = consumer = dispatcher.consumer
+        self.dispatcher, connection = dispatcher, runtime.connection
         self.controls = Controls(
             consumer, dispatcher.gates, dispatcher.filters, lambda: dispatcher.finished
         )

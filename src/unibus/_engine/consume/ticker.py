@@ -13,7 +13,6 @@ from unibus._engine.consume.holds import DONE
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.control.presence import Presence
 from unibus._engine.publish.envelopes import to_envelope
-from unibus._engine.runtime import Runtime
 from unibus._engine.state.entries import SCHEDULE, ScheduleRecord
 from unibus._engine.state.store import Changes, needs_state
 from unibus._engine.steps.attempt import Attempt, Outcome, Skip
@@ -32,11 +31,10 @@ _ON_TIME = 60.0
 class Ticker:
     """One worker's part in one schedule. It puts itself around a subscriber's steps."""
 
-    def __init__(
-        self, runtime: Runtime, schedule: Schedule, subscriber: Subscriber, presence: Presence
-    ) -> None:
+    def __init__(self, schedule: Schedule, subscriber: Subscriber, presence: Presence) -> None:
+        runtime, self._subscription, _, group = subscriber.dispatcher.consumer
         self.schedule, self._runtime, self._presence = schedule, runtime, presence
-        self._subscription, self._topic = subscriber.subscription, subscriber.group.topic
+        self._topic = group.topic
         self._controls, self._label = subscriber.controls, subscriber.subscription.label
         self._record = ScheduleRecord(when=schedule.when, tz=schedule.tz, since=runtime.clock.now())
         self._due = self._missed = 0.0

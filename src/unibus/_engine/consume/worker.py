@@ -9,6 +9,7 @@ from typing import Any
 from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic
 from unibus._engine.consume.crashes import Isolation
+from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.consume.ticker import Ticker
 from unibus._engine.control.controls import Controls
@@ -44,7 +45,7 @@ class Worker:
         async def join(subscriber: Subscriber) -> None:
             async with some_at_once:
                 if (schedule := subscriber.subscription.schedule) is not None:
-                    self.tickers[subscriber] = Ticker(runtime, schedule, subscriber, self.presence)
+                    self.tickers[subscriber] = Ticker(schedule, subscriber, self.presence)
                     await self.tickers[subscriber].start()
                 await subscriber.start()
                 if schedule is not None and self.keeps_time:
@@ -54,7 +55,7 @@ class Worker:
             groups = await runtime.declare(subscriptions, topics)
             for each, group in zip(subscriptions, groups, strict=True):
                 consumer = Consumer(runtime, each, each.definition(topics), group)
-                started.append(Subscriber(consumer, self._isolation, injector))
+                started.append(Subscriber(Dispatcher(consumer, self._isolation, injector)))
             self.subscribers += started
             self.presence.begin(_controls(started))
             await gather_or_cancel(map(join, started))

@@ -25,6 +25,7 @@ from unibus.settings import Settings
 CLOCK_SKEW = 1.0
 """Seconds by which the clocks of two hosts may differ without harm to the order."""
 
+Envelopes: TypeAlias = Sequence[Envelope]
 Results: TypeAlias = list[UnibusError | None]
 
 
@@ -49,7 +50,7 @@ class Sender:
         """The members that are published to at this moment."""
         return self._members if self._clock.now() >= self._cutover else self._members[1:]
 
-    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Results:
+    async def send(self, destination: Destination, batch: Envelopes) -> Results:
         ordered = topic_of(destination).ordered and not isinstance(destination, SideQueue)
         if ordered and 0 < self._cutover - self._clock.now() <= CLOCK_SKEW:
             # Another host may have switched already, and this batch may follow one of its own.
@@ -73,7 +74,7 @@ class Sender:
         return await self._in_turn(ranked, destination, batch)
 
     async def _copies(
-        self, members: Sequence[Member], destination: Destination, batch: Sequence[Envelope]
+        self, members: Sequence[Member], destination: Destination, batch: Envelopes
     ) -> Results:
         """Store retries, dead letters and redrives once each, on any broker that will have them.
 
@@ -96,7 +97,7 @@ class Sender:
         return results
 
     async def _in_turn(
-        self, members: Sequence[Member], destination: Destination, batch: Sequence[Envelope]
+        self, members: Sequence[Member], destination: Destination, batch: Envelopes
     ) -> Results:
         """Offer each envelope to one member after another, until one has given a final answer."""
         members = [member for member in members if member.up.is_set()] or members[:1]
@@ -117,7 +118,7 @@ class Sender:
         return [_verdict(errors) if errors else None for errors in failures]
 
     async def _mirror(
-        self, members: Sequence[Member], destination: Destination, batch: Sequence[Envelope]
+        self, members: Sequence[Member], destination: Destination, batch: Envelopes
     ) -> Results:
         """Confirmed: every member that is well has answered or timed out, and one has stored it."""
         members = [member for member in members if member.well] or members
@@ -139,11 +140,7 @@ class Sender:
         return [_verdict(errors) if len(errors) == len(members) else None for errors in columns]
 
     async def _send(
-        self,
-        member: Member,
-        destination: Destination,
-        batch: Sequence[Envelope],
-        timeout: float | None,
+        self, member: Member, destination: Destination, batch: Envelopes, timeout: float | None
     ) -> Results:
         if not member.up.is_set():
             return [Busy(member.why_down())] * len(batch)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from unibus._api.message import Outgoing, Relayed
 from unibus._api.routing import checked_route
 from unibus._api.topic import Encoded, Topic, encode, encode_async
 from unibus._codec import wire
 from unibus._codec.events import CLASS, MAX_TYPE, is_type_name
+from unibus._engine.connection.backend import Backend
+from unibus._engine.connection.connection import Connection
 from unibus._util.validators import Duration, seconds
-from unibus.driver import Capabilities, Clock, Envelope, TopicSpec, headers_size, is_route
+from unibus.driver import Clock, Envelope, TopicSpec, headers_size, is_route
 from unibus.errors import (
     ConfigError,
     InvalidMessage,
@@ -27,10 +29,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TEN_YEARS = 3650 * 86_400
-
-
-class Requiring(Protocol):
-    def require(self, request: str, has: Callable[[Capabilities], bool]) -> None: ...
 
 
 def to_envelope(
@@ -150,7 +148,7 @@ def _none_sent(ids: Sequence[str], faults: dict[int, PublishError]) -> PublishMa
     return PublishManyError(ids, [faults.get(index, others) for index in range(len(ids))])
 
 
-def check_publishable(topic: TopicSpec, envelope: Envelope, backend: Requiring) -> None:
+def check_publishable(topic: TopicSpec, envelope: Envelope, backend: Backend | Connection) -> None:
     """Refuse a message that its topic or its backend cannot take, whatever its size."""
     headers, reason = envelope.headers, None
     if topic.ordered and (wire.PRIORITY in headers or wire.NOT_BEFORE in headers):

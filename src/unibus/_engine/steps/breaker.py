@@ -47,9 +47,6 @@ class BreakerState(Gate):
         self._counted: dict[Attempt, bool] = {}
         self._measure()
 
-    def is_open(self) -> bool:
-        return self._opened_at is not None
-
     def wrap(self, inner: Step) -> Step:
         async def step(attempt: Attempt) -> Outcome:
             if self._sweep_ends and (wait := self._swept(attempt)) is not None:
@@ -60,7 +57,7 @@ class BreakerState(Gate):
                 counted = self._counted.pop(attempt, False)
             if outcome is None and not attempt.abandoned:
                 self._succeeded()
-            elif self.is_open() and attempt.called and not counted:
+            elif self._opened_at is not None and attempt.called and not counted:
                 # A call that ends any other way says nothing of the outage, so it was no probe.
                 self._probe_now()
             return outcome
@@ -153,4 +150,4 @@ class BreakerState(Gate):
     def _measure(self) -> None:
         telemetry, subscription = self._runtime.telemetry, self._subscription
         attributes = telemetry.attributes(subscription.topic_name, subscription.group)
-        telemetry.instruments.breakers[self] = attributes, self.is_open()
+        telemetry.instruments.breakers[self] = attributes, self._opened_at is not None
