@@ -1,7 +1,5 @@
 """A worker's ownership of some partitions, until a rebalance finds none of them busy."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import deque

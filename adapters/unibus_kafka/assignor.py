@@ -4,8 +4,6 @@ The protocol keeps the name `range`, so that any classic client can be in the gr
 What is added travels as user data, which other clients ignore. Members of several versions read it.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """How many messages wait for a group, and for how long."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading compacted topics, in which a tombstone removes the entry with its key."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Resource names and the layout of the retry topic: stored data, format version 1."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_right
 from dataclasses import dataclass

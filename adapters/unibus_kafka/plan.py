@@ -1,7 +1,5 @@
 """The settings of the topics that unibus creates: stored data, format version 1. No I/O."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

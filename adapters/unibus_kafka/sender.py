@@ -1,7 +1,5 @@
 """Writing records through one idempotent producer."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The options of a kafka:// URL."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The namespace's shared state: a compacted topic, with the heartbeats in its last partition."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from unibus.driver import Resource, SharedState, gather_all

@@ -1,7 +1,5 @@
 """Creating, describing and deleting topics and groups."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Collection, Sequence

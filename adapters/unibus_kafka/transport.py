@@ -1,7 +1,5 @@
 """The Kafka transport."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 import zlib

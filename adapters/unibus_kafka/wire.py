@@ -1,7 +1,5 @@
 """Envelopes as Kafka records, in the binary mode of the CloudEvents binding: format version 1."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """What a memory broker holds. Whoever reads or changes any of it holds `Broker.lock`."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import threading

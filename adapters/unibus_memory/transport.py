@@ -1,7 +1,5 @@
 """The memory backend's transport."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

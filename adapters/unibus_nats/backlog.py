@@ -1,7 +1,5 @@
 """What a group has yet to finish: how much, and since when."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime

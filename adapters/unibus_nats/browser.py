@@ -1,7 +1,5 @@
 """A pass over a side queue, by sequence number. It needs no consumer and hides nothing."""
 
-from __future__ import annotations
-
 from base64 import b64decode
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """A group of a topic that is not durable: a core NATS queue group, and its retries in JetStream."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import deque

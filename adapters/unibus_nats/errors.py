@@ -1,7 +1,5 @@
 """The JetStream API's error codes, translated."""
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 from unibus.driver import (

@@ -1,7 +1,5 @@
 """Streams with a byte limit: a full one refuses, and handling its messages makes room again."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from base64 import b64decode

@@ -5,8 +5,6 @@ of the stream, and at least one delivery. So the *surplus* of sequences over del
 when a message is skipped. A redelivery lowers it: a count can be too low, and is never invented.
 """
 
-from __future__ import annotations
-
 import asyncio
 import uuid
 from collections.abc import Sequence

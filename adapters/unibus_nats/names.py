@@ -1,7 +1,5 @@
 """Names of streams, consumers and subjects. Stored data."""
 
-from __future__ import annotations
-
 from functools import cache, partial
 
 from unibus.driver import Config, ConfigError, GroupSpec, digest

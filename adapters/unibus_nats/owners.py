@@ -4,8 +4,6 @@ One record lists the group's workers, each with its partitions and the time of i
 Every write names the revision that it replaces, so one that arrives late changes nothing.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import time

@@ -1,7 +1,5 @@
 """One worker's hold on an ordered group: it owns a share of the partitions."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 import time

@@ -10,8 +10,6 @@ any time. None of them can change the order:
 - A message that it holds or has finished, and that a late NAK brings again, is not passed on.
 """
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Iterable

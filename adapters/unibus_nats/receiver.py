@@ -1,7 +1,5 @@
 """One worker's hold on a group, through each of the group's consumers."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 import time

@@ -1,7 +1,5 @@
 """Moving a group back. A consumer cannot go back past its own start, so it is made anew."""
 
-from __future__ import annotations
-
 from unibus.driver import BrokerError, GroupSpec, Unsupported
 from unibus_nats import backlog, resources, topology
 from unibus_nats.client.connection import Connection

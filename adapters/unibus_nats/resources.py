@@ -3,8 +3,6 @@
 Their metadata is stored data. Nothing here does any I/O.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

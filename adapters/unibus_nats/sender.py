@@ -1,7 +1,5 @@
 """Sending a batch: its subjects, and what the streams' answers mean."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from contextlib import suppress

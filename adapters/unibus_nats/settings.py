@@ -1,7 +1,5 @@
 """The options of a `nats://` URL."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """The namespace's shared state: a stream that keeps the last message of each subject."""
 
-from __future__ import annotations
-
 import json
 import math
 import time

@@ -1,7 +1,5 @@
 """Create, read back and delete streams and consumers."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Sequence
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """The port, on one connection at a time."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Headers as the CloudEvents NATS binding spells them. Stored data: format version 1."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime

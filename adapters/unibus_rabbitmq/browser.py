@@ -1,7 +1,5 @@
 """A pass over a side queue: take entries without acknowledging them, and return them at the end."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress

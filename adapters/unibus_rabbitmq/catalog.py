@@ -5,8 +5,6 @@ from other readers, and its order settles a race: the first topic record is the 
 may be no streams it is a quorum queue, whose readers take turns.
 """
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Accounting for what the broker took out of a group's queues, by retention or by a policy."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time

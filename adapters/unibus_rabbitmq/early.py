@@ -1,7 +1,5 @@
 """Moving a topic's early messages from their queue to those of its first groups."""
 
-from __future__ import annotations
-
 import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Sequence

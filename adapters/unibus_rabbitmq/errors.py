@@ -1,7 +1,5 @@
 """The broker's refusals as unibus errors."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -7,8 +7,6 @@ group's `dropped` queue, where a worker sees it. That is format 2. A group of fo
 `dropped` or `delayed` queue, and one message of a partition out at a time. It is never created.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

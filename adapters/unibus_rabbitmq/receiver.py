@@ -1,7 +1,5 @@
 """Consuming a group, on a connection of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import secrets

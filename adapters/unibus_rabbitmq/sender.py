@@ -1,7 +1,5 @@
 """Confirmed publishing."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The options of an `amqp://` URL."""
 
-from __future__ import annotations
-
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator

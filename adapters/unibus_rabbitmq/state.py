@@ -4,8 +4,6 @@ A stream cannot be compacted. So heartbeats have one that forgets, and the other
 group is listed, paused, resumed or deleted.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import uuid

@@ -1,7 +1,5 @@
 """Declaring, describing and deleting exchanges and queues."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress

@@ -3,8 +3,6 @@
 Publishing has its own because an alarm stops the broker reading from a connection that publishes.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What differs between versions of RabbitMQ, and what an operator should do about it."""
 
-from __future__ import annotations
-
 import re
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """Noticing what the broker tells no consumer: a waiting hand-over, and a queue that has stopped."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Envelopes as AMQP messages and back, format version 1."""
 
-from __future__ import annotations
-
 import base64
 import json
 from datetime import datetime

@@ -1,7 +1,5 @@
 """Dead letters and trial notes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from sqlite3 import Connection
 

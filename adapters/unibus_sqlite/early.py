@@ -3,8 +3,6 @@
 They are owed to a group with an empty name, whose place the topic's first groups take.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from sqlite3 import Connection
 

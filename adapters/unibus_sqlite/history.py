@@ -4,8 +4,6 @@ A topic's newest `history` bytes stay in its log even when no group needs them. 
 the id of the last message that has dropped out of those.
 """
 
-from __future__ import annotations
-
 from datetime import UTC, datetime
 from sqlite3 import Connection
 

@@ -4,8 +4,6 @@ Any process may sweep, so the count waits in the file: in a row of `unibus_shelv
 nothing browses. Everything here runs on the connection's thread.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from sqlite3 import Connection
 

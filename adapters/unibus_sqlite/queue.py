@@ -5,8 +5,6 @@ an entry for it, which lives until the acknowledgement. An entry can be leased f
 time: that is the end of a backoff or of a lease, and NULL behind an older entry of the same key.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """One worker's leases on one group."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import math

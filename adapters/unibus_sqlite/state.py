@@ -1,7 +1,5 @@
 """The shared state: one more table, which all namespaces share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 

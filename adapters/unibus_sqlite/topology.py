@@ -1,7 +1,5 @@
 """Topics and groups as rows: made on the connection's thread, or planned for any client."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from sqlite3 import Connection
 from typing import NamedTuple

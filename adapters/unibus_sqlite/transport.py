@@ -1,7 +1,5 @@
 """The port, over one connection to one file."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress

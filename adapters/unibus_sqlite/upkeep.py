@@ -1,7 +1,5 @@
 """Deleting what has expired, in steps so short that other writers hardly wait."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable
 from sqlite3 import Connection

@@ -1,7 +1,5 @@
 """The setting `resources`: existing topics and queues, by ARN, URL or name."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A pass over a side queue. SQS cannot list a queue, so entries are received and kept hidden."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable, Sequence

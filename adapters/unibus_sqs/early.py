@@ -1,7 +1,5 @@
 """Moving a topic's early messages from their queue to those of its first groups."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from unibus.driver import gather_all

@@ -1,7 +1,5 @@
 """Turns AWS's error codes into the port's errors."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar

@@ -1,7 +1,5 @@
 """The events with which AWS Lambda delivers a queue's messages, and the answer to them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

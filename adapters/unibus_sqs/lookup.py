@@ -1,7 +1,5 @@
 """Finding the topics, queues and subscriptions behind the port's names. Changes nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace

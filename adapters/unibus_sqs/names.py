@@ -5,8 +5,6 @@ are its keys. Mixing the two would break order, so each has an SNS topic of its 
 one of them exists.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The settings of each resource, as the parameters of the request that creates it. No I/O."""
 
-from __future__ import annotations
-
 import json
 import math
 

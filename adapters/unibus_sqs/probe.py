@@ -9,8 +9,6 @@ policy, and is subscribed after the real one. The queue is created with the stat
 that topic, and loses it once a message has arrived: until then every declaration probes.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 import uuid

@@ -10,8 +10,6 @@ message, so only the clock can tell that a message is no longer ours. And a FIFO
 soon as one of its messages is visible again, so a group's messages are handed back together.
 """
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import itertools

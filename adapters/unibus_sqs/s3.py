@@ -1,7 +1,5 @@
 """Large payloads in S3: `s3://BUCKET[/PREFIX][?region=REGION&endpoint=URL]`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import closing

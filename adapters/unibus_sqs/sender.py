@@ -1,7 +1,5 @@
 """Sending in batches, with a result for each message."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
 
 from unibus.driver import (

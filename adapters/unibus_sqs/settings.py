@@ -1,7 +1,5 @@
 """The URL and its options."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit

@@ -5,8 +5,6 @@ successor, and only then deletes it. If a writer dies or is late there are sever
 while, so each entry has the time of its writing, and the latest stands.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import time

@@ -1,7 +1,5 @@
 """Making, checking and removing topics, queues and subscriptions."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time

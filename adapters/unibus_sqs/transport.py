@@ -1,7 +1,5 @@
 """The port, on SNS topics and SQS queues."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,5 @@
 """Messages as SNS and SQS carry them."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

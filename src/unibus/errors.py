@@ -1,7 +1,5 @@
 """Every error that unibus raises."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal
 

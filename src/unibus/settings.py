@@ -1,7 +1,5 @@
 """Settings: from arguments, then `UNIBUS_*` variables, then `.env`, then `unibus.toml`."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

@@ -1,7 +1,5 @@
 """Publishing from code that is not async."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import concurrent.futures

@@ -4,8 +4,6 @@ aiokafka's admin client returns responses as nested tuples, with the error codes
 cannot delete a group or remove a member at all, so those go over a bare connection.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

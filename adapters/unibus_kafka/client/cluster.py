@@ -4,8 +4,6 @@ aiokafka's clients hide why a connection failed, and cannot say that a topic is 
 listing all of them. Those requests go over a bare connection of aiokafka's.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """What an aiokafka consumer is asked for, and its place in its group."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Callable, Collection, Coroutine, Iterable

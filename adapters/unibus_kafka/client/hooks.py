@@ -4,8 +4,6 @@ It starts tasks in constructors and loops, through `create_task`. That name is r
 only in calls that have an owner (see `tasks`). The application's own clients get the original.
 """
 
-from __future__ import annotations
-
 import logging
 import sys
 from collections.abc import Coroutine

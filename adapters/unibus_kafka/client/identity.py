@@ -3,8 +3,6 @@
 Kafka gives each topic an id, from version 10 of the metadata request on. aiokafka stops at 5.
 """
 
-from __future__ import annotations
-
 import base64
 from io import BytesIO
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """TLS and SASL settings, as the keyword arguments that every aiokafka client takes."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

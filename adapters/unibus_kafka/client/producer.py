@@ -1,7 +1,5 @@
 """An idempotent aiokafka producer, and what it knows of the topics."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reading past a header name that is not UTF-8, at which aiokafka would stop for good."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Corrections to the parts of unibus's clients. aiokafka takes no class, so each part is recast."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One connection to one server, used until it breaks, and pipelined requests over it."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import json

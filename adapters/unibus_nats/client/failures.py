@@ -1,7 +1,5 @@
 """The client's exceptions, translated. It gives the server's refusals only as text."""
 
-from __future__ import annotations
-
 import re
 
 import nats.errors

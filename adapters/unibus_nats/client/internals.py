@@ -8,8 +8,6 @@ Both are found among an object's attributes, by their type. Unlike a look at the
 that works under a task factory which wraps them, as Sentry's does.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterable
 from functools import lru_cache

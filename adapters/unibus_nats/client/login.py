@@ -1,7 +1,5 @@
 """Who connects, and how: the client's arguments for TLS and authentication."""
 
-from __future__ import annotations
-
 import base64
 import binascii
 import re

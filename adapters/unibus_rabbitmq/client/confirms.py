@@ -1,7 +1,5 @@
 """Waiting for the confirms of a batch of publishes."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """Choosing a host and logging in."""
 
-from __future__ import annotations
-
 import asyncio
 import ssl
 from functools import partial

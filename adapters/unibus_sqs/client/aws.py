@@ -1,7 +1,5 @@
 """Requests to SQS and SNS, and what their outcomes say about health."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time

@@ -1,7 +1,5 @@
 """Turns boto3's exceptions into the port's errors."""
 
-from __future__ import annotations
-
 import re
 
 from botocore import exceptions as boto

@@ -4,8 +4,6 @@ At DEBUG it quotes signed requests and STS's answers. At WARNING it speaks up on
 as long as a credential refresh or a certificate check fails. It has no setting for either.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 import threading

@@ -1,7 +1,5 @@
 """One SQS queue, and the batch requests that settle its messages."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Sequence

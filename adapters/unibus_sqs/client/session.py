@@ -1,7 +1,5 @@
 """The boto3 clients, their credentials and the threads that they run on."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import threading

@@ -5,8 +5,6 @@ PublishBatch with one span of its own. A batch holds messages of many traces, so
 make that right. The core's own spans cover sending and handling.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

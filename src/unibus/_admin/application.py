@@ -1,7 +1,5 @@
 """An application's topics and groups: declaring them, and listing what that takes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

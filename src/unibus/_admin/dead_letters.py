@@ -1,7 +1,5 @@
 """Picking some of a group's dead letters, and their form in an export."""
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 from collections.abc import AsyncIterator, Callable, Collection

@@ -1,7 +1,5 @@
 """Checking the settings, the connection, the rights and a round trip."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Mending dead letters with new bodies, from an edited export or one by one."""
 
-from __future__ import annotations
-
 import base64
 import json
 import pickle

@@ -1,7 +1,5 @@
 """Looking a message up by its key or its id, in dead letters and in topics' histories."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Iterable

@@ -1,7 +1,5 @@
 """A namespace's groups: listing them, and counting them once or over time."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

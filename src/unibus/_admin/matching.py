@@ -5,8 +5,6 @@ So a number or an id matches only whole, or by a long prefix. Both sides are put
 a plain test of containment does that: text in lower case, and ids in upper case between two marks.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import unicodedata

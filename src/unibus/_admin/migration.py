@@ -1,7 +1,5 @@
 """Leaving the last broker in a bus's list of URLs."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 from typing import Literal

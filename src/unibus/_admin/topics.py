@@ -1,7 +1,5 @@
 """Tailing, publishing to, replaying and deleting what is known only by name."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -1,7 +1,5 @@
 """What can be derived from a group's counts over time."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """One dead letter, as users see it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 

@@ -1,7 +1,5 @@
 """What becomes of a handler's failures: retries, waits and the circuit breaker."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import time

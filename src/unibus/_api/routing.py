@@ -1,7 +1,5 @@
 """Which of a topic's messages a group wants."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias

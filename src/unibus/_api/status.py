@@ -1,7 +1,5 @@
 """The answers of `Bus.health` and `Bus.groups`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime

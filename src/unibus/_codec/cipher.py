@@ -1,7 +1,5 @@
 """Encrypting bodies and errors. It is stored data: docs/wire-format.md specifies it."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """From a body and its headers to the payload that a handler asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """From a payload to a body, and the labels that go with it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

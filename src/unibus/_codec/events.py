@@ -1,7 +1,5 @@
 """Event types: the names that payload classes have on the wire."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import enum

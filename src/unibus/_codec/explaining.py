@@ -1,7 +1,5 @@
 """Why a payload is invalid, on one line and without its values, which may be private."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import traceback

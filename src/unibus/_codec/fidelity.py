@@ -3,8 +3,6 @@
 The exceptions are what a model's exclusions, serializers and validators ask for, and `Any`.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import math

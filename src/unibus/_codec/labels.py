@@ -1,7 +1,5 @@
 """What headers say about a body: its content type, its charset and its compression."""
 
-from __future__ import annotations
-
 import codecs
 import gzip
 import io

@@ -1,7 +1,5 @@
 """A payload type, with pydantic's validator for it and for each of its classes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache

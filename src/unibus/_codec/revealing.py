@@ -1,7 +1,5 @@
 """Writing a payload with its pydantic secrets, for an encrypted topic."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any

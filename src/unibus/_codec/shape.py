@@ -1,7 +1,5 @@
 """What a model needs, read once from its pydantic core schema."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias

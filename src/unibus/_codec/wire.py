@@ -1,7 +1,5 @@
 """The wire format, version 1: which headers carry what. docs/wire-format.md specifies it."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os

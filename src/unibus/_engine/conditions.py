@@ -1,7 +1,5 @@
 """The one table of what is wrong with an open bus, which `health()` and heartbeats report."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

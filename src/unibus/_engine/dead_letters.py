@@ -1,7 +1,5 @@
 """A group's dead letters."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Declaring a topic's groups: this bus's own, and those that it knows of for other services."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

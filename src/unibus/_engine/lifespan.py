@@ -1,7 +1,5 @@
 """Keeping the lifespan, and the dependencies that last as long, in a task of their own."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

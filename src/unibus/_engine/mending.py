@@ -1,7 +1,5 @@
 """Giving a dead letter another body."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import inspect

@@ -1,7 +1,5 @@
 """Running as a worker process, until a signal."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import importlib

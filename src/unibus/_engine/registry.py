@@ -1,7 +1,5 @@
 """The subscriptions that a bus has, and the topics that they name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -4,8 +4,6 @@ A topic's replies go to one short-lived topic beside it, which each asking proce
 temporary subscription. So a process that dies leaves nothing, and a late reply is simply ignored.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """Browsing a side queue, with a lock, with deadlines and with errors translated."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

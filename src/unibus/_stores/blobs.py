@@ -1,7 +1,5 @@
 """Large payloads: the body goes to a store, and the message carries a reference to it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib

@@ -1,7 +1,5 @@
 """Large payloads in a folder that every publisher and worker can reach: `file:///path`."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os

@@ -1,7 +1,5 @@
 """Spans and metrics, through the OpenTelemetry API alone. With no SDK, none of this runs."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

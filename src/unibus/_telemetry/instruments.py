@@ -1,7 +1,5 @@
 """The metric instruments."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from typing import Any

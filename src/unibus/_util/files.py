@@ -1,7 +1,5 @@
 """Reading text files, however an editor or a shell saved them."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import json

@@ -1,7 +1,5 @@
 """The library's logger."""
 
-from __future__ import annotations
-
 import logging
 import os
 import traceback

@@ -1,7 +1,5 @@
 """Finding what serves a URL's scheme: an adapter, a blob store or a dedup store."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points

@@ -1,7 +1,5 @@
 """Text from users, and text for them."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import traceback

@@ -1,7 +1,5 @@
 """Checks on the small values that users pass: names, durations and counts."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The `unibus` command. docs/cli.md describes it."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """Finding the user's bus, or making one from the settings."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """`unibus console`: the web console, behind a token."""
 
-from __future__ import annotations
-
 import contextlib
 import ipaddress
 import os

@@ -1,7 +1,5 @@
 """`unibus contract`: run the contract suite against a broker, or against containers."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

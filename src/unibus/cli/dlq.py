@@ -1,7 +1,5 @@
 """`unibus dlq`: look at a group's dead letters, and redrive, export or purge them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

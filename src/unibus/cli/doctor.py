@@ -1,7 +1,5 @@
 """`unibus doctor`: check the settings, the connection, the rights and a round trip."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

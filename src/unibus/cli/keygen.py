@@ -1,7 +1,5 @@
 """`unibus keygen`."""
 
-from __future__ import annotations
-
 from unibus._codec.cipher import new_key
 from unibus.cli.output import out
 

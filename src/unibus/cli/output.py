@@ -4,8 +4,6 @@ Any text may come from a message, so all of it passes through `printable` here, 
 parsed as markup.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging

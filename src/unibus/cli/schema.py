@@ -1,7 +1,5 @@
 """`unibus asyncapi` and `schema check`: describe an application, and find breaking changes."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from pathlib import Path

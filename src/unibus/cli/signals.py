@@ -1,7 +1,5 @@
 """Running a command's coroutine so that a signal lets it clean up."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar

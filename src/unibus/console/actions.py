@@ -1,7 +1,5 @@
 """Everything that changes the broker, and the log of it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A message's body and headers, for reading and for editing."""
 
-from __future__ import annotations
-
 import base64
 import codecs
 import json

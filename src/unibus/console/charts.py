@@ -1,7 +1,5 @@
 """Figures over time, as SVG paths in a box of 100 by 100."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

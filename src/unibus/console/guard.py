@@ -1,7 +1,5 @@
 """Who may ask what. Every request passes here first, whatever its path."""
 
-from __future__ import annotations
-
 import hmac
 import inspect
 import re

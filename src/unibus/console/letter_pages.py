@@ -1,7 +1,5 @@
 """A group's dead letters: listing, showing, exporting, editing, redriving and purging them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

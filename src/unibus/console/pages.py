@@ -1,7 +1,5 @@
 """The overview, a group, a topic, the search, and the metrics in Prometheus's text format."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from starlette.requests import Request

@@ -1,7 +1,5 @@
 """Reading requests, and writing pages in which every value is text."""
 
-from __future__ import annotations
-
 import time
 from datetime import UTC, datetime
 from typing import Any

@@ -1,7 +1,5 @@
 """Counting every group, once for all viewers."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import time

@@ -1,7 +1,5 @@
 """Looking for a key or an id across groups. Viewers who ask the same share a search."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 import time

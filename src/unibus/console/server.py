@@ -1,7 +1,5 @@
 """Serving the console from a process of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import socket

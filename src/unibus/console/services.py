@@ -1,7 +1,5 @@
 """What the pages of one running console share, and what whoever starts it decides."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from dataclasses import dataclass

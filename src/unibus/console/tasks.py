@@ -1,7 +1,5 @@
 """Work that outlasts a request."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Coroutine

@@ -3,8 +3,6 @@
 A store registers its class by URL scheme under the entry point group `unibus.blob_stores`.
 """
 
-from __future__ import annotations
-
 import sys
 from abc import ABC, abstractmethod
 

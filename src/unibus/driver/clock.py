@@ -1,7 +1,5 @@
 """The time that backoffs are measured in."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 

@@ -1,7 +1,5 @@
 """Parts of the port that are written once here, for any adapter that they fit."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time

@@ -1,7 +1,5 @@
 """Threads that neither hold a process back at exit nor stop working before it."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections import deque

@@ -1,7 +1,5 @@
 """The headers that adapters know, and carrying any others over a broker that takes only some."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """What `unibus.aws` asks of a transport, for a platform that receives messages and calls us."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable

@@ -1,7 +1,5 @@
 """Hashes that stored data depends on. Their results never change."""
 
-from __future__ import annotations
-
 import hashlib
 import struct
 

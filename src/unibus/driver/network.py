@@ -1,7 +1,5 @@
 """Reaching a broker: choosing among its hosts, and explaining a failed TLS handshake."""
 
-from __future__ import annotations
-
 import ssl
 from collections.abc import Awaitable, Callable
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """What an adapter tells the operator, and what it keeps its client library from logging."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 

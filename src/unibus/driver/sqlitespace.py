@@ -4,8 +4,6 @@ A file beside the database holds a reserve, which is given up when a write finds
 Everything here runs on the connection's thread.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sqlite3

@@ -1,7 +1,5 @@
 """Starting background tasks, waiting for them and ending them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

@@ -11,8 +11,6 @@ Rules for all of them:
 - Failures are raised, not logged. The core logs them, sparingly, and tries again.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType

@@ -1,7 +1,5 @@
 """The application's database, behind a sync or an async engine."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The outbox in a Django project: an engine for the relay, a migration, and the write itself."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sqlalchemy as sa

@@ -1,7 +1,5 @@
 """The inbox."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

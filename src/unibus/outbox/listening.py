@@ -1,7 +1,5 @@
 """LISTEN on PostgreSQL, through whichever driver the application's engine has."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import selectors

@@ -1,7 +1,5 @@
 """The outbox."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import AsyncIterator, Coroutine, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack, overload

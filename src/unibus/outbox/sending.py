@@ -1,7 +1,5 @@
 """Sending one batch of rows, so that none passes an earlier one of its key."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

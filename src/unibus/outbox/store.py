@@ -4,8 +4,6 @@ Each stands alone and is safe to repeat, so a relay may die or freeze between an
 waits behind a failing one of its key leaves the ready range, so that no batch has to step over it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import time

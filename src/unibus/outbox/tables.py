@@ -1,7 +1,5 @@
 """The tables, and a message as a row of the outbox."""
 
-from __future__ import annotations
-
 import functools
 import json
 import time

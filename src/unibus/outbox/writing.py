@@ -1,7 +1,5 @@
 """Putting a row into the caller's transaction, without ever needing an `await`."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys

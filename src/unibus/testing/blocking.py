@@ -1,7 +1,5 @@
 """An event loop on a thread of its own, for a test that is not async."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib

@@ -5,8 +5,6 @@ its own, and blocks the test's thread while it does. So another loop gets a conn
 and never waits for the test's loop.
 """
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib

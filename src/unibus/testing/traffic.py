@@ -1,7 +1,5 @@
 """Watching a backend from the port, to know exactly what has been sent and what is still owed."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import threading

@@ -1,7 +1,5 @@
 """An application as an AsyncAPI 3 document."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import re

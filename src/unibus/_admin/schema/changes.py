@@ -1,7 +1,5 @@
 """The changes between two AsyncAPI documents that break services built on the older one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -4,8 +4,6 @@ It covers the schemas that pydantic makes. A writer is taken to send only the fi
 declares. Where the answer cannot be computed, as for two different patterns, it is no.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

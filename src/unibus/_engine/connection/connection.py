@@ -1,7 +1,5 @@
 """The connection to the broker: opened within a deadline, then watched and mended for ever."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

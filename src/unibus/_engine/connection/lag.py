@@ -1,7 +1,5 @@
 """Telling whether this process is too slow itself."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Topics and groups on the broker: finding, declaring and restoring them."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

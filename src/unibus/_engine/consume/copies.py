@@ -1,7 +1,5 @@
 """What an outcome sends: a copy that is parked for later, a dead letter, or a reply."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterator
 from dataclasses import replace

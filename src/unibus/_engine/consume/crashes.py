@@ -9,8 +9,6 @@ those beside a killer. Then they are isolated: each runs alone, or in a batch th
 every death. A death alone convicts a message.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Coroutine

@@ -1,7 +1,5 @@
 """The one place that owns a subscription's jobs: which runs when, and what becomes of it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

@@ -1,7 +1,5 @@
 """A receiver that is fed the records of one event, and notes which of them were finished."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import Sequence

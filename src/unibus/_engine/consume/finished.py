@@ -1,7 +1,5 @@
 """Messages that were handled here after their lease had run out."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """Holds: what can keep a job back between the head of its lane and the queue for a slot."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable

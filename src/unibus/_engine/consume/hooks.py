@@ -1,7 +1,5 @@
 """Calling `Middleware.dead_letter`, beside the flow of messages."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import inspect

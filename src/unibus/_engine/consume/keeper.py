@@ -1,7 +1,5 @@
 """Keeping a session open on one broker, whatever happens to it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable

@@ -1,7 +1,5 @@
 """Lanes: the jobs of one key run one at a time, in the order they came."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Crash markers: entries in a group's side queue that say which messages a worker is running."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Collection

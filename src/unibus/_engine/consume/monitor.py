@@ -1,7 +1,5 @@
 """What a running subscription looks at from time to time: long calls, stuck keys, its backlog."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

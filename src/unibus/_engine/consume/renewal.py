@@ -1,7 +1,5 @@
 """Keeping dead letters where the broker, or the blob store, removes things by age."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 

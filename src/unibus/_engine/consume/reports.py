@@ -1,7 +1,5 @@
 """Telling the operator what became of a message: in the log, the metrics and the warnings."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import math

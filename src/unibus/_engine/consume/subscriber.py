@@ -1,7 +1,5 @@
 """A running subscription: its dispatcher, and a session on each broker."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Sequence

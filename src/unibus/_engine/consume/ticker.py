@@ -1,7 +1,5 @@
 """Running a schedule, with no leader. docs/architecture.md says how."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable

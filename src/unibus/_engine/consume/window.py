@@ -1,7 +1,5 @@
 """The window: how many more deliveries a subscription takes. It follows from its jobs' states."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Sequence

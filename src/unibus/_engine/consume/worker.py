@@ -1,7 +1,5 @@
 """The subscriptions that one open bus is running."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the shared state tells one subscription to do."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

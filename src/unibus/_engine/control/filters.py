@@ -4,8 +4,6 @@ They differ between workers in a rolling deploy. Each is recorded in the shared 
 in which they first appeared, so the newest counts whether or not one of its workers is alive.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterable, Mapping

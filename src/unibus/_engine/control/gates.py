@@ -1,7 +1,5 @@
 """Gates: holding back or pacing the start of a subscription's handler calls."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from abc import ABC, abstractmethod

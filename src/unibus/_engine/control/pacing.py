@@ -1,7 +1,5 @@
 """A group's rate, divided among its workers by what each can use. No worker leads."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Which other workers are alive, judged by this worker's own monotonic clock."""
 
-from __future__ import annotations
-
 import math
 import time
 

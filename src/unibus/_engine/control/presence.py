@@ -1,7 +1,5 @@
 """A running bus's part in the shared state: saying that it lives, and hearing what to do."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Noticing what a renamed group or a mistyped topic leaves behind."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import difflib

@@ -1,7 +1,5 @@
 """Putting one question to several members."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar

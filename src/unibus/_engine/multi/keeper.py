@@ -1,7 +1,5 @@
 """A subscription's session on one broker of several."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from unibus._engine.consume.dispatcher import Dispatcher

@@ -3,8 +3,6 @@
 Both work on a connection to that broker alone, so nothing here can be answered by another.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

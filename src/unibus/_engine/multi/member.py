@@ -1,7 +1,5 @@
 """One broker of several: its connection, and what has been declared on it since it last came up."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import defaultdict

@@ -6,8 +6,6 @@ message has been handled. Being empty once proves nothing about later messages: 
 may not have switched yet.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math

@@ -1,7 +1,5 @@
 """Which brokers a batch goes to, and what their answers add up to."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The shared state of several brokers: written to each that has it, and read from them all."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 

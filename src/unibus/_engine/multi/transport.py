@@ -1,7 +1,5 @@
 """The transport that the core sees when a bus has several URLs."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

@@ -4,8 +4,6 @@ The record is an empty topic beside the encrypted one. Every adapter can keep an
 and a bus that only publishes needs no further connection for it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """From a user's message to an envelope. Needs no broker."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime

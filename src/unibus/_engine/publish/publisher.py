@@ -1,7 +1,5 @@
 """Publishing: from envelopes, past the checks that need the broker, to their send queues."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence

@@ -1,7 +1,5 @@
 """Sending to one destination: batching, sending again, keeping order, meeting deadlines."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections import deque

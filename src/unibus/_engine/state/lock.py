@@ -5,8 +5,6 @@ it then sees no other. Otherwise it withdraws, and tries again. An entry lapses 
 process dies.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import random

@@ -1,7 +1,5 @@
 """Reading and changing the shared state, and doing without it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Gather attempts into one call of the handler. Each keeps its own count, lease and outcome."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

@@ -1,7 +1,5 @@
 """A subscription's circuit breaker: it watches outcomes, and is a gate while it is open."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Fetch, decode and validate a body. What fails is dead-lettered, since a retry cannot help."""
 
-from __future__ import annotations
-
 import inspect
 
 from unibus._codec import Decoder, explain, wire

@@ -1,7 +1,5 @@
 """Decrypt a body, and keep what is said about it out of logs, spans and the broker."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

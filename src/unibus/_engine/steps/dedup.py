@@ -1,7 +1,5 @@
 """Handle each id once: claim it, renew the claim while the handler runs, then complete it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable

@@ -3,8 +3,6 @@
 Nothing here imports Django unless the application has.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Awaitable

@@ -1,7 +1,5 @@
 """Call the handler, with its dependencies and within its timeout."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import dataclasses

@@ -1,7 +1,5 @@
 """One subscription's steps, put together, with the parts that they share."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable
 

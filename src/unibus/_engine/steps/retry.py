@@ -1,7 +1,5 @@
 """Turn an exception into a wait or a dead letter, and a responder's result into a reply."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Decide by its headers whether a message is for this worker, for another, or for none."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from unibus._api.handlers import HandlersByType

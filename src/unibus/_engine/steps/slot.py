@@ -1,7 +1,5 @@
 """Skip a message that a newer one of its slot has replaced, or that has been cancelled."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Awaitable
 

@@ -1,7 +1,5 @@
 """A span and metrics around each attempt."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Awaitable
 from typing import Any

@@ -1,7 +1,5 @@
 """Dropping duplicates: the `Dedup` setting, and the stores behind it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from datetime import timedelta
 from importlib.metadata import EntryPoint

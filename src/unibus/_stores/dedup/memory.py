@@ -1,7 +1,5 @@
 """Dedup entries in this process. Stores with the same URL share them."""
 
-from __future__ import annotations
-
 import asyncio
 import heapq
 import threading

@@ -1,7 +1,5 @@
 """Dedup entries in a PostgreSQL table, timed by the server's clock."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

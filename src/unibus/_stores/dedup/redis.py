@@ -1,7 +1,5 @@
 """Dedup entries as Redis keys, which the server expires by itself."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

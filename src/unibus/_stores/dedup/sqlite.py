@@ -1,7 +1,5 @@
 """Dedup entries in a SQLite file, which may also hold the bus and the application's tables."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What a store does, for dedup and for slots."""
 
-from __future__ import annotations
-
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

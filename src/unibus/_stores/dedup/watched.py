@@ -1,7 +1,5 @@
 """Calling a store with a deadline, and keeping its fault up to date."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable

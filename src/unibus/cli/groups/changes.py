@@ -1,7 +1,5 @@
 """`unibus declare`, `cancel`, `pause`, `resume`, `trigger`, `replay` and `delete`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer

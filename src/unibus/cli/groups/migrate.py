@@ -1,7 +1,5 @@
 """`unibus migrate`: the last steps of leaving a broker. docs/migrating.md has all of them."""
 
-from __future__ import annotations
-
 import asyncio
 
 import typer

@@ -1,7 +1,5 @@
 """`unibus publish`: send one message, or a file of them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import io

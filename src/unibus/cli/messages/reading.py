@@ -1,7 +1,5 @@
 """`unibus tail` and `unibus find`: read messages, and consume none."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import signal

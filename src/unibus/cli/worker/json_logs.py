@@ -1,7 +1,5 @@
 """`unibus run --log-format json`: one object a line."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging

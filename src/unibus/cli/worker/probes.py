@@ -3,8 +3,6 @@
 Served on the worker's own event loop, so a loop that is stuck fails both.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """`unibus run`: be a worker."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """How each broker's official image is run. An image given in its place is run the same way."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Mapping

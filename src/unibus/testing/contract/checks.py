@@ -1,7 +1,5 @@
 """Checks that hold under `python -O` too, and whose messages say what was expected."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import traceback

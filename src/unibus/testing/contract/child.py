@@ -9,8 +9,6 @@ As a worker it does what each message's headers say, in this order:
 - `fail`: raise, on this many first attempts.
 """
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import json

@@ -1,7 +1,5 @@
 """The record of what handlers were given, and when."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

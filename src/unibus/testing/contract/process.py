@@ -1,7 +1,5 @@
 """A worker in another process, which a case can signal or kill."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

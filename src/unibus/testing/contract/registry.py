@@ -1,7 +1,5 @@
 """What a case is, and how one is registered."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field

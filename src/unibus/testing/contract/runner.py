@@ -1,7 +1,5 @@
 """Run the whole suite against one URL, and judge each promise."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The cases, one module for each promise."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 

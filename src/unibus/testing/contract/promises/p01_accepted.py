@@ -1,7 +1,5 @@
 """Promise 1: accepted means stored."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 

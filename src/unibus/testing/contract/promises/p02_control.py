@@ -1,7 +1,5 @@
 """Promise 2, for what a group's workers share: the list of groups, pauses, rates and filters."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import time

@@ -1,7 +1,5 @@
 """Promise 2: what is published before a group exists."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from typing import Any

@@ -1,7 +1,5 @@
 """Promise 2: every group, one worker."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from datetime import UTC, datetime, timedelta

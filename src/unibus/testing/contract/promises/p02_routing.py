@@ -1,7 +1,5 @@
 """Promise 2, for groups that ask for only some messages, or for older ones."""
 
-from __future__ import annotations
-
 import asyncio
 from datetime import UTC, datetime
 

@@ -1,7 +1,5 @@
 """Promise 3: at least once."""
 
-from __future__ import annotations
-
 import threading
 
 from unibus import Message, Retry

@@ -1,7 +1,5 @@
 """Promise 3, for batches, requests and listeners, and its opposite by name."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 

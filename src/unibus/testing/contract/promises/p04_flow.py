@@ -1,7 +1,5 @@
 """Promise 4: waiting without spending attempts, and choosing what is retried."""
 
-from __future__ import annotations
-
 from unibus import Breaker, DeadLetter, Message, Middleware, Retry, RetryLater
 from unibus.testing.contract.checks import check, equal, same_items
 from unibus.testing.contract.harness import GROUP, Harness, failing_if, numbered

@@ -1,7 +1,5 @@
 """Promise 4: retries and delays are durable, private and never early. Also expiry and priority."""
 
-from __future__ import annotations
-
 import time
 from datetime import UTC, datetime, timedelta
 from typing import Any

@@ -1,7 +1,5 @@
 """Promise 5: a message that kills its worker is dead-lettered, and no other is."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from unibus import Message, Topic

@@ -1,7 +1,5 @@
 """Promise 5: nothing is dropped."""
 
-from __future__ import annotations
-
 import asyncio
 from datetime import UTC, datetime, timedelta
 

@@ -1,7 +1,5 @@
 """Promise 5: a dead letter can be found, and mended."""
 
-from __future__ import annotations
-
 from unibus import Dedup, Message, Reject
 from unibus._admin.find import find
 from unibus.testing.contract.checks import check, equal

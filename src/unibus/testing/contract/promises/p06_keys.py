@@ -1,7 +1,5 @@
 """Promise 6: the unit of order is the key, whatever its partition."""
 
-from __future__ import annotations
-
 import asyncio
 
 from unibus import Batch, Outgoing, Retry

@@ -1,7 +1,5 @@
 """Promise 6: order by key, on request."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import random

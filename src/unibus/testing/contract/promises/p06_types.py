@@ -1,7 +1,5 @@
 """Promise 6: a key's order holds across event types, and across versions that know more of them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from pydantic import BaseModel

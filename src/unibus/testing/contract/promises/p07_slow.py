@@ -1,7 +1,5 @@
 """Promise 7: slow is not dead."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import threading

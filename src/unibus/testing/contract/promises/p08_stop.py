@@ -1,7 +1,5 @@
 """Promise 8: stop is clean."""
 
-from __future__ import annotations
-
 import asyncio
 import signal
 import threading

@@ -1,7 +1,5 @@
 """Promise 9: it comes back, or says so. These are the outages that a client can cause."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from typing import Any

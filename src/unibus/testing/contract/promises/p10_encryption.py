@@ -1,7 +1,5 @@
 """Promise 10: an encrypted message comes out whole, and only for a bus with the key."""
 
-from __future__ import annotations
-
 import importlib.util
 
 from unibus import InvalidMessage, Message, Reject

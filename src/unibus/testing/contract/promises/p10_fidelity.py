@@ -1,7 +1,5 @@
 """Promise 10: what goes in comes out."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from typing import Any

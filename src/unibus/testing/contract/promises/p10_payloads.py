@@ -1,7 +1,5 @@
 """Promise 10, for what a handler makes of a body: its class, its type and its labels."""
 
-from __future__ import annotations
-
 import gzip
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Promise 11: duplicates are dropped, on request."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from typing import Any

@@ -1,7 +1,5 @@
 """Promise 11: of a slot's messages, only the newest runs."""
 
-from __future__ import annotations
-
 from unibus.testing.contract.checks import equal
 from unibus.testing.contract.harness import GROUP, Harness
 from unibus.testing.contract.registry import case

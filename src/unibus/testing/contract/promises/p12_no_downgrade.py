@@ -1,7 +1,5 @@
 """Promise 12: no silent downgrade."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 from typing import Any
 
