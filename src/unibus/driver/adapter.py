@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from unibus.driver.config import Config, Options
 
@@ -24,6 +25,14 @@ class Capabilities:
 
     ordering: bool = True
     """Ordered topics."""
+
+    keys_aside: Literal["in place", "journal"] | None = None
+    """How a key of an ordered topic waits durably, with no other waiting for it.
+
+    "in place": by `Receiver.set_aside`, with `Transport.keys_aside` and `amend`. "journal": the
+    core copies its messages to a side queue, which needs a partition to have one owner at a time,
+    and `Delivery.takeover`. With neither, it waits in the worker, and no dead letter holds it.
+    """
 
     temporary_groups: bool = True
     """Groups that last only as long as their receiver."""

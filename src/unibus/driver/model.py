@@ -98,10 +98,14 @@ class SideQueue:
     "dead" holds the dead letters. "trial" is nearly always empty: it holds the markers that say
     which redelivered messages are running, to find one that kills workers. Both keep entries for
     the group's `dead_retention`, however often they are browsed.
+
+    "aside" is the core's journal of keys that are set aside. Only an ordered group has it, where
+    `Capabilities.keys_aside` is "journal". Its entries never expire, and a pass either has all
+    that were there throughout it, or raises `Busy`.
     """
 
     group: GroupSpec
-    kind: Literal["dead", "trial"] = "dead"
+    kind: Literal["dead", "trial", "aside"] = "dead"
 
 
 Destination: TypeAlias = TopicSpec | GroupSpec | SideQueue
@@ -197,6 +201,16 @@ class Delivery:
     The core sees for itself when it holds a later message of the key, or a partition's window.
     """
 
+    note: str = field(default="", kw_only=True)
+    """What it was last set aside with, if it ever was."""
+
+    takeover: bool = field(default=False, kw_only=True)
+    """Another receiver may have had the partition since this one's previous delivery of it.
+
+    The core then reads the journal. While that has anything of a partition, the owner leaves one
+    delivery unacknowledged, so this may be false if the delivery is surely the message's first.
+    """
+
     lost: bool = field(default=False, init=False)
     recalled: bool = field(default=False, init=False)
     watcher: Callable[[], None] | None = field(default=None, init=False, repr=False)
@@ -235,9 +249,23 @@ class Stats:
     Where the broker shows only those that no worker holds, the oldest of those. 0 if none waits.
     """
 
+    keys_aside: int = field(default=0, compare=False, kw_only=True)
+    """How many keys are set aside and not yet due. Their messages count as `delayed`."""
+
     def counts(self) -> dict[str, int | None]:
         """The four counts by name."""
         return {name: getattr(self, name) for name in ("ready", "in_flight", "delayed", "dead")}
+
+
+@dataclass(frozen=True)
+class KeyAside:
+    """A key whose first message has a note."""
+
+    key: str
+    """What the broker orders its messages by."""
+    note: str
+    messages: int | None
+    """How many it has, the first included. None if the broker cannot tell."""
 
 
 @dataclass(frozen=True)

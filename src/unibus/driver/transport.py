@@ -24,6 +24,7 @@ from unibus.driver.model import (
     Destination,
     Envelope,
     GroupSpec,
+    KeyAside,
     Resource,
     SideQueue,
     Stats,
@@ -93,6 +94,18 @@ class Receiver(ABC):
         an error of its own, and before `close`. In the last case it is enough that they are back
         when `close` returns.
         """
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        """Hand back all that is out of one key, and return once the first has the note durably.
+
+        Nothing of the key is delivered before `until`, which is in seconds since the epoch and may
+        be infinite, and no other key waits for it. Its first message then comes with the note, and
+        with a `count` of 1. While the note lasts, retention removes none of the key's messages.
+
+        Needed where `Capabilities.keys_aside` is "in place". It may run beside any other call.
+        Call `lose` if the first is gone. After `Unsupported`, all are still held as before.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
@@ -320,6 +333,17 @@ class Transport(ABC):
     @abstractmethod
     async def stats(self, group: GroupSpec) -> Stats:
         """Count a group's messages. Raises `NotFound` if the group does not exist."""
+
+    async def keys_aside(self, group: GroupSpec) -> Sequence[KeyAside]:
+        """List the keys that `Receiver.set_aside` has left a note on, due or not."""
+        raise NotImplementedError
+
+    async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
+        """Replace a key's note and its time, in one step with the check that may refuse that.
+
+        False if its note is no longer the old one, or a worker has the message.
+        """
+        raise NotImplementedError
 
     async def fences_needed(self, group: GroupSpec) -> int:
         """How many messages sent to a partition leave one ready while an earlier one is held.
