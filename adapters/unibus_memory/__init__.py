@@ -14,6 +14,7 @@ ADAPTER = Adapter(
         max_message_bytes=16 * 2**20,
         early_messages=True,
         persistent=False,
+        keys_aside="in place",
         priorities=True,
         max_batch=1024,
         max_sends=1,

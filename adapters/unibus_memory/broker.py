@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -28,12 +29,11 @@ class Record:
     due: float
     expires: float
     crashes: int = 0
+    note: str = ""
 
     def delivery(self) -> Delivery:
-        envelope = self.envelope
-        return Delivery(
-            envelope.body, envelope.headers, self.crashes + 1, envelope.partition, None, self
-        )
+        sent, count = self.envelope, self.crashes + 1
+        return Delivery(sent.body, sent.headers, count, sent.partition, None, self, note=self.note)
 
 
 class Queue:
@@ -50,7 +50,10 @@ class Queue:
         """The ready records that have a priority, as a heap."""
         self.delayed: list[tuple[float, int, Record]] = []
         self.behind: dict[Hashable, deque[Record]] = {}
-        """On an ordered topic, for each key with a record ready or in flight: those after it."""
+        """On an ordered topic, for each key that has a record: those after its first."""
+        self.noted: dict[Hashable, Record] = {}
+        self.aside: dict[Record, int] = {}
+        """The noted records that are not due, each with the number of its place in `delayed`."""
         self.side_queues: dict[str, dict[Record, None]] = {"dead": {}, "trial": {}}
         self.waiters: set[Callable[[], None]] = set()
 
@@ -69,12 +72,25 @@ class Queue:
                 self.behind[envelope.key] = deque()
                 self.ready.append(record)
 
+    def set_aside(self, record: Record, note: str, until: float, now: float) -> None:
+        record.note, record.due, record.expires = note, max(until, now), math.inf
+        self.noted[record.envelope.key] = record
+        self.aside[record] = number = next(_sequence)
+        if until < math.inf:
+            heapq.heappush(self.delayed, (until, number, record))
+        self.wake()
+
     def tidy(self, now: float) -> None:
         """Move what is due, and drop what is past retention."""
         while self.delayed and self.delayed[0][0] <= now:
-            self.put([heapq.heappop(self.delayed)[2]], now)
+            _, number, record = heapq.heappop(self.delayed)
+            if record.envelope.partition is None:
+                self.put([record], now)
+            elif self.aside.get(record) == number:  # Otherwise it has been amended since.
+                del self.aside[record]
+                self.ready.append(record)
         while self.ready and self.ready[0].expires < now:
-            self.finish(self.ready.popleft())
+            self.finish(self.ready.popleft(), now)
             self.lost += 1
         while self.urgent and self.urgent[0][2].expires < now:
             heapq.heappop(self.urgent)
@@ -102,20 +118,27 @@ class Queue:
         self.in_flight.update(taken)
         return taken
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: Record, now: float) -> None:
         """Let the next record of its key go."""
         if record.envelope.partition is not None:
+            if self.noted.pop(record.envelope.key, None):
+                record.due, record.expires = now, now + self.spec.topic.retention
             if behind := self.behind[record.envelope.key]:
-                self.ready.append(behind.popleft())
+                self.ready.append(heir := behind.popleft())
+                # The time for which its key was aside counts towards neither its age nor its end.
+                heir.due = max(heir.due, min(record.due, now))
+                heir.expires = max(heir.expires, record.expires)
             else:
                 del self.behind[record.envelope.key]
 
     def stats(self, now: float) -> Stats:
         ready = [*self.ready, *(record for _, _, record in self.urgent)]
-        ready += itertools.chain.from_iterable(self.behind.values())
         oldest = min((record.due for record in (*ready, *self.in_flight)), default=now)
         dead, age = len(self.side_queues["dead"]), max(0.0, now - oldest)
-        return Stats(len(ready), len(self.in_flight), len(self.delayed), dead, age)
+        held = sum(len(self.behind[record.envelope.key]) for record in self.aside)
+        waiting = len(ready) + sum(map(len, self.behind.values())) - held
+        delayed = len(self.aside) + held if self.spec.topic.ordered else len(self.delayed)
+        return Stats(waiting, len(self.in_flight), delayed, dead, age, keys_aside=len(self.aside))
 
     def wake(self) -> None:
         while self.waiters:

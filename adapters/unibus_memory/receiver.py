@@ -92,13 +92,19 @@ class MemoryReceiver(Receiver):
             records = self._let_go(deliveries)
             if self.queue.spec.topic.ordered:
                 for record in records:
-                    self.queue.finish(record)
+                    self.queue.finish(record, self.config.clock.now())
                 self.queue.wake()
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         with self.lock:
             self.queue.ready.extendleft(reversed(self._let_go(deliveries)))
             self.queue.wake()
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        with self.lock:
+            for record in self._let_go(deliveries):
+                record.crashes = 0
+                self.queue.set_aside(record, note, until, self.config.clock.now())
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         """There is no lease: a worker cannot die without its broker."""

@@ -10,6 +10,7 @@ from unibus.driver import (
     Destination,
     Envelope,
     GroupSpec,
+    KeyAside,
     NotFound,
     Receiver,
     Resource,
@@ -137,6 +138,23 @@ class MemoryTransport(Transport):
             queue = self._queue(group)
             queue.tidy(now := self.config.clock.now())
             return queue.stats(now)
+
+    async def keys_aside(self, group: GroupSpec) -> Sequence[KeyAside]:
+        with self._lock:
+            queue = self._queue(group)
+            noted = queue.noted.items()
+            return [KeyAside(str(key), r.note, 1 + len(queue.behind[key])) for key, r in noted]
+
+    async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
+        with self._lock:
+            queue = self._queue(group)
+            record = queue.noted.get(old.key)
+            if record is None or record.note != old.note or record in queue.in_flight:
+                return False
+            if record not in queue.aside:
+                queue.ready.remove(record)
+            queue.set_aside(record, note, until, self.config.clock.now())
+            return True
 
     def _forget(self, receiver: MemoryReceiver) -> None:
         self._receivers.discard(receiver)

@@ -15,6 +15,7 @@ ADAPTER = Adapter(
     requirement="unibus[postgres]",
     capabilities=Capabilities(
         max_message_bytes=16 * 2**20,
+        keys_aside="in place",
         max_sends=2,
         ordered_batches=True,
         priorities=True,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from unibus.driver import (
     Busy,
+    Clock,
     Delivery,
     GroupSpec,
     Receiver,
@@ -30,6 +31,7 @@ _PRIORITIES = range(9, -1, -1)
 class PostgresReceiver(Receiver):
     lease: float = field(init=False)
     database: Database
+    clock: Clock
     wakeups: Wakeups
     spec: GroupSpec
     ids: tuple[int, int]
@@ -108,8 +110,9 @@ class PostgresReceiver(Receiver):
                 f"{self._topic}-{message}",
                 (message, id, token),
                 holds_back=followed,
+                note=note or "",
             )
-            for message, id, count, lane, headers, body, followed, _, _, _ in rows
+            for message, id, count, lane, headers, body, followed, note, _, _, _ in rows
         ], wait
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
@@ -121,15 +124,21 @@ class PostgresReceiver(Receiver):
         await self._settle("release", deliveries)
         self.wakeups.announce(self._topic)
 
-    async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        await self._settle("extend", deliveries)
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        await self._settle("aside", deliveries, max(0.0, until - self.clock.now()), note)
+        self._news.set()
 
-    async def _settle(self, action: str, deliveries: Sequence[Delivery]) -> None:
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        await self._settle("extend", deliveries, self.lease)
+
+    async def _settle(
+        self, action: str, deliveries: Sequence[Delivery], wait: float = 0, note: str | None = None
+    ) -> None:
         """Apply an action to the deliveries that are still ours, and lose the others."""
         async with self._settling:
             # One that was settled while this call waited is gone, but not lost.
             live = [d for d in deliveries if not d.lost and self._held.get(d.handle[1]) is d]
-            kept = await self._apply(action, live)
+            kept = await self._apply(action, live, wait, note)
             for delivery in live:
                 id = delivery.handle[1]
                 if (action != "extend" or id not in kept) and self._held.get(id) is delivery:
@@ -138,13 +147,14 @@ class PostgresReceiver(Receiver):
                     delivery.lose()
                     self._news.set()
 
-    async def _apply(self, action: str, deliveries: Sequence[Delivery]) -> set[int]:
+    async def _apply(
+        self, action: str, deliveries: Sequence[Delivery], wait: float = 0, note: str | None = None
+    ) -> set[int]:
         while deliveries:
             try:
                 kept = await self.database.value(
-                    "SELECT unibus_settle(%s, %s, %s, %s, %s, %s, %s, %s)::text",
-                    *(self._topic, self._group, self._ordered, action),
-                    self.lease if action == "extend" else 0.0,
+                    "SELECT unibus_settle(%s, %s, %s, %s, %s, %s, %s, %s, %s)::text",
+                    *(self._topic, self._group, self._ordered, action, float(wait), note),
                     *map(array, zip(*(d.handle for d in deliveries), strict=True)),
                 )
                 return {int(id) for id in kept[1:-1].split(",") if id}

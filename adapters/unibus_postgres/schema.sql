@@ -23,10 +23,12 @@ CREATE TABLE unibus_incoming (
 CREATE INDEX ON unibus_incoming (topic, xact);
 -- What a group is owed. `due` is the end of a wait or a lease, or NULL behind its key's oldest.
 -- `lane` is twice the priority or partition, plus 1 for what must not queue behind a backlog.
+-- `since` is when it fell due. A key's oldest has that for the whole key, and its `note` if any.
 CREATE TABLE unibus_entries (
     message bigint, id bigint GENERATED ALWAYS AS IDENTITY, grp bigint NOT NULL,
     since float8 NOT NULL, due float8, token bigint, lane integer NOT NULL,
-    count integer NOT NULL DEFAULT 0, key text, PRIMARY KEY (message, id));
+    count integer NOT NULL DEFAULT 0, key text, note text, PRIMARY KEY (message, id));
+CREATE INDEX ON unibus_entries (grp, key) WHERE note IS NOT NULL;
 CREATE INDEX ON unibus_entries (grp, lane, due);
 CREATE INDEX ON unibus_entries (grp, key, id) WHERE key IS NOT NULL;
 -- Kept for replay. `position` is how many bytes the topic had taken by then.
@@ -68,10 +70,10 @@ LANGUAGE plpgsql AS $$ DECLARE g bigint; BEGIN
         format('There is no group "%s" on the topic "%s".', _name, _topic);
 END $$;
 
-CREATE FUNCTION unibus_promote(_group bigint, _keys text[]) RETURNS void
-LANGUAGE plpgsql AS $$ BEGIN
-    UPDATE unibus_entries e SET due = greatest(since, unibus_now())
-    FROM (SELECT DISTINCT unnest(_keys)) k (key), LATERAL (
+CREATE FUNCTION unibus_promote(_group bigint, _keys text[], _since float8[] DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    UPDATE unibus_entries e SET due = unibus_now(), since = greatest(e.since, k.since)
+    FROM (SELECT DISTINCT * FROM unnest(_keys, _since)) k (key, since), LATERAL (
         SELECT message, id FROM unibus_entries WHERE grp = _group AND key = k.key
         ORDER BY id LIMIT 1) head
     WHERE (e.message, e.id) = (head.message, head.id) AND e.due IS NULL;
@@ -136,7 +138,7 @@ END $$;
 CREATE FUNCTION unibus_claim(_group bigint, _limit integer, _lease float8, _token bigint,
     _lanes integer[], _room integer[], _seen text, _floors float8[])
 RETURNS TABLE (message bigint, id bigint, count integer, lane integer, headers text, body bytea,
-    followed boolean, seen text, floors text, wait float8)
+    followed boolean, note text, seen text, floors text, wait float8)
 LANGUAGE plpgsql AS $$ #variable_conflict use_column
 DECLARE t unibus_topics; now float8; oldest bigint; before pg_snapshot;
     server text := date_part('epoch', pg_postmaster_start_time());
@@ -182,31 +184,34 @@ BEGIN
         UPDATE unibus_entries e
         SET due = now + _lease, token = _token, count = count + 1, lane = e.lane | 1
         FROM picked p WHERE (e.message, e.id) = (p.message, p.id)
-        RETURNING e.message, e.id, e.count, p.lane, e.key, p.due)
+        RETURNING e.message, e.id, e.count, p.lane, e.key, e.note, p.due)
     SELECT e.message, e.id, e.count, e.lane / 2, m.headers, m.body, e.key IS NOT NULL AND EXISTS (
         SELECT FROM unibus_entries WHERE grp = _group AND key = e.key AND id > e.id OFFSET 0),
-        NULL::text, NULL::text, NULL::float8
+        e.note, NULL::text, NULL::text, NULL::float8
     FROM (SELECT * FROM leased ORDER BY lane DESC, due, id) e
     LEFT JOIN unibus_messages m ON m.id = e.message;
 END $$;
 
 -- Apply `_action` to the entries that still bear their token, and return the ids of those.
 CREATE FUNCTION unibus_settle(_topic bigint, _group bigint, _ordered boolean, _action text,
-    _lease float8, _messages bigint[], _ids bigint[], _tokens bigint[]) RETURNS bigint[]
-LANGUAGE plpgsql AS $$ DECLARE kept bigint[]; keys text[]; BEGIN
+    _wait float8, _note text, _messages bigint[], _ids bigint[], _tokens bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$ DECLARE kept bigint[]; keys text[]; times float8[]; BEGIN
     IF _action = 'ack' THEN
         IF _ordered THEN PERFORM unibus_lock(_topic); END IF;
         WITH gone AS (
             DELETE FROM unibus_entries e USING unnest(_messages, _ids, _tokens) u (m, i, t)
-            WHERE (e.message, e.id, e.token) = (m, i, t) RETURNING id, key)
-        SELECT array_agg(id), array_agg(key) INTO kept, keys FROM gone;
+            WHERE (e.message, e.id, e.token) = (m, i, t)
+            RETURNING id, key, least(CASE WHEN note IS NULL THEN since END, unibus_now()) AS since)
+        SELECT array_agg(id), array_agg(key), array_agg(since) INTO kept, keys, times FROM gone;
         INSERT INTO unibus_finished (topic, messages) VALUES (_topic, _messages);
-        IF _ordered THEN PERFORM unibus_promote(_group, keys); END IF;
+        IF _ordered THEN PERFORM unibus_promote(_group, keys, times); END IF;
     ELSE
         WITH changed AS (
-            UPDATE unibus_entries e SET due = unibus_now() + _lease,
+            UPDATE unibus_entries e SET due = unibus_now() + _wait, note = coalesce(_note, note),
+                since = CASE WHEN _note IS NULL THEN since ELSE unibus_now() + _wait END,
                 token = CASE WHEN _action = 'extend' THEN token END,
-                count = count - (_action = 'release')::integer
+                count = CASE _action WHEN 'aside' THEN 0 WHEN 'release' THEN count - 1
+                    ELSE count END
             FROM unnest(_messages, _ids, _tokens) u (m, i, t)
             WHERE (e.message, e.id, e.token) = (m, i, t) RETURNING id)
         SELECT array_agg(id) INTO kept FROM changed;
@@ -231,7 +236,8 @@ LANGUAGE plpgsql AS $$ DECLARE t unibus_topics; g bigint; ids bigint[]; BEGIN
         WHERE h.topic = t.id AND h.stored >= _since AND m.stored >= _since
         ORDER BY h.position, m.id);
     DELETE FROM unibus_entries
-    WHERE message = ANY (ids) AND grp + 0 = g AND (token IS NULL OR due <= unibus_now());
+    WHERE message = ANY (ids) AND grp + 0 = g AND note IS NULL
+    AND (token IS NULL OR due <= unibus_now());
     PERFORM unibus_owe(t, g, ids);
 END $$;
 
@@ -309,9 +315,17 @@ BEGIN
     -- What is being handled stays, with all that waits behind it.
     old := ARRAY(SELECT id FROM unibus_messages m WHERE topic = t.id AND due <= now - t.retention
         AND NOT EXISTS (SELECT FROM unibus_entries e WHERE e.message = m.id AND (
-            e.token IS NOT NULL AND e.due > now OR (SELECT due > now FROM unibus_entries
-                WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1)))
+            e.token IS NOT NULL AND e.due > now OR (SELECT token IS NOT NULL AND due > now
+                FROM unibus_entries WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1)))
         ORDER BY due LIMIT 2000);
+    more := more OR cardinality(old) = 2000;
+    -- So does a key with a note, and for one retention after it. The new date, a minute ahead for
+    -- a short retention's sake, keeps each sweep from reading its messages again.
+    UPDATE unibus_messages m SET due = now + 60 WHERE id = ANY (old) AND EXISTS (
+        SELECT FROM unibus_entries e WHERE e.message = m.id AND (
+            SELECT note IS NOT NULL OR since > now - t.retention
+            FROM unibus_entries WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1));
+    old := ARRAY(SELECT id FROM unibus_messages WHERE id = ANY (old) AND due <= now - t.retention);
     FOR g IN WITH gone AS (DELETE FROM unibus_entries
         WHERE message = ANY (old) AND (token IS NULL OR due <= now) RETURNING grp, key)
         SELECT grp, count(*), array_agg(key) AS keys FROM gone GROUP BY grp
@@ -336,7 +350,7 @@ BEGIN
     DELETE FROM unibus_messages m WHERE id = ANY (ids || old)
     AND (NOT published OR id + 0 <= t.horizon OR due <= now - t.retention)
     AND NOT EXISTS (SELECT FROM unibus_entries WHERE message = m.id);
-    more := coalesce(more, false) OR cardinality(ids) >= 500 OR cardinality(old) = 2000;
+    more := coalesce(more, false) OR cardinality(ids) >= 500;
     DELETE FROM unibus_topics WHERE id = t.id AND expires <= now AND NOT more;
     RETURN more;
 END $$;

@@ -16,6 +16,7 @@ from unibus.driver import (
     Destination,
     Envelope,
     GroupSpec,
+    KeyAside,
     NotFound,
     Receiver,
     Resource,
@@ -59,17 +60,31 @@ _UNTIDY = """
         OR EXISTS (SELECT FROM unibus_groups g WHERE topic = t.id AND (expires <= now OR
             (SELECT min(expires) FROM unibus_side_queues WHERE grp = g.id) <= now)))
 """
-_STATS = f"""{_GROUP}
-    SELECT count(*) FILTER (WHERE due IS NULL OR due <= now),
+_INCOMING = """unibus_incoming i JOIN unibus_messages m ON m.id = i.message
+    WHERE i.topic = (SELECT topic FROM unibus_groups WHERE id = (TABLE g))"""
+_STATS = f"""{_GROUP}, clock (now) AS MATERIALIZED (SELECT unibus_now()),
+    aside AS (SELECT key FROM unibus_entries WHERE grp = (TABLE g) AND note IS NOT NULL
+        AND token IS NULL AND due > (TABLE clock))
+    SELECT count(*) FILTER (WHERE (due IS NULL OR due <= now) AND held IS NOT TRUE),
         count(*) FILTER (WHERE due > now AND token IS NOT NULL),
-        count(*) FILTER (WHERE due > now AND token IS NULL),
+        count(*) FILTER (WHERE due > now AND token IS NULL OR held),
         (SELECT count(*) FROM unibus_side_queues WHERE grp = (TABLE g) AND kind = 'dead'),
-        greatest(0, max(now - since))
-    FROM (SELECT unibus_now()) clock (now), (
-        SELECT since, due, token FROM unibus_entries WHERE grp = (TABLE g)
-        UNION ALL SELECT due, due, NULL FROM unibus_incoming i
-        JOIN unibus_messages m ON m.id = i.message
-        WHERE i.topic = (SELECT topic FROM unibus_groups WHERE id = (TABLE g))) owed
+        greatest(0, max(now - since) FILTER (WHERE due IS NOT NULL AND held IS NOT TRUE)),
+        (SELECT count(*) FROM aside)
+    FROM clock, (SELECT *, key IN (TABLE aside) AS held FROM (
+        SELECT since, due, token, key FROM unibus_entries WHERE grp = (TABLE g)
+        UNION ALL SELECT due, CASE WHEN key IS NULL THEN due ELSE 0 END, NULL, key
+        FROM {_INCOMING}) owed) marked
+"""
+_KEYS_ASIDE = f"""{_GROUP} SELECT key, max(note), count(*) FROM (
+        SELECT key, note FROM unibus_entries WHERE grp = (TABLE g)
+        UNION ALL SELECT key, NULL FROM {_INCOMING}) owed
+    GROUP BY key HAVING count(note) > 0
+"""
+_AMEND = f"""{_GROUP} UPDATE unibus_entries SET note = %s, token = NULL, due = later, since = later
+    FROM (SELECT unibus_now() + %s) time (later) WHERE grp = (TABLE g) AND key = %s AND note = %s
+    AND (token IS NULL OR due <= unibus_now())
+    RETURNING (SELECT topic FROM unibus_groups WHERE id = grp)
 """
 # Only a privileged role sees when another's transaction began, so its age in writes counts too.
 _HOLDERS = """
@@ -276,7 +291,8 @@ class PostgresTransport(Transport):
             await uninterrupted(leave())
             raise
         self._joined[key] = id, group
-        return PostgresReceiver(self._database, self._wakeups, group, (topic, id), window, leave)
+        clock, wakeups = self.config.clock, self._wakeups
+        return PostgresReceiver(self._database, clock, wakeups, group, (topic, id), window, leave)
 
     async def browse(self, side_queue: SideQueue) -> Browser:
         ((id, last),) = await self._database.rows(
@@ -287,7 +303,19 @@ class PostgresTransport(Transport):
         return PostgresBrowser(self._database, id, side_queue.kind, last)
 
     async def stats(self, group: GroupSpec) -> Stats:
-        return Stats(*(await self._database.rows(_STATS, *self._names(group)))[0])
+        ((*counts, aside),) = await self._database.rows(_STATS, *self._names(group))
+        return Stats(*counts, keys_aside=aside)
+
+    async def keys_aside(self, group: GroupSpec) -> Sequence[KeyAside]:
+        rows = await self._database.rows(_KEYS_ASIDE, *self._names(group))
+        return [KeyAside(*row) for row in rows]
+
+    async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
+        values = note, max(0.0, until - self.config.clock.now()), old.key, old.note
+        changed = await self._database.rows(_AMEND, *self._names(group), *values)
+        for (topic,) in changed:
+            self._wakeups.announce(topic)
+        return bool(changed)
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         return [

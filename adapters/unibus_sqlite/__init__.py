@@ -17,6 +17,7 @@ ADAPTER = Adapter(
     capabilities=Capabilities(
         max_message_bytes=16 * 2**20,
         early_messages=True,
+        keys_aside="in place",
         max_sends=1,
         ordered_batches=True,
         priorities=True,

@@ -8,7 +8,7 @@ from unibus_sqlite import topology
 from unibus_sqlite.schema import encode
 
 
-def set_aside(
+def shelve(
     db: Connection, group: int, side_queue: SideQueue, batch: Sequence[Envelope], now: float
 ) -> None:
     expires = now + side_queue.group.dead_retention

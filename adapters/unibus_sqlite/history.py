@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from sqlite3 import Connection
 
 from unibus.driver import Unsupported
-from unibus_sqlite import queue
+from unibus_sqlite import notes, queue
 from unibus_sqlite.topology import Group, Topic
 
 # How much further than its own batch a publish may move the horizon, after the cap was lowered.
@@ -80,7 +80,8 @@ def rewind(db: Connection, group: Group, since: float, now: float) -> None:
         "SELECT json_group_array(e.id) FROM unibus_entries AS e"
         " CROSS JOIN unibus_messages AS m ON m.id = e.message"
         " WHERE e.grp = :grp AND e.message > :cursor AND m.topic IS NOT NULL"
-        " AND (e.token IS NULL OR e.due <= :now)",
+        " AND (e.token IS NULL OR e.due <= :now)"
+        f" AND e.id NOT IN (SELECT head.id FROM {notes.NOTED})",
         values,
     ).fetchone()
     queue.remove_entries(db, ids, now)

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
 from unibus.driver import Delivery, Envelope, Stats, decode_headers, due_time
+from unibus_sqlite import notes
 from unibus_sqlite.schema import encode
 from unibus_sqlite.topology import PRIORITIES, Group, Topic, missing
 
@@ -25,6 +26,10 @@ _STORE = (
     " VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 )
 _IDS = "(SELECT value FROM json_each(:ids))"
+_UNREAD = (
+    "FROM unibus_messages AS m WHERE topic = :topic"
+    " AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp AND name IS NOT NULL)"
+)
 _LANE_DUE = "(SELECT min(due) FROM unibus_entries WHERE grp = :grp AND lane = lanes.value)"
 
 
@@ -138,6 +143,7 @@ def lease(
     rows = db.execute(
         "SELECT e.id, e.count, e.lane, m.id, m.headers, CAST(m.body AS BLOB), e.key IS NOT NULL"
         " AND EXISTS (SELECT 1 FROM unibus_entries WHERE grp = e.grp AND key = e.key AND id > e.id)"
+        f", (SELECT body FROM {notes.row_of('e.grp', 'e.key')} AND s.headers = e.id)"
         " FROM unibus_entries AS e LEFT JOIN unibus_messages AS m ON m.id = e.message"
         f" WHERE e.id IN {_IDS}",
         values,
@@ -156,8 +162,9 @@ def lease(
             f"{group.topic.id:x}-{message}",
             (id, token),
             holds_back=bool(followed),
+            note=note or "",
         )
-        for id, count, lane, message, headers, body, followed in rows
+        for id, count, lane, message, headers, body, followed, note in rows
         if message is not None
     ]
 
@@ -196,9 +203,7 @@ def _advance(db: Connection, group: Group, count: int, now: float) -> bool:
         f"  WHEN expires - :retention > stored + 1 AND id + {_LOOKAHEAD} <"
         "   (SELECT max(id) FROM unibus_messages WHERE topic = :topic)"
         "  THEN expires - :retention ELSE :now END"
-        " FROM unibus_messages WHERE topic = :topic"
-        " AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp AND name IS NOT NULL)"
-        " ORDER BY id LIMIT :count",
+        f" {_UNREAD} ORDER BY id LIMIT :count",
         {"grp": group.id, "topic": group.topic.id, "count": count, "now": now}
         | {"retention": group.topic.spec.retention},
     )
@@ -257,6 +262,7 @@ def finish(db: Connection, topic: int, ids: str, now: float) -> None:
     (messages,) = db.execute(
         f"SELECT json_group_array(message) FROM unibus_entries WHERE id IN {_IDS}", {"ids": ids}
     ).fetchone()
+    notes.end(db, topic, ids, now)
     remove_entries(db, ids, now)
     collect(db, topic, messages)
 
@@ -284,30 +290,35 @@ def collect(db: Connection, topic: int, ids: str) -> None:
 
 def stats(db: Connection, group: Group, now: float) -> Stats:
     # One statement, so that the counts are of one moment.
-    entries, in_flight, delayed, unread, dead = db.execute(
-        "SELECT count(*), total(due > :now AND token IS NOT NULL),"
-        " total(due > :now AND token IS NULL),"
-        " (SELECT count(*) FROM unibus_messages WHERE topic = :topic"
-        "  AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp)),"
+    entries, in_flight, delayed, unread, aside, dead = db.execute(
+        f"WITH aside AS (SELECT key FROM {notes.NOTED} WHERE due > :now AND token IS NULL)"
+        " SELECT count(*), total(due > :now AND token IS NOT NULL),"
+        " total(due > :now AND token IS NULL OR key IN aside) + CASE WHEN EXISTS"
+        f"  (SELECT 1 FROM aside) THEN (SELECT count(*) {_UNREAD} AND key IN aside) ELSE 0 END,"
+        f" (SELECT count(*) {_UNREAD}), (SELECT count(*) FROM aside),"
         " (SELECT count(*) FROM unibus_shelved WHERE grp = :grp AND kind = 'dead')"
         " FROM unibus_entries WHERE grp = :grp",
         {"grp": group.id, "topic": group.topic.id, "now": now},
     ).fetchone()
     in_flight, delayed = int(in_flight), int(delayed)
     ready = unread + entries - in_flight - delayed
-    return Stats(ready, in_flight, delayed, dead, _oldest_age(db, group, now))
+    return Stats(ready, in_flight, delayed, dead, _oldest_age(db, group, now), keys_aside=aside)
 
 
 def _oldest_age(db: Connection, group: Group, now: float) -> float:
     # A message expires one retention after it falls due. The log is in that order but for delays.
     horizon = now + group.topic.spec.retention
+    # One of a key that was set aside falls due with the key.
+    expires = (
+        "max(m.expires, coalesce((SELECT coalesce((SELECT due + :horizon - :now FROM unibus_entries"
+        f" WHERE id = CAST(s.headers AS INTEGER)), expires) FROM {notes.row_of(':grp', 'm.key')}),"
+        " 0)) AS ends"
+    )
     (soonest,) = db.execute(
-        "SELECT min(expires) FROM ("
-        " SELECT m.expires FROM unibus_entries AS e CROSS JOIN unibus_messages AS m"
-        "  ON m.id = e.message"
+        f"SELECT min(ends) FROM (SELECT {expires} FROM unibus_entries AS e"
+        "  CROSS JOIN unibus_messages AS m ON m.id = e.message"
         "  WHERE e.grp = :grp AND (e.token IS NOT NULL OR coalesce(e.due, 0) <= :now)"
-        " UNION ALL SELECT * FROM (SELECT expires FROM unibus_messages WHERE topic = :topic"
-        "  AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp) AND expires <= :horizon"
+        f" UNION ALL SELECT * FROM (SELECT {expires} {_UNREAD} AND ends <= :horizon"
         f"  ORDER BY id LIMIT {_LOOKAHEAD}))",
         {"grp": group.id, "topic": group.topic.id, "now": now, "horizon": horizon},
     ).fetchone()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from sqlite3 import Connection
 
 from unibus.driver import Busy, Clock, Delivery, GroupSpec, Receiver, SqliteFile, UnibusError
-from unibus_sqlite import queue, topology, upkeep
+from unibus_sqlite import notes, queue, topology, upkeep
 from unibus_sqlite.schema import encode, new_id
 from unibus_sqlite.wakeups import Poller, Waiter, wake
 
@@ -109,6 +109,15 @@ class SqliteReceiver(Receiver):
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         await self._change(deliveries, queue.release)
+        self._forget(deliveries)
+        wake(self.group.id)
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        def write(db: Connection, ids: str) -> None:
+            for entry in json.loads(ids):
+                notes.write(db, entry, note, max(until, self.clock.now()))
+
+        await self._change(deliveries, write, sync=True)
         self._forget(deliveries)
         wake(self.group.id)
 

@@ -1,9 +1,10 @@
 """The port, over one connection to one file."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
+from typing import TypeVar
 
 from unibus.driver import (
     EARLY_LOSS,
@@ -13,6 +14,7 @@ from unibus.driver import (
     Destination,
     Envelope,
     GroupSpec,
+    KeyAside,
     Receiver,
     Resource,
     SideQueue,
@@ -25,13 +27,15 @@ from unibus.driver import (
     spawn,
     uninterrupted,
 )
-from unibus_sqlite import early, history, losses, queue, topology, upkeep
-from unibus_sqlite.browser import SqliteBrowser, set_aside
+from unibus_sqlite import early, history, losses, notes, queue, topology, upkeep
+from unibus_sqlite.browser import SqliteBrowser, shelve
 from unibus_sqlite.receiver import SqliteReceiver
 from unibus_sqlite.schema import SCHEMA
 from unibus_sqlite.settings import SqliteOptions
 from unibus_sqlite.state import SqliteState
 from unibus_sqlite.wakeups import Poller, wake
+
+T = TypeVar("T")
 
 # Generous for headers and index entries, which are not worth measuring.
 _ROW_BYTES = 1024
@@ -171,12 +175,26 @@ class SqliteTransport(Transport):
         return group
 
     async def rewind(self, group: GroupSpec, since: float) -> None:
-        def rewind(db: Connection) -> int:
-            found = topology.get_group(db, self._namespace, group)
-            history.rewind(db, found, since, self._clock.now())
-            return found.id
+        await self._change(group, lambda db, g: history.rewind(db, g, since, self._clock.now()))
 
-        wake(await self._file.write(rewind))
+    async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
+        now = self._clock.now
+        return await self._change(group, lambda db, g: notes.amend(db, g, old, note, until, now()))
+
+    async def _change(self, spec: GroupSpec, job: Callable[[Connection, topology.Group], T]) -> T:
+        """Write to a group, and wake its receivers."""
+
+        def change(db: Connection) -> tuple[int, T]:
+            group = topology.get_group(db, self._namespace, spec)
+            return group.id, job(db, group)
+
+        id, result = await self._file.write(change)
+        wake(id)
+        return result
+
+    async def _read(self, spec: GroupSpec, job: Callable[[Connection, topology.Group], T]) -> T:
+        namespace = self._namespace
+        return await self._file.read(lambda db: job(db, topology.get_group(db, namespace, spec)))
 
     async def _find_group(self, topic: str, group: str) -> topology.Group | None:
         return await self._file.read(topology.find_group, self._namespace, topic, group)
@@ -229,7 +247,7 @@ class SqliteTransport(Transport):
             queue.enqueue(db, group, batch, now)
             return group.id
         group = topology.get_group(db, self._namespace, destination.group)
-        set_aside(db, group.id, destination, batch, now)
+        shelve(db, group.id, destination, batch, now)
         return None
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
@@ -262,8 +280,7 @@ class SqliteTransport(Transport):
         return await self._file.read(SqliteBrowser, self._file, self._namespace, side_queue)
 
     async def stats(self, group: GroupSpec) -> Stats:
-        def count(db: Connection) -> Stats:
-            found = topology.get_group(db, self._namespace, group)
-            return queue.stats(db, found, self._clock.now())
+        return await self._read(group, lambda db, found: queue.stats(db, found, self._clock.now()))
 
-        return await self._file.read(count)
+    async def keys_aside(self, group: GroupSpec) -> Sequence[KeyAside]:
+        return await self._read(group, notes.listed)

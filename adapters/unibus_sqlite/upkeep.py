@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from sqlite3 import Connection
 
 from unibus.driver import Clock, SqliteFile
-from unibus_sqlite import losses, queue, topology
+from unibus_sqlite import losses, notes, queue, topology
 from unibus_sqlite.schema import encode
 
 _STEP = 500
+# So that a short retention does not have every sweep write all that is set aside.
+_MIN_REPRIEVE = 60
 
 
 async def sweep(file: SqliteFile, clock: Clock) -> None:
@@ -86,14 +88,24 @@ def _expire_messages(db: Connection, now: float) -> None:
         (now, encode(expired)),
     ).fetchall()
     # A message that is being handled stays, or the next of its key would run beside it.
-    leased = {message: until for _, message, until in rows if until is not None}
+    kept = {message: until for _, message, until in rows if until is not None}
+    # So does one that is owed to a group which has set its key aside.
+    kept |= db.execute(
+        f"SELECT m.id, :now + max(t.retention, {_MIN_REPRIEVE}) FROM json_each(:ids) AS ids"
+        " CROSS JOIN unibus_messages AS m ON m.id = ids.value AND m.key IS NOT NULL"
+        " CROSS JOIN unibus_groups AS g ON g.topic = m.topic AND g.cursor < m.id"
+        "  OR g.id IN (SELECT grp FROM unibus_entries WHERE message = m.id)"
+        " CROSS JOIN unibus_topics AS t ON t.id = g.topic"
+        f" CROSS JOIN {notes.row_of('g.id', 'm.key')} AND s.expires > :now",
+        {"ids": encode(expired), "now": now},
+    ).fetchall()
     db.executemany(
         "UPDATE unibus_messages SET expires = ? WHERE id = ?",
-        [(until, message) for message, until in leased.items()],
+        [(until, message) for message, until in kept.items()],
     )
-    gone = [id for id in expired if id not in leased]
+    gone = [id for id in expired if id not in kept]
     losses.record(db, gone)
-    queue.remove_entries(db, encode([id for id, message, _ in rows if message not in leased]), now)
+    queue.remove_entries(db, encode([id for id, message, _ in rows if message not in kept]), now)
     _delete(db, "unibus_messages", gone)
 
 
