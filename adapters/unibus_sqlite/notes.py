@@ -38,7 +38,7 @@ def end(db: Connection, topic: int, ids: str, now: float) -> None:
         "UPDATE unibus_shelved SET body = '',"
         " expires = ? + coalesce((SELECT retention FROM unibus_topics WHERE id = ?), 0)"
         " WHERE id IN (SELECT s.id FROM json_each(?) AS ids CROSS JOIN unibus_entries AS e"
-        f"  ON e.id = ids.value CROSS JOIN {row_of('e.grp', 'e.key')} AND s.expires = 9e999)",
+        f"  ON e.id = ids.value CROSS JOIN {row_of('e.grp', 'e.key')} AND +s.expires = 9e999)",
         (now, topic, ids),
     )
 

@@ -96,7 +96,7 @@ def _expire_messages(db: Connection, now: float) -> None:
         " CROSS JOIN unibus_groups AS g ON g.topic = m.topic AND g.cursor < m.id"
         "  OR g.id IN (SELECT grp FROM unibus_entries WHERE message = m.id)"
         " CROSS JOIN unibus_topics AS t ON t.id = g.topic"
-        f" CROSS JOIN {notes.row_of('g.id', 'm.key')} AND s.expires > :now",
+        f" CROSS JOIN {notes.row_of('g.id', 'm.key')} AND +s.expires > :now",
         {"ids": encode(expired), "now": now},
     ).fetchall()
     db.executemany(

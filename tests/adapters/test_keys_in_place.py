@@ -10,6 +10,8 @@ import pytest
 
 from support.waiting import until
 from unibus.driver import GroupSpec, KeyAside, NotFound, TopicSpec
+from unibus.testing.clock import VirtualClock
+from unibus.testing.traffic import Traffic, WatchedTransport
 
 pytestmark = pytest.mark.backends("memory", "sqlite", "postgres")
 counting = pytest.mark.backends("memory", "sqlite", "postgres")
@@ -150,3 +152,22 @@ async def test_notes_go_with_their_group(rig):
     await transport.delete_group(TOPIC.name, GROUP.name)
     with pytest.raises(NotFound):
         await transport.keys_aside(GROUP)
+
+
+async def test_under_a_virtual_clock_a_timed_note_is_skipped_and_no_held_message_is_due(rig):
+    traffic, name = Traffic(clock := VirtualClock()), (TOPIC.name, GROUP.name)
+    rig.push_async_callback(traffic.close)
+    transport = WatchedTransport(await rig.declared(GROUP), traffic)
+    receiver = await rig.join(transport, GROUP)
+    await publish(rig, transport, "a1", "a2")
+    await receiver.set_aside(await receiver.receive(10), "brief", clock.now() + 30)
+    await transport.amend(GROUP, *await transport.keys_aside(GROUP), "held", math.inf)
+    await publish(rig, transport, "a3")
+    await until(lambda: clock.next_alarm() is None)
+    assert traffic.due(name) == 0
+    await transport.amend(GROUP, *await transport.keys_aside(GROUP), "timed", clock.now() + 3600)
+    assert traffic.due(name) == 0
+    clock.jump_to(clock.next_alarm())
+    assert traffic.due(name) == 3
+    assert await drain(receiver, 3) == [("a1", "timed"), ("a2", ""), ("a3", "")]
+    assert traffic.due(name) == 0

@@ -279,7 +279,7 @@ class BusTest:
             dispatcher = worker.dispatcher
             dispatcher.steps.flush_batch()
             # What is owed may be held up on the broker by a job that waits, or by a gate.
-            owed = self._traffic.owed[worker.group.topic.name, worker.group.name]
+            owed = self._traffic.due((worker.group.topic.name, worker.group.name))
             if dispatcher.working or (owed and not dispatcher.jobs and dispatcher.gates.fetching):
                 busy.append(worker.subscription.label)
         return busy

@@ -2,9 +2,10 @@
 
 import asyncio
 import dataclasses
+import math
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, cast
 
 from unibus._engine.conditions import Conditions
@@ -16,6 +17,7 @@ from unibus.driver import (
     Envelope,
     GroupSpec,
     Header,
+    KeyAside,
     Receiver,
     Rewindable,
     TopicSpec,
@@ -36,6 +38,9 @@ class Traffic:
         self.topics: set[str] = set()
         self.owed: Counter[tuple[str, str]] = Counter()
         """Copies that are on their way to each running group."""
+        self.by_key: Counter[tuple[tuple[str, str], str | None]] = Counter()
+        self.aside: dict[tuple[tuple[str, str], str | None], tuple[str, float]] = {}
+        """The note of each group's key that has one, and its virtual time."""
         self.early: dict[tuple[str, str], int] = {}
         """How many early messages each group has that is not running yet."""
         self.changes = 0
@@ -45,6 +50,7 @@ class Traffic:
         self._clock = clock
         self.running: set[tuple[str, str]] = set()
         self._parked: set[asyncio.Task[None]] = set()
+        self._alarms: dict[object, asyncio.Task[None]] = {}
 
     async def send(
         self, transport: Transport, destination: Destination, batch: Sequence[Envelope]
@@ -53,11 +59,40 @@ class Traffic:
         if not any(envelope.not_before for envelope in batch):
             return await self._send_now(transport, destination, batch)
         for envelope in batch:
-            task = spawn(self._send_when_due(transport, destination, envelope))
-            self._parked.add(task)
-            task.add_done_callback(self._parked.discard)
+            self._park(self._send_when_due(transport, destination, envelope))
         await asyncio.sleep(0)  # So that the clock knows of them before the originals go.
         return [None] * len(batch)
+
+    def _park(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._parked.add(task := spawn(job))
+        task.add_done_callback(self._parked.discard)
+        return task
+
+    async def noted(
+        self, transport: Transport, group: GroupSpec, key: str | None, note: str, until: float
+    ) -> None:
+        """Follow a note. The broker waits for ever, and is told when the virtual time has come."""
+
+        async def wake() -> None:
+            await self._clock.sleep_until(until)
+            try:
+                for each in await transport.keys_aside(group):
+                    if each.note == note:
+                        await transport.amend(group, each, note, 0)
+            except UnibusError as error:
+                self.error = self.error or error
+
+        self.aside[place := ((group.topic.name, group.name), key)] = note, until
+        if alarm := self._alarms.pop(place, None):  # Or `idle` would skip to a time that is void.
+            alarm.get_loop().call_soon_threadsafe(alarm.cancel)
+        if 0 < until < math.inf:
+            self._alarms[place] = self._park(wake())
+            await asyncio.sleep(0)
+
+    def due(self, group: tuple[str, str]) -> int:
+        """What is owed to a group, but for the keys that are aside."""
+        aside = [key for key, (_, until) in list(self.aside.items()) if until > self._clock.now()]
+        return max(0, self.owed[group] - sum(self.by_key[p] for p in aside if p[0] == group))
 
     async def _send_now(
         self, transport: Transport, destination: Destination, batch: Sequence[Envelope]
@@ -71,6 +106,7 @@ class Traffic:
             stored = [e for e, error in zip(batch, results, strict=True) if error is None]
         finally:
             self.owe(groups, len(stored) - len(batch))
+        self.by_key.update((group, envelope.key) for group in groups for envelope in stored)
         if isinstance(destination, TopicSpec):
             self.published += [(destination.name, envelope) for envelope in stored]
         return results
@@ -124,13 +160,21 @@ class _Watched:
 
 
 class WatchedReceiver(_Watched):
-    def __init__(self, inner: Receiver, group: tuple[str, str], traffic: Traffic) -> None:
+    def __init__(self, inner: Receiver, group: GroupSpec, owner: "WatchedTransport") -> None:
         super().__init__(inner)
-        self._inner, self._group, self._traffic = inner, group, traffic
+        self._inner, self._spec, self._transport = inner, group, owner._inner
+        self._group, self._traffic = (group.topic.name, group.name), owner._traffic
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         await self._inner.ack(deliveries)
-        self._traffic.owe([self._group], -sum(not delivery.lost for delivery in deliveries))
+        done = [(self._group, d.headers.get(Header.KEY)) for d in deliveries if not d.lost]
+        self._traffic.by_key.subtract(done)
+        self._traffic.owe([self._group], -len(done))
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        await self._inner.set_aside(deliveries, note, until and math.inf)
+        key = deliveries[0].headers.get(Header.KEY)
+        await self._traffic.noted(self._transport, self._spec, key, note, until)
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         deliveries = await self._inner.receive(limit)
@@ -152,6 +196,16 @@ class WatchedTransport(_Watched):
         count = await self._inner.count_early(topic) or 0
         await self._inner.hand_over(topic, groups)
         self._traffic.early |= {(topic.name, group.name): count for group in groups}
+        keys = [envelope.key for name, envelope in self._traffic.published if name == topic.name]
+        self._traffic.by_key.update(((topic.name, g.name), key) for g in groups for key in keys)
+
+    async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
+        if amended := await self._inner.amend(group, old, note, until and math.inf):
+            # The broker may have its own spelling of the key.
+            for (name, key), (text, _) in list(self._traffic.aside.items()):
+                if (name, text) == ((group.topic.name, group.name), old.note):
+                    await self._traffic.noted(self._inner, group, key, note, until)
+        return amended
 
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
@@ -162,7 +216,7 @@ class WatchedTransport(_Watched):
         opened, name = await self._inner.receiver(group, window), (group.topic.name, group.name)
         self._traffic.running.add(name)
         self._traffic.owe([name], self._traffic.early.pop(name, 0))
-        return WatchedReceiver(opened, name, self._traffic)
+        return WatchedReceiver(opened, group, self)
 
     async def rewind(self, group: GroupSpec, since: float) -> None:
         """Spelled out, since a check for `Rewindable` does not consult `__getattr__`."""

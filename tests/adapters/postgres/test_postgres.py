@@ -1,6 +1,7 @@
 """What is particular to PostgreSQL: transactions, operations, and sharing a server."""
 
 import asyncio
+import math
 import os
 import shutil
 import subprocess
@@ -286,6 +287,28 @@ async def test_a_held_snapshot_slows_no_claim_and_doctor_names_it(
     )
     await asyncio.to_thread(cli.main, ["doctor", "--app", f"{namespace}:bus", *where])
     assert named in capsys.readouterr().out
+
+
+async def test_keys_that_are_aside_slow_no_claim(rig, connect, namespace):
+    transport, admin = await rig.declared(KEYED, schema=namespace), connect(autocommit=True)
+    receiver = await rig.join(transport, KEYED, 256)
+    (group,) = admin.execute(f"SELECT id FROM {namespace}.unibus_groups").fetchone()
+    claim = f"SELECT * FROM {namespace}.unibus_claim(%s, 1, 30, 1, '{{0}}', '{{1}}', NULL, NULL)"
+
+    async def pages(key):
+        await rig.send(transport, KEYED, "quiet", key=key)
+        admin.execute(f"VACUUM {namespace}.unibus_entries, {namespace}.unibus_incoming")
+        plan = admin.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {claim}", [group])
+        plan = plan.fetchone()[0][0]["Plan"]
+        assert plan["Actual Rows"] == 2
+        return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+    _, before = await pages("warm"), await pages("before")
+    batch = [rig.envelope("", key=f"k{n % 100}", partition=0) for n in range(10_000)]
+    await transport.send(KEYED, batch)
+    for first in await rig.take(receiver, 100):
+        await receiver.set_aside([first], "note", math.inf)
+    assert await pages("after") < 2 * before
 
 
 async def test_retention_counts_what_it_takes_and_spares_what_is_held(rig, monkeypatch):

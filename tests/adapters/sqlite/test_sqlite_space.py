@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import sqlite3
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from support.waiting import until
-from unibus.driver import GroupSpec, SideQueue, Stats
+from unibus.driver import GroupSpec, KeyAside, SideQueue, Stats
 from unibus.driver.sqlitefile import WAL_LIMIT
 
 DAY = 86_400
@@ -149,6 +150,11 @@ async def exercise(rig, transport, plain, ordered, priority=0):
             await receiver.extend(held)
             await receiver.release(held)
             await drain(rig, receiver, 1)
+        if key:
+            await rig.send(transport, group.topic, *[b"x"], key=key)
+            await receiver.set_aside(await receiver.receive(1), "note", math.inf)
+            assert await transport.amend(group, KeyAside(key, "note", 1), "go", 0)
+            await drain(rig, receiver, 1)
         await rig.send(transport, SideQueue(group), *[b"dead"])
         browser = await transport.browse(SideQueue(group))
         await browser.remove(await browser.next(1))
@@ -162,7 +168,8 @@ async def test_no_statement_scans_a_table(rig):
     await exercise(rig, transport, plain, ordered, priority=5)
     await transport.stats(plain)
     await transport.rewind(plain, 0)
-    for destination in (plain.topic, plain, SideQueue(plain)):
+    await transport.stats(ordered)
+    for destination in (plain.topic, plain, SideQueue(replace(plain, dead_retention=DAY))):
         await rig.send(transport, destination, *[b"old"])
     rig.clock.ahead = 15 * DAY
     await until(lambda: rig.rows("messages", "shelved") == 0 and rig.notices.losses)
@@ -171,8 +178,8 @@ async def test_no_statement_scans_a_table(rig):
     queries = {s for s in statements if re.match("SELECT|INSERT|UPDATE|DELETE", s)}
     assert len(queries) > 40
     for query in queries:
-        for *_, step in rig.sql(f"EXPLAIN QUERY PLAN {query}"):
-            assert not re.match(r"SCAN (unibus_\w+|[egm])\b|.*AUTOMATIC", step), (query, step)
+        for *_, step in rig.sql(f"EXPLAIN QUERY PLAN {query}".replace("Inf", "9e999")):
+            assert not re.match(r"SCAN (unibus_\w+|[egms]|head)\b|.*AUTOMATIC", step), (query, step)
 
 
 async def steps(rig, name, size):
@@ -189,7 +196,13 @@ async def steps(rig, name, size):
     await rig.send(transport, plain.topic, *[b""] * size)
     await rig.send(transport, ordered.topic, *[b""] * size, key="stuck")
     await rig.send(transport, ordered.topic, *[b""], key="last")
-    await rig.take(await transport.receiver(ordered, 10), 2)
+    await rig.take(receiver := await transport.receiver(ordered, size), 2)
+    for n in range(size // 10):
+        await rig.send(transport, ordered.topic, *[b""] * 10, key=f"aside{n}")
+    for first in await rig.take(receiver, size // 10):
+        await receiver.set_aside([first], "note", math.inf)
+    await rig.send(transport, ordered.topic, *[b""], key="after")
+    await rig.take(receiver, 1)
     counted = []
     await transport._file.read(
         sqlite3.Connection.set_progress_handler, lambda: counted.append(1), 1
