@@ -28,6 +28,7 @@ ADAPTER = Adapter(
         max_message_bytes=2**20 - OVERHEAD,
         early_messages=True,
         existing_resources=True,
+        keys_aside="journal",
         replay=True,
     ),
     options=NatsOptions,

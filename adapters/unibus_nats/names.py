@@ -66,6 +66,7 @@ class GroupNames:
         self.prefix = f"{topic.prefix}.group.{_token(group)}"
         self.retry_stream = _label(("unibus", *identity, "retry"), identity)
         self.dead_stream = _label(("unibus", *identity, "dead"), identity)
+        self.aside_stream = _label(("unibus", *identity, "aside"), identity)
         self.owners_stream = _label(("unibus", *identity, "owners"), identity)
         self.owners = f"{self.prefix}.owners"
         self.retry_consumer = "due"
@@ -89,6 +90,9 @@ class GroupNames:
 
     def side_queue(self, kind: str) -> str:
         return f"{self.prefix}.{kind}"
+
+    def side_stream(self, kind: str) -> str:
+        return self.aside_stream if kind == "aside" else self.dead_stream
 
     def redrive(self, partition: int | str) -> str:
         """In an ordered topic's own stream, read only by this group's consumer of the partition."""

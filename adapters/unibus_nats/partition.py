@@ -32,6 +32,8 @@ class OwnedPartition(PullConsumer):
         """Delivered, and not with the core."""
         self._bytes = 0
         """Of the bodies in `held` and `_kept`."""
+        self._takeover = True
+        """Nothing has been passed on since it last stopped, as it does after every release."""
         self._finished: dict[str, None] = {}
         self._subjects: deque[str] = deque(maxlen=_REMEMBERED)
         self._number: int | None = None
@@ -47,12 +49,19 @@ class OwnedPartition(PullConsumer):
     @property
     def blocked(self) -> bool:
         """The core cannot bound the bytes that wait behind their keys, so that is done here."""
-        full = self._number is not None and not self._missing and self._bytes >= self.budget
+        full = self._number is not None and not self._missing and self._spare <= 0
         return full or not self.active
 
     @property
     def room(self) -> int:
-        return self.budget if self._missing else max(1, self.budget - self._bytes)
+        return self.budget if self._missing else max(1, self._spare)
+
+    @property
+    def _spare(self) -> int:
+        """An anchor is not counted, or a large one would fill the share for hours."""
+        if 2 * self._bytes < self.budget:
+            return self.budget - self._bytes
+        return self.budget - self._bytes + sum(len(d.body) for d in self.held.values() if d.anchor)
 
     @property
     def drained(self) -> bool:
@@ -62,7 +71,8 @@ class OwnedPartition(PullConsumer):
 
     @property
     def busy_since(self) -> float:
-        return min((d.handle.renewed for d in self.held.values()), default=float("inf"))
+        running = (d.handle.renewed for d in self.held.values() if not d.anchor)
+        return min(running, default=float("inf"))
 
     async def pull(self, batch: int, now: float) -> None:
         if self._number is None:
@@ -100,8 +110,9 @@ class OwnedPartition(PullConsumer):
                 self.resting_until = time.monotonic() + self.lease / 10
         if not (self._missing or self.draining):
             for sequence in sorted(self._kept, key=int):
-                self.held[sequence] = self._kept.pop(sequence)
-                self.arrived.append(self.held[sequence])
+                self.held[sequence] = passed = self._kept.pop(sequence)
+                passed.takeover, self._takeover = self._takeover, False
+                self.arrived.append(passed)
 
     async def on_info(self, info: Json) -> None:
         number, unfinished = info["delivered"]["consumer_seq"], info["num_ack_pending"]
@@ -162,7 +173,7 @@ class OwnedPartition(PullConsumer):
         unfinished = [*self.held.values(), *self._kept.values()]
         self.held, self._kept, self._finished, self._bytes = {}, {}, {}, 0
         self.owned = self.draining = False
-        self._number, self.remaining = None, 0
+        self._number, self.remaining, self._takeover = None, 0, True
         self.answered()
         await self._send(unfinished, NAK)
 

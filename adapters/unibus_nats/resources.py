@@ -106,6 +106,11 @@ def dead_stream(names: GroupNames, group: GroupSpec, options: NatsOptions) -> Js
     }
 
 
+def aside_stream(names: GroupNames, group: GroupSpec, options: NatsOptions) -> Json:
+    own = {"name": names.aside_stream, "subjects": [names.side_queue("aside")], "max_age": 0}
+    return dead_stream(names, group, options) | own
+
+
 def retry_stream(names: GroupNames, options: NatsOptions) -> Json:
     return {
         "name": names.retry_stream,
@@ -182,6 +187,7 @@ def plan_group(
     if group.topic.ordered and not group.temporary:
         config = owners_stream(names, options, record["metadata"])
         plan.append(stream("which worker owns which partition", config))
+        plan.append(stream("keys that are set aside", aside_stream(names, group, options)))
     for index, (on, name) in enumerate(consumers_of(names, group)):
         if on == names.retry_stream:
             plan.append(stream("retries and redrives", retry_stream(names, options)))

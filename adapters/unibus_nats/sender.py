@@ -100,7 +100,7 @@ class Sender:
         if isinstance(destination, SideQueue):
             names = self._names.group(destination.group)
             subject = names.side_queue(destination.kind)
-            return names.dead_stream, [_request(subject, envelope) for envelope in batch]
+            return names.side_stream(destination.kind), [_request(subject, e) for e in batch]
         names = self._names.group(destination)
         if destination.topic.ordered:
             # The topic's stream would confirm these whether or not the group exists.

@@ -142,14 +142,16 @@ async def declare_group(
         raise NotFound(f'"{group.name}" is bound to the missing consumer "{wanted[0][1]}".')
     dead = await find_stream(connection, names.dead_stream)
     retry = None if group.topic.ordered else await find_stream(connection, names.retry_stream)
-    owners = await find_stream(connection, names.owners_stream) if group.topic.ordered else None
 
     record = resources.group_record(names, stream_id, topic["state"]["last_seq"] + 1)
     if group.start is not None and not any([dead, retry, *consumers]):
         record[START] = str(await sequence_at(connection, names, group, group.start))
     record = _recorded([dead, retry, *consumers], record)
-    if group.topic.ordered and owners is None:
-        await create_stream(connection, resources.owners_stream(names, options, record), replicas)
+    if group.topic.ordered:
+        aside = resources.aside_stream(names, group, options) | {"metadata": record}
+        for config in (resources.owners_stream(names, options, record), aside):
+            if await find_stream(connection, str(config["name"])) is None:
+                await create_stream(connection, config, replicas)
     if dead is None:
         config = resources.dead_stream(names, group, options) | {"metadata": record}
         # Of several first declarations, the one that creates this stream decides.
@@ -253,7 +255,7 @@ async def delete_group(connection: Connection, names: GroupNames) -> None:
         if topic.ordered:
             await purge(connection, stream, {"filter": names.redrive("*")})
     # The streams go last: an interrupted `delete_topic` finds the group again by them.
-    for name in (names.retry_stream, names.dead_stream, names.owners_stream):
+    for name in (names.retry_stream, names.dead_stream, names.aside_stream, names.owners_stream):
         await delete_stream(connection, name)
 
 

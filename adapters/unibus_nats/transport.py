@@ -151,7 +151,7 @@ class NatsTransport(Transport):
 
     async def browse(self, side_queue: SideQueue) -> Browser:
         connection, names = self._connection, self._names.group(side_queue.group)
-        stream, subject = names.dead_stream, names.side_queue(side_queue.kind)
+        stream, subject = names.side_stream(side_queue.kind), names.side_queue(side_queue.kind)
         info = await topology.read_stream(connection, stream)
         return NatsBrowser(connection, stream, subject, info["state"]["last_seq"])
 

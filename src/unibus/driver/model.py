@@ -211,6 +211,10 @@ class Delivery:
     delivery unacknowledged, so this may be false if the delivery is surely the message's first.
     """
 
+    anchor: bool = field(default=False, init=False)
+    """The core sets this on that delivery. It must not keep its partition here, or fill its share
+    of `prefetch_bytes`: nothing runs for it, and a `recall` releases it at once."""
+
     lost: bool = field(default=False, init=False)
     recalled: bool = field(default=False, init=False)
     watcher: Callable[[], None] | None = field(default=None, init=False, repr=False)

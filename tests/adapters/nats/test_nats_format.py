@@ -41,6 +41,7 @@ def test_resource_names_are_pinned():
     ordered = GroupSpec(TopicSpec("order.placed", ordered=True, partitions=2), "billing")
     assert [resource.name.rpartition("/")[2] for resource in transport.plan(ordered)] == [
         "unibus_shop_order-placed_billing_owners_ed906e7358e05b5b",
+        "unibus_shop_order-placed_billing_aside_ed906e7358e05b5b",
         "billing_ed906e7358e05b5b_p0",
         "billing_ed906e7358e05b5b_p1",
         "unibus_shop_order-placed_billing_dead_ed906e7358e05b5b",
