@@ -103,6 +103,7 @@ class GroupOptions(ScheduleOptions, total=False):
     where: Mapping[str, str | Iterable[str]] | None
     delivery: Literal["at-least-once", "at-most-once"]
     start: Literal["earliest"] | datetime | None
+    on_dead: Literal["hold", "continue"]
     rate: str | None
 
 
@@ -162,6 +163,7 @@ class Router:
         batch_wait: Duration | None = None,
         delivery: Literal["at-least-once", "at-most-once"] = "at-least-once",
         start: Literal["earliest"] | datetime | None = None,
+        on_dead: Literal["hold", "continue"] = "hold",
         rate: str | None = None,
     ) -> Registers[T]:
         """Register a handler. Its annotation validates each message, and is what it gets.
@@ -223,7 +225,8 @@ class Router:
         """
         schedule = Schedule.checked(when, tz, missed)
         _check_names("every", options, ScheduleOptions.__annotations__)
-        checked = _checked(topic=schedule_topic(name), group=name, concurrency=1, **options)
+        fixed = {"group": name, "concurrency": 1, "on_dead": "continue"}
+        checked = _checked(topic=schedule_topic(name), **fixed, **options)
         return self._decorator(checked, schedule)
 
     def include(self, router: Router) -> None:

@@ -23,6 +23,7 @@ from unibus.driver import GroupSpec
 from unibus.errors import ConfigError
 
 ONCE = Retry(attempts=1)
+_ON_DEAD = ("hold", "continue")
 _DELIVERIES = ("at-least-once", "at-most-once")
 
 
@@ -51,6 +52,8 @@ class Subscription:
     at_most_once: bool = False
     start: float | None = None
     responds: bool = False
+    holds_keys: bool = True
+    """On an ordered topic, a dead letter holds its key."""
     rate: float | None = None
     """Handler starts a second, for the whole group."""
     by_type: HandlersByType | None = None
@@ -82,6 +85,7 @@ class Subscription:
         delivery: str = "at-least-once",
         start: str | datetime | None = None,
         responds: bool = False,
+        on_dead: str = "hold",
         rate: str | None = None,
     ) -> Subscription:
         """A subscription from what a user passed, with the defaults filled in.
@@ -100,6 +104,8 @@ class Subscription:
         if delivery not in _DELIVERIES:
             hint = suggest(str(delivery), _DELIVERIES)
             raise ConfigError(f"Unknown delivery {delivery!r}.{hint}")
+        if on_dead not in _ON_DEAD:
+            raise ConfigError(f'on_dead must be "hold" or "continue", not {on_dead!r}.')
         at_most_once, batches = delivery == "at-most-once", handler.wants is Batch
         if at_most_once and retry is not None and retry.attempts > 1:
             raise ConfigError("An at-most-once group cannot retry.")
@@ -135,6 +141,7 @@ class Subscription:
             at_most_once=at_most_once,
             start=None if start is None else since(start, "start"),
             responds=responds,
+            holds_keys=on_dead == "hold",
             rate=None if rate is None else per_second(rate, "rate"),
         )
 

@@ -54,6 +54,9 @@ CANCELS = "unibus-cancels"
 OUTBOX_ROW = "unibus-outbox-row"
 """On a message with a slot, the number of its outbox row. It never leaves the process."""
 ENTRY = "unibus-entry"
+HOLDS = "unibus-holds"
+"""On a dead letter that holds its key: "1", or once it is on another broker `MOVED`."""
+MOVED = "moved"
 ERROR = "unibus-error"
 TRACEBACK = "unibus-traceback"
 ENCRYPTED_ERROR = "unibus-encrypted-error"
@@ -74,7 +77,8 @@ METADATA_ROOM = 12 * 1024
 
 _METADATA = frozenset({SPEC_VERSION, ID, SOURCE, TYPE, TIME, KEY, CONTENT_TYPE, *TRACE})
 _OF_ONE_COPY = frozenset(
-    {ATTEMPT, NOT_BEFORE, *WAITING, ENTRY, ERROR, TRACEBACK, ENCRYPTED_ERROR, FAILED_AT, UNREADABLE}
+    {ATTEMPT, NOT_BEFORE, *WAITING, UNREADABLE}
+    | {ENTRY, HOLDS, ERROR, TRACEBACK, ENCRYPTED_ERROR, FAILED_AT}
 )
 _PUNCTUATION = re.compile(r"\s*[{,:]\s*")
 _HEADER_NAME = re.compile(r"[ -~]+")
@@ -182,6 +186,12 @@ def for_copy(headers: Mapping[str, str]) -> dict[str, str]:
     """The headers that every copy of a message keeps."""
     kept = {name: value for name, value in headers.items() if name not in _OF_ONE_COPY}
     return kept | {FIRST_DUE: due} if (due := first_due(headers)) else kept
+
+
+def for_redrive(headers: Mapping[str, str], run: str) -> dict[str, str]:
+    """Whoever redrives a message wants it handled, however old it is and whatever came after it."""
+    kept = {name: value for name, value in for_copy(headers).items() if name not in (EXPIRES, SLOT)}
+    return kept | {REDRIVE: run}
 
 
 def first_due(headers: Mapping[str, str]) -> str | None:

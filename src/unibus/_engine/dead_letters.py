@@ -10,11 +10,12 @@ from typing import TypeAlias
 
 from unibus._api.dead_letter import DeadLetter, read_entry
 from unibus._codec import Decoder, wire
+from unibus._engine.keys_aside import KeysAside
 from unibus._engine.mending import Mender
 from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.runtime import Runtime
 from unibus._util.validators import count
-from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, partition_for
+from unibus.driver import Delivery, Envelope, GroupSpec, SideQueue, gather_all, partition_for
 from unibus.errors import ConfigError, UnibusError
 
 _PAGE = 100
@@ -74,7 +75,7 @@ class DeadLetters:
         size = size if rate is None else max(1, min(size, int(rate / 10)))
         decode = self._decoder(runtime.settings.max_body_bytes)
         mender = Mender(runtime, queue.group.topic, decode, dry_run)
-        total, started = 0, runtime.loop.time()
+        total, started, keys = 0, runtime.loop.time(), KeysAside(runtime, queue.group)
         async with runtime.side_queues.browse(queue, sending=not dry_run) as browser:
             while deliveries := await browser.next(size):
                 # A worker whose clock is behind makes a new entry look old; the mark tells.
@@ -97,7 +98,7 @@ class DeadLetters:
                     continue
                 if rate is not None:
                     await asyncio.sleep(started + total / rate - runtime.loop.time())
-                errors = await runtime.publisher.send(queue.group, copies)
+                errors = await self._send(queue.group, keys, page, copies)
                 sent = [pair[1] for pair, error in zip(page, errors, strict=True) if not error]
                 if sent:
                     await browser.remove(sent)
@@ -113,13 +114,32 @@ class DeadLetters:
 
     async def purge(self, ids: Iterable[str] | None = None, *, where: Where | None = None) -> int:
         """Delete entries for good, and return how many. Takes `ids` and `where` like `redrive`."""
-        chosen, total = self._chooser(ids, where), 0
-        async with self._runtime().side_queues.browse(await self._queue()) as browser:
+        chosen, total, queue = self._chooser(ids, where), 0, await self._queue()
+        keys, ordered = KeysAside(self._runtime(), queue.group), queue.group.topic.ordered
+        async with self._runtime().side_queues.browse(queue, sending=ordered) as browser:
             while deliveries := await browser.next(_PAGE):
                 if page := chosen(deliveries):
+                    await gather_all(keys.release(delivery, None) for _, delivery in page)
                     await browser.remove([delivery for _, delivery in page])
                     total += len(page)
         return total
+
+    async def _send(
+        self, group: GroupSpec, keys: KeysAside, page: _Page, copies: Sequence[Envelope]
+    ) -> Sequence[UnibusError | None]:
+        """A copy takes its dead letter's place if that holds a key, and otherwise goes last."""
+
+        async def send(entry: Delivery, copy: Envelope) -> UnibusError | None:
+            try:
+                if not await keys.release(entry, copy):
+                    return (await self._runtime().publisher.send(group, [copy]))[0]
+            except UnibusError as error:
+                return error
+            return None
+
+        if not any(wire.HOLDS in entry.headers for _, entry in page):
+            return await self._runtime().publisher.send(group, copies)
+        return await gather_all(map(send, (entry for _, entry in page), copies))
 
     def _read(self, delivery: Delivery) -> DeadLetter:
         return read_entry(delivery, self._topic, self._group, self._runtime().keys)
@@ -179,11 +199,9 @@ class DeadLetters:
 
 
 def _redriven(group: GroupSpec, entry: DeadLetter, delivery: Delivery, run: str) -> Envelope:
-    headers = {**wire.for_copy(delivery.headers), wire.ID: entry.id, wire.REDRIVE: run}
-    # Whoever redrives a message wants it handled, however old it is and whatever came after it.
-    for name in (wire.EXPIRES, wire.SLOT):
-        headers.pop(name, None)
-    copy = copy_envelope(delivery.body, headers)
+    copy = copy_envelope(
+        delivery.body, wire.for_redrive(delivery.headers, run) | {wire.ID: entry.id}
+    )
     if group.topic.ordered:
         copy.partition = partition_for(entry.key or "", group.topic.partitions)
     return copy

@@ -27,7 +27,7 @@ from unibus._stores.blobs import Blobs
 from unibus._telemetry import Telemetry
 from unibus.driver import GroupSpec, Rewindable, Stats, TopicSpec
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
-from unibus.errors import ConfigError
+from unibus.errors import BrokerError, ConfigError
 from unibus.settings import Settings
 
 
@@ -155,7 +155,7 @@ class Runtime:
 
     async def stats(self, group: GroupSpec) -> Stats:
         async with self.state.naming(group.topic.name, group.name):
-            return await self.connection.call(lambda: self.connection.transport.stats(group))
+            return await self.connection.call(lambda: self.connection.stats(group))
 
     async def set_paused(self, topic: str, group: str, paused: bool) -> None:
         spec = await self.group(topic, group)
@@ -187,6 +187,12 @@ class Runtime:
         )
         spec, transport = await self.group(topic, group), self.connection.transport
         assert isinstance(transport, Rewindable)
+        for broker in self.connection.brokers:
+            if await broker.call(functools.partial(broker.keys_aside, spec)):
+                raise BrokerError(
+                    f"{topic}/{group} has keys set aside, whose messages a replay would put out "
+                    f'of order. See "unibus keys ls {topic} {group}".'
+                )
         # Once, and with no deadline: some brokers copy the messages, which takes its time.
         async with self.state.naming(topic, group):
             await self.connection.once(lambda: transport.rewind(spec, since), timeout=None)

@@ -280,6 +280,8 @@ class BusTest:
             dispatcher.steps.flush_batch()
             # What is owed may be held up on the broker by a job that waits, or by a gate.
             owed = self._traffic.due((worker.group.topic.name, worker.group.name))
+            journals = filter(None, (session.journal for session in dispatcher.sessions.values()))
+            owed = max(0, owed - sum(len(journal.leased()) for journal in journals))
             if dispatcher.working or (owed and not dispatcher.jobs and dispatcher.gates.fetching):
                 busy.append(worker.subscription.label)
         return busy

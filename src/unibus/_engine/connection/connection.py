@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from pydantic import SecretStr
@@ -11,9 +11,10 @@ from pydantic import SecretStr
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.lag import RECENT, LoopLag
+from unibus._engine.keys import journal
 from unibus._util.faults import Backoff
 from unibus._util.text import describe_error
-from unibus.driver import Capabilities, uninterrupted
+from unibus.driver import Capabilities, GroupSpec, KeyAside, Stats, uninterrupted
 from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
 from unibus.errors import BrokerError, Busy, Disconnected, NotOpen, UnibusError, Unsupported
 
@@ -28,6 +29,7 @@ _SILENT_CHECKS = 2
 _OPEN_TIMEOUT = 30.0
 _CLOSE_TIMEOUT = 3.0
 _CROWD = 50
+_SLOW_COUNT = 0.5
 
 
 class Connection:
@@ -49,6 +51,8 @@ class Connection:
         self._suspect = asyncio.Event()
         self._lag = LoopLag(self._loop)
         self._calls = 0
+        self._aside: dict[tuple[str, str], tuple[float, Stats]] = {}
+        """The counts of journals that were slow to read, each with the end of its life."""
         self._watcher: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -83,6 +87,31 @@ class Connection:
         self._lag.stop()
         await cancel_and_wait([watcher])
         await self.close_transport()
+
+    @property
+    def brokers(self) -> "Sequence[Connection]":
+        """Itself, or one for each of several URLs."""
+        return getattr(self.transport, "members", [self])
+
+    async def keys_aside(self, group: GroupSpec) -> list[tuple[int | None, KeyAside]]:
+        """One broker's, each with its partition if it is in a journal. For `call` or `once`."""
+        way = self.capabilities.keys_aside if group.topic.ordered else None
+        if way != "journal":
+            return [(None, key) for key in await self.transport.keys_aside(group)] if way else []
+        spools = journal.spools(self.transport, group)
+        return [(tip.partition, key) async for tip, spool in spools for key in spool.listed()]
+
+    async def stats(self, group: GroupSpec) -> Stats:
+        """The transport's, with what is in the group's journal. For `call` or `once`."""
+        stats, name = await self.transport.stats(group), (group.topic.name, group.name)
+        if not group.topic.ordered or self.capabilities.keys_aside != "journal":
+            return stats
+        until, aside = self._aside.get(name, (0.0, Stats()))
+        if (began := self._loop.time()) >= until:
+            aside = await journal.count(self.transport, group, self.backend.config.clock.now())
+            if (took := self._loop.time() - began) > _SLOW_COUNT and (aside.ready or aside.delayed):
+                self._aside[name] = began + took * 10, aside
+        return journal.added(stats, aside)
 
     def max_message_bytes(self) -> int:
         return self.transport.max_message_bytes or self.capabilities.max_message_bytes

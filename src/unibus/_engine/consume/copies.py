@@ -39,11 +39,8 @@ class CopyWriter:
 
     async def park(self, job: Job, wait: Wait) -> bool:
         """Store a copy for this group, due later. False if the broker will never take it."""
-        attempt, now = job.attempt, self._runtime.clock.now()
-        headers, until = _headers(job) | wait.headers(attempt, now), now + (wait.delay or 0)
-        # A copy with an attempt passes every filter, so one that no filter has accepted has none.
-        if not attempt.refused:
-            headers[wire.ATTEMPT] = str(attempt.number + (wait.reason == "retry"))
+        headers = _routed(job, job.copy_headers(wait))
+        until = self._runtime.clock.now() + (wait.delay or 0)
         headers[wire.NOT_BEFORE] = wire.format_time(until + 1e-6)
         copy = copy_envelope(job.delivery.body, headers)
         copy.not_before = until
@@ -52,26 +49,28 @@ class CopyWriter:
             self._runtime.conditions.show(self._label, "not parked", text, RECENT)
         return refusal is None
 
-    async def dead_letter(self, job: Job, dead: Dead) -> DeadLetter:
-        """Store a copy in the dead letters. While the broker refuses, the message stays held."""
-        entry, original = wire.new_id(), _headers(job)
-        keys, topic = self._runtime.keys, self._group.topic.name
-        full = original | {
+    def dead_headers(self, job: Job, dead: Dead) -> dict[str, str]:
+        headers = job.copy_headers() | {
             wire.ATTEMPT: str(job.attempt.number),
-            wire.ENTRY: entry,
+            wire.ENTRY: wire.new_id(),
             wire.FAILED_AT: wire.format_time(self._runtime.clock.now()),
             wire.ERROR: wire.clipped(dead.error, _MAX_ERROR),
             wire.TRACEBACK: wire.clipped(_trace(dead), _MAX_TRACEBACK, keep_end=True),
         }
+        if (whole := dead.whole) is None:
+            return headers
+        error = wire.clipped(whole.error, _MAX_ERROR)
+        trace = wire.clipped(_trace(whole), _MAX_ENCRYPTED_TRACEBACK, keep_end=True)
+        sealed = self._runtime.keys.encrypt_error(self._group.topic.name, headers, error, trace)
+        return _brief(headers) | {wire.ENCRYPTED_ERROR: sealed}
+
+    async def dead_letter(self, job: Job, headers: dict[str, str]) -> DeadLetter:
+        """Store a copy in the dead letters. While the broker refuses, the message stays held."""
+        keys, topic, full = self._runtime.keys, self._group.topic.name, _routed(job, headers)
         # Another producer's message can be too near the broker's limit to take all of that.
-        brief = {**full, wire.ERROR: wire.clipped(dead.error, 200), wire.TRACEBACK: ""}
-        if (whole := dead.whole) is not None:
-            error = wire.clipped(whole.error, _MAX_ERROR)
-            trace = wire.clipped(_trace(whole), _MAX_ENCRYPTED_TRACEBACK, keep_end=True)
-            full = {**brief, wire.ENCRYPTED_ERROR: keys.encrypt_error(topic, full, error, trace)}
-        body, key = job.delivery.body, original.get(wire.KEY)
-        if wire.TICK in original:
-            body = job.attempt.body  # A copy that has waited runs as the latest tick.
+        brief, entry, key = _brief(full), full[wire.ENTRY], full.get(wire.KEY)
+        # A tick that has waited runs as the latest.
+        body = job.attempt.body if wire.TICK in full else job.delivery.body
         try:
             while True:
                 uncut = [Envelope(body, h, entry, key) for h in (full, brief, job.delivery.headers)]
@@ -102,7 +101,7 @@ class CopyWriter:
             yield replace(brief, body=brief.body[:size], headers=headers)
         # Its headers alone are too large.
         ours = (wire.ID, wire.ENTRY, wire.ATTEMPT, wire.FAILED_AT, wire.ERROR, wire.TRUNCATED)
-        headers = {name: headers[name] for name in ours}
+        headers = {name: headers[name] for name in (*ours, wire.HOLDS) if name in headers}
         yield Envelope(brief.body[: wire.MAX_HEADER_BYTES], headers, brief.token)
 
     async def reply(self, attempt: Attempt, reply: Reply) -> None:
@@ -155,10 +154,10 @@ def _trace(dead: Dead) -> str:
     return traceback_of(dead.cause) if dead.cause else dead.error
 
 
-def _headers(job: Job) -> dict[str, str]:
-    # Another producer's message gets an id here, so that all its copies share one.
-    attempt = job.attempt
-    headers = {**wire.for_copy(job.delivery.headers), wire.ID: attempt.id, **(attempt.trace or {})}
-    if job.session.origin is not None:
-        headers[wire.ORIGIN] = job.session.origin
-    return headers
+def _brief(headers: dict[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in headers.items() if name != wire.ENCRYPTED_ERROR}
+    return kept | {wire.ERROR: wire.clipped(headers[wire.ERROR], 200), wire.TRACEBACK: ""}
+
+
+def _routed(job: Job, headers: dict[str, str]) -> dict[str, str]:
+    return headers if job.session.origin is None else headers | {wire.ORIGIN: job.session.origin}

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
+from unibus._engine.consume.aside import Aside
 from unibus._engine.consume.copies import CopyWriter
 from unibus._engine.consume.crashes import CrashDetector, Isolation
 from unibus._engine.consume.finished import FinishedLate
@@ -56,6 +57,8 @@ class Dispatcher:
         self.subscription = subscription
         self.group = group
         self.jobs: dict[Job, None] = {}
+        self.sessions: dict[str | None, ReceiverSession[Job]] = {}
+        """The latest on each broker."""
         self.finished = 0
         """How many messages it has handled, skipped or dead-lettered."""
         self.copies = CopyWriter(runtime, group, subscription.label)
@@ -66,7 +69,8 @@ class Dispatcher:
         self.lanes = Lanes() if ordered else None
         self.steps = Pipeline(consumer, injector, self.gates, self.filters, self._begin)
         self._finished = FinishedLate(ordered=ordered)
-        self.holds = [FENCES] * ordered
+        self._aside = Aside(consumer, self.lanes or Lanes(), self.window, self.gates, self.retire)
+        self.holds = [FENCES, self._aside.decided] * ordered
         self.holds += until_due(group, clock), self._finished.hold, *self.crashes.holds
         self._reporter = Reporter(runtime, subscription)
         self._hooks = DeadLetterHooks(runtime, subscription)
@@ -122,6 +126,7 @@ class Dispatcher:
             self.steps.holds_back(job.attempt)
         if first is not job:
             self.window.move(job, WAITING)
+            self._aside.watch(job)
         return first is job
 
     def _schedule(self, job: Job) -> None:
@@ -138,6 +143,8 @@ class Dispatcher:
         """The one way to keep a job back: each hold in turn, and then the queue."""
         if (self._stopping or job.delivery.recalled) and job in job.session.jobs:
             raise asyncio.CancelledError
+        if self._aside.is_long(job) and await self._aside.put(job):
+            return
         for hold in self.holds:
             if (state := hold.applies(job)) is not None:
                 self.window.move(job, state)
@@ -266,7 +273,11 @@ class Dispatcher:
                 spawn(hold, self._context.copy())
                 return
         elif isinstance(outcome, Dead) and self.subscription.keeps_failures:
-            self._hooks.call(await self.copies.dead_letter(job, outcome), attempt.confidential)
+
+            async def store(headers: dict[str, str]) -> None:
+                self._hooks.call(await self.copies.dead_letter(job, headers), attempt.confidential)
+
+            await self._aside.die(job, outcome, self.copies.dead_headers(job, outcome), store)
             if self.steps.died is not None:
                 await self.steps.died(attempt)
         elif isinstance(outcome, Reply):
@@ -325,7 +336,9 @@ class Dispatcher:
     def _settle(self, job: Job, *, ack: bool) -> None:
         if job.state < SETTLING:
             self.window.move(job, SETTLING)
-            job.session.settle(job, ack)
+            leaves = not ack and (self._stopping or job.delivery.recalled)
+            if not (leaves and self._aside.save(job)):
+                job.session.settle(job, ack)
             # After a release, its neighbours are about to be given up too.
             if not ack:
                 self._loop.call_soon(self._give_slots, context=self._context)
@@ -344,7 +357,7 @@ class Dispatcher:
                 self.crashes.ended(job, for_good=True)
             if job.lane is not None and self.lanes is not None:
                 following = self.lanes.leave(job)
-                if following is not None and not following.abandoned:
+                if following is not None and following.state is WAITING and not following.abandoned:
                     self._schedule(following)
         if not self.jobs:
             self._empty.set()
@@ -373,7 +386,10 @@ class Dispatcher:
     def working(self) -> bool:
         """Whether any job is on the move, and waits neither for a time, its key nor a gate."""
         starting = (self._queue or self._front) and not self.gates.shut
-        return bool(starting or self._hooks.running or sum(self.window.jobs[STARTING:GONE]))
+        journals = filter(None, (session.journal for session in self.sessions.values()))
+        aside = any(each.working or (each.has_due and self.window.has_room) for each in journals)
+        moving = self._hooks.running or sum(self.window.jobs[STARTING:GONE])
+        return bool(starting or aside or moving)
 
     async def drained(self) -> None:
         while self.jobs:

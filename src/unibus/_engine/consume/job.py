@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 from unibus._codec import wire
 from unibus._engine.consume.session import ReceiverSession
+from unibus._engine.keys.notes import Note
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Wait
+from unibus._util.text import describe_error
 from unibus.driver import Delivery, digest
 
 
@@ -56,12 +58,23 @@ class Job:
     """It has begun a wait in this worker, and not on the broker."""
     due: float = 0.0
     """When it may run, by `Clock.monotonic`. Zero for at once."""
+    note: Note | None = None
+    """On an ordered topic, why it waits or has waited."""
+    unsaved_since: float | None = None
+    """When its note began to differ from the broker's, by `Clock.monotonic`."""
     packed: bool = False
     """Its body is larger once unwrapped, which waits for `unpack` so that memory is bounded."""
 
     def __post_init__(self) -> None:
         subscription, clock = self.consumer.subscription, self.consumer.runtime.clock
         delivery, self.received_at = self.delivery, clock.now()
+        if delivery.note:
+            note = self.note = Note.parse(delivery.note)
+            delivery.headers, self.due = (
+                note.headers,
+                note.due - self.received_at + clock.monotonic(),
+            )
+            delivery.body = delivery.body if note.body is None else note.body
         headers = delivery.headers
         if wire.NOT_BEFORE in headers and (due := wire.parse_time(headers[wire.NOT_BEFORE])):
             self.due = due.timestamp() - self.received_at + clock.monotonic()
@@ -83,9 +96,33 @@ class Job:
         delivery, limit = self.delivery, self.consumer.runtime.settings.max_body_bytes
         _, self.attempt.body = wire.unwrapped(delivery.headers, delivery.body, limit)
 
+    def copy_headers(self, wait: Wait | None = None) -> dict[str, str]:
+        """The headers of a copy that is to come back after a wait, or of a dead letter."""
+        attempt = self.attempt
+        # Another producer's message gets an id here, so that all its copies share one.
+        headers = wire.for_copy(self.delivery.headers) | {wire.ID: attempt.id}
+        headers |= attempt.trace or {}
+        if wait is not None:
+            headers |= wait.headers(attempt, self.consumer.runtime.clock.now())
+            # A copy with an attempt passes every filter, so one that none has accepted has none.
+            if not attempt.refused:
+                headers[wire.ATTEMPT] = str(attempt.number + (wait.reason == "retry"))
+        return headers
+
+    def annotate(self, reason: str, delay: float, headers: dict[str, str], error: str) -> Note:
+        old, clock = self.note, self.consumer.runtime.clock
+        body = None if old is None else old.body
+        since = old.since if old and old.reason == reason else clock.now()
+        self.note = Note(reason, since, clock.now() + delay, headers, error[:200], body)
+        self.unsaved_since = self.unsaved_since or clock.monotonic()
+        return self.note
+
     def stay(self, wait: Wait) -> None:
         """Get ready for the next run in this worker, letting go of what the last one decoded."""
         last, clock = self.attempt, self.consumer.runtime.clock
+        if self.lane and wait.reason != "gate" and not (wait.reason == "due" and self.note):
+            error = describe_error(wait.cause) if wait.cause else wait.warning or ""
+            self.annotate(wait.reason, wait.delay or 0, self.copy_headers(wait), error)
         headers, body = self._read()
         headers = {name: value for name, value in headers.items() if name not in wire.WAITING}
         headers |= wait.headers(last, clock.now())

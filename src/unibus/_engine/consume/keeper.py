@@ -71,6 +71,7 @@ class SessionKeeper:
         self.session = ReceiverSession(
             self._dispatcher, self._connection, receiver, window, self._origin
         )
+        self._dispatcher.sessions[self._origin] = self.session
 
     async def _supervise(self) -> None:
         backoff = Backoff()

@@ -28,6 +28,10 @@ class Lanes:
         self._partitions[_partition(job)] += 1
         return lane[0]
 
+    def starting_at(self, job: Job) -> list[Job]:
+        """A lane, given its first job."""
+        return list(self._lanes.get(job.lane, [job]))
+
     def fills_partition(self, job: Job) -> bool:
         """Whether the broker has to keep the rest of a job's partition back."""
         return self._partitions[_partition(job)] >= job.session.partition_window

@@ -5,22 +5,21 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 from unibus._codec import wire
-from unibus._engine.conditions import Conditions
 from unibus._engine.consume.dispatcher import Dispatcher
-from unibus._engine.consume.holds import is_fence
-from unibus._engine.consume.job import RUNNING, STARTING, WAITING, Job
+from unibus._engine.consume.job import Job
 from unibus._engine.consume.lanes import Lanes
 from unibus._engine.consume.renewal import keep_renewing
+from unibus._engine.keys.notes import DEAD, Note
 from unibus._engine.runtime import Runtime
 from unibus.driver import Stats
 from unibus.errors import UnibusError
 
 STUCK_AFTER = 5.0
 _NAMED = 5
+_TROUBLE = ("retry", "later", "worker", "blob", "codec", "key", "store")
 _COUNT_INTERVAL = 15.0
 _LOOK_INTERVAL = 1.0
 NEAR_RETENTION = 0.75
@@ -34,7 +33,7 @@ async def monitor(runtime: Runtime, dispatcher: Dispatcher) -> None:
             tasks.create_task(_watch_backlog(runtime, dispatcher))
             tasks.create_task(keep_renewing(runtime, dispatcher.group))
         if dispatcher.lanes is not None:
-            tasks.create_task(_watch_keys(runtime.conditions, dispatcher, dispatcher.lanes))
+            tasks.create_task(_watch_keys(runtime, dispatcher, dispatcher.lanes))
         while True:
             await asyncio.sleep(min(dispatcher.subscription.max_lease / 10, 10.0))
             dispatcher.expire()
@@ -54,7 +53,7 @@ async def _watch_backlog(runtime: Runtime, dispatcher: Dispatcher) -> None:
                     counted_at = time.monotonic()
                     # A gap in the graph is truer than an old value.
                     with contextlib.suppress(UnibusError):
-                        stats = await connection.once(lambda: connection.transport.stats(group))
+                        stats = await connection.once(lambda: connection.stats(group))
                     if stats.oldest_age is None:
                         stats = dataclasses.replace(stats, oldest_age=held)
                     report(stats)
@@ -80,64 +79,43 @@ def _oldest_age(jobs: Iterable[Job], now: float) -> float | None:
     return None
 
 
-async def _watch_keys(warnings: Conditions, dispatcher: Dispatcher, lanes: Lanes) -> None:
-    """A failing key is always named, a slow one if it holds up others."""
-    label, since = dispatcher.subscription.label, dict[Job, float]()
+async def _watch_keys(runtime: Runtime, dispatcher: Dispatcher, lanes: Lanes) -> None:
+    """Name the keys that are in trouble, whether they are set aside or wait in this worker."""
+    label, shared = dispatcher.subscription.label, runtime.connection.transport.shared_state
     try:
         while True:
-            await asyncio.sleep(STUCK_AFTER / 5)
-            now = time.monotonic()
-            # A pause and a breaker stop every key, and have warnings of their own.
-            begun = () if dispatcher.gates.shut else [lane for lane in lanes if _begun(lane[0])]
-            since = {lane[0]: since.get(lane[0], now) for lane in begun}
-            stuck = [lane for lane in begun if now - since[lane[0]] >= STUCK_AFTER]
-            failing = [lane for lane in stuck if _failing(lane[0])]
-            blocking = _blocking(stuck, dispatcher)
-            for cause, found, text in (
-                ("stuck keys", failing, "Stuck on a message that keeps failing or waiting"),
-                ("stuck partitions", blocking, "So much waits that other keys are held up, behind"),
-            ):
-                if found:
-                    warnings.show(label, cause, f"{text}: {_listed(found)}.")
-                else:
-                    warnings.hide(label, cause)
+            began = time.monotonic()
+            with contextlib.suppress(UnibusError):
+                notes = [job.note for lane in lanes if (job := lane[0]).note is not None]
+                for session in list(dispatcher.sessions.values()):
+                    notes += (Note.parse(key.note) for key in await session.keys_aside())
+                since = runtime.clock.now() - STUCK_AFTER
+                by_key = {note.headers.get(wire.KEY, ""): note for note in notes}
+                held = {key: note for key, note in by_key.items() if note.reason == DEAD}
+                stuck = {
+                    k: n for k, n in by_key.items() if n.reason in _TROUBLE and n.since < since
+                }
+                for cause, found, text in (
+                    ("held keys", held, "Held until a dead letter is redriven or purged"),
+                    ("stuck keys", stuck, "Stuck on a message that keeps failing or waiting"),
+                ):
+                    if found:
+                        runtime.conditions.show(label, cause, f"{text}: {_listed(found)}.")
+                    else:
+                        runtime.conditions.hide(label, cause)
+            pause = max(shared.interval if shared else _LOOK_INTERVAL, _LOOK_INTERVAL)
+            await asyncio.sleep(max(pause, min(100 * (time.monotonic() - began), _COUNT_INTERVAL)))
     finally:
-        warnings.hide(label, "stuck keys")
-        warnings.hide(label, "stuck partitions")
+        runtime.conditions.hide(label, "stuck keys")
+        runtime.conditions.hide(label, "held keys")
 
 
-def _failing(job: Job) -> bool:
-    waits = job.state is WAITING or job.stays or job.attempt.number > 1
-    return waits and not is_fence(job.delivery)
+def _listed(notes: Mapping[str, Note]) -> str:
+    def one(key: str) -> str:
+        headers = notes[key].headers
+        id, attempt = headers.get(wire.ID, "")[:100], wire.attempt(headers)
+        return f"key {key[:100]!r} (message {id!r}, attempt {attempt})"
 
-
-def _begun(job: Job) -> bool:
-    return STARTING <= job.state <= RUNNING or _failing(job)
-
-
-def _blocking(stuck: list[Sequence[Job]], dispatcher: Dispatcher) -> list[Sequence[Job]]:
-    """The lanes of partitions whose window is full of stuck keys' messages."""
-    group, found = dispatcher.group, []
-    partitions: defaultdict[object, list[Sequence[Job]]] = defaultdict(list)
-    for lane in stuck:
-        # Many slow keys that fill a window between them are only a busy worker.
-        if len(lane) > 1 or _failing(lane[0]):
-            partitions[lane[0].session, lane[0].delivery.partition].append(lane)
-    for lanes in partitions.values():
-        sizes = [len(job.delivery.body) for lane in lanes for job in lane]
-        heavy = sum(sizes) >= group.prefetch_bytes / group.topic.partitions
-        if heavy or len(sizes) >= lanes[0][0].session.partition_window:
-            found += lanes
-    return found
-
-
-def _listed(lanes: list[Sequence[Job]]) -> str:
-    def one(job: Job) -> str:
-        attempt = job.attempt
-        key = attempt.headers.get(wire.KEY, "")[:100]
-        where = f"partition {job.delivery.partition}, message {attempt.id[:100]!r}"
-        return f"key {key!r} ({where}, attempt {attempt.number})"
-
-    longest = sorted(lanes, key=len, reverse=True)[:_NAMED]
-    more = f" and {len(lanes) - _NAMED:,} more" if len(lanes) > _NAMED else ""
-    return ", ".join(one(lane[0]) for lane in longest) + more
+    oldest = sorted(notes, key=lambda key: notes[key].since)[:_NAMED]
+    more = f" and {len(notes) - _NAMED:,} more" if len(notes) > _NAMED else ""
+    return ", ".join(map(one, oldest)) + more

@@ -12,7 +12,8 @@ from typing import Generic, Protocol, TypeVar
 
 from unibus._api.subscription import Subscription
 from unibus._engine.connection.connection import Connection
-from unibus.driver import Delivery, GroupSpec, Receiver, cancel_and_wait, spawn, wait_for
+from unibus._engine.consume.journaling import JournalingReceiver
+from unibus.driver import Delivery, GroupSpec, KeyAside, Receiver, cancel_and_wait, spawn, wait_for
 from unibus.errors import BrokerError, UnibusError
 
 _FLUSH_TIMEOUT = 2.0
@@ -69,8 +70,13 @@ class ReceiverSession(Generic[Job]):
         self.failed = asyncio.Event()
         self.valid_until = time.monotonic() + (receiver.lease or math.inf)
         """Until when every delivery is surely still ours."""
-        self._connection = connection
-        self._receiver = receiver
+        self.connection, group = connection, owner.group
+        way = connection.capabilities.keys_aside if group.topic.ordered else None
+        self.sets_aside = way is not None and not group.temporary
+        self.journal: JournalingReceiver | None = None
+        if self.sets_aside and way == "journal":
+            receiver = self.journal = JournalingReceiver(receiver, self, connection, group)
+        self.receiver = receiver
         self._max_batch = connection.capabilities.max_batch
         self._min_batch = connection.capabilities.min_batch
         self._linger = connection.capabilities.linger
@@ -81,9 +87,25 @@ class ReceiverSession(Generic[Job]):
         self._flushed.set()
         self._batch_full = asyncio.Event()
         self._settling = asyncio.Lock()
-        self._fetcher = spawn(self._guard(self._fetch))
-        self._tasks = [self._fetcher, *(spawn(self._guard(w)) for w in (self._settle, self._renew))]
+        self._fetchers = [spawn(self.guard(work)) for work in (self._fetch, self._fetch_due)]
+        self._tasks = [spawn(self.guard(work)) for work in (self._settle, self._renew)]
         connection.on_reset.add(self.fail)
+
+    def admit(self, deliveries: Sequence[Delivery]) -> None:
+        self.owner.admit(self, deliveries)
+
+    async def keys_aside(self) -> list[KeyAside]:
+        """Those that this worker answers for: its partitions', or where there are none, all."""
+        if self.journal is not None:
+            return [key for each in self.journal.tenures.values() for key in each.spool.listed()]
+        ask = functools.partial(self.connection.keys_aside, self.owner.group)
+        return [key for _, key in await self.connection.once(ask)] if self.sets_aside else []
+
+    def require_lease(self) -> None:
+        if time.monotonic() > self.valid_until:
+            self.lapse()
+        if self.error is not None:
+            raise self.error
 
     def settle(self, job: Job, ack: bool) -> None:
         """Acknowledge or release a job's delivery, and then retire the job."""
@@ -103,7 +125,7 @@ class ReceiverSession(Generic[Job]):
         async with self._settling:
             if self.error is None:
                 with contextlib.suppress(UnibusError):
-                    await self._connection.once(self._receiver.flush, _FLUSH_TIMEOUT)
+                    await self.connection.once(self.receiver.flush, _FLUSH_TIMEOUT)
                     return True
         return False
 
@@ -113,9 +135,10 @@ class ReceiverSession(Generic[Job]):
             return
         self.error = error
         self.failed.set()
-        self._fetcher.cancel()
-        if self._receiver.lease is not None and time.monotonic() >= self.valid_until:
-            self.owner.lapsed(self, self._receiver.lease)
+        for fetcher in self._fetchers:
+            fetcher.cancel()
+        if self.receiver.lease is not None and time.monotonic() >= self.valid_until:
+            self.owner.lapsed(self, self.receiver.lease)
         for job in list(self.jobs):
             self.owner.abandon(job)
 
@@ -123,35 +146,37 @@ class ReceiverSession(Generic[Job]):
         """The lease ran out unrenewed, so other workers may have these deliveries by now."""
         self.fail(
             BrokerError(
-                f"Its lease of {self._receiver.lease:g} s ran out. The process was paused, a "
+                f"Its lease of {self.receiver.lease:g} s ran out. The process was paused, a "
                 "handler blocked the event loop, or the broker did not answer."
             )
         )
 
     async def stop_fetching(self) -> None:
-        await cancel_and_wait([self._fetcher])
+        await cancel_and_wait(self._fetchers)
 
     async def close(self) -> None:
         """Settle what can still be settled, and close the receiver."""
-        self._connection.on_reset.discard(self.fail)
+        self.connection.on_reset.discard(self.fail)
         try:
             await self.stop_fetching()
             # After a lapse, a late acknowledgement still spares a repeat. On an ordered topic it
             # would let the next message start beside the repeat of this one.
             if self.error is None or not self.owner.group.topic.ordered:
                 await wait_for(self._flushed, _FLUSH_TIMEOUT)
+            if self.error is None and self.journal is not None:
+                await self.journal.leave()
         finally:
             self.error = self.error or BrokerError("The receiver has closed.")
-            await cancel_and_wait(self._tasks)
+            await cancel_and_wait(self._fetchers + self._tasks)
             self.owner.retire(self._acks + self._releases)
             with contextlib.suppress(UnibusError):
-                await self._connection.once(self._receiver.close, _CLOSE_TIMEOUT)
+                await self.connection.once(self.receiver.close, _CLOSE_TIMEOUT)
 
-    async def _guard(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def guard(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
         except Exception as error:
-            self.fail(self._connection.translate(error))
+            self.fail(self.connection.translate(error))
         except asyncio.CancelledError:
             # A client library may cancel its own futures when its connection closes.
             if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
@@ -162,18 +187,25 @@ class ReceiverSession(Generic[Job]):
         owner = self.owner
         least = max(1, min(self._min_batch, owner.subscription.prefetch))
         while True:
-            if deliveries := await self._receiver.receive(await owner.window.room(least)):
+            if deliveries := await self.receiver.receive(await owner.window.room(least)):
                 if owner.subscription.at_most_once:
-                    await self._connection.once(functools.partial(self._ack_first, deliveries))
+                    await self.connection.once(functools.partial(self._ack_first, deliveries))
                 owner.admit(self, deliveries)
             # A receiver that has messages in its buffer never waits.
+            await asyncio.sleep(0)
+
+    async def _fetch_due(self) -> None:
+        while self.journal is not None:
+            await self.journal.until_due()
+            if deliveries := self.journal.take_due(await self.owner.window.room(1)):
+                self.admit(deliveries)
             await asyncio.sleep(0)
 
     async def _ack_first(self, deliveries: Sequence[Delivery]) -> None:
         size = self._max_batch
         for start in range(0, len(deliveries), size):
-            await self._receiver.ack(deliveries[start : start + size])
-        await self._receiver.flush()
+            await self.receiver.ack(deliveries[start : start + size])
+        await self.receiver.flush()
 
     async def _settle(self) -> None:
         ordered = self.owner.group.topic.ordered
@@ -186,11 +218,11 @@ class ReceiverSession(Generic[Job]):
                 if ordered and self.error is not None:
                     return
                 pending = self._acks or self._releases
-                settle = self._receiver.ack if pending is self._acks else self._receiver.release
+                settle = self.receiver.ack if pending is self._acks else self.receiver.release
                 batch = pending[: self._max_batch]
                 if deliveries := [job.delivery for job in batch if not job.delivery.lost]:
                     async with self._settling:
-                        await self._connection.once(functools.partial(settle, deliveries))
+                        await self.connection.once(functools.partial(settle, deliveries))
                 del pending[: len(batch)]
                 if not (self._acks or self._releases):
                     self._unsettled.clear()
@@ -204,19 +236,20 @@ class ReceiverSession(Generic[Job]):
         return 0 < waiting < min(self._max_batch, len(self.jobs))
 
     async def _renew(self) -> None:
-        lease, size = self._receiver.lease, self._max_batch
+        lease, size = self.receiver.lease, self._max_batch
         while lease is not None and self.error is None:
             await asyncio.sleep(self.valid_until - lease * 2 / 3 - time.monotonic())
             # Not the loop's time: uvloop's stands still while a handler blocks.
             started = time.monotonic()
             held: list[Delivery] = [job.delivery for job in self.jobs if not job.delivery.lost]
+            held = held if self.journal is None else self.journal.leased(held)
             try:
                 # With nothing held, a lapse still matters: a delivery may be on its way in.
                 if started >= self.valid_until:
                     raise TimeoutError
                 async with asyncio.timeout(self.valid_until - started):
                     for start in range(0, len(held), size):
-                        await self._receiver.extend(held[start : start + size])
+                        await self.receiver.extend(held[start : start + size])
             except TimeoutError:
                 self.lapse()
             else:

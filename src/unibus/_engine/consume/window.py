@@ -38,6 +38,10 @@ class Window:
         if state is GONE or state is WAITING or state is PASSING:
             self.announce()
 
+    @property
+    def has_room(self) -> bool:
+        return self._free() > 0 and self._affordable() > 0 and self._gates.fetching
+
     async def room(self, least: int) -> int:
         """Wait until at least `least` more deliveries are welcome, and say how many to fetch."""
         gates = self._gates

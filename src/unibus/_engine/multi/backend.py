@@ -79,4 +79,6 @@ def _intersection(members: Sequence[Capabilities]) -> Capabilities:
     for name in ("min_batch", "linger", "browsing_hides", "count_lag"):
         shared[name] = max(getattr(member, name) for member in members)
     uncounted = frozenset(name for member in members for name in member.uncounted)
-    return Capabilities(**shared | {"uncounted": uncounted})  # type: ignore[arg-type]
+    # Each member has its own journal, so the whole has none.
+    aside = "in place" if all(member.keys_aside for member in members) else None
+    return Capabilities(**shared | {"uncounted": uncounted, "keys_aside": aside})  # type: ignore[arg-type]

@@ -23,7 +23,7 @@ _FENCE_WAIT = 2.0
 async def count_left(runtime: Runtime, group: GroupSpec, *, detached: bool) -> Stats:
     """A group's counts, without the markers that workers use to keep order across brokers."""
     connection = runtime.connection
-    count = functools.partial(connection.call, functools.partial(connection.transport.stats, group))
+    count = functools.partial(connection.call, functools.partial(connection.stats, group))
     stats = await count()
     if stats.ready and stats.in_flight is None and group.topic.ordered:
         if detached:
@@ -98,5 +98,7 @@ def _copy(delivery: Delivery) -> Envelope:
     # An entry that the broker made has its ids from the broker, and would get others.
     entry = read_entry(delivery)
     headers = {**delivery.headers, wire.ENTRY: entry.entry_id, wire.ID: entry.id}
+    if wire.HOLDS in headers:
+        headers[wire.HOLDS] = wire.MOVED
     # A fresh token, or a broker that the entry is moved back to might drop it as a repeat.
     return Envelope(delivery.body, headers, wire.new_id(), entry.key)

@@ -88,7 +88,7 @@ class Barrier:
             began, when = loop.time(), member.backend.config.clock.now()
             stats = await self._count(member)
             fault.clear()
-            if stats.ready != 0 or stats.in_flight:
+            if stats.ready != 0 or stats.in_flight or stats.keys_aside:
                 empty_since = None
             elif stats.in_flight is None:
                 return await self._fence(member)
@@ -114,8 +114,8 @@ class Barrier:
                 raise member.translate(error)
         while True:
             await asyncio.sleep(_POLL)
-            if (await self._count(member)).ready == 0:
+            if (stats := await self._count(member)).ready == 0 and not stats.keys_aside:
                 return when
 
     async def _count(self, member: Member) -> Stats:
-        return await member.once(functools.partial(member.transport.stats, self._group))
+        return await member.once(functools.partial(member.stats, self._group))

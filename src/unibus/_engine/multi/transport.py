@@ -208,11 +208,12 @@ class MultiTransport(Transport):
         return chain
 
     async def stats(self, group: GroupSpec) -> Stats:
-        answers = await self._on_all(lambda member: member.transport.stats(group))
+        answers = await self._on_all(lambda member: member.stats(group))
         columns = zip(*(stats.counts().values() for stats in answers), strict=True)
         counts = (None if None in c else sum(filter(None, c)) for c in columns)
         ages = [stats.oldest_age for stats in answers if stats.oldest_age is not None]
-        return dataclasses.replace(Stats(*counts), oldest_age=max(ages, default=None))
+        age, keys = max(ages, default=None), sum(stats.keys_aside for stats in answers)
+        return dataclasses.replace(Stats(*counts), oldest_age=age, keys_aside=keys)
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         answers = await self._on_all(lambda member: member.transport.advise(target))

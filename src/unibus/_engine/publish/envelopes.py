@@ -1,8 +1,10 @@
 """From a user's message to an envelope. Needs no broker."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from math import inf
 from typing import Any, TypeVar
 
 from unibus._api.message import Outgoing, Relayed
@@ -149,8 +151,8 @@ def _none_sent(ids: Sequence[str], faults: dict[int, PublishError]) -> PublishMa
 def check_publishable(topic: TopicSpec, envelope: Envelope, backend: Backend | Connection) -> None:
     """Refuse a message that its topic or its backend cannot take, whatever its size."""
     headers, reason = envelope.headers, None
-    if topic.ordered and (wire.PRIORITY in headers or wire.NOT_BEFORE in headers):
-        reason = "it is ordered, and a delay or a priority would break the order."
+    if topic.ordered and wire.PRIORITY in headers:
+        reason = "it is ordered, and a priority would break the order."
     elif topic.ordered and envelope.key is None:
         reason = (
             "it is ordered, so each message needs a key. Pass one, or give the Topic a key and "
@@ -158,6 +160,16 @@ def check_publishable(topic: TopicSpec, envelope: Envelope, backend: Backend | C
         )
     if reason is not None:
         raise InvalidMessage(f'Cannot publish to "{topic.name}": {reason}')
+    if topic.ordered and (due := wire.parse_time(headers.get(wire.NOT_BEFORE))):
+        # Where the message waits in its place, it cannot outlast a low ceiling on retention.
+        soon = due.timestamp() - time.time() < topic.retention * 3 / 4
+        backend.require(
+            f'A message for the ordered topic "{topic.name}" asks for a delay'
+            + " beyond three quarters of its retention" * (not soon),
+            lambda has: (
+                bool(has.keys_aside) and (soon or (has.max_retention or inf) > wire.MAX_DELAY)
+            ),
+        )
     if wire.PRIORITY in headers:
         request = f'A message for "{topic.name}" asks for a priority'
         backend.require(request, lambda has: has.priorities)

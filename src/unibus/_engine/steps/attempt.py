@@ -29,6 +29,8 @@ class Dead:
     cause: BaseException | None = None
     whole: Dead | None = None
     """The same with nothing withheld, which may be stored only encrypted."""
+    holds: bool = True
+    """It may hold its key. Not so if the application or an operator has given it up."""
 
 
 @dataclass(frozen=True, slots=True)

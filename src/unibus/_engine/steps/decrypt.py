@@ -53,7 +53,7 @@ def conceal(inner: Step) -> Step:
             cause = None if outcome.cause is None else withheld(outcome.cause)
             if isinstance(outcome, Wait):
                 return replace(outcome, cause=cause)
-            return Dead(outcome.reason, withheld_text(outcome.error), cause, whole=outcome)
+            return replace(outcome, error=withheld_text(outcome.error), cause=cause, whole=outcome)
         return outcome
 
     return step

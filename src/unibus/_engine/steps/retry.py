@@ -18,8 +18,10 @@ _LEAST_WAIT = 0.01
 def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step:
     runtime, subscription, _, group = consumer
     policy, clock = subscription.retry, runtime.clock
-    # A parked copy starts its retention anew. One that waits in the worker does not.
-    parks = not (group.topic.ordered or group.temporary)
+    # Retention spares a parked copy and a key that is aside, but not what waits in the worker.
+    parks = not group.temporary and (
+        runtime.connection.capabilities.keys_aside or not group.topic.ordered
+    )
     longest_wait = max(group.topic.retention, wire.MAX_DELAY if parks else 0)
 
     async def step(attempt: Attempt) -> Outcome:
@@ -41,7 +43,7 @@ def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step
         if len(waits) == len(errors) and not subscription.at_most_once:
             return put_off("later", max(waits), error)
         if all(isinstance(each, (Reject, *policy.give_up_on)) for each in errors):
-            return Dead("rejected", _describe(error), error)
+            return Dead("rejected", _describe(error), error, holds=False)
         if breaker is not None and (wait := breaker.failed(attempt, errors)) is not None:
             return put_off("breaker", wait, error)
         if not any(isinstance(each, policy.on) for each in errors):

@@ -163,10 +163,8 @@ async def an_expired_message_is_neither_handled_nor_dead_lettered(h: Harness) ->
 
 
 @case(6, "ordering")
-async def delayed_and_prioritised_publishes_are_refused_on_an_ordered_topic(h: Harness) -> None:
+async def a_priority_is_refused_on_an_ordered_topic(h: Harness) -> None:
     topic = h.topic(ordered=True)
-    with raises(InvalidMessage, "A delay"):
-        await h.client.publish(topic, b"", key="k", delay=5)
     with raises(InvalidMessage, "A priority"):
         await h.client.publish(topic, b"", key="k", priority=9)
 

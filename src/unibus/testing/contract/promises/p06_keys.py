@@ -43,9 +43,7 @@ async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
 
 
 @case(6, "ordering")
-async def a_key_with_more_than_a_window_behind_it_is_named_and_stops_no_other_partition(
-    h: Harness,
-) -> None:
+async def a_failing_key_is_named_for_as_long_as_it_fails(h: Harness) -> None:
     topic, (stuck, free), mended = ordered(h), keys_apart(2), False
     fail_until_mended = failing_if(lambda message: message.key == stuck and not mended)
 

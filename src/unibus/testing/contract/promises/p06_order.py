@@ -96,7 +96,7 @@ async def a_failing_message_holds_back_its_key_while_other_partitions_flow(h: Ha
 
 
 @case(6, "ordering")
-async def a_dead_letter_frees_its_key_and_a_redrive_never_runs_beside_it(h: Harness) -> None:
+async def a_dead_letter_can_free_its_key_and_its_redrive_runs_last(h: Harness) -> None:
     topic, mended, gate = ordered(h), False, asyncio.Event()
 
     async def behave(message: Message[bytes]) -> None:
@@ -105,7 +105,9 @@ async def a_dead_letter_frees_its_key_and_a_redrive_never_runs_beside_it(h: Harn
         if message.id == "slow":
             await gate.wait()
 
-    _, history = await h.work(topic, behave, retry=Retry(attempts=2, delay=0.05))
+    _, history = await h.work(
+        topic, behave, retry=Retry(attempts=2, delay=0.05), on_dead="continue"
+    )
     await h.send(topic, "bad", "slow", key="k")
     await h.until(lambda: history.running == ["slow"], "the key to move on")
     await h.dead(topic, 1)

@@ -1,0 +1,1 @@
+"""Keys of ordered topics that are set aside. docs/architecture.md describes the mechanism."""
