@@ -22,6 +22,7 @@ ADAPTER = Adapter(
         max_message_bytes=MAX_MESSAGE_BYTES,
         early_messages=True,
         existing_resources=True,
+        keys_aside="journal",
         replay=True,
         max_batch=1024,
         max_sends=2,

@@ -53,6 +53,8 @@ class Assignment:
         """Those whose next commit is their last."""
         self._closed: set[object] = set()
         """The units that hand out no more, so that another worker can have them."""
+        self._gained: set[object] = set()
+        """The ordered units whose next delivery, of either half, is a takeover."""
         self._recalled: set[Fetched] = set()
         """On an ordered topic, what is out and may be released at any moment."""
         self._behind: list[Fetched] = []
@@ -68,6 +70,8 @@ class Assignment:
     def serve(self, partitions: Iterable[Partition]) -> None:
         """Begin, or begin again, to read these partitions."""
         for partition in partitions:
+            if self._cap is not None and self.partitions.get(partition.tp) is not partition:
+                self._gained.add(partition.unit)
             if (old := self.partitions.get(partition.tp, partition)) is not partition:
                 self._let_follow(list(old.out))
                 _lose(old)
@@ -157,6 +161,9 @@ class Assignment:
                     if len(taken) == room and partition.buffer:
                         again.append(partition)
             ready = again
+        for delivery in batch if self._gained else ():
+            delivery.takeover = delivery.handle.unit in self._gained
+            self._gained.discard(delivery.handle.unit)
         if batch:
             self._turn.rotate(-1 - self._turn.index(batch[-1].handle))
             self._changed.set()
@@ -185,7 +192,7 @@ class Assignment:
         return (
             self.serving
             and time.monotonic() - self._stirred > _QUIET_AFTER
-            and all(partition.needs_fetch and not partition.out for partition in self._turn)
+            and all(p.needs_fetch and all(d.anchor for d in p.out) for p in self._turn)
         )
 
     @property
@@ -219,6 +226,7 @@ class Assignment:
         return self._lease is None or self._saved >= finished
 
     def put_back(self, deliveries: Sequence[Delivery]) -> None:
+        self._gained.update(delivery.handle.unit for delivery in deliveries if delivery.takeover)
         for partition in self._turn:
             partition.put_back(deliveries)
         self._let_follow(deliveries)
@@ -291,7 +299,7 @@ class Assignment:
                     partition.awaited = set(partition.out)
         while units and not self.ended:
             for unit, partitions in units.items():
-                if all(p.out.isdisjoint(p.awaited or ()) for p in partitions):
+                if all(d.anchor for p in partitions for d in p.out.intersection(p.awaited or ())):
                     if unit not in self._closed:
                         self._closed.add(unit)
                         self._recall(partitions)

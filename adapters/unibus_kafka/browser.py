@@ -12,6 +12,7 @@ from unibus_kafka.errors import translating
 from unibus_kafka.sender import Record, Sender
 from unibus_kafka.wire import decode_headers
 
+_Retention = Callable[[], Awaitable[float]]
 _INDEX_LIFE = 300.0
 """An index older than this could have missed tombstones that compaction has since removed."""
 
@@ -101,9 +102,9 @@ class KafkaBrowser(LogReader, Browser):
         self._sender = sender
         self._left: set[int] = set()
 
-    async def start(self, known: Index | None, retention: Callable[[], Awaitable[float]]) -> Index:
+    async def start(self, known: Index | None, retention: _Retention | None) -> Index:
         index = await self.catch_up(known, values=False)
-        if index.entries:
+        if index.entries and retention:
             # The broker deletes whole segments, and late.
             start, oldest = await self._beginning(), (time.time() - await retention()) * 1000
             index.entries = {

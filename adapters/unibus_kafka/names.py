@@ -45,9 +45,10 @@ class GroupNames:
         return f"{self.stem}.redrive" if self.ordered else f"{self.stem}.retry"
 
     @property
-    def own_topics(self) -> tuple[str, str, str]:
+    def own_topics(self) -> tuple[str, ...]:
         """The topics that exist for this group."""
-        return self.retry_topic, self.side_queue("dead"), self.side_queue("trial")
+        kinds = ("dead", "trial", "aside") if self.ordered else ("dead", "trial")
+        return self.retry_topic, *map(self.side_queue, kinds)
 
     def side_queue(self, kind: str) -> str:
         return f"{self.stem}.{kind}"

@@ -46,7 +46,7 @@ class Fetched(Delivery):
 
     def afresh(self) -> Fetched:
         """A copy that has not been handed out."""
-        return replace(self, count=1)
+        return replace(self, count=1, takeover=False)
 
 
 class Partition:
@@ -78,11 +78,11 @@ class Partition:
         """Of a record of late, counting headers and objects roughly."""
         self._low_water = 0
         self._out_bytes = 0
-        """On an ordered topic, no less than the bodies that are out."""
+        """On an ordered topic, no less than the bodies that are out, but for an anchor's."""
         self._returned: set[int] = set()
         """The unfinished offsets that were out and are not now."""
         self._floor = start.offset
-        """No unfinished offset is below this."""
+        """No unfinished offset is below this, but for an anchor's."""
         self._skip = list(start.done)
         self._crashes = dict(start.crashes)
         self._topic = start.topic
@@ -136,7 +136,8 @@ class Partition:
     def take(self, limit: int, now: float) -> list[Fetched]:
         buffer = self.buffer
         if buffer[-1].offset >= self._floor + MAX_GAP:
-            self._floor = min(self._unfinished(), default=buffer[0].offset)
+            anchors = {record.offset for record in self.out if record.anchor}
+            self._floor = min(set(self._unfinished()) - anchors, default=buffer[0].offset)
         stop = max(self._floor + MAX_GAP, self.next)
         count = min(limit, len(buffer))
         if self.parked or buffer[-1].offset >= stop:
@@ -164,7 +165,7 @@ class Partition:
         if (total := self._out_bytes + sum(sizes)) < self._share:
             self._out_bytes = total
             return count
-        self._out_bytes = sum(len(record.body) for record in self.out)
+        self._out_bytes = sum(len(record.body) for record in self.out if not record.anchor)
         for fitting, size in enumerate(sizes):
             if self._out_bytes >= max(self._share, 1):
                 return fitting

@@ -25,6 +25,15 @@ _DAY_MS = 86_400_000
 _STEP, _PAST = 2**16, 2000
 _PLAIN, _ORDERED, _NOT_DURABLE = range(3)
 _BATCH_OVERHEAD = 1024
+_KEPT_SMALL = {"cleanup.policy": "compact", "segment.ms": "600000", _KIND: "3600000"}
+"""Only a closed segment is compacted."""
+_PURPOSES = {
+    "retry": "retries and redrives",
+    "redrive": "redrives",
+    "dead": "dead letters",
+    "trial": "notes on messages that may kill workers",
+    "aside": "keys that are set aside",
+}
 
 Wanted = dict[str, tuple[int, dict[str, str]]]
 """Partitions and settings, by topic name."""
@@ -74,20 +83,17 @@ class Plan:
             side_queue |= {"delete.retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}
         wanted = dict.fromkeys(names.own_topics, (1, side_queue))
         wanted[names.retry_topic] = (partitions if names.ordered else RETRY_PARTITIONS, retries)
+        if names.ordered:
+            journal = {"cleanup.policy": "compact"} if self._options.restricted else _KEPT_SMALL
+            wanted[names.side_queue("aside")] = (1, journal | {"retention.ms": "-1", _SIZE: size})
         return wanted
 
     def state(self) -> Wanted:
-        """None if it could not be kept small: only a closed segment is compacted."""
-        settings = {
-            "cleanup.policy": "compact",
-            "segment.ms": "600000",
-            "delete.retention.ms": "3600000",
-        }
-        return {} if self._options.restricted else {self._names.state: (2, settings)}
+        """None if it could not be kept small."""
+        return {} if self._options.restricted else {self._names.state: (2, _KEPT_SMALL)}
 
     def state_resources(self) -> list[Resource]:
-        wanted = self.state()
-        return self._topics(TopicSpec(""), wanted, "groups, pauses and workers") if wanted else []
+        return self._topics(TopicSpec(""), self.state(), "groups, pauses and workers")
 
     def settings(self, partitions: int, configs: dict[str, str], replicas: int) -> dict[str, Any]:
         """One topic, under the names of Kafka's CreateTopics request."""
@@ -108,22 +114,15 @@ class Plan:
             return []
         names, topic = self._names.group(target), target.topic
         purpose = "the group's offsets" if names.consumers == names.stem else existing
-        return [
-            Resource("consumer group", names.consumers, purpose),
-            *self._topics(
-                topic,
-                self.group(target, topic.partitions),
-                "redrives" if names.ordered else "retries and redrives",
-                "dead letters",
-                "notes on messages that may kill workers",
-            ),
-        ]
+        own = self._topics(topic, self.group(target, topic.partitions))
+        return [Resource("consumer group", names.consumers, purpose), *own]
 
-    def _topics(self, topic: TopicSpec, wanted: Wanted, *purposes: str) -> list[Resource]:
+    def _topics(self, topic: TopicSpec, wanted: Wanted, purpose: str = "") -> list[Resource]:
         replicas = self.replicas(topic.name) or REPLICAS
+        specs = {name: self.settings(*spec, replicas) for name, spec in wanted.items()}
         return [
-            Resource("topic", name, purpose, self.settings(*spec, replicas))
-            for (name, spec), purpose in zip(wanted.items(), purposes, strict=True)
+            Resource("topic", name, purpose or _PURPOSES[name.rpartition(".")[2]], settings)
+            for name, settings in specs.items()
         ]
 
 

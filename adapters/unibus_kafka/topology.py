@@ -225,7 +225,7 @@ class Topology:
                 topics.append(self._names.topic(topic))
         else:
             stem = self._names.group_stem(topic, group)
-            topics = [f"{stem}.{kind}" for kind in ("retry", "redrive", "dead", "trial")]
+            topics = [f"{stem}.{kind}" for kind in ("retry", "redrive", "dead", "trial", "aside")]
             groups = {stem}
         bound = set(self._config.resources.values())
         topics = [name for name in topics if name not in bound]

@@ -267,7 +267,8 @@ class KafkaTransport(Transport):
         await self._cluster.require(topic)
         browser = KafkaBrowser(self._cluster, self._sender, topic)
         try:
-            retention = partial(self._topology.retention, topic)
+            expires = side_queue.kind != "aside"
+            retention = partial(self._topology.retention, topic) if expires else None
             index = await browser.start(self._indexes.pop(topic, None), retention)
         except BaseException:
             await browser.close()

@@ -5,7 +5,7 @@
 - A parked message waits in one of its group's own fixed-TTL queues, and comes back by at-least-once
   dead-lettering. A publish with a long delay goes round the queue that fresh messages are in.
 - An ordered group has a queue for each partition, with one active consumer. That holds up to 256
-  messages, or one in format 1, and returns them only all together.
+  messages, and returns them only all together.
 - No delivery limit or consumer timeout takes a message away. A delivery lasts as long as its
   connection, whose heartbeat follows the group's lease.
 - What retention or an operator's policy removes from a group's queues is reported.
@@ -26,6 +26,7 @@ ADAPTER = Adapter(
         early_messages=True,
         max_retention=MAX_TTL,
         existing_resources=True,
+        keys_aside="journal",
         priorities=True,
         replay=True,
         browsing_hides=True,

@@ -1,8 +1,9 @@
 """A pass over a side queue: take entries without acknowledging them, and return them at the end."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
@@ -35,6 +36,7 @@ class RabbitBrowser(Browser):
         self._connection = connection
         self._channel = channel
         self._queue = queue
+        self._inbox: asyncio.Queue[DeliveredMessage] = asyncio.Queue()
         self._left = count
         """New entries join the tail, so the pass ends after as many as there were at its start."""
         self._held: dict[int, str | None] = {}  # The consumer of each delivery tag.
@@ -68,23 +70,34 @@ class RabbitBrowser(Browser):
         Never by basic.get, which has the queue's own consumer timeout. That of a queue of
         format 1 can crash RabbitMQ 4.3.
         """
-        inbox: asyncio.Queue[DeliveredMessage] = asyncio.Queue()
-        await self._channel.basic_qos(prefetch_count=max(expected, 1))
-        consumer = await self._channel.basic_consume(self._queue, inbox.put, arguments=NO_TIMEOUT)
         # Fewer come if some expire, or another browser takes them first.
+        async with self._consuming(max(expected, 1)):
+            await self._take(expected)
+
+    @asynccontextmanager
+    async def _consuming(self, prefetch: int) -> AsyncIterator[None]:
+        channel, inbox = self._channel, self._inbox
+        await channel.basic_qos(prefetch_count=prefetch)
+        consumer = await channel.basic_consume(self._queue, inbox.put, arguments=NO_TIMEOUT)
+        yield
+        await channel.basic_cancel(consumer.consumer_tag or "")
+        while not inbox.empty():
+            self._keep(inbox.get_nowait())
+
+    async def _take(self, expected: int) -> bool:
+        """Whether that many came."""
         with suppress(TimeoutError):
             async with asyncio.timeout(SILENCE) as silence:
                 for _ in range(expected):
-                    self._keep(await inbox.get())
+                    self._keep(await self._inbox.get())
                     silence.reschedule(asyncio.get_running_loop().time() + SILENCE)
-        await self._channel.basic_cancel(consumer.consumer_tag or "")
-        while not inbox.empty():
-            self._keep(inbox.get_nowait())
+            return True
+        return False
 
     def _keep(self, message: DeliveredMessage) -> None:
         delivery = decode(message)
         # The client drops what arrives for a cancelled consumer, and the pass must not skip it.
-        if delivery.handle != self._last_tag + 1:
+        if self._left and delivery.handle != self._last_tag + 1:
             raise Busy(f'RabbitMQ was too slow to deliver the entries of "{self._queue}".')
         self._last_tag = delivery.handle
         self._held[delivery.handle] = message.consumer_tag
@@ -118,3 +131,27 @@ class RabbitBrowser(Browser):
         finally:
             self._held.clear()
             connection.discard(channel)
+
+
+class JournalBrowser(RabbitBrowser):
+    """Reads until it holds all there is. By a count, new entries could pass for hidden ones."""
+
+    _ended = False
+
+    async def next(self, limit: int) -> Sequence[Delivery]:
+        self._left = 0 if self._ended else sys.maxsize
+        return await super().next(limit)
+
+    async def _fetch(self, wanted: int) -> None:
+        connection, own = self._connection, len(set(self._held.values()))
+        ready = await count_all(connection, self._queue, own)
+        # A consumer with room takes each new entry, so the queue is seen empty while others write.
+        async with self._consuming(wanted):
+            await self._channel.basic_qos(prefetch_count=1)  # Waits until the queue has it.
+            async with connection.borrow() as channel:
+                found = await channel.queue_declare(self._queue, passive=True)
+            # A queue that is slow to answer counts no consumer, and no entry either.
+            if found.consumer_count != own + 1 or not await self._take(min(wanted, ready)):
+                raise Busy(f'Another reader holds entries of "{self._queue}", or it is slow.')
+        if not found.message_count:
+            self._ended, self._left = True, 0

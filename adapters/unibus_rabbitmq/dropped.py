@@ -77,7 +77,9 @@ class DroppedMessages:
     async def _account_for(self, message: DeliveredMessage) -> None:
         delivery, (queue, reason) = decode(message), last_death(message)
         dead = self.names.side_queue("dead")
-        if reason == "delivery_limit":
+        if queue == self.names.side_queue("aside") and reason != "maxlen":
+            target = queue
+        elif reason == "delivery_limit":
             target = dead
             self.config.notices.warn(
                 self.group,

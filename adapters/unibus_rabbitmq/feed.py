@@ -47,6 +47,11 @@ class Feed:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Keeps the channel from being closed in the middle of a call."""
 
+    @property
+    def busy(self) -> bool:
+        """Whether it holds more than an anchor."""
+        return not all(delivery.anchor for delivery in self.held.values())
+
     async def consume(self, prefetch: int) -> None:
         """Add a consumer."""
         await self.channel.basic_qos(prefetch_count=prefetch)

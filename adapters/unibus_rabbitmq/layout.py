@@ -3,8 +3,8 @@
 Settings are spelled as in the broker's definitions file, and a catalog entry's as in its HTTP API.
 
 A full queue refuses a publish, and whatever the broker takes out of a queue passes through the
-group's `dropped` queue, where a worker sees it. That is format 2. A group of format 1 has no
-`dropped` or `delayed` queue, and one message of a partition out at a time. It is never created.
+group's `dropped` queue, where a worker sees it. That is format 2. In format 1, which is never
+created, messages and dead letters pass nowhere, and there is no `delayed` queue.
 """
 
 import math
@@ -34,7 +34,7 @@ NO_TIMEOUT: dict[str, Any] = {CONSUMER_TIMEOUT: CONSUMER_TIMEOUT_MS}
 """For a queue, and for a consumer: from RabbitMQ 4.3 the consumer's value beats the queue's."""
 MAX_PRIORITY = 9
 PARTITION_WINDOW = 256
-"""The prefetch of every consumer of a partition in format 2. It is part of the format.
+"""The prefetch of every consumer of a partition. It is part of the format.
 
 The broker puts returned messages behind those that were returned before. They stay in order only
 if each owner takes all that the last one returned, and returns its own all together.
@@ -156,18 +156,22 @@ def side_queues(config: Config, group: GroupSpec, names: GroupNames) -> list[Res
     quorum = _quorum(options_of(config, group.topic.name))
     dead = trial = quorum | NO_TIMEOUT | _ttl(group.dead_retention)
     queues = []
-    if not names.format_1:
+    if names.ordered or not names.format_1:
         # At least the retention, for which a delayed message that expired too soon is still owed.
         dropped = dead | _ttl(max(group.topic.retention, _DROPPED_SECONDS))
         purpose = "what the broker removed, until a worker reports it"
         queues.append(_queue(names.dropped, purpose, dropped))
+    if not names.format_1:
         dead = dead | _passing_to(names.dropped)
-    if names.windowed:
+    if names.v2:
         trial = trial | {"x-expires": _milliseconds(MAX_TTL)}  # Existing queues have it.
     queues += [
         _queue(names.side_queue("dead"), "dead letters", dead),
         _queue(names.side_queue("trial"), "crash markers", trial),
     ]
+    if names.ordered:
+        journal = quorum | NO_TIMEOUT | _passing_to(names.dropped)
+        queues.append(_queue(names.side_queue("aside"), "keys that are set aside", journal))
     waits = {} if group.topic.ordered else {names.tier(tier): tier for tier in TIERS}
     if diverts_delays(config, group.topic) and not (names.format_1 or names.existing):
         # Nothing here is due before it expires, so a worker that ignores the queue is not late.

@@ -92,8 +92,8 @@ class GroupNames:
     """The group exists in the first format. Arguments cannot change, so it stays in that."""
 
     def __post_init__(self) -> None:
-        self.windowed = self.ordered and not self.format_1
-        """Whether a partition has many messages out at a time, and not one."""
+        self.v2 = self.ordered and not self.format_1
+        """Whether its partitions and dead letters have other names than in format 1."""
         self.delayed = f"{self.stem}/delayed"
         self.dropped = f"{self.stem}/dropped"
         self.lock = f"{self.stem}/lock"
@@ -114,11 +114,10 @@ class GroupNames:
                 f'A group of an ordered topic cannot be bound to the queue "{self.existing}": '
                 "on rabbitmq it needs a queue for each partition."
             )
-        return f"{self.stem}/v2/{partition}" if self.windowed else f"{self.stem}/{partition}"
+        return f"{self.stem}/v2/{partition}" if self.v2 else f"{self.stem}/{partition}"
 
     def side_queue(self, kind: str) -> str:
-        moved = self.windowed and kind == "dead"
-        return f"{self.stem}/v2/{kind}" if moved else f"{self.stem}/{kind}"
+        return f"{self.stem}/v2/{kind}" if self.v2 and kind == "dead" else f"{self.stem}/{kind}"
 
     def tier(self, seconds: float) -> str:
         return f"{self.stem}/wait-{seconds:g}s"

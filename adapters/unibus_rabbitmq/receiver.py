@@ -74,7 +74,7 @@ class RabbitReceiver(BufferedReceiver):
         super().__init__(group)
         self.lease = 2.0 * heartbeat_for(group.lease)
         if group.topic.ordered:
-            self.partition_window = PARTITION_WINDOW if names.windowed else 1
+            self.partition_window = PARTITION_WINDOW
         self._config = config
         self._connection = connection
         self._topic = TopicNames(config, group.topic.name)
@@ -125,7 +125,7 @@ class RabbitReceiver(BufferedReceiver):
         else:
             self._config.notices.clear(group, "partitions")
         self._keep_running(partial(watch_queues, self._connection, self._quiet_queues))
-        if self._names.windowed:
+        if group.topic.ordered:
             # Every worker consumes `dropped`, and this one is about to.
             roll = self._names.dropped
             workers = await self._connection.consumers(roll) + 1
@@ -209,6 +209,8 @@ class RabbitReceiver(BufferedReceiver):
             self.fail(BrokerError(f'A delivery from "{feed.queue}" did not reach its consumer.'))
             return
         feed.latest = tag
+        # The broker moves a partition unannounced, but only while its owner holds nothing.
+        delivery.takeover = bool(message.redelivered) and self._names.ordered and not feed.held
         feed.held[tag], feed.delivered, delivery.handle = delivery, True, (feed, tag)
         if delivery.count > 1 and feed.partition is None and uncounted(message):
             self._uncounted[delivery] = message.header.properties.priority or 0
@@ -280,7 +282,7 @@ class RabbitReceiver(BufferedReceiver):
 
     async def probe(self) -> None:
         """Notice a silent broker, and a deleted exchange, of which no consumer is told."""
-        if any(feed.held for feed in self._feeds.values()):
+        if any(feed.busy for feed in self._feeds.values()):
             return  # `extend` watches the connection, with more patience.
         try:
             async with asyncio.timeout(PROBE_TIMEOUT):
@@ -430,7 +432,7 @@ class RabbitReceiver(BufferedReceiver):
             await self._connection.close_channel(feed.channel)
 
     async def _await_acks(self, feed: Feed) -> None:
-        replicated = self._names.windowed and not self.group.temporary
+        replicated = feed.partition is not None and not self.group.temporary
         async with feed.lock:
             if feed.acked and replicated and not feed.channel.is_closed:
                 feed.acked = False

@@ -218,12 +218,14 @@ class Topology:
         first = [queue.name for queue in layout.main_queues(self.config, group, names)[:1]]
         for queue in (names.side_queue("dead"), *first):
             if await self.control.has_queue(queue):
-                return not await self.control.has_queue(names.dropped)
+                # An ordered group has other names in format 2, and `dropped` in both.
+                return names.ordered or not await self.control.has_queue(names.dropped)
         return False
 
     async def _report_missing(self, group: GroupSpec, expected: list[Resource]) -> None:
         """Say which queues of a complete group are gone, before they are made again."""
-        queues = [queue.name for queue in expected if not queue.name.endswith("/trial")]
+        # A group can be complete, and older than its journal.
+        queues = [q.name for q in expected if not q.name.endswith(("/trial", "/aside"))]
         found = await gather_all(map(self.control.has_queue, queues))
         if missing := [queue for queue, there in zip(queues, found, strict=True) if not there]:
             self.config.notices.lost(
@@ -310,9 +312,9 @@ class Topology:
         own = GroupNames(GroupNames.of(self.config, GroupSpec(TopicSpec(topic), group)).stem)
         queues = [own.side_queue("dead"), own.side_queue("trial"), own.starting]
         if count:
-            windowed = replace(own, ordered=True)
-            queues += [*map(own.queue, range(count)), *map(windowed.queue, range(count))]
-            queues.append(windowed.side_queue("dead"))
+            v2 = replace(own, ordered=True)
+            queues += [*map(own.queue, range(count)), *map(v2.queue, range(count))]
+            queues += [v2.side_queue("dead"), v2.side_queue("aside")]
         else:
             queues += [*map(own.tier, TIERS), own.delayed, own.queue(None)]
         async with self.control.borrow() as channel:

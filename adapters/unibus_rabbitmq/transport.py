@@ -32,11 +32,11 @@ from unibus.driver import (
     gather_all,
 )
 from unibus_rabbitmq import versions
-from unibus_rabbitmq.browser import RabbitBrowser, count_all
+from unibus_rabbitmq.browser import JournalBrowser, RabbitBrowser, count_all
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import Nacked
-from unibus_rabbitmq.layout import PARTITION_WINDOW, options_of, plan
+from unibus_rabbitmq.layout import options_of, plan
 from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, TopicNames, partitions
 from unibus_rabbitmq.receiver import RabbitReceiver, heartbeat_for
 from unibus_rabbitmq.sender import publish, publish_unconfirmed
@@ -182,7 +182,7 @@ class RabbitTransport(Transport):
         names = self._topic(topic.name)
         keys = [names.key(envelope.partition, envelope.route) for envelope in batch]
         if topic.durable:
-            added = None if names.bound else self._diverted(batch)
+            added = None if names.bound or topic.ordered else self._diverted(batch)
             results = await publish(connection, names.exchange, keys, batch, added=added)
         elif time.monotonic() < self._verified.get(topic.name, 0):
             return await publish_unconfirmed(connection, names.exchange, keys, batch)
@@ -245,9 +245,10 @@ class RabbitTransport(Transport):
     async def browse(self, side_queue: SideQueue) -> Browser:
         connection = self._connection("control")
         queue = (await self._topology.names(side_queue.group)).side_queue(side_queue.kind)
-        whole = side_queue.kind == "dead"
+        whole = side_queue.kind != "trial"
         count = await (count_all(connection, queue) if whole else connection.count(queue))
-        return RabbitBrowser(connection, await connection.channel(), queue, count, whole)
+        kind = JournalBrowser if side_queue.kind == "aside" else RabbitBrowser
+        return kind(connection, await connection.channel(), queue, count, whole)
 
     async def stats(self, group: GroupSpec) -> Stats:
         connection, names = self._connection("control"), await self._topology.names(group)
@@ -260,10 +261,6 @@ class RabbitTransport(Transport):
         # AMQP shows a message's time only by delivering it, which would count against it.
         age = None if any(ready) else 0.0
         return Stats(ready=sum(ready), delayed=sum(delayed), dead=dead, oldest_age=age)
-
-    async def fences_needed(self, group: GroupSpec) -> int:
-        # The broker gives out one prefetch of a partition at a time, to one worker.
-        return PARTITION_WINDOW if (await self._topology.names(group)).windowed else 1
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         advice = []

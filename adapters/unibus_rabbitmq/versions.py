@@ -21,9 +21,9 @@ ONE_ACTIVE_WORKER = (
     "stand by. Upgrade the broker to share the partitions."
 )
 FORMAT_1 = (
-    "The group's queues have format 1: a max-length policy drops their messages unseen, dead "
-    "letters expire (by default after 14 days), and a partition runs one message at a time. To "
-    "change that, drain the group, delete it and declare it again."
+    "The group's queues have format 1: a max-length policy drops their messages unseen, and dead "
+    "letters expire (by default after 14 days). To change that, drain the group, delete it and "
+    "declare it again."
 )
 _NEEDS_CONFIGURE = (
     "This release of RabbitMQ needs the configure permission even to look at a queue or an "

@@ -33,6 +33,8 @@ async def watch_claims(
     `backed_up` gives the feeds with messages that this worker has had no room for.
     """
     starved: dict[Feed, int] = {}
+    contested: dict[Feed, int] = {}
+    """The latest delivery of each feed when a worker joined. A later one shows that it stays."""
     while True:
         await asyncio.sleep(CLAIM_INTERVAL)
         earlier, starved = starved, {}
@@ -47,8 +49,13 @@ async def watch_claims(
         # That sign is missing if this worker holds a full window, or all that there is.
         if holding:
             before, workers = workers, await connection.consumers(roll) or workers
-            for feed in backed_up() if workers > before else ():
-                hand_back(feed)
+            for feed, latest in contested.items():
+                if feed.latest == latest and feed.held and not feed.busy:
+                    hand_back(feed)  # It holds only an anchor, which nothing else would end.
+            if workers > before:
+                contested = {feed: feed.latest for feed in holding}
+                for feed in backed_up():
+                    hand_back(feed)
 
 
 async def watch_queues(connection: AmqpConnection, quiet: Callable[[], Iterable[str]]) -> NoReturn:

@@ -9,7 +9,7 @@ import pytest
 from support.waiting import until
 from unibus.driver import KEY_WINDOW, Busy, GroupSpec, Header, NotFound, SideQueue, TopicSpec
 
-pytestmark = pytest.mark.backends("nats")
+pytestmark = pytest.mark.backends("rabbitmq", "kafka", "nats")
 
 TOPIC = TopicSpec("ledger", ordered=True, partitions=2)
 GROUP = GroupSpec(TOPIC, "billing")
@@ -126,6 +126,19 @@ async def test_passes_that_collide_are_whole_or_busy(rig):
     await asyncio.gather(*[passes(await rig.open()) for _ in range(3)])
 
 
+async def test_a_pass_ends_although_entries_keep_coming(rig):
+    transport, entries = await rig.declared(GROUP), {str(n).encode() for n in range(250)}
+    await rig.send(transport, ASIDE, *entries)
+    passing = asyncio.create_task(one_pass(await rig.open(), remove=entries))
+
+    async def write():
+        while not passing.done():
+            await rig.send(transport, ASIDE, "new")
+
+    await asyncio.gather(passing, *[write() for _ in range(4)])
+    assert set(passing.result()) - {b"new"} == entries
+
+
 async def test_only_the_first_delivery_is_a_takeover_also_when_it_comes_again(rig):
     transport = await rig.declared(GROUP)
     await publish(rig, transport, "first", partitions=[0])
@@ -179,6 +192,7 @@ async def test_an_idle_partition_with_an_anchor_moves_to_a_worker_that_joins(rig
     assert set(second.bodies(moved)[:-1]) == {b"anchor"}
 
 
+@pytest.mark.backends("kafka", "nats")  # On RabbitMQ the owner has no choice.
 async def test_a_partition_with_an_anchor_moves_rather_than_one_with_a_running_handler(rig):
     transport = await rig.declared(GROUP)
     await publish(rig, transport, "anchor", partitions=[0])

@@ -19,7 +19,6 @@ from typing import Protocol, runtime_checkable
 from unibus.driver.config import Config
 from unibus.driver.headers import headers_size
 from unibus.driver.model import (
-    KEY_WINDOW,
     Delivery,
     Destination,
     Envelope,
@@ -344,13 +343,6 @@ class Transport(ABC):
         False if its note is no longer the old one, or a worker has the message.
         """
         raise NotImplementedError
-
-    async def fences_needed(self, group: GroupSpec) -> int:
-        """How many messages sent to a partition leave one ready while an earlier one is held.
-
-        Asked only where `stats` cannot count `in_flight`, to keep order in a move between brokers.
-        """
-        return KEY_WINDOW
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         """What an operator should know or change about an existing topic or group.

@@ -76,6 +76,26 @@ async def test_each_crash_is_counted_for_what_could_have_been_held(rig):
     assert counts == [4] * 2 + [2] * 8 + [1] * 30
 
 
+async def test_an_anchor_is_outrun_and_makes_no_suspects_of_later_records(rig, monkeypatch):
+    monkeypatch.setattr("unibus_kafka.partition.MAX_GAP", 50)
+    transport = await rig.declared(ORDERED)
+    await rig.send(transport, ORDERED.topic, *numbers(301), partition=0)
+    receiver = await transport.receiver(ORDERED, 256)
+    (anchor,) = await rig.take(receiver, 1)
+    anchor.anchor = True
+    for _ in range(30):
+        await receiver.ack(await rig.take(receiver, 10))
+    await receiver.flush()
+    await vanish(transport, receiver)
+    assert anchor.lost
+    successor = await transport.receiver(ORDERED, 256)
+    (first,) = await rig.take(successor, 1)
+    first.anchor = True
+    await rig.send(transport, ORDERED.topic, b"new", partition=0)
+    got = [(d.body, d.count, d.takeover) for d in [first, *await rig.take(successor, 1)]]
+    assert got == [(b"0", 2, True), (b"new", 1, False)]
+
+
 async def test_a_commit_that_collides_with_a_rebalance_does_not_stop_consumption(rig):
     transport = await rig.declared(ONE)
     await rig.send(transport, ONE.topic, *numbers(2))

@@ -64,8 +64,10 @@ def test_the_names_of_a_topic_and_its_group():
 def test_the_names_of_an_ordered_group():
     group = GroupSpec(TopicSpec("t", ordered=True, partitions=2), "g")
     assert list(queues(config(), group, format_1=True)) == [
+        "unibus:shop:t:g/dropped",
         "unibus:shop:t:g/dead",
         "unibus:shop:t:g/trial",
+        "unibus:shop:t:g/aside",
         "unibus:shop:t:g/0",
         "unibus:shop:t:g/1",
     ]
@@ -73,6 +75,7 @@ def test_the_names_of_an_ordered_group():
         "unibus:shop:t:g/dropped",
         "unibus:shop:t:g/v2/dead",
         "unibus:shop:t:g/trial",
+        "unibus:shop:t:g/aside",
         "unibus:shop:t:g/v2/0",
         "unibus:shop:t:g/v2/1",
     ]

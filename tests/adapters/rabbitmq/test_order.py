@@ -42,8 +42,8 @@ def numbers(deliveries):
     return [int(delivery.body) for delivery in deliveries]
 
 
-@pytest.mark.parametrize(("format_1", "window"), [(True, 1), (False, 256)])
-async def test_a_worker_learns_the_window_from_the_broker(rig, format_1, window):
+@pytest.mark.parametrize("format_1", [True, False])
+async def test_both_formats_have_the_same_window(rig, format_1, window=256):
     if format_1:
         await released.declare_format_1(rig.url, rig.namespace, GROUP)
     transport = await rig.declared(GROUP)
@@ -53,6 +53,27 @@ async def test_a_worker_learns_the_window_from_the_broker(rig, format_1, window)
     assert receiver.partition_window == window
     assert numbers(await take(receiver, window)) == list(range(window))
     assert (await worker.stats(GROUP)).ready == 300 - window
+
+
+async def test_a_partition_of_format_1_keeps_its_order_and_gives_up_an_anchor(rig, plain, claim):
+    await released.declare_format_1(rig.url, rig.namespace, GROUP)
+    await send(await rig.open(), TOPIC, *range(3), key="k")
+    queue = await plain.get_queue(f"unibus:{rig.namespace}:orders:g/0")
+    await plain.set_qos(prefetch_count=1)
+    await queue.consume((held := asyncio.Queue()).put)
+    await held.get()
+    await plain.close()
+    transport = await rig.declared(GROUP)
+    owner = await rig.join(transport, GROUP)
+    anchor, *rest = await take(owner, 3)
+    assert (numbers([anchor, *rest]), anchor.takeover) == ([0, 1, 2], True)
+    anchor.anchor = True
+    await owner.ack(rest)
+    claim(1)
+    newcomer = await rig.join(transport, GROUP)
+    await until(lambda: anchor.recalled)
+    await owner.release([anchor])
+    assert [(d.body, d.takeover) for d in await take(newcomer, 1)] == [(b"0", True)]
 
 
 async def test_each_owner_gets_exactly_what_is_unacknowledged_in_order(rig):

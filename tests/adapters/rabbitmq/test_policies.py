@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,7 +11,7 @@ from support import released
 from support.rig import Rig, envelope, send, take
 from support.waiting import until
 from unibus import Message, PublishUnknown
-from unibus.driver import BrokerError, GroupSpec, Header, SideQueue, TopicSpec
+from unibus.driver import BrokerError, Busy, GroupSpec, Header, SideQueue, TopicSpec
 from unibus_rabbitmq import transport as transport_module
 from unibus_rabbitmq import watching
 
@@ -151,6 +152,26 @@ async def test_under_a_delivery_limit_a_message_becomes_a_dead_letter_and_stays_
         await browser.close()
     assert "kept as dead letters" in heard.warnings["delivery-limit"]
     assert heard.losses == []
+
+
+@under("limit")
+async def test_under_a_delivery_limit_an_entry_goes_back_to_the_journal(rig, heard):
+    group = GroupSpec(TopicSpec("ledger", ordered=True, partitions=1), "g")
+    transport, aside = await rig.declared(group), SideQueue(group, "aside")
+    await send(transport, aside, "entry")
+    await rig.join(transport, group)
+
+    async def entries():
+        with suppress(Busy):
+            browser = await transport.browse(aside)
+            try:
+                return [entry.body for entry in await browser.next(9)]
+            finally:
+                await browser.close()
+
+    for _ in range(3):
+        assert await until(entries) == [b"entry"]
+    assert ((await transport.stats(group)).dead, heard.losses) == (0, [])
 
 
 @under("expires")

@@ -11,6 +11,7 @@ import pytest
 import trustme
 
 import localbrokers
+from support.rig import Rig
 from support.waiting import until
 from unibus import (
     AccessDenied,
@@ -24,6 +25,7 @@ from unibus import (
     Retry,
     Topic,
 )
+from unibus.driver import GroupSpec, SideQueue, TopicSpec, UnibusError
 
 pytestmark = pytest.mark.xdist_group("rabbitmq-private")
 
@@ -250,8 +252,14 @@ async def test_a_body_over_the_brokers_own_limit_is_refused_alone(secured, names
 async def test_under_an_alarm_publishes_name_it_and_consumers_go_on(secured, namespace):
     worker = Bus(secured.url(), namespace=namespace)
     seen = record(worker)
-    async with worker, Bus(secured.url(), namespace=namespace, publish_timeout=2) as publisher:
+    async with (
+        worker,
+        Bus(secured.url(), namespace=namespace, publish_timeout=2) as publisher,
+        Rig(secured.url(), namespace) as rig,
+    ):
         await worker.publish("orders", b"backlog")
+        aside = SideQueue(GroupSpec(TopicSpec("ledger", ordered=True, partitions=1), "g"), "aside")
+        await rig.send(transport := await rig.declared(aside.group), aside, "entry")
 
         async def failure():
             try:
@@ -266,6 +274,13 @@ async def test_under_an_alarm_publishes_name_it_and_consumers_go_on(secured, nam
             assert "alarm" in (await publisher.health()).reasons["connection"]
             async with worker.running():
                 await until(lambda: (b"backlog", 1) in seen)
+            with pytest.raises(UnibusError, match="alarm"):
+                for _ in range(2):  # The broker blocks a connection at its first publish.
+                    await transport.send(aside, [rig.envelope("blocked")])
+            browser = await transport.browse(aside)
+            assert (await browser.next(9))[0].body == b"entry"
+            assert not await browser.next(9)
+            await browser.close()
         finally:
             await secured.ctl("set_vm_memory_high_watermark", "0.6")
 

@@ -143,7 +143,7 @@ async def test_a_group_of_format_1_is_opened_and_restored_as_it_is(rig, plain, h
     assert (await take(await rig.join(transport, group), 1))[0].body == b"a"
     control = transport._connection("control")
     assert await control.has_queue(f"unibus:{rig.namespace}:orders:{queue}")
-    assert not await control.has_queue(f"unibus:{rig.namespace}:orders:g/dropped")
+    assert await control.has_queue(f"unibus:{rig.namespace}:orders:g/dropped") == (group is ORDERED)
     assert heard.losses == []
 
 

@@ -17,7 +17,7 @@ from unibus._engine.consume.job import WAITING, Job, State
 from unibus._engine.multi.member import Member
 from unibus._engine.multi.sender import CLOCK_SKEW
 from unibus._util.faults import Fault
-from unibus.driver import GroupSpec, Stats
+from unibus.driver import KEY_WINDOW, GroupSpec, Stats
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import UnibusError
 
@@ -105,8 +105,7 @@ class Barrier:
         stays ready until then.
         """
         when, topic = member.backend.config.clock.now(), self._group.topic
-        count = await member.once(functools.partial(member.transport.fences_needed, self._group))
-        fences = [fence(partition) for _ in range(count) for partition in range(topic.partitions)]
+        fences = [fence(number) for _ in range(KEY_WINDOW) for number in range(topic.partitions)]
         size = member.capabilities.max_batch
         for start in range(0, len(fences), size):
             send = functools.partial(member.transport.send, self._group, fences[start:][:size])
