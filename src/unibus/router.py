@@ -105,6 +105,7 @@ class GroupOptions(ScheduleOptions, total=False):
     start: Literal["earliest"] | datetime | None
     on_dead: Literal["hold", "continue"]
     rate: str | None
+    per: Callable[[Message[Any]], str] | None
 
 
 class Group:
@@ -165,6 +166,7 @@ class Router:
         start: Literal["earliest"] | datetime | None = None,
         on_dead: Literal["hold", "continue"] = "hold",
         rate: str | None = None,
+        per: Callable[[Message[Any]], str] | None = None,
     ) -> Registers[T]:
         """Register a handler. Its annotation validates each message, and is what it gets.
 

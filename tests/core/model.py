@@ -6,6 +6,7 @@ It uses only the public API and the memory backend, so it also runs on a release
 
 import asyncio
 import contextlib
+import inspect
 import json
 import logging
 import random
@@ -23,6 +24,7 @@ from unibus_memory.transport import MemoryState
 
 RATE, WORKERS = 5, 3
 FEATURES = ("order", "batch", "dedup", "rate", "breaker", "filter", "types")
+HAS_PER = "per" in inspect.signature(Bus.subscribe).parameters
 
 
 @event("model.old")
@@ -44,22 +46,31 @@ class Day:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.has = {name for name in FEATURES if self.random.random() < 0.5}
+        # Drawn apart, so that a seed has the same day on a release without it.
+        wanted = HAS_PER and random.Random(f"per{seed}").random() < 0.5
+        if wanted and self.has & {"rate", "breaker"} and "batch" not in self.has:
+            self.has.add("per")
         self.url = f"memory://{uuid.uuid4().hex}"
         self.topic = self._topic(Old | New | Future)
         self.client = Bus(self.url)
         self.workers = {}
         self.state, self.paused, self.provider_down = "up", False, False
+        self.down_since = self.longest_outage = 0.0
         self.keys = {}
         """The key of each message that the newest worker wants, by its number."""
-        self.handled, self.calls, self.broken = [], [], {}
+        self.handled, self.calls, self.broken = [], defaultdict(list), {}
 
     def _topic(self, model):
         return Topic("t", model, ordered="order" in self.has)
 
     # The application
 
+    def tenant(self, payload):
+        number = payload.number
+        return "" if "per" not in self.has else "noise" if number < 0 else f"t{number % 2}"
+
     async def call(self, payloads):
-        self.calls.append(time.monotonic())
+        self.calls[self.tenant(payloads[0])].append(time.monotonic())
         if self.paused:
             self.broken["pause"] = f"A call started in a pause, with {payloads[0]}."
         await asyncio.sleep(self.random.choice([0.01] * 9 + [6 if "batch" in self.has else 0.5]))
@@ -70,7 +81,10 @@ class Day:
     def _error(self, number):
         if number < 0:
             return RetryLater(30)
-        return ConnectionError() if self.provider_down else None
+        if not self.provider_down:
+            return None
+        self.longest_outage = max(self.longest_outage, time.monotonic() - self.down_since)
+        return ConnectionError()
 
     def version(self, *, new):
         bus, has = Bus(self.url, grace=self.random.choice([0, 10])), self.has
@@ -79,6 +93,8 @@ class Day:
             options["rate"] = f"{RATE}/s"
         if "breaker" in has:
             options["breaker"] = Breaker(on=ConnectionError)
+        if "per" in has:
+            options["per"] = lambda message: self.tenant(message.payload)
         if "dedup" in has:
             options["dedup"] = Dedup(self.url)
         if "filter" in has:
@@ -151,7 +167,7 @@ class Day:
         self.state = self.random.choice(["down", "read-only"]) if self.state == "up" else "up"
 
     async def toggle_provider(self):
-        self.provider_down = not self.provider_down
+        self.provider_down, self.down_since = not self.provider_down, time.monotonic()
 
     async def exchange(self, state, changes, exchange=MemoryState.exchange):
         if self.state == "down" or (changes and self.state == "read-only"):
@@ -184,6 +200,9 @@ class Day:
         owed = len(self.keys.keys() - set(self.handled))
         # The longest wait, the time for a share of the rate to come back, and the work itself.
         soon = time.monotonic() + 60 + owed * (0.4 if {"rate", "batch"} & self.has else 0.1)
+        if {"per", "breaker"} <= self.has:
+            # A broken tenant's backlog is put off in proportion to the outage.
+            soon += 8 * self.longest_outage
         while (left := self.keys.keys() - set(self.handled)) and time.monotonic() < soon + 200:
             await asyncio.sleep(1)
         dead = await self.client.dead_letters("t", "g").list()
@@ -203,8 +222,9 @@ class Day:
         if stale := [key for key in last if last[key] != newest[key]]:
             self.broken["order"] = f"{stale} ended on an older message."
         # A quarter more, for the seconds in which shares follow a change.
-        most, calls = round(RATE * 20 * 1.25), self.calls
-        spans = [later - first for first, later in zip(calls, calls[most:], strict=False)]
+        most = round(RATE * 20 * 1.25)
+        pairs = (zip(calls, calls[most:], strict=False) for calls in self.calls.values())
+        spans = [later - first for each in pairs for first, later in each]
         if "rate" in self.has and min(spans, default=20) < 20:
             self.broken["rate"] = f"{most} calls started within {min(spans):.1f} s."
 

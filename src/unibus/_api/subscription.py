@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from unibus._api.handlers import Handler, HandlersByType
-from unibus._api.message import Batch
+from unibus._api.message import Batch, Message
 from unibus._api.middleware import Middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.routing import Filter, filter_for
@@ -56,6 +57,7 @@ class Subscription:
     """On an ordered topic, a dead letter holds its key."""
     rate: float | None = None
     """Handler starts a second, for the whole group."""
+    per: Callable[[Message[Any]], str] | None = None
     by_type: HandlersByType | None = None
     """The handlers of a `group()`, of which `handler` is the first."""
     schedule: Schedule | None = None
@@ -87,6 +89,7 @@ class Subscription:
         responds: bool = False,
         on_dead: str = "hold",
         rate: str | None = None,
+        per: Callable[[Message[Any]], str] | None = None,
     ) -> Subscription:
         """A subscription from what a user passed, with the defaults filled in.
 
@@ -111,6 +114,15 @@ class Subscription:
             raise ConfigError("An at-most-once group cannot retry.")
         if at_most_once and breaker is not None:
             raise ConfigError("An at-most-once group cannot have a breaker, which retries.")
+        if per is not None:
+            if not callable(per) or inspect.iscoroutinefunction(per):
+                raise ConfigError("per must be a plain function from a Message to a tenant's name.")
+            if rate is None and breaker is None:
+                raise ConfigError("per needs a rate or a breaker, to apply to each tenant.")
+            if at_most_once or group is None:
+                raise ConfigError("per puts messages off, so it needs an at-least-once group.")
+            if batches:
+                raise ConfigError("per needs a handler of one message: a Batch mixes tenants.")
         if batches and responds:
             raise ConfigError(f"The responder {handler.name} must take one request, not a Batch.")
         if not batches and not (batch_size is None and batch_wait is None):
@@ -143,6 +155,7 @@ class Subscription:
             responds=responds,
             holds_keys=on_dead == "hold",
             rate=None if rate is None else per_second(rate, "rate"),
+            per=per,
         )
 
     @property

@@ -63,12 +63,15 @@ class Instruments:
         )
         self.breakers: dict[object, tuple[dict[str, Any], bool]] = {}
         """The attributes of each running breaker, and whether it is open."""
-        meter.create_observable_gauge(
-            "unibus.breaker.open", [self._breakers], "", "1 while a subscription's breaker is open."
-        )
+        self.tenants: dict[object, tuple[dict[str, Any], int]] = {}
+        self._gauge("unibus.breaker.open", self.breakers, "1 while a group's breaker is open.")
+        self._gauge("unibus.tenants.waiting", self.tenants, "Tenants whose messages are put off.")
 
-    def _breakers(self, options: CallbackOptions) -> Iterable[Observation]:
-        return [Observation(int(is_open), each) for each, is_open in list(self.breakers.values())]
+    def _gauge(self, name: str, table: dict[object, Any], description: str) -> None:
+        def observe(options: CallbackOptions) -> Iterable[Observation]:
+            return [Observation(int(value), each) for each, value in list(table.values())]
+
+        self.meter.create_observable_gauge(name, [observe], "", description)
 
     def _counts(self, options: CallbackOptions) -> Iterable[Observation]:
         return [

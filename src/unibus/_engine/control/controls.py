@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gate, Gates
-from unibus._engine.control.pacing import Pacer
+from unibus._engine.control.pacing import Pacer, from_sketch
 from unibus._engine.control.peers import Peers
 from unibus._engine.runtime import Consumer
 from unibus._engine.state.entries import Role, Snapshot
@@ -26,7 +26,8 @@ class Controls:
         runtime, subscription, _, _ = consumer
         self.label = subscription.label
         self.filters = filters
-        self.pacer = None if subscription.rate is None else Pacer(subscription.rate, runtime.clock)
+        self.rate = rate = subscription.rate
+        self.pacer = Pacer(rate, runtime.clock) if rate and not subscription.per else None
         self.joined = False
         """The group has been found on the broker."""
         self.informed = False
@@ -59,8 +60,9 @@ class Controls:
 
     def role(self) -> Role:
         demand = self.pacer.demand() if self.pacer else 0.0
-        knows = sorted(self.filters.others)
-        return Role(wants=self.filters.own, knows=knows, demand=demand, last_tick=self.last_tick)
+        wants, knows, tick = self.filters.own, sorted(self.filters.others), self.last_tick
+        tenants = self._gates.sketch()
+        return Role(wants=wants, knows=knows, demand=demand, tenants=tenants, last_tick=tick)
 
     def throughput(self, now: float) -> float | None:
         """Messages finished in a second, since the previous call."""
@@ -72,7 +74,7 @@ class Controls:
     def needs_workers(self, snapshot: Snapshot) -> bool:
         """Whether heartbeats matter: to a rate, a schedule, or a group with several filters."""
         alone = self.filters.recorded(snapshot) and len(snapshot.filters[self.label]) == 1
-        return bool(self.pacer or self.awaited or self.label in snapshot.schedules or not alone)
+        return bool(self.rate or self.awaited or self.label in snapshot.schedules or not alone)
 
     def apply(self, snapshot: Snapshot, peers: Peers, sure_until: float) -> None:
         label, wants = self.label, self.filters.own
@@ -82,11 +84,13 @@ class Controls:
             role.wants.selective and role.wants != wants and wants.digest() not in role.knows
             for role in roles
         )
+        own = peers.own and peers.own.roles.get(label)
         if self.pacer is not None:
-            own = peers.own and peers.own.roles.get(label)
             demands = [role.demand for role in roles]
             if self.pacer.divide(own.demand if own else None, demands, peers.in_touch_for):
                 self._gates.changed()
+        elif self.rate:
+            self._gates.sketches = [from_sketch(r.tenants if r else "") for r in (own, *roles)]
         self.last_tick = max(self.last_tick, snapshot.last_tick(label))
         if snapshot.paused(label):
             self._gates.add(self._pause)

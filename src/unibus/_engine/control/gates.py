@@ -37,6 +37,9 @@ class Gates:
 
     def __init__(self, batch_size: int, clock: Clock, wake: Callable[[], None]) -> None:
         self.active: list[Gate] = []
+        self.sketch: Callable[[], str] = str
+        self.sketches: list[bytes] = []
+        """With `per`: the loads to tell, and what each worker has last told, this one first."""
         self._batch_size = batch_size
         self._clock = clock
         self._wake = wake

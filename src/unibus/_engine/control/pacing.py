@@ -1,7 +1,10 @@
 """A group's rate, divided among its workers by what each can use. No worker leads."""
 
+import base64
+import contextlib
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 
 from unibus._engine.control.gates import Gate
 from unibus.driver import Clock
@@ -11,6 +14,7 @@ _BURST = 0.2
 _WINDOW = 1.5
 _SATURATED = 0.9
 _WORTH_SAYING = 0.02
+_CELLS, _LEAST_LOAD, _MAX_LOAD, _STEP, _OVERBOOKING = 2500, 0.1, 3.0, 1.25, 1.5
 
 
 def fair_share(rate: float, others: Sequence[float | None]) -> float:
@@ -85,3 +89,58 @@ class Pacer(Gate):
         taken = min(offered, self._capacity - self._tokens)
         self._tokens, self._filled_at = self._tokens + taken, now
         self._offered, self._taken = self._offered + offered, self._taken + taken
+
+
+class TenantPacer(Pacer):
+    """A tenant's bucket. Its share follows this worker's load: arrivals, relative to the rate."""
+
+    def __init__(self, rate: float, clock: Clock, hashed: int) -> None:
+        super().__init__(rate, clock)
+        self.cells = tuple(hashed // _CELLS**n % _CELLS for n in range(3))
+        self.memory, self._load = max(1.5, 25 / rate), 0.0
+        self._booked = [-math.inf, -math.inf]
+
+    def load(self) -> float:
+        return self._load * math.exp((self._measured_at - self._clock.monotonic()) / self.memory)
+
+    def admits(self, sketches: Sequence[bytes]) -> bool:
+        """All workers read the same sketches, each its own first, so shares add up to the rate."""
+        self._load = min(self.load() + 1 / (self.memory * self._rate), _MAX_LOAD)
+        loads = [_STEP ** min(each[cell] for cell in self.cells) - 1 for each in sketches]
+        self._equal_share = self._rate / len(loads)
+        self._share = (self._rate * loads[0] + self._equal_share) / (sum(loads) + 1)
+        self._fill()
+        self._measured_at = self._filled_at
+        return self.opens_at(0) <= self._filled_at
+
+    def book(self, *, again: bool) -> float:
+        """Reserve a time to come back. Too early costs a copy, and too late wastes the rate.
+
+        So a flood, which is read before its shares are known, is booked at the whole rate. What
+        then finds no token is overbooked a little, since it may return to any worker.
+        """
+        rate = max(self._share, self._equal_share) if again else self._rate
+        turn = self._booked[again] + 1 / rate / (_OVERBOOKING if again else 1)
+        self._booked[again] = max(turn, self._filled_at + (1 - self._tokens) / rate)
+        return self._booked[again]
+
+    @property
+    def _capacity(self) -> float:
+        # Brokers return a backlog in clumps, and the tokens between two must not be lost.
+        return 2 + self._share if self._filled_at < max(self._booked) else super()._capacity
+
+
+def to_sketch(pacers: Iterable[TenantPacer]) -> str:
+    """Loads for a heartbeat: no name, and under 2 kB for any number of tenants."""
+    cells = bytearray(_CELLS)
+    for pacer in pacers:
+        level = round(math.log(1 + pacer.load() / _LEAST_LOAD, _STEP))
+        for cell in pacer.cells:
+            cells[cell] = max(cells[cell], level)
+    return base64.b64encode(zlib.compress(cells)).decode() if any(cells) else ""
+
+
+def from_sketch(text: str) -> bytes:
+    with contextlib.suppress(ValueError, zlib.error):
+        return zlib.decompressobj().decompress(base64.b64decode(text), _CELLS).ljust(_CELLS, b"\0")
+    return bytes(_CELLS)

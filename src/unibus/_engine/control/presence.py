@@ -129,7 +129,7 @@ class Presence:
 
     def _refuse_rates(self, started: Sequence[Controls]) -> None:
         for controls in started:
-            if self._lacking and controls.pacer:
+            if self._lacking and controls.rate:
                 raise needs_state(f"The rate of {controls.label}", self._lacking)
 
     def _apply(self) -> None:
@@ -140,7 +140,7 @@ class Presence:
         sure_until = self._store.read_at + self._trusted_for
         for controls in self._controls:
             controls.apply(self._store.snapshot, self._peers, sure_until)
-            if controls.pacer is None:
+            if controls.rate is None:
                 controls.release()
         self._check_clocks()
         self._heard.set()
@@ -163,7 +163,7 @@ class Presence:
             if not self._news.is_set():
                 self._tried = True
                 for controls in self._controls:
-                    if not (self._lacking and controls.pacer):
+                    if not (self._lacking and controls.rate):
                         controls.release()
                 self._report_unread()
                 self._heard.set()

@@ -70,6 +70,8 @@ class Role(BaseModel):
     """The digests of the other workers' filters that it respects."""
     demand: float | None = 0.0
     """Handler starts a second that it uses of the group's rate. None: all that it can get."""
+    tenants: str = ""
+    """With `per`, a sketch of how many of each tenant's messages reach it."""
     last_tick: float = 0.0
 
 

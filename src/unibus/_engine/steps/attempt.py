@@ -15,8 +15,9 @@ from unibus._codec import wire
 
 _LEAST_DELAY, LONGEST_DELAY = 0.3, 30.0
 _Reason: TypeAlias = Literal[
-    "retry", "later", "breaker", "worker", "twin", "blob", "codec", "key", "store", "due", "gate"
-]
+    "retry", "later", "breaker", "tenant", "worker", "twin", "blob", "codec", "key", "store",
+    "due", "gate",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +134,8 @@ class Attempt:
     completed: bool = False
     """The handler has returned, and had not been told to stop."""
     stopping: bool = False
+    breaker: Any = None
+    """The `BreakerState` that hears of its outcome: the subscription's, or its tenant's."""
     _message: Message[Any] | None = None
 
     def waiting_since(self, reason: str) -> float | None:

@@ -1,17 +1,20 @@
-"""A subscription's circuit breaker: it watches outcomes, and is a gate while it is open."""
+"""Circuit breakers: a subscription's, which is a gate while it is open, and a tenant's."""
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 
 from unibus._api.retry import Breaker
 from unibus._engine.control.gates import Gate, Gates
+from unibus._engine.control.pacing import TenantPacer
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Outcome, Step, Wait
 from unibus._util.logs import log
-from unibus._util.text import describe_error, withheld
+from unibus._util.text import describe_error, printable, withheld
 
 # A sweep stores a copy of each message that it passes, so a long one is followed by a long rest.
 _SWEPT_PER_PROBE = 10
+_Tell = Callable[["Tenant", bool, str], None]
 
 
 class BreakerState(Gate):
@@ -47,20 +50,21 @@ class BreakerState(Gate):
 
     def wrap(self, inner: Step) -> Step:
         async def step(attempt: Attempt) -> Outcome:
-            if self._sweep_ends and (wait := self._swept(attempt)) is not None:
-                return wait
-            try:
-                outcome = await inner(attempt)
-            finally:
-                counted = self._counted.pop(attempt, False)
-            if outcome is None and not attempt.abandoned:
-                self._succeeded()
-            elif self._opened_at is not None and attempt.called and not counted:
-                # A call that ends any other way says nothing of the outage, so it was no probe.
-                self._probe_now()
-            return outcome
+            attempt.breaker = self
+            return (self._swept(attempt) if self._sweep_ends else None) or await inner(attempt)
 
         return step
+
+    def ended(self, attempt: Attempt, outcome: Outcome) -> None:
+        counted = self._counted.pop(attempt, False)
+        if outcome is None and not attempt.abandoned:
+            self._failures.clear()
+            opened_at, self._opened_at, self._failed_here = self._opened_at, None, None
+            if opened_at is not None:
+                self._closed(self._clock.monotonic() - opened_at)
+        elif self._opened_at is not None and attempt.called and not counted:
+            # A call that ends any other way says nothing of the outage, so it was no probe.
+            self._probe_now()
 
     def failed(self, attempt: Attempt, errors: Sequence[BaseException]) -> float | None:
         """Note a failure. If it is to spend no attempt, returns how long the message waits."""
@@ -86,7 +90,8 @@ class BreakerState(Gate):
             spared = trips or ((held or attempt.number > 1) and attempt.id not in self._failed_here)
             self._failed_here.add(attempt.id)
         if trips:
-            self._open(withheld(error) if attempt.confidential else error)
+            self._opened_at, self._next_probe = now, now + policy.probe
+            self._opened(withheld(error) if attempt.confidential else error)
         return policy.probe if spared else None
 
     def opens_at(self, ahead: int) -> float:
@@ -122,30 +127,62 @@ class BreakerState(Gate):
         self._next_probe = -math.inf
         self._gates.changed()
 
-    def _open(self, error: BaseException) -> None:
-        now, policy = self._clock.monotonic(), self._policy
-        self._opened_at, self._next_probe = now, now + policy.probe
+    def _opened(self, error: BaseException) -> None:
         self._gates.add(self)
         self._measure()
         text = (
             f"Its breaker is open after {len(self._failures)} failures in a row. Messages wait "
-            f"and spend no attempt, and one is tried every {policy.probe:g} s. "
+            f"and spend no attempt, and one is tried every {self._policy.probe:g} s. "
             f"{describe_error(error)[:500]}"
         )
         self._runtime.conditions.show(self._subscription.label, "breaker", text, error=error)
 
-    def _succeeded(self) -> None:
-        self._failures.clear()
-        self._failed_here = None
-        if self._opened_at is not None:
-            label, lasted = self._subscription.label, self._clock.monotonic() - self._opened_at
-            self._opened_at, self._sweep_ends, self._until_sweep = None, 0.0, self._window
-            self._measure()
-            self._runtime.conditions.hide(label, "breaker")
-            self._gates.remove(self)
-            log.info("%s: its breaker has closed after %.0f s, and work goes on.", label, lasted)
+    def _closed(self, lasted: float) -> None:
+        label, self._sweep_ends, self._until_sweep = self._subscription.label, 0.0, self._window
+        self._measure()
+        self._runtime.conditions.hide(label, "breaker")
+        self._gates.remove(self)
+        log.info("%s: its breaker has closed after %.0f s, and work goes on.", label, lasted)
 
     def _measure(self) -> None:
         telemetry, subscription = self._runtime.telemetry, self._subscription
         attributes = telemetry.attributes(subscription.topic_name, subscription.group)
         telemetry.instruments.breakers[self] = attributes, self._opened_at is not None
+
+
+class Tenant(BreakerState):
+    """A breaker that is no gate, and a pacer. Without `breaker=` it hears of no failure."""
+
+    needed_until = _booked = _outage = _least = 0.0
+
+    def __init__(self, consumer: Consumer, gates: Gates, hashed: int, label: str, tell: _Tell):
+        super().__init__(consumer, consumer.subscription.breaker or Breaker(), gates)
+        self._tell, self.label, self._until_sweep = tell, label, math.inf
+        rate = self._subscription.rate
+        self.pacer = TenantPacer(rate, self._clock, hashed) if rate else None
+
+    def failed(self, attempt: Attempt, errors: Sequence[BaseException]) -> float | None:
+        self.needed_until = max(self.needed_until, self._clock.monotonic() + 9 * self._policy.probe)
+        if (wait := super().failed(attempt, errors)) is None or self._opened_at is None:
+            return wait
+        self._outage = self._clock.monotonic() - self._opened_at
+        return self.book() - self._clock.monotonic()
+
+    def book(self) -> float:
+        """Be a near probe, or wait longer as the outage lasts, so that copies stay few."""
+        now, probe = self._clock.monotonic(), self._policy.probe
+        self._least = min(self._least + probe / 20, 48 * probe)  # Only a large backlog needs more.
+        latest = now + random.uniform(0.5, 1) * (8 * self._outage + self._least)
+        if (turn := max(self._booked + probe, self._next_probe)) <= latest:
+            self._booked = turn
+        return min(turn, latest)
+
+    def _opened(self, error: BaseException) -> None:
+        self._outage, self._least, self._booked = 0.0, 4 * self._policy.probe, -math.inf
+        self._tell(self, True, f"has opened. {printable(describe_error(error)[:500])}")
+
+    def _closed(self, lasted: float) -> None:
+        self._tell(self, False, f"has closed after {lasted:.0f} s.")
+
+    def _measure(self) -> None:
+        """Tenants are counted, since a series for each would have no bound."""

@@ -21,6 +21,7 @@ from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.retry import reply, retry
 from unibus._engine.steps.screen import choose_handler, screen
 from unibus._engine.steps.slot import newest_of_slot
+from unibus._engine.steps.tenants import Tenants
 from unibus._engine.steps.tracing import trace_attempt
 from unibus.driver import DaemonExecutor, cancel_and_wait, spawn
 
@@ -42,8 +43,9 @@ class Pipeline:
         self._injector, self._gates, self._begin = injector, gates, begin
         self._threads = DaemonExecutor(f"unibus {subscription.label}")
         self._batcher: Batcher | None = None
+        self.tenants = None if subscription.per is None else Tenants(consumer, gates, begin)
         self._breaker = self._dedup = None
-        if subscription.breaker is not None:
+        if subscription.breaker is not None and self.tenants is None:
             self._breaker = BreakerState(consumer, subscription.breaker, gates)
         if subscription.dedup is not None:
             self._dedup = Deduplicator(runtime, subscription.dedup, group)
@@ -60,7 +62,9 @@ class Pipeline:
             step = load_blob(runtime.blobs, step)
         if subscription.accepts or filters.types:
             step = screen(filters, by_type, step)
-        step = retry(consumer, self._breaker, step)
+        step = retry(consumer, step)
+        if self._breaker is not None:
+            step = self._breaker.wrap(step)
         if not runtime.observes:
             step = newest_of_slot(runtime, group.topic, step)
         if subscription.responds:
@@ -85,7 +89,8 @@ class Pipeline:
         def single(attempt: Attempt) -> Awaitable[Outcome]:
             return call(attempt) if begin((attempt,)) else _turn_back()
 
-        step: Step = single
+        tenants, per = self.tenants, subscription.per
+        step: Step = tenants.gate(per, call) if tenants and per else single
         if handler.wants is Batch:
             self._batcher = Batcher(self._consumer, self._gates, begin, call)
             step = self._batcher.step
@@ -123,8 +128,8 @@ class Pipeline:
     async def close(self) -> None:
         if self._batcher is not None:
             await self._batcher.close()
-        if self._breaker is not None:
-            self._breaker.close()
+        if limits := self._breaker or self.tenants:
+            limits.close()
         await cancel_and_wait([self._upkeep])
         self._threads.shutdown(wait=not self._threads.busy)
 
@@ -135,9 +140,6 @@ async def _turn_back() -> Outcome:
 
 def _through(middleware: Middleware, inner: CallStep) -> CallStep:
     async def step(call: Call) -> None:
-        async def call_next() -> None:
-            await inner(call)
-
-        await middleware.handle(call.messages(), call_next)
+        await middleware.handle(call.messages(), lambda: inner(call))
 
     return step

@@ -7,7 +7,6 @@ from unibus._api.retry import RetryLater
 from unibus._codec import wire
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Step, Wait
-from unibus._engine.steps.breaker import BreakerState
 from unibus._util.text import describe_error
 from unibus.errors import Reject
 
@@ -15,7 +14,7 @@ from unibus.errors import Reject
 _LEAST_WAIT = 0.01
 
 
-def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step:
+def retry(consumer: Consumer, inner: Step) -> Step:
     runtime, subscription, _, group = consumer
     policy, clock = subscription.retry, runtime.clock
     # Retention spares a parked copy and a key that is aside, but not what waits in the worker.
@@ -35,6 +34,8 @@ def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step
             if attempt.abandoned:
                 raise
             outcome = failed(attempt, error)
+        if attempt.breaker is not None:
+            attempt.breaker.ended(attempt, outcome)
         return outcome.timed(attempt, clock.now()) if type(outcome) is Wait else outcome
 
     def failed(attempt: Attempt, error: BaseException) -> Outcome:
@@ -44,7 +45,7 @@ def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step
             return put_off("later", max(waits), error)
         if all(isinstance(each, (Reject, *policy.give_up_on)) for each in errors):
             return Dead("rejected", _describe(error), error, holds=False)
-        if breaker is not None and (wait := breaker.failed(attempt, errors)) is not None:
+        if attempt.breaker and (wait := attempt.breaker.failed(attempt, errors)) is not None:
             return put_off("breaker", wait, error)
         if not any(isinstance(each, policy.on) for each in errors):
             return Dead("rejected", _describe(error), error)
@@ -58,7 +59,7 @@ def retry(consumer: Consumer, breaker: BreakerState | None, inner: Step) -> Step
         cause = error if reason == "breaker" else None
         return Wait(reason, max(delay, _LEAST_WAIT), longest_wait, overdue, cause)
 
-    return step if breaker is None else breaker.wrap(step)
+    return step
 
 
 def reply(inner: Step) -> Step:

@@ -82,3 +82,12 @@ async def messages_that_always_fail_do_not_keep_a_breaker_open(h: Harness) -> No
     await h.until(lambda: len(history.runs) >= 5, "a probe of each")
     await h.send(topic, "good")
     await h.handled(history, ["good"])
+
+
+@case(4)
+async def a_dead_tenant_opens_only_its_own_breaker(h: Harness) -> None:
+    handle, breaker = failing_if(lambda m: m.key == "dead"), Breaker(failures=1, probe=60)
+    topic, history = await h.worked_topic(handle, breaker=breaker, per=lambda m: m.key)
+    await h.send(topic, *numbered("m", 40), key="dead")
+    await h.handled(history, await h.send(topic, *numbered("n", 5), key="well"))
+    equal({run.attempt for run in history.runs}, {1}, "The attempts")
