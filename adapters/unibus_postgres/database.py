@@ -67,7 +67,9 @@ class Database:
             " AND tablename = 'unibus_format') THEN RETURN; END IF;\n"
             f"IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{self.schema}')"
             f' THEN CREATE SCHEMA "{self.schema}"; END IF;\n'
-            f'SET LOCAL search_path = "{self.schema}", pg_temp;\n{tables}END $create$'
+            "DECLARE path text := current_setting('search_path'); BEGIN\n"
+            f'SET LOCAL search_path = "{self.schema}", pg_temp;\n{tables}'
+            "PERFORM set_config('search_path', path, true);\nEND; END $create$"
         )
 
     async def open(self) -> None:

@@ -15,6 +15,7 @@ from unibus.driver import (
     Config,
     Destination,
     Envelope,
+    Execute,
     GroupSpec,
     KeyAside,
     NotFound,
@@ -23,6 +24,7 @@ from unibus.driver import (
     SideQueue,
     Stats,
     TopicSpec,
+    Transactional,
     Transport,
     UnibusError,
     cancel_and_wait,
@@ -49,6 +51,15 @@ _NAMED = "namespace = %s AND name = %s"
 _TOPIC = f"SELECT name, ordered, partitions, retention, durable FROM unibus_topics WHERE {_NAMED}"
 _EARLY = f"""SELECT (SELECT count(*) FROM unibus_messages WHERE topic = t.id)
     FROM unibus_topics t WHERE {_NAMED} AND early IS NOT NULL"""
+_SEND_WITHIN = """SELECT unibus_send(
+    ?, ?, NULL, ?::text::float8[], ?::text::integer[], ?::text::text[], ?::text[], ?::bytea[])"""
+# Tables that another role had made would be closed to the bus's own.
+_ACCESS = """
+    SELECT count(*) > 0, coalesce(bool_and(has_schema_privilege(n.oid, 'USAGE')
+        AND has_table_privilege(c.oid, 'INSERT')), current_user = coalesce(?::text, current_user))
+    FROM pg_namespace n JOIN pg_class c ON relnamespace = n.oid
+    WHERE nspname = ? AND relname = 'unibus_messages'
+"""
 _GROUP = "WITH g AS MATERIALIZED (SELECT unibus_group(%s, %s, %s) AS id) "
 _UNTIDY = """
     SELECT id FROM unibus_topics t, date_part('epoch', now()) now
@@ -100,7 +111,7 @@ _HOLDERS = """
 """
 
 
-class PostgresTransport(Transport):
+class PostgresTransport(Transport, Transactional):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._database = Database(config)
@@ -268,6 +279,27 @@ class PostgresTransport(Transport):
         id = await self._database.value(_SEND + hurry, self._namespace, topic.name, group, *columns)
         self._wakeups.announce(id)
         return [None] * len(batch)
+
+    def declare_within(self, execute: Execute, topic: TopicSpec, create: bool) -> TopicSpec | None:
+        # An error would abort the application's transaction, so ask first.
+        names = self.config.url.username, self._database.schema
+        exists, allowed = execute(_ACCESS, names).fetchone()
+        if not (allowed and (exists or create)):
+            return None
+        if not exists:
+            execute(self._database.script(), ())
+        describe = self._database.qualify(_TOPIC).replace("%s", "?")
+        row = execute(describe, (self._namespace, topic.name)).fetchone()
+        if row is None and create:
+            execute(self.plan(topic)[-1].settings["statements"][0], ())
+            row = execute(describe, (self._namespace, topic.name)).fetchone()
+        return None if row is None else TopicSpec(*row)
+
+    def send_within(self, execute: Execute, topic: TopicSpec, envelope: Envelope) -> list[str]:
+        columns = to_columns([envelope], self.config.clock.now())
+        values = self._namespace, topic.name, *columns
+        (id,) = execute(self._database.qualify(_SEND_WITHIN), values).fetchone()
+        return [f"NOTIFY \"{self._wakeups.channel}\", '{id}'"]
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         key = object()

@@ -16,7 +16,7 @@ class Wakeups:
         self.wanted = asyncio.Event()
         self.listening = False
         self._database = database
-        self._channel = f"unibus:{database.schema}"
+        self.channel = f"unibus:{database.schema}"
         self._news: set[int] = set()
         self._has_news = asyncio.Event()
 
@@ -39,7 +39,7 @@ class Wakeups:
             topics, self._news = list(map(str, self._news)), set()
             with suppress(UnibusError):
                 notify = "SELECT count(pg_notify(%s, topic)) FROM unnest(%s::text[]) topic"
-                await self._database.rows(notify, self._channel, topics)
+                await self._database.rows(notify, self.channel, topics)
             await asyncio.sleep(0.005)
 
     async def keep_listening(self) -> None:
@@ -48,7 +48,7 @@ class Wakeups:
             with suppress(UnibusError, psycopg.Error):
                 connection = await self._database.connect()
                 try:
-                    await connection.execute(f'LISTEN "{self._channel}"')
+                    await connection.execute(f'LISTEN "{self.channel}"')
                     self.listening = True
                     self.wake()
                     async for notification in connection.notifies():

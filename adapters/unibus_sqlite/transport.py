@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
-from typing import TypeVar
+from types import SimpleNamespace
+from typing import TypeVar, cast
 
 from unibus.driver import (
     EARLY_LOSS,
@@ -13,6 +14,7 @@ from unibus.driver import (
     Config,
     Destination,
     Envelope,
+    Execute,
     GroupSpec,
     KeyAside,
     Receiver,
@@ -21,6 +23,7 @@ from unibus.driver import (
     SqliteFile,
     Stats,
     TopicSpec,
+    Transactional,
     Transport,
     UnibusError,
     cancel_and_wait,
@@ -44,7 +47,16 @@ TEMPORARY_LIFE = 60.0
 """Seconds for which a temporary group outlives its process's last sign of life."""
 
 
-class SqliteTransport(Transport):
+def _borrowed(execute: Execute) -> Connection:
+    """The application's connection, as far as storing a message needs one."""
+    methods = SimpleNamespace(
+        execute=lambda statement, values=(): execute(statement, values),
+        executemany=lambda statement, rows: [execute(statement, row) for row in rows],
+    )
+    return cast(Connection, methods)
+
+
+class SqliteTransport(Transport, Transactional):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         options = config.options_as(SqliteOptions)
@@ -131,16 +143,9 @@ class SqliteTransport(Transport):
         return None if found is None else found.spec
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        def add(db: Connection) -> topology.Topic:
-            is_new = topology.find_topic(db, self._namespace, topic.name) is None
-            added = topology.add_topic(db, self._namespace, topic)
-            if is_new and topic.keeps_early:
-                early.begin(db, added, self._clock.now())
-            return history.resize(db, added, self._history)
-
         found = await self._file.read(topology.find_topic, self._namespace, topic.name)
         if found is None or self._history not in (None, found.history):
-            found = await self._file.write(add)
+            found = await self._file.write(self._add_topic, topic)
         return found.spec
 
     async def update_topic(self, topic: TopicSpec) -> None:
@@ -155,6 +160,30 @@ class SqliteTransport(Transport):
             await self.declare_group(group)
             if lost:
                 self.config.notices.lost(group, lost, EARLY_LOSS)
+
+    def _add_topic(self, db: Connection, topic: TopicSpec) -> topology.Topic:
+        is_new = topology.find_topic(db, self._namespace, topic.name) is None
+        added = topology.add_topic(db, self._namespace, topic)
+        if is_new and topic.keeps_early:
+            early.begin(db, added, self._clock.now())
+        return history.resize(db, added, self._history)
+
+    def declare_within(self, execute: Execute, topic: TopicSpec, create: bool) -> TopicSpec | None:
+        db = _borrowed(execute)
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'unibus_topics'").fetchall():
+            if not create:
+                return None
+            for statement in SCHEMA.script():
+                if not statement.startswith("PRAGMA"):  # Those wait until a bus opens the file.
+                    db.execute(statement)
+        found = topology.find_topic(db, self._namespace, topic.name)
+        if found is None and create:
+            found = self._add_topic(db, topic)
+        return None if found is None else found.spec
+
+    def send_within(self, execute: Execute, topic: TopicSpec, envelope: Envelope) -> list[str]:
+        self._store(_borrowed(execute), topic, [envelope])
+        return []
 
     async def declare_group(self, group: GroupSpec) -> None:
         if (found := await self._find_group(group.topic.name, group.name)) is None:

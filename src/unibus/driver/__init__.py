@@ -55,7 +55,15 @@ from unibus.driver.tasks import (
     uninterrupted,
     wait_for,
 )
-from unibus.driver.transport import Browser, Receiver, Rewindable, SharedState, Transport
+from unibus.driver.transport import (
+    Browser,
+    Execute,
+    Receiver,
+    Rewindable,
+    SharedState,
+    Transactional,
+    Transport,
+)
 from unibus.errors import (
     AccessDenied,
     BrokerError,
@@ -104,6 +112,7 @@ __all__ = [
     "Destination",
     "Disconnected",
     "Envelope",
+    "Execute",
     "GroupSpec",
     "Header",
     "Hints",
@@ -128,6 +137,7 @@ __all__ = [
     "TlsOptions",
     "TopicMismatch",
     "TopicSpec",
+    "Transactional",
     "Transport",
     "UnibusError",
     "Unsupported",

@@ -12,9 +12,9 @@ Rules for all of them:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from unibus.driver.config import Config
 from unibus.driver.headers import headers_size
@@ -371,3 +371,19 @@ class Rewindable(Protocol):
         `NotFound` if there is no such group, `BrokerError` if its workers have to stop first, and
         `Unsupported`, saying what to set, if the messages asked for were not kept.
         """
+
+
+Execute: TypeAlias = Callable[[str, Any], Any]
+"""Runs a statement, with `?` for its values, in the application's transaction. Gives a cursor."""
+
+
+class Transactional(ABC):
+    """A second base of a transport whose broker is a database. These block, and need no `open`."""
+
+    @abstractmethod
+    def declare_within(self, execute: Execute, topic: TopicSpec, create: bool) -> TopicSpec | None:
+        """As `declare_topic` or, without `create`, as `describe`. None if it is out of reach."""
+
+    @abstractmethod
+    def send_within(self, execute: Execute, topic: TopicSpec, envelope: Envelope) -> list[str]:
+        """Store a message, and return the statements that wake workers after the commit."""

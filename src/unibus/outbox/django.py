@@ -7,6 +7,7 @@ from django.db import connections, migrations
 from sqlalchemy.schema import CreateIndex, CreateTable, DropTable
 
 from unibus.errors import ConfigError, Unsupported
+from unibus.outbox.direct import Direct
 from unibus.outbox.tables import CHANNEL, tables_in
 
 __all__ = ["create_tables", "engine"]
@@ -53,7 +54,9 @@ def create_tables(*, schema: str | None = None) -> Any:
     )
 
 
-def write_row(connection: Any, table: sa.Table, values: dict[str, Any], *, notify: bool) -> None:
+def write_row(
+    connection: Any, table: sa.Table, values: dict[str, Any], *, notify: bool, direct: Direct | None
+) -> None:
     if connection.get_autocommit():
         raise ConfigError(
             "Call outbox.add inside transaction.atomic(). Outside it, the message would be "
@@ -62,11 +65,23 @@ def write_row(connection: Any, table: sa.Table, values: dict[str, Any], *, notif
     quote = connection.ops.quote_name
     name = ".".join(quote(part) for part in (table.schema, table.name) if part)
     columns, marks = ", ".join(map(quote, values)), ", ".join(["%s"] * len(values))
+    is_postgres = connection.vendor == "postgresql"
     with connection.cursor() as cursor:
-        cursor.execute(f"INSERT INTO {name} ({columns}) VALUES ({marks})", list(values.values()))
-    if notify and connection.vendor == "postgresql" and connection.in_atomic_block:
-        statement = f"NOTIFY {CHANNEL}, '{values['namespace']}'"
-        connection.on_commit(lambda: connection.cursor().execute(statement), robust=True)
+
+        def execute(statement: str, parameters: Any) -> Any:
+            if not is_postgres:
+                return connection.connection.execute(statement, parameters)
+            cursor.execute(statement.replace("?", "%s"), parameters or None)
+            return cursor
+
+        if direct and not is_postgres:
+            # Take the write lock, which a transaction that has read can no longer wait for.
+            cursor.execute(f"DELETE FROM {name} WHERE 0")
+        if (afterwards := direct.publish(execute, name) if direct else None) is None:
+            cursor.execute(f"INSERT INTO {name} ({columns}) VALUES ({marks})", [*values.values()])
+            afterwards = [f"NOTIFY {CHANNEL}, '{values['namespace']}'"] * (notify and is_postgres)
+    for statement in afterwards if connection.in_atomic_block else ():
+        connection.on_commit(lambda s=statement: connection.cursor().execute(s), robust=True)
 
 
 def _bare_url(connection: Any) -> sa.URL:

@@ -1,6 +1,7 @@
 """The outbox."""
 
 import contextlib
+import weakref
 from collections.abc import AsyncIterator, Coroutine, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -12,12 +13,14 @@ from unibus._api.middleware import add_headers, checked_middleware, overriding, 
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
 from unibus._codec.cipher import keyring
+from unibus._engine.engine import Engine
 from unibus._engine.publish.envelopes import cancellation, check_publishable, to_envelope
 from unibus._stores.dedup import store_url
 from unibus._util.validators import Duration, count, seconds
 from unibus.bus import Bus, engine_of
-from unibus.driver import Envelope, TopicSpec
+from unibus.driver import Envelope, TopicSpec, Transactional
 from unibus.outbox.database import AnyEngine, Database
+from unibus.outbox.direct import Direct, is_own_database
 from unibus.outbox.relay import Relay, RelaySettings
 from unibus.outbox.store import FailedRow, OutboxStats, Store
 from unibus.outbox.tables import to_row
@@ -66,6 +69,8 @@ class Outbox:
             raise ConfigError(f"batch_size can be at most {_MAX_BATCH}.")
         self.bus = bus
         self._database = Database(engine, schema)
+        self._own: tuple[object, object] = None, None
+        """The latest backend, and its transport if that is in this database."""
         notify = notify and self._database.is_postgres
         self._settings = RelaySettings(
             batch_size=batch_size,
@@ -125,7 +130,15 @@ class Outbox:
         if wire.SLOT in envelope.headers:
             store_url(engine_of(self.bus).settings, "A slot")
         row = to_row(self.bus.namespace, topic, envelope)
-        write(session, self._database, row, notify=self._settings.notify)
+        engine = engine_of(self.bus)
+        if self._own[0] is not engine.backend:  # A test or a command can change the bus's URL.
+            own = is_own_database(engine, self._database.engine.url)
+            self._own = engine.backend, own and engine.backend.transport()
+            _writers[self] = self.bus.namespace
+        direct = None
+        if isinstance(transport := self._own[1], Transactional):
+            direct = Direct(engine, transport, topic, envelope, row)
+        write(session, self._database, row, notify=self._settings.notify, direct=direct)
         return MessageId(envelope.headers[wire.ID])
 
     def _envelope(self, topic: Topic[Any], item: Outgoing[Any]) -> Envelope:
@@ -180,6 +193,16 @@ class Outbox:
 
     def _store(self) -> Store:
         return Store(self._database, self.bus.namespace)
+
+
+_writers: weakref.WeakKeyDictionary[Outbox, str] = weakref.WeakKeyDictionary()
+"""The namespace that each outbox last wrote for."""
+
+
+def direct_writers(bus: Bus, real: Engine) -> list[Outbox]:
+    """Those that have written for a bus under test, and need no relay on its `real` engine."""
+    wrote = [o for o, name in list(_writers.items()) if o.bus is bus and name == bus.namespace]
+    return [outbox for outbox in wrote if is_own_database(real, outbox._database.engine.url)]
 
 
 def database_of(outbox: Outbox) -> Database:

@@ -1,7 +1,9 @@
 """Putting a row into the caller's transaction, without ever needing an `await`."""
 
 import functools
+import itertools
 import operator
+import re
 import sys
 from typing import Any
 
@@ -10,13 +12,16 @@ from sqlalchemy import event, orm
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 
 from unibus.errors import ConfigError
-from unibus.outbox.database import Database
+from unibus.outbox.database import Database, begin_writing
+from unibus.outbox.direct import Direct
 from unibus.outbox.tables import CHANNEL
 
 _TO_NOTIFY = "unibus.outbox.notify"
 
 
-def write(target: Any, database: Database, values: dict[str, Any], *, notify: bool) -> None:
+def write(
+    target: Any, database: Database, values: dict[str, Any], *, notify: bool, direct: Direct | None
+) -> None:
     table = database.tables.outbox
     if isinstance(target, orm.scoped_session | async_scoped_session):
         target = target()
@@ -28,10 +33,13 @@ def write(target: Any, database: Database, values: dict[str, Any], *, notify: bo
         row = _mapped(table)()
         for column, value in values.items():
             setattr(row, column, value)
+        row.direct = direct
         target.add(row)
         if notify:
             target.info.setdefault(_TO_NOTIFY, set()).add(values["namespace"])
     elif isinstance(target, sa.Connection):
+        if direct and _publish(target, direct, table):
+            return
         target.execute(table.insert(), values)
         if notify:
             _notify(target, values["namespace"])
@@ -43,7 +51,7 @@ def write(target: Any, database: Database, values: dict[str, Any], *, notify: bo
     elif "django.db" in sys.modules and hasattr(target, "in_atomic_block"):
         from unibus.outbox.django import write_row
 
-        write_row(target, table, values, notify=notify)
+        write_row(target, table, values, notify=notify, direct=direct)
     else:
         raise ConfigError(
             "outbox.add takes a Session, an AsyncSession, a Connection or django.db.connection "
@@ -79,8 +87,32 @@ def _mapped(table: sa.Table) -> type:
     return mapped
 
 
-def _after_insert(mapper: object, connection: sa.Connection, row: object) -> None:
+def _publish(connection: sa.Connection, direct: Direct, table: sa.Table, *seq: int) -> bool:
+    def execute(statement: str, values: Any) -> Any:
+        if (style := connection.dialect.paramstyle) != "qmark":
+            numbers, numbered = itertools.count(1), style == "numeric_dollar"
+            statement = statement if numbered else statement.replace("%", "%%")
+            statement = re.sub(
+                r"\?", lambda _: f"${next(numbers)}" if numbered else "%s", statement
+            )
+        # psycopg2 undoes the doubling only if it has values.
+        statement = statement if values else statement.replace("%%", "%")
+        return connection.exec_driver_sql(statement, values, {"no_parameters": not values})
+
+    if connection.dialect.name == "sqlite":
+        begin_writing(connection)
+    name = connection.dialect.identifier_preparer.format_table(table)
+    if (afterwards := direct.publish(execute, name, *seq)) is not None:
+        connection.info.setdefault(_TO_NOTIFY, set()).update(afterwards)
+    return afterwards is not None
+
+
+def _after_insert(mapper: Any, connection: sa.Connection, row: Any) -> None:
     """Notify once for each flush, however many rows it has."""
+    table = mapper.local_table
+    if row.direct and _publish(connection, row.direct, table, row.seq):
+        connection.execute(table.delete().where(table.c.seq == row.seq))
+        return
     session = orm.object_session(row)
     assert session is not None
     for namespace in session.info.pop(_TO_NOTIFY, ()):

@@ -265,6 +265,11 @@ class BusTest:
         changes = self._traffic.changes
         # Not imported, since it needs SQLAlchemy.
         relays = getattr(sys.modules.get("unibus.outbox.relay"), "running", {})
+        for bus, tested in zip(self._buses, self._tested, strict=True):
+            if (outboxes := sys.modules.get("unibus.outbox.outbox")) and bus not in relays.values():
+                # The test's backend is not in their database, so here they do need a relay.
+                for outbox in outboxes.direct_writers(bus, tested.real):
+                    await self._stack.enter_async_context(outbox.relaying())
         for relay, bus in list(relays.items()):
             if bus in self._buses and await on_loop(relay.loop, relay.unsent()):
                 return ["the outbox"]

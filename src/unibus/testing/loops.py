@@ -42,7 +42,7 @@ class EngineUnderTest(Engine):
         vars(self).update(vars(own.twin()))
         self.settings, self.backend, self.registry = settings, backend, copy.copy(own.registry)
         self.registry.subscriptions = subscriptions
-        self._traffic = traffic
+        self.real, self._traffic = own, traffic
         self._home = asyncio.get_running_loop()
         self._guests: dict[asyncio.AbstractEventLoop, Engine] = {}
         self._own: list[Subscription] | None = None

@@ -52,17 +52,7 @@ class Encryption:
         self._known.pop(name, None)
 
     def apply(self, topic: str, envelope: Envelope, encrypted: bool) -> None:
-        """Encrypt an envelope, or decrypt what an outbox encrypted for want of knowing better."""
-        if encrypted:
-            self._keys.encrypt(topic, envelope)
-        elif wire.requires(envelope.headers, wire.FEATURE_ENCRYPTION):
-            try:
-                envelope.body = self._keys.decrypt(topic, envelope.headers, envelope.body)
-            except (UnknownKey, Forged):
-                raise InvalidMessage(
-                    f'A message for "{topic}" was added under a key that encryption_keys lacks.'
-                ) from None
-            envelope.headers = wire.without(envelope.headers, wire.FEATURE_ENCRYPTION)
+        conform(self._keys, topic, envelope, encrypted)
 
     def _fresh(self, name: str, stated: object) -> bool | None:
         encrypted, until = self._known.get(name, (False, 0.0))
@@ -86,3 +76,17 @@ class Encryption:
         if stated:  # Even if it was found, since that may be on only one of several brokers.
             await self._topology.topic(record)
         return found is not None or bool(stated)
+
+
+def conform(keys: Keyring, topic: str, envelope: Envelope, encrypted: bool) -> None:
+    """Encrypt an envelope, or decrypt what an outbox encrypted for want of knowing better."""
+    if encrypted:
+        keys.encrypt(topic, envelope)
+    elif wire.requires(envelope.headers, wire.FEATURE_ENCRYPTION):
+        try:
+            envelope.body = keys.decrypt(topic, envelope.headers, envelope.body)
+        except (UnknownKey, Forged):
+            raise InvalidMessage(
+                f'A message for "{topic}" was added under a key that encryption_keys lacks.'
+            ) from None
+        envelope.headers = wire.without(envelope.headers, wire.FEATURE_ENCRYPTION)
