@@ -65,7 +65,7 @@ chaos: setup
 	@echo "Installing unibus and the benchmark's libraries into .venv-bench" >&2
 	@$(PYTHON) -m venv .venv-bench
 	@.venv-bench/bin/python -m pip install --quiet pip==25.3 >&2
-	@.venv-bench/bin/python -m pip install --quiet --editable '.[rabbitmq,kafka,nats,sqs,postgres]' --group bench >&2
+	@.venv-bench/bin/python -m pip install --quiet --editable '.[all]' --group bench >&2
 	@touch $@
 
 bench: .venv-bench/ready

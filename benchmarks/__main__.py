@@ -5,10 +5,12 @@ import itertools
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -17,9 +19,9 @@ from typing import Any
 
 import localbrokers
 from benchmarks import report, scenario_runs
-from benchmarks.contenders import LABELS
+from benchmarks.contenders import LABELS, ONLY_ON
 from benchmarks.turns import run_heat
-from benchmarks.work import BROKERS, SCALED, SCENARIOS
+from benchmarks.work import BROKERS, SCALED, read_lines
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = (*BROKERS, "memory", "sqlite", "sqs")
@@ -33,9 +35,14 @@ CASES = {
     "traced": ("unibus", "tuned"),
 }
 """What is compared on each broker, and who takes part."""
-ALONE = ("core", "requests", "scale", "import")
-PARTS = {"comparison": [*CASES, *ALONE], "scenarios": list(SCENARIOS)}
-LIBRARIES = ("faststream", "kombu", "aio-pika", "aiormq", "nats-py", "aiokafka", "pydantic")
+PARTS = {
+    "comparison": [*CASES, "core", "import"],
+    "features": list(scenario_runs.CASES["features"]),
+    "scenarios": list(scenario_runs.CASES["scenarios"]),
+    "growth": ["requests", "scale"],
+}
+LIBRARIES = ("faststream", "kombu", "repid", "celery", "dramatiq", "confluent-kafka")
+LIBRARIES += ("aio-pika", "aiormq", "nats-py", "aiokafka", "pydantic")
 HEAVY = ("aio_pika", "aiormq", "aiokafka", "nats", "boto3", "botocore", "typer", "click", "rich")
 
 Entry = tuple[str, str, list[str]]
@@ -46,33 +53,44 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Benchmark unibus.")
     add = parser.add_argument
     add("backends", nargs="*", metavar="BACKEND", help=f"of {', '.join(BACKENDS)} (default: all)")
-    cases = [*PARTS, *CASES, *ALONE, *SCENARIOS]
+    cases = [*PARTS, *itertools.chain(*PARTS.values())]
     add("--only", nargs="+", choices=cases, default=list(PARTS), help="parts or cases")
     add("--contenders", nargs="+", choices=list(LABELS), default=list(LABELS))
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=3)
     add("--size", type=float, default=1.0, help="a factor on the number of messages")
     add("--loop", choices=["uvloop", "asyncio"], default="uvloop", help="for every contender")
-    add("--budget", type=float, default=1500, help="seconds; what would not fit is left out")
+    add("--budget", type=float, default=420, help="seconds; the comparison drops rounds to fit")
+    add("--payloads", metavar="FILE", help="JSON lines, as the features' large messages")
     add("--profile", action="store_true", help="profile unibus once, and time nothing")
     add("--json", type=Path, default=ROOT / "build" / "bench.json", help="where results go")
-    add("--docs", action="store_true", help="also rewrite docs/performance.md and its chart")
+    add("--docs", action="store_true", help="also rewrite docs/performance.md and the README")
     add("--load", type=Path, metavar="JSON", help="report an earlier run, and run nothing")
     options = parser.parse_args()
     for name in set(options.backends) - set(BACKENDS):
         parser.error(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
     if options.rounds < 1 or options.size <= 0:
         parser.error("--rounds and --size must be positive")
+    if options.profile and options.docs:
+        parser.error("--profile distorts the figures, so it cannot go with --docs")
+    if options.payloads:
+        options.payloads = os.path.abspath(options.payloads)
+        try:
+            read_lines(options.payloads)
+        except (OSError, ValueError) as error:
+            parser.error(f"--payloads must name a file of JSON lines: {error}")
     options.backends = options.backends or list(BACKENDS)
     options.only = [case for name in options.only for case in PARTS.get(name, [name])]
     return options
 
 
 class Run:
-    def __init__(self, options: argparse.Namespace, stack: ExitStack) -> None:
+    """The comparison or the growth, whose trials take turns."""
+
+    def __init__(self, options: argparse.Namespace, stack: ExitStack, data: dict[str, Any]) -> None:
         self.options = options
         self.began = time.monotonic()
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="unibus-bench")))
-        self.data = report.empty() | {"setting": _setting(options)}
+        self.data = data
         self.urls = {"memory": "memory://"}
         self._stack = stack
         self._trials = 0
@@ -130,7 +148,7 @@ class Run:
             heat = [
                 (broker, name, cases)
                 for name in options.contenders * (broker in options.backends)
-                if name != "kombu" or broker == "rabbitmq"
+                if ONLY_ON.get(name, broker) == broker
                 if (cases := [c for c in CASES if c in options.only and name in CASES[c]])
             ]
             # The core's target is a share of what FastStream spends on NATS.
@@ -151,16 +169,18 @@ class Run:
                 heats.append([(broker, "unibus", [f"scale {what}"]) for what in kinds])
         return heats
 
-    def measure(self) -> None:
+    def measure(self) -> Iterator[None]:
+        """Yields whenever there is more to save."""
         rows = self.data["rows"]
         if "import" in self.options.only:
             rows.append(_imports())
-        if self.options.rounds > 1:
+        if self.options.rounds > 1 and self.round(0):
             # Discarded: a broker that has just started is slow, the JVM above all.
             for broker in self.urls.keys() & BROKERS:
                 self.heat([(broker, "plain", ["publish", "latency", "serial"])])
         for heat in self.once():
             rows += self.heat(heat)
+            yield
         duration = 0.0
         for number in range(self.options.rounds):
             if number and duration > self.left:
@@ -170,18 +190,14 @@ class Run:
             for heat in self.round(number):
                 rows += self.heat(heat, number)
             duration = time.monotonic() - began
-            self.data["setting"]["rounds"] = number + 1
-            self.save()
+            self.data["rounds"] = number + 1
+            yield
 
     def profile(self) -> None:
         for entry in itertools.chain(*self.round(0), *self.once()):
             if entry[1] == "unibus" or "unibus" not in self.options.contenders:
                 rows = self.heat([entry], profile=True)
-                self.data["profiles"] += [row for row in rows if "profile" in row]
-
-    def save(self) -> None:
-        self.data["setting"]["seconds"] = round(time.monotonic() - self.began)
-        report.save(self.data, self.options.json)
+                self.data["rows"] += [row for row in rows if "profile" in row]
 
 
 def _imports() -> dict[str, Any]:
@@ -191,45 +207,65 @@ def _imports() -> dict[str, Any]:
     return {"broker": "none", "contender": "unibus", "case": "import", "loaded": loaded}
 
 
-def _setting(options: argparse.Namespace) -> dict[str, Any]:
+def _arguments() -> list[str]:
+    """Without the paths, which mean nothing on another machine."""
+    return [re.sub(r"^(--\w+=)?.*[/.][^\d].*", r"\1FILE", word) for word in sys.argv[1:]]
+
+
+def _new_run(part: str, options: argparse.Namespace) -> dict[str, Any]:
     processor, info = platform.machine(), Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else ():
         if line.startswith("model name"):
             processor = line.partition(":")[2].strip()
     return {
-        "arguments": sys.argv[1:],
+        "part": part,
+        "arguments": _arguments(),
         "machine": f"{os.cpu_count()} cores of {processor}, {platform.system()}",
         "python": platform.python_version(),
         "loop": options.loop,
         "load": round(os.getloadavg()[0], 1),
         "libraries": {name: version(name) for name in (*LIBRARIES, "uvloop")},
-        "rounds": 0,
+        "rounds": options.rounds,
+        "seconds": 0,
+        "problems": [],
+        "rows": [],
     }
+
+
+def _measure(part: str, options: argparse.Namespace, data: dict[str, Any]) -> Iterator[None]:
+    """Fill in `data` on brokers of the part's own, yielding whenever there is more to save."""
+    if part in scenario_runs.CASES:
+        for row in scenario_runs.measure(part, options):
+            data["rows"].append(row)
+            yield
+        return
+    with ExitStack() as stack:
+        run = Run(options, stack, data)
+        run.start_brokers()
+        if options.profile:
+            yield run.profile()
+        else:
+            yield from run.measure()
 
 
 def main() -> int:
     options = arguments()
-    data = report.load(options.load) if options.load else report.empty()
-    if not options.load and set(options.only) & set(PARTS["comparison"]):
-        with ExitStack() as stack:
-            run = Run(options, stack)
-            run.start_brokers()
-            if options.profile:
-                run.profile()
-            else:
-                run.measure()
-            run.save()
-        data = run.data
-    if not options.load and not options.profile:
-        # On brokers of their own, now that those of the comparison have stopped.
-        for run_so_far in scenario_runs.measure(options, _setting(options)):
-            data["scenarios"] = [run_so_far]
-            report.save(data, options.json)
-    print(report.text(data, functions=36 if options.profile else 8))
-    if options.docs:
-        report.write_docs(data, ROOT)
-    failed = any("error" in row for row in report.scenario_rows(data))
-    return 1 if data["problems"] or failed else 0
+    runs = report.load(options.load) if options.load else []
+    if options.load and options.docs:
+        report.write_docs(runs, ROOT)
+    for part, cases in () if options.load else PARTS.items():
+        only = [case for case in cases if case in options.only]
+        if not only or (options.profile and part == "scenarios"):
+            continue
+        began = time.monotonic()
+        runs.append(run := _new_run(part, options))
+        for _ in _measure(part, argparse.Namespace(**vars(options) | {"only": only}), run):
+            run["seconds"] = round(time.monotonic() - began)
+            report.save(runs, options.json)
+        if options.docs:
+            report.write_docs([run], ROOT)
+    print(report.text(runs, functions=36 if options.profile else 8))
+    return 1 if report.problems(runs) else 0
 
 
 if __name__ == "__main__":

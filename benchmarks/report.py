@@ -1,6 +1,7 @@
 """A run's JSON as Markdown tables, for the terminal and for docs/performance.md."""
 
 import json
+import math
 import re
 import shlex
 import statistics
@@ -8,54 +9,74 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import bill
 from benchmarks.contenders import LABELS
-from benchmarks.targets import NAMES, Results, Target, added_by_tracing, judge, judge_scenarios
+from benchmarks.features import FEATURES
+from benchmarks.targets import (
+    NAMES,
+    Results,
+    Target,
+    added_by_tracing,
+    feature_ratio,
+    judge,
+    judge_features,
+    judge_scenarios,
+)
 from benchmarks.work import BROKERS, RATES, SCALED
 
+Run = dict[str, Any]
+"""One part, run once: its setting, its problems and its rows."""
 
-def empty() -> dict[str, Any]:
-    """`scenarios` has runs, each with its setting and rows. The rest is the comparison's."""
-    return {"setting": None, "rows": [], "profiles": [], "problems": [], "scenarios": []}
-
-
-def load(path: Path) -> dict[str, Any]:
-    return empty() | json.loads(path.read_text())
+PAGES = ("docs/performance.md", "README.md")
+_MARKED = re.compile(r"<!-- generated: (\w+) -->.*?<!-- end -->", re.DOTALL)
 
 
-def scenario_rows(data: dict[str, Any]) -> list[dict[str, Any]]:
-    return [row for run in data["scenarios"] for row in run["rows"]]
+def load(path: Path) -> list[Run]:
+    return json.loads(path.read_text())
 
 
-def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """New results, and of the old what was not run again.
+def merged(old: list[Run], new: list[Run]) -> list[Run]:
+    """New results, and of the old what was not run again."""
 
-    The comparison is replaced whole, since its figures can be compared only within one run.
-    """
-    again = {(row["broker"], row["case"]) for row in scenario_rows(new)}
-    kept = [
-        run | {"rows": rows}
-        for run in old["scenarios"]
-        if (rows := [row for row in run["rows"] if (row["broker"], row["case"]) not in again])
-    ]
-    return (new if new["setting"] else old) | {"scenarios": kept + new["scenarios"]}
+    def unit(run: Run, row: dict[str, Any]) -> tuple[str, ...]:
+        """Rows that are divided by each other must come from one run."""
+        if run["part"] == "comparison":
+            return run["part"], row["broker"].replace("memory", "nats")
+        return run["part"], row["broker"], row["case"]
+
+    again = {unit(run, row) for run in new for row in run["rows"]}
+    kept = [run | {"rows": [r for r in run["rows"] if unit(run, r) not in again]} for run in old]
+    return [run for run in kept + new if run["rows"]]
 
 
-def save(data: dict[str, Any], path: Path) -> None:
+def save(runs: list[Run], path: Path) -> None:
     """Write JSON with one row on each line."""
-    parts = []
-    for name, value in data.items():
-        if isinstance(value, list) and value:
-            parts.append(f'"{name}": [\n' + ",\n".join(map(json.dumps, value)) + "\n]")
-        else:
-            parts.append(f'"{name}": {json.dumps(value)}')
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("{\n" + ",\n".join(parts) + "\n}\n")
+    path.write_text(
+        re.sub(r'(?=\{"(part|broker)": )', "\n", json.dumps(runs)).replace(" \n", "\n") + "\n"
+    )
 
 
-def sections(data: dict[str, Any], functions: int = 8) -> dict[str, str]:
-    results, scenarios = Results(data["rows"]), Results(scenario_rows(data))
+def problems(runs: list[Run]) -> list[str]:
+    return [problem for run in runs for problem in run["problems"]] + [
+        f"{NAMES[row['broker']]}, {row['case']}, {row['contender']}: {row['error']}"
+        for run in runs
+        for row in run["rows"]
+        if "error" in row
+    ]
+
+
+def sections(runs: list[Run], functions: int = 8) -> dict[str, str]:
+    def rows(*parts: str) -> Results:
+        found = [row for run in runs if run["part"] in parts for row in run["rows"]]
+        return Results([row for row in found if "profile" not in row])
+
+    results, scenarios, features = rows("comparison", "growth"), rows("scenarios"), rows("features")
+    profiles = [row for run in runs for row in run["rows"] if "profile" in row]
+    targets = [*judge(results), *judge_features(features), *judge_scenarios(scenarios)]
     return {
-        "setting": _setting(data) if data["setting"] else "",
+        "setting": _setting(runs),
+        "headlines": _headlines(results),
         "throughput": _throughput(results, ""),
         "large": _throughput(results, "large "),
         "ordered": _ordered(results),
@@ -64,37 +85,40 @@ def sections(data: dict[str, Any], functions: int = 8) -> dict[str, str]:
         "core": _core(results),
         "requests": _requests(results),
         "growth": _growth(results),
-        "profiles": "\n\n".join(_profile(row, functions) for row in data["profiles"]),
-        "targets": _targets(judge(results)),
-        "scenario_setting": _scenario_setting(data),
+        "features": _features(features),
         "scenarios": _scenarios(scenarios),
-        "scenario_targets": _targets(judge_scenarios(scenarios)),
+        "profiles": "\n\n".join(_profile(row, functions) for row in profiles),
+        "targets": _targets(targets),
+        "missed": _targets([target for target in targets if not target.met]),
     }
 
 
-def text(data: dict[str, Any], functions: int) -> str:
-    parts = sections(data, functions).items()
-    titled = ((name.capitalize().replace("_", " "), body) for name, body in parts if body)
-    return "\n\n".join(f"## {title}\n\n{body}" for title, body in titled)
+def text(runs: list[Run], functions: int) -> str:
+    parts = sections(runs, functions).items()
+    return "\n\n".join(f"## {name.capitalize()}\n\n{body}" for name, body in parts if body)
 
 
-def write_docs(data: dict[str, Any], root: Path) -> None:
-    """Fill in the marked parts of the page, draw its chart, and keep the figures behind them."""
-    from benchmarks.chart import draw
-
-    page, stored = root / "docs" / "performance.md", root / "benchmarks" / "results.json"
-    data = merged(load(stored), data)
-    parts = sections(data)
-    parts["chart"] = "![Client CPU per message, by broker and library](images/performance.svg)"
+def filled(page: str, runs: list[Run]) -> str:
+    parts = sections(runs)
 
     def fill(match: re.Match[str]) -> str:
-        body = parts[match[1]] or "None in this run."
+        body = parts[match[1]] or "None in the stored results."
         return f"<!-- generated: {match[1]} -->\n{body}\n<!-- end -->"
 
-    marked = re.compile(r"<!-- generated: (\w+) -->.*?<!-- end -->", re.DOTALL)
-    page.write_text(marked.sub(fill, page.read_text()))
-    draw(Results(data["rows"]), root / "docs" / "images" / "performance.svg")
-    save(data, stored)
+    return _MARKED.sub(fill, page)
+
+
+def write_docs(runs: list[Run], root: Path) -> None:
+    """Fill in the marked parts of the pages, draw the chart, and keep the figures behind them."""
+    from benchmarks.chart import draw
+
+    stored = root / "benchmarks" / "results.json"
+    runs = merged(load(stored), runs)
+    save(runs, stored)
+    for page in (root / name for name in PAGES):
+        page.write_text(filled(page.read_text(), runs))
+    compared = [row for run in runs if run["part"] == "comparison" for row in run["rows"]]
+    draw(Results(compared), root / "docs" / "images" / "performance.svg")
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -112,34 +136,58 @@ def _spread(values: Sequence[float], digits: int = 0) -> str:
     return f"{middle} ({least} to {most})" if len(values) > 1 else middle
 
 
-def _setting(data: dict[str, Any]) -> str:
-    setting = data["setting"]
-    libraries = ", ".join(f"{name} {number}" for name, number in setting["libraries"].items())
-    return "\n".join(
-        [
-            f'- Command: `make bench ARGS="{shlex.join(setting["arguments"])}"`. '
-            f"Rounds: {setting['rounds']}. It took {setting['seconds']} s.",
-            f"- Machine: {setting['machine']}, shared by the client and the brokers. "
-            f"Load average at the start: {setting['load']}.",
-            f"- Python {setting['python']} on the {setting['loop']} loop, with {libraries}.",
-            *(f"- **{problem}**" for problem in data["problems"]),
-        ]
-    )
-
-
-def _scenario_setting(data: dict[str, Any]) -> str:
+def _setting(runs: list[Run]) -> str:
     lines = [
-        f'- `make bench ARGS="{shlex.join(run["arguments"])}"` spent {run["seconds"]} s on these. '
-        f"{run['machine']}, with a load average of {run['load']} at the start. "
-        f"Python {run['python']} on the {run['loop']} loop."
-        for run in data["scenarios"]
+        f'- {run["part"].capitalize()}: `make bench ARGS="{shlex.join(run["arguments"])}"`, '
+        f"{run['seconds']} s, from a load average of {run['load']}."
+        for run in runs
     ]
-    lines += [
-        f"- **{NAMES[row['broker']]}, {row['case']}, {row['contender']}: {row['error']}**"
-        for row in scenario_rows(data)
-        if "error" in row
+    lines += dict.fromkeys(
+        f"- {run['machine']}, shared with the brokers. Python {run['python']} on {run['loop']}."
+        for run in runs
+    )
+    if libraries := {name: v for run in runs for name, v in run.get("libraries", {}).items()}:
+        lines.append(f"- {', '.join(f'{name} {v}' for name, v in libraries.items())}.")
+    return "\n".join([*lines, *(f"- **{problem}**" for problem in problems(runs))])
+
+
+def _headlines(results: Results) -> str:
+    """Ratios less a quarter and rounded down, so that another run or machine reaches them."""
+
+    def cell(broker: str, other: str) -> str:
+        cases = "consume", "publish"
+        ratios = [results.ratio((broker, other, c), (broker, "unibus", c)) for c in cases]
+        floors = [] if math.isnan(sum(ratios)) else [math.floor(r * 7.5) / 10 for r in ratios]
+        return " and ".join(map(str, floors))
+
+    rows = [(NAMES[broker], cell(broker, "tuned"), cell(broker, "plain")) for broker in BROKERS]
+    head = "Their CPU / unibus, at least: consume and publish", "Tuned FastStream", "Plain client"
+    return _table(head, [row for row in rows if any(row[1:])])
+
+
+def _features(results: Results) -> str:
+    def cell(row: dict[str, Any], size: str) -> str:
+        if size not in row:
+            return "**failed**"
+        ours = statistics.median(pair[0] for pair in row[size])
+        return f"{ours:,.0f} µs, {feature_ratio(row, size):.2f} times"
+
+    found = {row["case"]: row for row in results.rows}
+    rows = [
+        (f.title, f.against, cell(found[name], "small"), f.limit or "", cell(found[name], "large"))
+        for name, f in FEATURES.items()
+        if name in found
     ]
-    return "\n".join(lines)
+    kinds = {row["from_file"] for row in results.rows if "from_file" in row}
+    large = " or ".join("from a file" if kind else "generated" for kind in sorted(kinds))
+    table = _table(("Feature", "Against", "256 bytes", "Target", f"Large, {large}"), rows)
+    taken = [
+        f"{row['taken']} {unit} on {NAMES[broker]}"
+        for broker, (unit, _) in bill.LIMITS.items()
+        for row in results.select(broker, "unibus", "bill")
+    ]
+    group = f"A new unordered group takes {' and '.join(taken)}." if taken else ""
+    return f"{table}\n\n{group}".strip()
 
 
 _SCENARIO_LINES = (

@@ -1,4 +1,4 @@
-"""What limits an application whose handlers wait: `python benchmarks/scenarios.py JSON`.
+"""What limits an application whose handlers wait: `python -m benchmarks.scenarios JSON`.
 
 One case on one backend, which prints its figures. docs/performance.md describes each.
 """

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks import bill
 from benchmarks.contenders import LABELS
-from benchmarks.work import BROKERS, SCALED
+from benchmarks.features import FEATURES
+from benchmarks.work import BROKERS, RATES, SCALED
 
 NAMES = {"rabbitmq": "RabbitMQ", "nats": "NATS", "kafka": "Kafka", "sqlite": "SQLite"}
 NAMES["sqs"] = "SQS/SNS (emulator)"
 
 CPU_RATIOS = {
-    "rabbitmq": {"consume": (1.8, 1), "publish": (1.5, 1)},
-    "nats": {"consume": (1.8, 1), "publish": (1.5, 1)},
-    "kafka": {"consume": (1.8, 0.3), "publish": (1.5, 0.7)},
+    "rabbitmq": {"consume": (3, 1), "publish": (2, 1)},
+    "nats": {"consume": (3, 1), "publish": (2, 1)},
+    "kafka": {"consume": (3, 0.3), "publish": (2, 0.7)},
 }
 """The other's CPU per message over that of unibus: tuned FastStream's, then the plain client's."""
 
@@ -74,6 +76,21 @@ def judge(results: Results) -> list[Target]:
     return [t for t in (*found, *_counts(results)) if t.measured == t.measured]
 
 
+def feature_ratio(row: dict[str, Any], size: str) -> float:
+    """NaN if the case failed."""
+    return statistics.median([ours / theirs for ours, theirs in row.get(size, ())] or [math.nan])
+
+
+def judge_features(results: Results) -> Iterator[Target]:
+    for row in results.rows:
+        if row["case"] == "bill":
+            unit, limit = bill.LIMITS[row["broker"]]
+            yield Target(f"{NAMES[row['broker']]}, {unit} of a new group", row["taken"], limit)
+        elif (feature := FEATURES[row["case"]]).limit:
+            what = f"{feature.title}, CPU against {feature.against}"
+            yield Target(what, feature_ratio(row, "small"), feature.limit)
+
+
 def judge_scenarios(results: Results) -> list[Target]:
     """The targets of the scenarios that were run. One that failed has NaN, and is missed."""
     return [target for broker in (*SCALED, "sqs") for target in _scenarios(results, broker)]
@@ -122,7 +139,7 @@ def _waiting(results: Results) -> Iterator[Target]:
     for broker in BROKERS:
         for case, what, limit in (
             ("serial", "one awaited publish", 1.6),
-            ("latency low", "low-rate latency", 1.8 if broker == "kafka" else 1.5),
+            *((f"latency {name}", f"latency at {rate:,}/s", 1.2) for name, rate in RATES.items()),
         ):
             ratio = results.ratio((broker, "unibus", case), (broker, "plain", case), "p50_ms")
             what = f"{NAMES[broker]} {what}, p50: unibus / plain client"

@@ -90,7 +90,7 @@ class Trial:
         if self.contender == "faststream":
             # On Kafka it waits for a commit after each message.
             messages //= 32 if self.broker == "kafka" else 2
-        if self.contender in ("faststream", "kombu"):
+        if self.contender in ("faststream", "kombu", "repid"):
             laps = 1  # No target depends on them.
         if self.wants("publish", "consume", "large", "serial", "latency"):
             async with self.opened(OPENING, ORDERED) as contender:
@@ -108,7 +108,7 @@ class Trial:
                 count = self.count(messages / (4 if self.broker == "kafka" else 6))
                 await self.throughput(contender, "ordered ", (ORDERED, 0), count)
         if self.wants("traced"):
-            provider = _tracer_provider()
+            provider = tracer_provider()
             async with self.opened(TRACED, CLOSING, tracer_provider=provider) as contender:
                 await self.throughput(contender, "traced ", (TRACED, 0), self.count(messages / 4))
 
@@ -288,7 +288,7 @@ def _percentiles(seconds: list[float]) -> dict[str, float]:
     return {f"p{p}_ms": round(ranked[(len(ranked) - 1) * p // 100] * 1e3, 3) for p in (50, 99)}
 
 
-def _tracer_provider() -> Any:
+def tracer_provider() -> Any:
     """The SDK with every span sampled, and no exporter, which would cost both sides the same."""
     from opentelemetry.sdk.trace import TracerProvider
 

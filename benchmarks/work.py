@@ -1,8 +1,13 @@
 """The work that every contender does, and how much of it."""
 
+import itertools
+import json
 import os
+import random
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -17,7 +22,7 @@ SCALED = ("sqlite", *BROKERS)
 MESSAGES = {"rabbitmq": 4000, "nats": 8000, "kafka": 32_000, "memory": 20_000, "sqs": 400}
 """Messages in a timed run, which takes about half a second. Slower cases send a fraction."""
 
-LAPS = 4
+LAPS = 2
 """How often a round repeats the cases that have CPU targets."""
 
 SERIAL_TURNS, SERIAL_TURN = 16, 32
@@ -67,6 +72,34 @@ def orders(count: int, size: int = SMALL) -> Iterator[Order]:
         )
         order.note = "x" * (size - len(order.model_dump_json()))
         yield order
+
+
+class Document(Order):
+    """An order that carries a large JSON value."""
+
+    data: Any
+
+
+def documents(count: int, path: str | None) -> Iterator[Document]:
+    """The lines of a file over and over, or else generated values of 1 to 26 kB."""
+    values = read_lines(path) if path else [_generated(size) for size in range(1, 27)]
+    random.Random(0).shuffle(values)
+    for order, data in zip(orders(count), itertools.cycle(values)):
+        yield Document(**dict(order), data=data)
+
+
+def read_lines(path: str) -> list[Any]:
+    values = [json.loads(line) for line in Path(path).read_bytes().splitlines() if line.strip()]
+    if not values:
+        raise ValueError("it has no lines")
+    return values
+
+
+def _generated(kilobytes: int) -> dict[str, Any]:
+    """Many short fields, as a webhook has. They cost more to parse than one long string."""
+    links = {f"link_{n:02}": f"https://example.com/things/{n:02}" for n in range(18)}
+    part = links | {f"count_{n}": 1000 + n for n in range(10)} | {"open": True, "parent": None}
+    return {"parts": [part] * kilobytes}
 
 
 def headers() -> dict[str, str]:

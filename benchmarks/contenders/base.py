@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
@@ -21,7 +22,8 @@ def pause() -> Awaitable[None]:
 class Contender(ABC):
     """One durable topic with one group, under a name of its own."""
 
-    def __init__(self, url: str, tracer_provider: Any = None) -> None:
+    def __init__(self, url: str, tracer_provider: Any = None, model: type[Order] = Order) -> None:
+        self.model = model
         self.url = url
         self.tracer_provider = tracer_provider
         self.name = f"bench-{secrets.token_hex(5)}"
@@ -72,3 +74,15 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
             await asyncio.wait([task], timeout=0.1)
         if not task.cancelled():
             task.result()
+
+
+@contextlib.asynccontextmanager
+async def in_thread(work: Callable[[threading.Event], None]) -> AsyncIterator[None]:
+    """Run a blocking loop, which must return once its event is set."""
+    stop = threading.Event()
+    task = asyncio.create_task(asyncio.to_thread(work, stop))
+    try:
+        yield
+    finally:
+        stop.set()
+        await task

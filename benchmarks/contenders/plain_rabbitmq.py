@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 import aio_pika
 
@@ -26,12 +27,15 @@ class Plain(Contender):
 
     async def publish(self, order: Order) -> None:
         attributes = headers()
+        body = order.model_dump_json().encode()
+        await self.send(body, headers=attributes, message_id=attributes["ce-id"])
+
+    async def send(self, body: bytes, **properties: Any) -> None:
         message = aio_pika.Message(
-            order.model_dump_json().encode(),
-            headers=attributes,
+            body,
             content_type="application/json",
             delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
-            message_id=attributes["ce-id"],
+            **properties,
         )
         await self._exchange.publish(message, routing_key="")
 

@@ -1,27 +1,22 @@
 """kombu, as a consumer. It confirms one publish at a time, so aio-pika fills its queue."""
 
-import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator
 
 import kombu
 
-from benchmarks.contenders.base import Handler
+from benchmarks.contenders.base import Handler, in_thread
 from benchmarks.contenders.plain_rabbitmq import Plain
 from benchmarks.work import IN_FLIGHT, Order
 
 
 class Kombu(Plain):
-    @contextlib.asynccontextmanager
-    async def consuming(self, handle: Handler, *, prompt: bool) -> AsyncIterator[None]:
-        stop = threading.Event()
-
+    def consuming(self, handle: Handler, *, prompt: bool) -> contextlib.AbstractAsyncContextManager:
         def on_message(message: kombu.Message) -> None:
             handle(Order.model_validate_json(message.body))
             message.ack()
 
-        def consume() -> None:
+        def consume(stop: threading.Event) -> None:
             queue = kombu.Queue(self.name, no_declare=True)
             with (
                 kombu.Connection(self.url) as connection,
@@ -31,9 +26,4 @@ class Kombu(Plain):
                     with contextlib.suppress(TimeoutError):
                         connection.drain_events(timeout=0.1)
 
-        consumer = asyncio.create_task(asyncio.to_thread(consume))
-        try:
-            yield
-        finally:
-            stop.set()
-            await consumer
+        return in_thread(consume)

@@ -1,7 +1,8 @@
 """unibus with its defaults: validation, retries and dead letters are on."""
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 from benchmarks.contenders.base import Contender, Handler, pause
 from benchmarks.work import IN_FLIGHT, PARTITIONS, Order
@@ -9,29 +10,39 @@ from unibus import Bus, Topic
 
 
 class Unibus(Contender):
-    def __init__(
-        self, url: str, tracer_provider: Any = None, *, ordered: bool = False, groups: int = 1
-    ) -> None:
-        super().__init__(url, tracer_provider)
-        self.bus = Bus(
-            url,
-            namespace=self.name,
-            source="unibus",
-            # The SQS emulator can take longer than the default over a full window.
-            publish_timeout=60,
-            tracer_provider=tracer_provider,
-        )
-        key = "customer" if ordered else None
-        self.topic = Topic("orders", Order, key=key, ordered=ordered, partitions=PARTITIONS)
-        self.groups = [f"group{number}" for number in range(groups)]
+    limits: ClassVar = {"concurrency": IN_FLIGHT // 2, "prefetch": IN_FLIGHT // 2}
 
-        async def on_order(order: Order) -> None:
+    def __init__(
+        self,
+        url: str,
+        tracer_provider: Any = None,
+        model: type[Order] = Order,
+        *,
+        ordered: bool = False,
+        groups: int = 1,
+        settings: dict[str, Any] | None = None,
+        encrypted: bool | None = None,
+        **options: Any,
+    ) -> None:
+        """`settings` are the bus's, and `options` the subscription's."""
+        super().__init__(url, tracer_provider, model)
+        # The SQS emulator can take longer than the default over a full window.
+        defaults = {"namespace": self.name, "source": "unibus", "publish_timeout": 60}
+        self.bus = Bus(url, tracer_provider=tracer_provider, **defaults | (settings or {}))
+        key = "customer" if ordered else None
+        self.topic = Topic(
+            "orders", model, key=key, ordered=ordered, partitions=PARTITIONS, encrypted=encrypted
+        )
+        self.groups = [f"group{number}" for number in range(groups)]
+        for group in self.groups:
+            self.bus.subscribe(self.topic, group=group, **self.limits | options)(self.handler())
+
+    def handler(self) -> Callable[..., Any]:
+        async def on_order(order: self.model) -> None:
             await pause()
             self._handle(order)
 
-        half = IN_FLIGHT // 2
-        for group in self.groups:
-            self.bus.subscribe(self.topic, group=group, concurrency=half, prefetch=half)(on_order)
+        return on_order
 
     async def open(self) -> None:
         await self.bus.__aenter__()
