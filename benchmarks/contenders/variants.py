@@ -176,13 +176,14 @@ class OneKey(Unibus):
 class CatchingUp(OneKey):
     """A dead letter holds the key until all its messages are aside, and is then redriven."""
 
+    limits: ClassVar = Unibus.limits | {"retry": Retry(attempts=1)}
     broken = True
 
     def handler(self) -> Callable[..., Any]:
         async def on_order(order: self.model) -> None:
             await pause()
             if self.broken:
-                raise Reject("On purpose.")
+                raise ConnectionError("On purpose.")
             self._handle(order)
 
         return on_order
