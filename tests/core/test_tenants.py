@@ -89,6 +89,21 @@ def test_a_backlog_runs_at_its_rate_wherever_it_arrives_and_is_seldom_copied(spr
     assert len(waits) <= 3 * count
 
 
+@pytest.mark.parametrize("rate", [5, 20, 50])
+def test_a_key_that_goes_to_any_worker_with_each_message_keeps_its_rate(rate):
+    clock, dice, said_at = StoppedClock(), random.Random(1), 0
+    pacers = [TenantPacer(rate, clock, 123456789, samples=100) for _ in range(3)]
+    said = [from_sketch("")] * 3
+    for _ in range(1000):
+        n, again = dice.randrange(3), False
+        while not pacers[n].admits([said[n], *said[:n], *said[n + 1 :]]):
+            clock.time, again = max(clock.time + 0.01, pacers[n].book(again=again)), True
+            if clock.time > said_at + 1:
+                said, said_at = [from_sketch(to_sketch([each])) for each in pacers], clock.time
+        pacers[n].take()
+    assert 1000 / clock.time == pytest.approx(rate, rel=0.2)
+
+
 def test_ten_workers_stay_near_the_rate_and_copy_no_more():
     starts, waits = simulate(10, 3000, [1] * 10, [1] * 10)
     assert rates(starts, 2) == pytest.approx([10, 10], rel=0.2)

@@ -94,10 +94,10 @@ class Pacer(Gate):
 class TenantPacer(Pacer):
     """A tenant's bucket. Its share follows this worker's load: arrivals, relative to the rate."""
 
-    def __init__(self, rate: float, clock: Clock, hashed: int) -> None:
+    def __init__(self, rate: float, clock: Clock, hashed: int, samples: int = 25) -> None:
         super().__init__(rate, clock)
         self.cells = tuple(hashed // _CELLS**n % _CELLS for n in range(3))
-        self.memory, self._load = max(1.5, 25 / rate), 0.0
+        self.memory, self._load = max(1.5, samples / rate), 0.0
         self._booked = [-math.inf, -math.inf]
 
     def load(self) -> float:
@@ -126,8 +126,8 @@ class TenantPacer(Pacer):
 
     @property
     def _capacity(self) -> float:
-        # Brokers return a backlog in clumps, and the tokens between two must not be lost.
-        return 2 + self._share if self._filled_at < max(self._booked) else super()._capacity
+        lately = self._filled_at < max(self._booked) + self.memory
+        return 2 + self._share if lately else super()._capacity  # A backlog arrives in clumps.
 
 
 def to_sketch(pacers: Iterable[TenantPacer]) -> str:

@@ -158,8 +158,8 @@ class Tenant(BreakerState):
     def __init__(self, consumer: Consumer, gates: Gates, hashed: int, label: str, tell: _Tell):
         super().__init__(consumer, consumer.subscription.breaker or Breaker(), gates)
         self._tell, self.label, self._until_sweep = tell, label, math.inf
-        rate = self._subscription.rate
-        self.pacer = TenantPacer(rate, self._clock, hashed) if rate else None
+        rate, samples = self._subscription.rate, 100 if consumer.group.topic.ordered else 25
+        self.pacer = TenantPacer(rate, self._clock, hashed, samples) if rate else None
 
     def failed(self, attempt: Attempt, errors: Sequence[BaseException]) -> float | None:
         self.needed_until = max(self.needed_until, self._clock.monotonic() + 9 * self._policy.probe)
