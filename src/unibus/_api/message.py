@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Generic, TypedDict, TypeVar, cast, overload
 
 from pydantic import BaseModel
@@ -150,8 +151,11 @@ class Batch(Sequence[Message[T]]):
 
     def __init__(self, messages: Iterable[Message[T]]) -> None:
         self._messages = list(messages)
+
+    @cached_property
+    def _errors(self) -> dict[int, Exception | None]:
         # By identity, since two messages can be equal and can even share an id.
-        self._errors: dict[int, Exception | None] = dict.fromkeys(map(id, self._messages))
+        return dict.fromkeys(map(id, self._messages))
 
     @property
     def payloads(self) -> list[T]:

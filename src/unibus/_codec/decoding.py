@@ -10,7 +10,15 @@ import pydantic_core
 
 from unibus._codec.events import CLASS, EventTypes, unaliased
 from unibus._codec.explaining import InvalidPayload, wrapping_of
-from unibus._codec.labels import BINARY, content_type_of, decompressed, is_json, json_of, text_of
+from unibus._codec.labels import (
+    BINARY,
+    JSON,
+    content_type_of,
+    decompressed,
+    is_json,
+    json_of,
+    text_of,
+)
 from unibus._codec.model import Headers, Model, Validate
 from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
 from unibus.driver.headers import Header
@@ -58,6 +66,8 @@ class _Reader:
         return no_data or headers.get(Header.TOMBSTONE) == "1"
 
     def read(self, body: bytes, headers: Headers) -> Any:
+        if headers.get(Header.CONTENT_TYPE) == JSON and body[:1] == b"{":
+            return self._read_json(body, body, JSON, headers)
         if self.is_none(body, headers):
             return None
         content_type = content_type_of(headers)
@@ -73,8 +83,12 @@ class _Reader:
             return self._model.validate(body)
         if self._is_text and self._is_plain(body, content_type):
             return self._model.validate(text_of(body, content_type))
+        return self._read_json(json_of(body, content_type), body, content_type, headers)
+
+    def _read_json(self, data: bytes, body: bytes, content_type: str, headers: Headers) -> Any:
         try:
-            return self.validated(Model.read, json_of(body, content_type), headers)
+            rivals = () if self._carried is None else self._rivals(headers)
+            return self._model.by_class(Model.read, data, headers, rivals)
         except InvalidPayload as error:
             if (wrapping := wrapping_of(body, content_type)) is None:
                 raise

@@ -81,7 +81,8 @@ class Model:
             )
         if (cls := cls or types.by_class_name.get(headers.get(CLASS, ""))) is None:
             payload = validate(self, value)
-            if fitting := self.ambiguity(validate, value, payload, rivals):
+            several = rivals or len(types.records) > 1
+            if fitting := several and self.ambiguity(validate, value, payload, rivals):
                 raise InvalidPayload(
                     f"AmbiguousType: the message does not say what it is, and could be {fitting}. "
                     "Publish it with its type, or give each class a Literal field."

@@ -106,7 +106,7 @@ def timestamp() -> str:
 
 def format_time(when: float) -> str:
     """Seconds since the epoch in RFC 3339."""
-    return datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return datetime.fromtimestamp(when, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
 
 
 def parse_time(text: str | None) -> datetime | None:
@@ -225,8 +225,9 @@ def attempt(headers: Mapping[str, str]) -> int:
 
 def clipped(text: str, limit: int, *, keep_end: bool = False) -> str:
     """Valid text that takes at most about `limit` bytes in a header, however it is escaped."""
-    text = text.encode(errors="backslashreplace").decode()
-    kept = text
+    if len(text) * 6 + 2 <= limit and text.isascii():
+        return text
+    kept = text = text.encode(errors="backslashreplace").decode()
     while (size := len(json.dumps(kept))) > limit:
         length = len(kept) * limit // size - 1
         kept = kept[-length:] if keep_end else kept[:length]

@@ -116,7 +116,7 @@ class Aside:
                 await then(deliveries[0])
         except Unsupported as error:
             for each, state, delivery in moved:
-                session.jobs[each], each.delivery, delivery.watcher = None, delivery, each.on_change
+                session.jobs[each], each.delivery, delivery.watcher = None, delivery, each
                 self._window.move(each, state)
             text = f"A key waits in this worker, and not on the broker. {error}"
             self._runtime.conditions.show(self._subscription.label, "not parked", text, RECENT)

@@ -1,8 +1,9 @@
 """What an outcome sends: a copy that is parked for later, a dead letter, or a reply."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from unibus._api.dead_letter import DeadLetter, read_entry
@@ -64,7 +65,7 @@ class CopyWriter:
         sealed = self._runtime.keys.encrypt_error(self._group.topic.name, headers, error, trace)
         return _brief(headers) | {wire.ENCRYPTED_ERROR: sealed}
 
-    async def dead_letter(self, job: Job, headers: dict[str, str]) -> DeadLetter:
+    async def dead_letter(self, job: Job, headers: dict[str, str]) -> Callable[[], DeadLetter]:
         """Store a copy in the dead letters. While the broker refuses, the message stays held."""
         keys, topic, full = self._runtime.keys, self._group.topic.name, _routed(job, headers)
         # Another producer's message can be too near the broker's limit to take all of that.
@@ -78,7 +79,7 @@ class CopyWriter:
                     if (refusal := await self._send(SideQueue(self._group), copy)) is None:
                         body = job.attempt.body if job.attempt.from_blob else copy.body
                         stored = Delivery(body, copy.headers, broker_id=entry)
-                        return read_entry(stored, topic, self._group.name, keys)
+                        return partial(read_entry, stored, topic, self._group.name, keys)
                 self.fault.report(UnibusError(f"Message {job.attempt.id!r} is held. {refusal}"))
                 await asyncio.sleep(_AFTER_REFUSAL)
         finally:

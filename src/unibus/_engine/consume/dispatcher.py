@@ -33,7 +33,7 @@ from unibus._engine.consume.window import Window
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gates
 from unibus._engine.runtime import Consumer
-from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Skip, Wait
+from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Reply, Skip, Wait, pause
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.pipeline import Pipeline
 from unibus._engine.steps.screen import FILTERED
@@ -101,7 +101,7 @@ class Dispatcher:
             self.jobs[job], attempt = None, job.attempt
             if leased:
                 session.jobs[job] = None
-                delivery.watcher = job.on_change
+                delivery.watcher = job
             if delivery.lost or (leased and (session.error or self._stopping or delivery.recalled)):
                 unwelcome.append(job)
             if accepts is not None and not (accepts(attempt.headers) or is_fence(delivery)):
@@ -131,7 +131,8 @@ class Dispatcher:
 
     def _schedule(self, job: Job) -> None:
         """Queue a job for a slot, or have it wait first, once nothing of its key is ahead of it."""
-        for hold in self.holds:
+        usual = self.lanes is None and not job.due and job.delivery.count == 1
+        for hold in () if usual else self.holds:
             if (state := hold.applies(job)) is not None:
                 self.window.move(job, state)
                 spawn(self._guarded(job, self._hold), self._context.copy())
@@ -171,6 +172,7 @@ class Dispatcher:
         if self._giving_slots:
             return
         self._giving_slots, count, gates = True, self.window.jobs, self.gates
+        gathers = self.steps.gathers
         try:
             while (queue := self._front or self._queue) and (
                 count[STARTING] + count[RUNNING] < self._slots
@@ -182,7 +184,13 @@ class Dispatcher:
                     break
                 self.window.move(job := queue.popleft(), STARTING)
                 job.started_at = time.monotonic()
-                self._loop.create_task(self._guarded(job, self._run), context=self._context.copy())
+                work, context = self._guarded(job, self._run), self._context.copy()
+                plain = gathers and job.delivery.count == 1 and not job.packed
+                if plain and not self.steps.may_wait(job.attempt):
+                    job.attempt.context = context
+                    job.attempt.advance(work)
+                else:
+                    self._loop.create_task(work, context=context)
         finally:
             self._giving_slots = False
 
@@ -196,7 +204,8 @@ class Dispatcher:
         """A job's task. Whatever happens in it, the job moves on."""
         if job.abandoned:
             return
-        job.attempt.task = asyncio.current_task()
+        if job.attempt.context is None:
+            job.attempt.task = asyncio.current_task()
         try:
             try:
                 await work(job)
@@ -259,6 +268,8 @@ class Dispatcher:
 
     async def _carry_out(self, job: Job, outcome: Outcome) -> None:
         attempt, early = job.attempt, isinstance(outcome, Wait) and outcome.reason == "due"
+        if attempt.context is not None:
+            await pause(in_batch=False)
         self._move(job, PASSING if early else STORING)
         if isinstance(outcome, Wait):
             self._reporter.waits(attempt, outcome)
@@ -322,7 +333,7 @@ class Dispatcher:
         if job.state is RUNNING:
             stopped = self._stopping and not (job.delivery.lost or job.session.error)
             self._reporter.cancelled(job.attempt, "stopped" if stopped else "lost")
-        if job.attempt.task is None:
+        if job.attempt.task is None and job.attempt.paused is None:
             self._settle(job, ack=False)
         elif job.state < SETTLING:
             job.attempt.abandon()

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+from collections.abc import Callable
 
 from unibus._api.dead_letter import DeadLetter
 from unibus._api.middleware import Middleware, overriding
@@ -24,9 +25,9 @@ class DeadLetterHooks:
         self._label = subscription.label
         self._middleware = overriding(subscription.middleware, "dead_letter")
 
-    def call(self, entry: DeadLetter, confidential: bool) -> None:
+    def call(self, entry: Callable[[], DeadLetter], confidential: bool) -> None:
         for middleware in self._middleware:
-            task = spawn(self._call(middleware, entry, confidential), contextvars.copy_context())
+            task = spawn(self._call(middleware, entry(), confidential), contextvars.copy_context())
             self.running.add(task)
             task.add_done_callback(self.running.discard)
 

@@ -48,6 +48,7 @@ class Job:
     delivery: Delivery
     attempt: Attempt = field(init=False)
     received_at: float = field(init=False)
+    size: int = field(init=False)
     state: State = GONE
     started_at: float = 0.0
     """When its latest attempt got its slot, by `time.monotonic`."""
@@ -75,7 +76,7 @@ class Job:
                 note.due - self.received_at + clock.monotonic(),
             )
             delivery.body = delivery.body if note.body is None else note.body
-        headers = delivery.headers
+        headers, self.size = delivery.headers, len(delivery.body)
         if wire.NOT_BEFORE in headers and (due := wire.parse_time(headers[wire.NOT_BEFORE])):
             self.due = due.timestamp() - self.received_at + clock.monotonic()
         number = wire.attempt(headers) if wire.ATTEMPT in headers else 1
@@ -133,8 +134,8 @@ class Job:
         new.trace, new.refused, new.holds_back = last.trace, last.refused, last.holds_back
         self.due, self.stays = clock.monotonic() + (wait.delay or 0), True
 
-    def on_change(self) -> None:
-        """The adapter has lost or recalled the delivery."""
+    def __call__(self) -> None:
+        """It is its delivery's watcher: the adapter has lost or recalled that."""
         if self.delivery.lost or self.state < RUNNING:
             self.session.owner.abandon(self)
 

@@ -11,6 +11,7 @@ from unibus.driver import Delivery
 
 # How many delayed messages may be on their way back to the broker, besides the window.
 _MAX_PASSING = 1024
+_FREEING = GONE, WAITING, PASSING
 
 
 class Window:
@@ -30,12 +31,12 @@ class Window:
 
     def move(self, job: Job, state: State) -> None:
         """The one way to change a job's state."""
-        before, size, job.state = job.state, len(job.delivery.body), state
-        self.jobs[before] -= 1
-        self.jobs[state] += 1
-        self._bytes[before] -= size
-        self._bytes[state] += size
-        if state is GONE or state is WAITING or state is PASSING:
+        before, job.state, jobs, weights = job.state, state, self.jobs, self._bytes
+        jobs[before] -= 1
+        jobs[state] += 1
+        weights[before] -= job.size
+        weights[state] += job.size
+        if state in _FREEING and not self._changed.is_set():
             self.announce()
 
     @property

@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import math
 import random
-from collections.abc import Awaitable, Callable, Sequence
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from contextvars import Context
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
 from unibus._api.message import Message, received
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
+from unibus.driver import spawn
 
 _LEAST_DELAY, LONGEST_DELAY = 0.3, 30.0
 _Reason: TypeAlias = Literal[
@@ -125,6 +128,10 @@ class Attempt:
     """Order keeps other messages waiting for this one, or kept it waiting for another."""
     task: asyncio.Task[Any] | None = None
     """Set by the task itself, since one that is cancelled before it begins cleans nothing."""
+    context: Context | None = None
+    """Set while it runs without a task, as a message does whose only wait is for its batch."""
+    paused: Coroutine[Any, Any, None] | None = None
+    """Its coroutine, during that wait."""
     abandoned: bool = False
     """This worker has given the message up, and the outcome will be ignored."""
     not_awaited: bool = False
@@ -170,6 +177,23 @@ class Attempt:
         if self._message is not None:
             self._message.stopping = True
 
+    def advance(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run without a task, to the end or to a `pause`."""
+        assert self.context is not None
+        self.paused = None
+        try:
+            in_batch = self.context.run(coroutine.send, None)
+        except StopIteration:
+            return
+        assert type(in_batch) is bool, "A step that waits needs a task."
+        self.paused = coroutine
+        if not in_batch:
+            self._give_task()
+
+    def _give_task(self) -> None:
+        if self.paused is not None:
+            self.task, self.paused, self.context = spawn(self.paused, self.context), None, None
+
     def abandon(self) -> None:
         """Stop the handler, and have the message handed back."""
         self.abandoned = True
@@ -179,6 +203,7 @@ class Attempt:
         """Cancel the task, and tell a handler in a thread."""
         if self._message is not None:
             self._message.lost = True
+        self._give_task()
         if self.task is not None:
             self.task.cancel()
 
@@ -190,6 +215,16 @@ class Attempt:
             "key": self.headers.get(wire.KEY),
             "attempt": self.number,
         }
+
+
+async def decided(outcome: Outcome) -> Outcome:
+    return outcome
+
+
+@types.coroutine
+def pause(*, in_batch: bool) -> Generator[bool, None, None]:
+    """Stop an attempt that has no task: until its batch ends, or else to go on in a task."""
+    yield in_batch
 
 
 Step: TypeAlias = Callable[[Attempt], Awaitable[Outcome]]

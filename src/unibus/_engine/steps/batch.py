@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from opentelemetry import trace
 from unibus._api.message import Batch, Message
 from unibus._engine.control.gates import Gates
 from unibus._engine.runtime import Consumer
-from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, CallStep, Outcome
+from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, CallStep, Outcome, pause
 from unibus.driver import cancel_and_wait, wait_for
 from unibus.errors import HandlerTimeout
 
@@ -19,17 +20,37 @@ from unibus.errors import HandlerTimeout
 _LINGER = 0.005
 
 
+class _LazyBatch(Batch[Any]):
+    """Many handlers read only the payloads, and a `Message` costs as much as validating one."""
+
+    def __init__(self, attempts: list[Attempt]) -> None:
+        self._attempts = attempts
+
+    @functools.cached_property
+    def _messages(self) -> list[Message[Any]]:  # type: ignore[override]
+        return [attempt.message() for attempt in self._attempts]
+
+    @property
+    def payloads(self) -> list[Any]:
+        return [attempt.argument(False) for attempt in self._attempts]
+
+    def __len__(self) -> int:
+        return len(self._attempts)
+
+
 class _BatchCall:
     """One call of the handler: gathering until `batch` is set, then running."""
 
     def __init__(self) -> None:
-        self.attempts: dict[Attempt, trace.SpanContext] = {}
+        self.attempts: dict[Attempt, trace.SpanContext | None] = {}
         self.full = asyncio.Event()
         self.finished = asyncio.Event()
         self.cut_short: asyncio.TimerHandle | None = None
         self.batch: Batch[Any] | None = None
         self.task: asyncio.Task[None] | None = None
         self.error: BaseException | None = None
+        self.picked = False
+        """The handler may have failed single messages."""
         self.abandoned = False
         self.not_awaited = False
         self.completed = False
@@ -60,7 +81,7 @@ class Batcher:
     async def step(self, attempt: Attempt) -> Outcome:
         call = self._join(attempt)
         try:
-            await call.finished.wait()
+            await (call.finished.wait() if attempt.context is None else pause(in_batch=True))
         except asyncio.CancelledError:
             await self._leave(call, attempt)
             if not attempt.abandoned:
@@ -70,7 +91,8 @@ class Batcher:
         # If another of its messages was lost, the call was cancelled through no fault of ours.
         if call.batch is None or (call.abandoned and not call.completed):
             return AT_GATE
-        if (error := call.batch.error(attempt.message()) or call.error) is not None:
+        own = call.batch.error(attempt.message()) if call.picked else None
+        if (error := own or call.error) is not None:
             raise error
         attempt.completed = call.completed
         return None
@@ -95,11 +117,12 @@ class Batcher:
             self._gathering[key] = call = _BatchCall()
             self._calls.add(call)
             call.task = asyncio.create_task(self._run(call, key), context=self._context.copy())
-        call.attempts[attempt] = trace.get_current_span().get_span_context()
+        tracing = self._telemetry.tracing
+        call.attempts[attempt] = trace.get_current_span().get_span_context() if tracing else None
         if len(call.attempts) in (self._subscription.batch_size, key):
             del self._gathering[key]
             call.full.set()
-        elif not self._gates.whole_batches:
+        elif self._gates.active and not self._gates.whole_batches:
             call.full.set()
         elif attempt.holds_back or attempt.isolated:
             self.cut_short(attempt)
@@ -131,10 +154,14 @@ class Batcher:
             async with self._slots:
                 if self._gathering.get(key) is call:
                     del self._gathering[key]
-                if call.attempts and self._begin(list(call.attempts)):
-                    call.batch = Batch(attempt.message() for attempt in call.attempts)
+                if call.attempts and self._begin(attempts := list(call.attempts)):
+                    # A thread must not make a message while the loop is marking it as lost.
+                    lazy = self._subscription.handler.is_async
+                    call.batch = (
+                        _LazyBatch(attempts) if lazy else Batch(map(Attempt.message, attempts))
+                    )
                     topic, group = self._subscription.topic_name, self._subscription.group
-                    spans = list(call.attempts.values())
+                    spans = list(filter(None, call.attempts.values()))
                     confidential = any(attempt.confidential for attempt in call.attempts)
                     with self._telemetry.batch(topic, group, spans, confidential):
                         await self._inner(call)
@@ -144,4 +171,8 @@ class Batcher:
                 raise
         finally:
             self._calls.discard(call)
+            call.picked = call.batch is not None and "_errors" in vars(call.batch)
             call.finished.set()
+            for attempt in list(call.attempts):
+                if attempt.paused is not None:
+                    attempt.advance(attempt.paused)

@@ -1,10 +1,11 @@
 """Fetch, decode and validate a body. What fails is dead-lettered, since a retry cannot help."""
 
 import inspect
+from collections.abc import Awaitable
 
 from unibus._codec import Decoder, explain, wire
 from unibus._engine.runtime import Runtime
-from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Skip, Step, Wait
+from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Skip, Step, Wait, decided
 from unibus._stores.blobs import Blobs
 from unibus.errors import CodecUnavailable, NotFound, UnibusError
 
@@ -31,9 +32,8 @@ def load_blob(blobs: Blobs, inner: Step) -> Step:
 
 def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
     max_body_bytes, clock = runtime.settings.max_body_bytes, runtime.clock
-    is_async = inspect.iscoroutinefunction(decoder)
 
-    async def step(attempt: Attempt) -> Outcome:
+    def refusal(attempt: Attempt) -> Outcome:
         headers = attempt.headers
         expires = wire.EXPIRES in headers and wire.parse_time(headers[wire.EXPIRES])
         if expires and expires.timestamp() < clock.now():
@@ -52,18 +52,36 @@ def decode(decoder: Decoder, runtime: Runtime, inner: Step) -> Step:
                 f"MessageTooLarge: the body has {size} bytes, and the setting max_body_bytes "
                 f"allows {max_body_bytes}.",
             )
-        try:
-            payload = decoder(attempt.body, headers)
-            attempt.payload = await payload if is_async else payload
-        except CodecUnavailable as error:
-            text = "Messages wait, and spend no attempt, until the codec works."
-            why = "" if attempt.confidential else explain(error)[:500]
-            return Wait("codec", warning=f"{text} {why}")
-        except Exception as error:
-            return Dead("invalid", explain(error))
-        return await inner(attempt)
+        return None
 
-    return step
+    def step(attempt: Attempt) -> Awaitable[Outcome]:
+        """Not a coroutine, since each that lives through a call adds to the collector's work."""
+        if (outcome := refusal(attempt)) is not None:
+            return decided(outcome)
+        try:
+            attempt.payload = decoder(attempt.body, attempt.headers)
+        except Exception as error:
+            return decided(_undecoded(attempt, error))
+        return inner(attempt)
+
+    async def awaiting(attempt: Attempt) -> Outcome:
+        try:
+            if (outcome := refusal(attempt)) is None:
+                attempt.payload = await decoder(attempt.body, attempt.headers)
+        except Exception as error:
+            outcome = _undecoded(attempt, error)
+        return outcome or await inner(attempt)
+
+    return awaiting if inspect.iscoroutinefunction(decoder) else step
+
+
+def _undecoded(attempt: Attempt, error: Exception) -> Outcome:
+    if not isinstance(error, CodecUnavailable):
+        return Dead("invalid", explain(error))
+    why = "" if attempt.confidential else explain(error)[:500]
+    return Wait(
+        "codec", warning=f"Messages wait, and spend no attempt, until the codec works. {why}"
+    )
 
 
 def _unsupported(features: str) -> str:

@@ -2,14 +2,25 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from inspect import iscoroutinefunction
 
 from unibus._api.handlers import Handler
 from unibus._api.message import Batch
 from unibus._api.middleware import Middleware, overriding
+from unibus._codec import wire
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gates
 from unibus._engine.runtime import Consumer
-from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, Call, CallStep, Outcome, Step
+from unibus._engine.steps.attempt import (
+    AT_GATE,
+    Attempt,
+    Begin,
+    Call,
+    CallStep,
+    Outcome,
+    Step,
+    decided,
+)
 from unibus._engine.steps.batch import Batcher
 from unibus._engine.steps.breaker import BreakerState
 from unibus._engine.steps.decode import decode, load_blob
@@ -55,7 +66,10 @@ class Pipeline:
         else:
             steps = {cls: self._calling(handler) for cls, handler in by_type.handlers.items()}
             step = choose_handler(filters, by_type, steps)
-        step = decode(subscription.decoder(topic, runtime.settings.max_body_bytes), runtime, step)
+        decoder = subscription.decoder(topic, runtime.settings.max_body_bytes)
+        step = decode(decoder, runtime, step)
+        self.gathers = bool(self._batcher) and not (self._dedup or iscoroutinefunction(decoder))
+        """Unless `may_wait` says so, an attempt waits for nothing but its batch."""
         if runtime.keys or runtime.observes or topic.encrypted:
             step = decrypt(runtime, topic, step)
         if runtime.blobs is not None:
@@ -87,7 +101,7 @@ class Pipeline:
         call = own_connections(call)
 
         def single(attempt: Attempt) -> Awaitable[Outcome]:
-            return call(attempt) if begin((attempt,)) else _turn_back()
+            return call(attempt) if begin((attempt,)) else decided(AT_GATE)
 
         tenants, per = self.tenants, subscription.per
         step: Step = tenants.gate(per, call) if tenants and per else single
@@ -95,6 +109,9 @@ class Pipeline:
             self._batcher = Batcher(self._consumer, self._gates, begin, call)
             step = self._batcher.step
         return step if self._dedup is None else self._dedup.wrap(step)
+
+    def may_wait(self, attempt: Attempt) -> bool:
+        return wire.requires(attempt.headers, wire.FEATURE_BLOB) or wire.SLOT in attempt.headers
 
     async def start(self) -> None:
         """Call `close` also if this fails or is cancelled."""
@@ -132,10 +149,6 @@ class Pipeline:
             limits.close()
         await cancel_and_wait([self._upkeep])
         self._threads.shutdown(wait=not self._threads.busy)
-
-
-async def _turn_back() -> Outcome:
-    return AT_GATE
 
 
 def _through(middleware: Middleware, inner: CallStep) -> CallStep:
