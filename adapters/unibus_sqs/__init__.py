@@ -23,6 +23,7 @@ ADAPTER = Adapter(
     capabilities=Capabilities(
         max_message_bytes=limits.TOPIC_BYTES,
         early_messages=True,
+        keys_aside="in place",
         max_retention=limits.MAX_RETENTION,
         max_lease=limits.MAX_VISIBILITY,
         existing_resources=True,

@@ -29,7 +29,7 @@ def records(event: Mapping[str, Any], groups: Mapping[Address, GroupSpec]) -> li
             sequence = (
                 message["Attributes"].get("MessageGroupId", "") if group.topic.ordered else None
             )
-            found.append(Record(group, delivery, sequence))
+            found.append(Record(group, delivery, sequence, wire.is_partition(message)))
     return found
 
 

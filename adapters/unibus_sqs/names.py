@@ -12,6 +12,7 @@ from functools import lru_cache
 from unibus.driver import TopicSpec, digest
 
 FIFO = ".fifo"
+NOTES = "-note.fifo"
 
 # A version that knows only format 1 ignores a label that it does not recognise, and would create
 # a second topic. It does recognise one with this before the retention, fails to read the number,
@@ -37,6 +38,10 @@ class GroupNames:
     def side_queue(self, kind: str) -> str:
         return f"{self.stem}-{kind}"
 
+    @property
+    def notes(self) -> str:
+        return self.stem + NOTES
+
     def undelivered(self, ordered: bool) -> str:
         """Where SNS puts what it cannot deliver. For a FIFO queue it insists on another."""
         return f"{self.stem}-sns{FIFO}" if ordered else self.side_queue("dead")
@@ -45,7 +50,7 @@ class GroupNames:
         return f"{self.stem}-temp{FIFO * ordered}"
 
     def all(self) -> list[str]:
-        queues = [self.queue(False), self.queue(True), self.undelivered(True)]
+        queues = [self.queue(False), self.queue(True), self.undelivered(True), self.notes]
         return [*queues, self.side_queue("trial"), self.side_queue("dead")]
 
 

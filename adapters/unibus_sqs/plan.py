@@ -64,6 +64,12 @@ def queue(aws: Aws, name: str, retention: float, *sources: str) -> Json:
     return params
 
 
+def document_queue(aws: Aws, name: str) -> Json:
+    params = queue(aws, name, limits.MAX_RETENTION)
+    params["Attributes"]["VisibilityTimeout"] = "0"
+    return params
+
+
 def subscription(aws: Aws, topic_arn: str, name: str, undelivered: str | None = None) -> Json:
     """For Subscribe."""
     attributes = {"RawMessageDelivery": "true"}
@@ -92,6 +98,8 @@ def side_queues(
     for name, purpose in sorted(purposes.items()):
         sources = [source] if source and name == undelivered else []
         found[name] = queue(aws, name, group.dead_retention, *sources), purpose
+    if group.topic.ordered:
+        found[queues.notes] = document_queue(aws, queues.notes), "why keys are set aside"
     return found
 
 

@@ -22,11 +22,16 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
-from unibus.driver import Delivery, GroupSpec, Receiver, UnibusError
+from unibus.driver import Delivery, GroupSpec, Receiver, UnibusError, Unsupported
 from unibus_sqs import wire
 from unibus_sqs.client.queues import Queue
 from unibus_sqs.limits import BATCH, IN_FLIGHT, MAX_VISIBILITY
+from unibus_sqs.notes import Notes
+from unibus_sqs.wire import Json
+
+T = TypeVar("T")
 
 BRIEF_WAIT = 1
 IDLE_HIDE = 3
@@ -48,7 +53,8 @@ def _finish_brief_polls() -> None:
 
 @dataclass(slots=True)
 class Handle:
-    receipt: str
+    message: Json
+    """As it was received, without its content."""
     group: str | None
     """Its message group, in a FIFO queue."""
     order: int
@@ -57,6 +63,11 @@ class Handle:
     ceiling: float
     """When SQS stops hiding the message, however often it is asked."""
     settled: bool = False
+    admitted: bool = False
+
+    @property
+    def receipt(self) -> str:
+        return str(self.message["ReceiptHandle"])
 
 
 class SqsReceiver(Receiver):
@@ -69,11 +80,12 @@ class SqsReceiver(Receiver):
         queue: Queue,
         group: GroupSpec,
         by_key: bool,
+        notes: Notes | None,
         audit: Callable[[], Awaitable[None]] | None = None,
         leave: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._queue, self._aws, self._topic = queue, queue.aws, group.topic
-        self._audit, self._leave = audit, leave
+        self._notes, self._audit, self._leave = notes, audit, leave
         self._hide = min(math.ceil(group.lease) + MARGIN, MAX_VISIBILITY - 60)
         self.lease = self._hide - MARGIN
         if queue.fifo:
@@ -159,7 +171,8 @@ class SqsReceiver(Receiver):
             for message, delivery in zip(messages, deliveries, strict=True):
                 group = message["Attributes"]["MessageGroupId"] if self._queue.fifo else None
                 order = next(self._arrivals)
-                delivery.handle = Handle(message["ReceiptHandle"], group, order, expires, ceiling)
+                message.update(Body="", MessageAttributes={})
+                delivery.handle = Handle(message, group, order, expires, ceiling)
                 # A full poll may have left some of the group behind.
                 delivery.holds_back = self._queue.fifo and len(polled) == count
             with self._lock:
@@ -177,10 +190,14 @@ class SqsReceiver(Receiver):
     async def _take(self, limit: int) -> list[Delivery]:
         """Hand over messages that have a whole lease ahead of them."""
         buffered = self._buffered()
-        needed = time.monotonic() + self.lease
-        # Also those past the limit: one that came back into view would open its FIFO group.
-        if short := [delivery for delivery, hidden in buffered.items() if hidden < needed]:
-            await self._renew(short)
+        await self._renew_short()
+        if self._notes and self._queue.fifo:
+            new = [d for d in buffered if d in self._buffer and not d.handle.admitted]
+            arrivals = [(delivery, delivery.handle.message) for delivery in new]
+            self._drop(await _while_held(new, self._notes.admit(arrivals), set(new)))
+            for delivery in new:
+                delivery.handle.admitted = True
+            await self._renew_short()
         with self._lock:
             taken = [d for d in list(buffered)[:limit] if self._buffer.pop(d, None)]
         if taken:
@@ -188,6 +205,18 @@ class SqsReceiver(Receiver):
         if self._queue.fifo:
             self._out.update(taken)
         return taken
+
+    async def _renew_short(self) -> None:
+        needed = time.monotonic() + self.lease
+        # Also those past the limit: one that came back into view would open its FIFO group.
+        if short := [delivery for delivery, hidden in self._buffered().items() if hidden < needed]:
+            await self._renew(short)
+
+    def _drop(self, deliveries: Iterable[Delivery]) -> None:
+        with self._lock:
+            for delivery in deliveries:
+                delivery.handle.settled = True
+                self._buffer.pop(delivery, None)
 
     def _buffered(self) -> dict[Delivery, float]:
         with self._lock:
@@ -202,7 +231,33 @@ class SqsReceiver(Receiver):
         for index in await self._queue.delete([d.handle.receipt for d in held], patience):
             held[index].lose()
         self._out.difference_update(deliveries)
+        if self._notes:
+            await self._notes.forget([d.handle.message for d in held if d.note and not d.lost])
         await self._hand_back()
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        if self._notes is None:
+            raise Unsupported("A temporary subscription cannot set a key aside.")
+        first = deliveries[0]
+        async with self._changing_visibility:
+            _lose_expired([first])
+            if first.lost:
+                return
+            here = {*self._out, *self._returning, *self._buffered()}
+            key = _settling(_in_order(d for d in here if d.handle.group == first.handle.group))
+        try:
+            writing = self._notes.set_aside([d.handle.message for d in key], note, until)
+            ours = await _while_held(key, writing, False)
+        except Unsupported:
+            for delivery in key:
+                delivery.handle.settled = False
+            raise
+        self._drop(key)
+        self._returning = [delivery for delivery in self._returning if delivery not in key]
+        for delivery in self._out.intersection(key):
+            self._out.remove(delivery)
+            if not ours or delivery not in deliveries:
+                delivery.lose()
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         self._out.difference_update(deliveries)
@@ -278,6 +333,14 @@ class SqsReceiver(Receiver):
         with suppress(UnibusError, TimeoutError):
             async with asyncio.timeout(CLOSE_SECONDS):
                 await (leave() if leave else self.release(unseen))
+
+
+async def _while_held(deliveries: Sequence[Delivery], call: Awaitable[T], otherwise: T) -> T:
+    """A worker that is past its lease must not write over the next one's note."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_time_left(deliveries) if deliveries else None):
+            return await call
+    return otherwise
 
 
 def _settling(deliveries: Sequence[Delivery]) -> list[Delivery]:

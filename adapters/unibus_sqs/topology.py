@@ -26,6 +26,7 @@ from unibus.driver import (
 from unibus_sqs import early, limits, names, plan, probe
 from unibus_sqs.client.aws import ANSWER_SECONDS, Aws
 from unibus_sqs.client.queues import HIDDEN, READY, Queue
+from unibus_sqs.document import Document
 from unibus_sqs.errors import DeletedRecently, Exists, Invalid, ServerFault
 from unibus_sqs.lookup import RETENTION, Lookup
 from unibus_sqs.names import FIFO
@@ -282,6 +283,8 @@ class Topology:
             with suppress(Exists):
                 made = await self._aws.sqs("create_queue", **params)
                 self._lookup.remember(name, made["QueueUrl"])
+                if name.endswith(names.NOTES):  # A receive from an empty queue would wait.
+                    await Document(await self._lookup.queue(name)).save({})
                 return True, policy
             queue = await self._lookup.queue(name)
         if source and policy:

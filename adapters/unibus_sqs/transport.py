@@ -1,5 +1,6 @@
 """The port, on SNS topics and SQS queues."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from unibus.driver import (
     Destination,
     Envelope,
     GroupSpec,
+    KeyAside,
     NotFound,
     PublishRefused,
     Receiver,
@@ -31,6 +33,7 @@ from unibus_sqs.client.aws import Aws
 from unibus_sqs.client.queues import DELAYED, HIDDEN, READY, Queue
 from unibus_sqs.errors import repeatable
 from unibus_sqs.lookup import Lookup
+from unibus_sqs.notes import Notes
 from unibus_sqs.receiver import SqsReceiver
 from unibus_sqs.settings import SqsOptions, region_of
 from unibus_sqs.state import SqsState
@@ -47,6 +50,7 @@ class SqsTransport(Transport):
         self._topology = Topology(self._aws, config, self._lookup)
         self.shared_state = SqsState(self._aws, self._lookup, config.namespace)
         self.max_message_bytes = self._aws.options.max_message_bytes
+        self._notes: dict[str, Notes] = {}
 
     def check_bindings(self) -> None:
         """Dead letters can be bound too. `Bindings` checks each as it is used."""
@@ -56,6 +60,7 @@ class SqsTransport(Transport):
         await self._aws.open(self._bindings.queue_region())
 
     async def close(self) -> None:
+        self._notes.clear()
         await self._aws.close()
 
     @repeatable
@@ -146,7 +151,21 @@ class SqsTransport(Transport):
             await self._topology.verify(group)
             if audit:
                 await audit()
-        return SqsReceiver(queue, group, self._lookup.by_key(group.topic.name), audit)
+        by_key = self._lookup.by_key(group.topic.name)
+        return SqsReceiver(queue, group, by_key, await self._notes_of(group), audit)
+
+    async def _notes_of(self, group: GroupSpec) -> Notes:
+        name, queue = self._lookup.names_of(group).notes, await self._queue(group)
+        owned = self.config.provision and not self._bindings.group(group)
+        return self._notes.setdefault(name, Notes(self._lookup, name, queue, owned))
+
+    @repeatable
+    async def keys_aside(self, group: GroupSpec) -> Sequence[KeyAside]:
+        return list(await (await self._notes_of(group)).listed())
+
+    @repeatable
+    async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
+        return await (await self._notes_of(group)).amend(old, note, until)
 
     async def _temporary(self, group: GroupSpec) -> Receiver:
         name, topology = group.topic.name, self._topology
@@ -163,7 +182,7 @@ class SqsTransport(Transport):
         queue, subscription = await topology.create_temporary(group)
         audit = partial(topology.audit, group.topic, queue)
         leave = partial(topology.delete_temporary, queue, subscription)
-        return SqsReceiver(queue, group, self._lookup.by_key(name), audit, leave)
+        return SqsReceiver(queue, group, self._lookup.by_key(name), None, audit, leave)
 
     @repeatable
     async def browse(self, side_queue: SideQueue) -> Browser:
@@ -214,18 +233,35 @@ class SqsTransport(Transport):
                 dead += sum((await source.counts()).values())
         # Only CloudWatch knows an age, and looking at a message counts as a delivery.
         age = None if counts[READY] or counts[HIDDEN] else 0.0
-        return Stats(counts[READY], counts[HIDDEN], counts[DELAYED], dead, age)
+        aside = []
+        if group.topic.ordered and counts[HIDDEN]:
+            notes = (await (await self._notes_of(group)).listed()).values()
+            aside = [len(n.receipts) for n in notes if n.receipts and n.until > time.time()]
+        hidden, delayed = max(0, counts[HIDDEN] - sum(aside)), counts[DELAYED] + sum(aside)
+        return Stats(counts[READY], hidden, delayed, dead, age, keys_aside=len(aside))
 
     # `Invocable`, for AWS Lambda.
 
     def records(self, event: Mapping[str, Any], groups: Sequence[GroupSpec]) -> Sequence[Record]:
         return events.records(event, {self._lookup.group_address(group): group for group in groups})
 
+    async def admit(self, records: Sequence[Record]) -> Sequence[Record]:
+        arrivals = [(r.delivery, r.delivery.handle) for r in records if r.sequence is not None]
+        waiting = await (await self._notes_of(records[0].group)).admit(arrivals)
+        return [record for record in records if record.delivery not in waiting]
+
+    async def set_aside(self, records: Sequence[Record], note: str, until: float) -> None:
+        notes = await self._notes_of(records[0].group)
+        if not await notes.set_aside([r.delivery.handle for r in records], note, until):
+            records[0].delivery.lose()
+
     async def remove(self, records: Sequence[Record]) -> None:
         receipts = [record.delivery.handle["ReceiptHandle"] for record in records]
         queue = await self._queue(records[0].group)
         if await queue.delete(receipts, PATIENCE):
             raise BrokerError(f"SQS refused to delete messages of the event from {queue.name}.")
+        notes = await self._notes_of(records[0].group)
+        await notes.forget([r.delivery.handle for r in records if r.delivery.note])
 
     def response(self, unfinished: Sequence[Record]) -> dict[str, Any]:
         return events.response(unfinished)

@@ -74,6 +74,11 @@ def _message_group(envelope: Envelope, by_key: bool) -> str:
     return _HASHED_KEY + hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
 
 
+def is_partition(message: Json) -> bool:
+    """Whether other keys share its message group."""
+    return bool(_GROUP.fullmatch(message["Attributes"].get("MessageGroupId", "")))
+
+
 def encode(
     envelope: Envelope, *, to_topic: bool, now: float, fifo: bool = False, by_key: bool = False
 ) -> tuple[Json, int]:

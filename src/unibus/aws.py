@@ -94,6 +94,7 @@ class LambdaHandler:
         began = time.monotonic()
         try:
             async with asyncio.timeout(end - reserve - began) as timer:
+                await gather_or_cancel(fed.admit() for fed in receivers.values())
                 await gather_or_cancel(subscriber.start() for subscriber in receivers)
                 while any(fed.busy or each.dispatcher.jobs for each, fed in receivers.items()):
                     await asyncio.sleep(_TICK)

@@ -13,7 +13,7 @@ from unibus.driver import GroupSpec, KeyAside, NotFound, TopicSpec
 from unibus.testing.clock import VirtualClock
 from unibus.testing.traffic import Traffic, WatchedTransport
 
-pytestmark = pytest.mark.backends("memory", "sqlite", "postgres")
+pytestmark = pytest.mark.backends("memory", "sqlite", "postgres", "sqs")
 counting = pytest.mark.backends("memory", "sqlite", "postgres")
 
 TOPIC = TopicSpec("ledger", ordered=True, partitions=1)

@@ -15,6 +15,8 @@ class Record:
     delivery: Delivery
     sequence: str | None = None
     """Records of a group that share this must finish in the event's order, with no gap."""
+    shared: bool = False
+    """Other keys share its sequence, so its own cannot be set aside."""
 
 
 @runtime_checkable
@@ -26,6 +28,12 @@ class Invocable(Protocol):
 
         Raises `ConfigError` if it is another kind of event, or has a message for none of `groups`.
         """
+
+    async def admit(self, records: Sequence[Record]) -> Sequence[Record]:
+        """Give one group's records their notes, and leave out those of keys that are not due."""
+
+    async def set_aside(self, records: Sequence[Record], note: str, until: float) -> None:
+        """As `Receiver.set_aside`, for the rest of a sequence. The records stay unfinished."""
 
     async def remove(self, records: Sequence[Record]) -> None:
         """Remove finished records of one group from the broker now, not with the response."""

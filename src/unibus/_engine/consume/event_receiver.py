@@ -19,9 +19,13 @@ class EventReceiver(Receiver):
         self._behind: dict[str, deque[Delivery]] = {}
         self._out: set[Delivery] = set()
         self._acked: list[Record] = []
-        self._removing: list[Record] = []
+        self._flushing = asyncio.Lock()
         self._fed = asyncio.Event()
-        for record in records:
+        self._attempts = attempts
+
+    async def admit(self) -> None:
+        """Call this first. Records of keys that still have to wait stay unfinished."""
+        for record in await self._transport.admit(list(self.unfinished.values())):
             delivery = record.delivery
             if record.sequence in self._behind:
                 self._behind[record.sequence].append(delivery)
@@ -29,15 +33,15 @@ class EventReceiver(Receiver):
             self._ready.append(delivery)
             if record.sequence is not None:
                 self._behind[record.sequence] = deque()
-                # Its retries wait in place, and their count ends with the invocation. If they do
+                # With no note, the count of its retries ends with the invocation. If they do
                 # not fit into one, only this keeps them from going on for ever.
-                if delivery.count > 1:
-                    delivery.headers[wire.ATTEMPT] = str(min(delivery.count, attempts))
+                if record.shared and delivery.count > 1:
+                    delivery.headers[wire.ATTEMPT] = str(min(delivery.count, self._attempts))
 
     @property
     def busy(self) -> bool:
         """Whether any record can still be finished."""
-        return bool(self._ready or self._out or self._removing)
+        return bool(self._ready or self._out or self._flushing.locked())
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
         while not self._ready:
@@ -54,18 +58,25 @@ class EventReceiver(Receiver):
             if record.sequence is not None and (behind := self._behind[record.sequence]):
                 self._ready.append(behind.popleft())
                 self._fed.set()
+        if any(delivery.note for delivery in deliveries):
+            await self.flush()  # The platform would remove the message, and leave its note.
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        await self.flush()  # The note has to be on the sequence's first message.
+        rest = [deliveries[0], *self._behind[self.unfinished[deliveries[0]].sequence or ""]]
+        await self._transport.set_aside([self.unfinished[each] for each in rest], note, until)
+        self._out.difference_update(deliveries)
 
     async def flush(self) -> None:
-        self._removing, self._acked = self._acked, []
-        try:
-            if self._removing:
-                await self._transport.remove(self._removing)
-        except BaseException:
-            # At-most-once messages are acknowledged first, so these may not have run.
-            self.unfinished.update({record.delivery: record for record in self._removing})
-            raise
-        finally:
-            self._removing = []
+        async with self._flushing:
+            removing, self._acked = self._acked, []
+            try:
+                if removing:
+                    await self._transport.remove(removing)
+            except BaseException:
+                # At-most-once messages are acknowledged first, so these may not have run.
+                self.unfinished.update({record.delivery: record for record in removing})
+                raise
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         self._out.difference_update(deliveries)
