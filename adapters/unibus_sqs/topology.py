@@ -19,6 +19,7 @@ from unibus.driver import (
     Resource,
     SideQueue,
     TopicSpec,
+    Transport,
     UnibusError,
     gather_all,
     uninterrupted,
@@ -27,9 +28,10 @@ from unibus_sqs import early, limits, names, plan, probe
 from unibus_sqs.client.aws import ANSWER_SECONDS, Aws
 from unibus_sqs.client.queues import HIDDEN, READY, Queue
 from unibus_sqs.document import Document
-from unibus_sqs.errors import DeletedRecently, Exists, Invalid, ServerFault
+from unibus_sqs.errors import DeletedRecently, Exists, Invalid, ServerFault, repeatable
 from unibus_sqs.lookup import RETENTION, Lookup
 from unibus_sqs.names import FIFO
+from unibus_sqs.settings import SqsOptions, region_of
 from unibus_sqs.wire import Json
 
 # A temporary queue carries the time of its owner's last sign of life in this tag.
@@ -39,14 +41,23 @@ RESTORE_SECONDS = 20
 HEIR = "unibus-heir"
 
 
-class Topology:
-    def __init__(self, aws: Aws, config: Config, lookup: Lookup) -> None:
-        self._aws, self._lookup, self._bindings = aws, lookup, lookup.bindings
+class Topology(Transport):
+    """The half of the transport that is about resources."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        prefix = names.namespace_prefix(config.namespace)
+        self._aws = aws = Aws(region_of(config.url), config.options_as(SqsOptions), prefix)
+        self._lookup = Lookup(aws, config)
+        self._bindings = self._lookup.bindings
         self._namespace, self._notices = config.namespace, config.notices
         self._sns_lag = 0 if aws.options.endpoint else 5
         """Seconds that SNS is given to act on a subscription, or deliver what it has accepted."""
 
     # Planning.
+
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        return self.plan_topic(target) if isinstance(target, TopicSpec) else self.plan_group(target)
 
     def plan_topic(self, topic: TopicSpec) -> list[Resource]:
         if self._bindings.topic(topic.name):
@@ -96,6 +107,7 @@ class Topology:
 
     # Making.
 
+    @repeatable
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         lookup = self._lookup
         if bound := self._bindings.topic(topic.name):
@@ -147,6 +159,7 @@ class Topology:
     async def _has_groups(self, topic: TopicSpec) -> bool:
         return any(map(names.group_of, await self._lookup.queues_of(topic.name)))
 
+    @repeatable
     async def update_topic(self, topic: TopicSpec) -> None:
         aws, lookup = self._aws, self._lookup
         retention = plan.queue(aws, "", plan.queue_retention(topic))["Attributes"][RETENTION]
@@ -173,6 +186,7 @@ class Topology:
             await self._subscribe(source, queue.name, None)
             await asyncio.sleep(self._sns_lag)
 
+    @repeatable
     async def count_early(self, topic: TopicSpec) -> int | None:
         if not self._bindings.topic(topic.name):
             with suppress(NotFound):
@@ -180,6 +194,7 @@ class Topology:
                 return counts[READY] + counts[HIDDEN]
         return None
 
+    @repeatable
     async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
         # Only order needs a group to be subscribed after it has the early messages.
         await gather_all(self.declare_group(g, subscribe=not topic.ordered) for g in groups)
@@ -226,6 +241,7 @@ class Topology:
             if (group := names.group_of(name)) and name == group.queue(topic.ordered):
                 await self._subscribe(arn, name, group.undelivered(topic.ordered))
 
+    @repeatable
     async def declare_group(self, group: GroupSpec, *, subscribe: bool = True) -> None:
         aws, lookup, topic = self._aws, self._lookup, group.topic
         bound, dead = self._bindings.group(group), self._bindings.dead_letters(group)
@@ -329,6 +345,10 @@ class Topology:
 
     # Checking.
 
+    @repeatable
+    async def describe(self, topic: str) -> TopicSpec | None:
+        return await self._lookup.describe(topic)
+
     async def verify(self, group: GroupSpec) -> None:
         """Raise `NotFound` if a side queue is missing, before a message first needs it."""
         side_queues = (SideQueue(group, "dead"), SideQueue(group, "trial"))
@@ -358,7 +378,10 @@ class Topology:
             "message_group=partition."
         ]
 
-    async def advise(self, group: GroupSpec) -> list[str]:
+    @repeatable
+    async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
+        if isinstance(group := target, TopicSpec):
+            return await self.advise_on_topic(group)
         lookup, advice = self._lookup, []
         queue = await lookup.queue(lookup.group_address(group))
         dead = await lookup.queue(lookup.side_address(SideQueue(group)))
@@ -415,10 +438,12 @@ class Topology:
                 if alive.isdecimal() and int(alive) < time.time() - ABANDONED_SECONDS:
                     await self._delete(topic.name, name, {name})
 
+    @repeatable
     async def delete_group(self, topic: str, group: str) -> None:
         queues = names.group_names(self._namespace, topic, group)
         await self._delete(topic, queues.stem, set(queues.all()))
 
+    @repeatable
     async def delete_topic(self, topic: str) -> None:
         prefix = names.topic_stem(self._namespace, topic) + "-"
         queues = await self._unsubscribe(topic, prefix, set(await self._lookup.queues_of(topic)))

@@ -18,36 +18,25 @@ from unibus.driver import (
     NotFound,
     PublishRefused,
     Receiver,
-    Resource,
     SideQueue,
     Stats,
-    TopicSpec,
-    Transport,
     UnibusError,
     Unsupported,
 )
 from unibus.driver.invocation import Record
-from unibus_sqs import events, limits, names, sender, wire
+from unibus_sqs import events, limits, sender, wire
 from unibus_sqs.browser import MIN_HIDE, PATIENCE, SqsBrowser
-from unibus_sqs.client.aws import Aws
 from unibus_sqs.client.queues import DELAYED, HIDDEN, READY, Queue
 from unibus_sqs.errors import repeatable
-from unibus_sqs.lookup import Lookup
 from unibus_sqs.notes import Notes
 from unibus_sqs.receiver import SqsReceiver
-from unibus_sqs.settings import SqsOptions, region_of
 from unibus_sqs.state import SqsState
 from unibus_sqs.topology import Topology
 
 
-class SqsTransport(Transport):
+class SqsTransport(Topology):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        prefix = names.namespace_prefix(config.namespace)
-        self._aws = Aws(region_of(config.url), config.options_as(SqsOptions), prefix)
-        self._lookup = Lookup(self._aws, config)
-        self._bindings = self._lookup.bindings
-        self._topology = Topology(self._aws, config, self._lookup)
         self.shared_state = SqsState(self._aws, self._lookup, config.namespace)
         self.max_message_bytes = self._aws.options.max_message_bytes
         self._notes: dict[str, Notes] = {}
@@ -66,49 +55,6 @@ class SqsTransport(Transport):
     @repeatable
     async def check(self) -> None:
         await self._aws.check()
-
-    @repeatable
-    async def describe(self, topic: str) -> TopicSpec | None:
-        return await self._lookup.describe(topic)
-
-    @repeatable
-    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        return await self._topology.declare_topic(topic)
-
-    @repeatable
-    async def declare_group(self, group: GroupSpec) -> None:
-        await self._topology.declare_group(group)
-
-    @repeatable
-    async def update_topic(self, topic: TopicSpec) -> None:
-        await self._topology.update_topic(topic)
-
-    @repeatable
-    async def count_early(self, topic: TopicSpec) -> int | None:
-        return await self._topology.count_early(topic)
-
-    @repeatable
-    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
-        await self._topology.hand_over(topic, groups)
-
-    @repeatable
-    async def delete_group(self, topic: str, group: str) -> None:
-        await self._topology.delete_group(topic, group)
-
-    @repeatable
-    async def delete_topic(self, topic: str) -> None:
-        await self._topology.delete_topic(topic)
-
-    @repeatable
-    async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
-        if isinstance(target, TopicSpec):
-            return await self._topology.advise_on_topic(target)
-        return await self._topology.advise(target)
-
-    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
-        if isinstance(target, TopicSpec):
-            return self._topology.plan_topic(target)
-        return self._topology.plan_group(target)
 
     def measure(self, envelope: Envelope) -> int:
         return wire.measure(envelope)
@@ -146,9 +92,9 @@ class SqsTransport(Transport):
             await self._lookup.existing(bound)  # Its error names the binding.
         queue = await self._queue(group)
         await queue.counts()  # Its URL may be remembered from before it was deleted.
-        audit = None if bound else partial(self._topology.audit, group.topic, queue)
+        audit = None if bound else partial(self.audit, group.topic, queue)
         if not self.config.provision:  # Otherwise the declaration has just seen to both.
-            await self._topology.verify(group)
+            await self.verify(group)
             if audit:
                 await audit()
         by_key = self._lookup.by_key(group.topic.name)
@@ -168,7 +114,7 @@ class SqsTransport(Transport):
         return await (await self._notes_of(group)).amend(old, note, until)
 
     async def _temporary(self, group: GroupSpec) -> Receiver:
-        name, topology = group.topic.name, self._topology
+        name = group.topic.name
         if self._bindings.topic_queue(name):
             raise Unsupported(
                 f'Topic "{name}" is a queue, where a temporary subscription would take the '
@@ -179,9 +125,9 @@ class SqsTransport(Transport):
                 f'A temporary subscription to "{name}" needs an SQS queue of its own, '
                 "which provision=False forbids. Give it a group, or turn provisioning on."
             )
-        queue, subscription = await topology.create_temporary(group)
-        audit = partial(topology.audit, group.topic, queue)
-        leave = partial(topology.delete_temporary, queue, subscription)
+        queue, subscription = await self.create_temporary(group)
+        audit = partial(self.audit, group.topic, queue)
+        leave = partial(self.delete_temporary, queue, subscription)
         return SqsReceiver(queue, group, self._lookup.by_key(name), None, audit, leave)
 
     @repeatable
