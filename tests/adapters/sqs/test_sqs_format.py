@@ -33,6 +33,7 @@ def test_resource_names_are_pinned():
         "SQS queue shop_eu-ledger-ccaa93a1e9d5-audit-b292b3d8a5-dead",
         "SQS queue shop_eu-ledger-ccaa93a1e9d5-audit-b292b3d8a5-sns.fifo",
         "SQS queue shop_eu-ledger-ccaa93a1e9d5-audit-b292b3d8a5-trial",
+        "SQS queue shop_eu-ledger-ccaa93a1e9d5-audit-b292b3d8a5-note.fifo",
         "SNS subscription shop_eu-ledger-ccaa93a1e9d5-audit-b292b3d8a5.fifo",
     ]
 
@@ -41,7 +42,7 @@ def test_similar_and_long_names_stay_distinct_and_within_the_limit():
     words = ["a", "a.b", "a_b", "a-b", "A.b", "b.c", "c", "x" * 200, "x" * 199 + "y"]
     triples = [(n, t, g) for n in words for t in words for g in words]
     queues = [name for triple in triples for name in names.group_names(*triple).all()]
-    assert len(set(queues)) == 5 * len(triples)
+    assert len(set(queues)) == 6 * len(triples)
     assert max(map(len, queues)) <= 80
     assert len(names.group_names(*["x" * 200] * 3).temporary(True)) == 80
 

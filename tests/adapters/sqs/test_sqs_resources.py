@@ -95,7 +95,7 @@ async def test_every_new_resource_gets_the_key_and_the_tags(rig, plain):
     tags = {"team": "payments", "cost centre": "a:7"}
     options = {"kms_key": "alias/bus", "tags": "team:payments,cost centre:a:7"}
     await rig.declared(ORDERED_GROUP, **options)
-    assert (len(plain.queues()), len(plain.topics())) == (4, 2)
+    assert (len(plain.queues()), len(plain.topics())) == (5, 2)
     for queue in plain.queues().values():
         assert plain.attributes(queue)["KmsMasterKeyId"] == "alias/bus"
         assert plain.sqs.list_queue_tags(QueueUrl=queue)["Tags"] == tags
