@@ -15,7 +15,6 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from unibus.driver import AccessDenied, Delivery, KeyAside, NotFound, Unsupported, gather_all
-from unibus.driver.model import DAY
 from unibus_sqs import document, limits, wire
 from unibus_sqs.client.queues import Queue
 from unibus_sqs.lookup import RETENTION, Lookup
@@ -157,7 +156,7 @@ class Notes:
 
     def _due(self, note: Note) -> float:
         """SQS cannot keep a message past its retention, so no wait may last that long."""
-        return min(note.until, note.sent + self._retention - min(DAY, self._retention / 4))
+        return min(note.until, note.sent + self._retention - min(86_400, self._retention / 4))
 
     async def _hide(self, note: Note) -> bool:
         wait = math.ceil(min(self._due(note) - time.time(), _MAX_HIDE))
