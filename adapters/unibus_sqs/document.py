@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from unibus.driver import Busy, SharedState, Unsupported
+from unibus.driver import Busy, PublishRefused, SharedState
 from unibus_sqs import limits
 from unibus_sqs.client.queues import Queue
 from unibus_sqs.wire import Json
@@ -41,7 +41,7 @@ class Document:
         return {key: text for key, (_, text) in self._entries.items() if text is not None}
 
     async def save(self, changes: Mapping[str, str | None], limit: float = math.inf) -> None:
-        """Send its successor. Raises `Unsupported`, and unlocks, if that is past `limit` bytes."""
+        """Send its successor. Past `limit` bytes, it unlocks and raises `PublishRefused`."""
         now, entries = time.time(), self._entries
         for key, text in changes.items():
             # Later than what it replaces, whatever that writer's clock said.
@@ -52,7 +52,7 @@ class Document:
         body = base64.b64encode(zlib.compress(json.dumps(entries).encode())).decode()
         if len(body) > limit:
             await self.unlock()
-            raise Unsupported(f"The queue {self._queue.name} has no room for more notes.")
+            raise PublishRefused(f"The queue {self._queue.name} has no room for more notes.")
         fifo = {"MessageGroupId": "state", "MessageDeduplicationId": uuid.uuid4().hex}
         await self._queue.call("send_message", MessageBody=body, **fifo)
         self._saved = True

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from unibus.driver import Delivery, GroupSpec, Receiver, UnibusError, Unsupported
+from unibus.driver import Delivery, GroupSpec, PublishRefused, Receiver, UnibusError, Unsupported
 from unibus_sqs import wire
 from unibus_sqs.client.queues import Queue
 from unibus_sqs.limits import BATCH, IN_FLIGHT, MAX_VISIBILITY
@@ -248,7 +248,7 @@ class SqsReceiver(Receiver):
         try:
             writing = self._notes.set_aside([d.handle.message for d in key], note, until)
             ours = await _while_held(key, writing, False)
-        except Unsupported:
+        except (Unsupported, PublishRefused):
             for delivery in key:
                 delivery.handle.settled = False
             raise

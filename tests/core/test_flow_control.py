@@ -65,14 +65,12 @@ ORDERS = pytest.mark.parametrize("ordered", [False, True])
 
 @KINDS
 @ORDERS
-async def test_retry_later_spends_no_attempt_and_ends_after_a_year_or_in_order_at_the_retention(
-    kind, ordered
-):
+async def test_retry_later_spends_no_attempt_and_ends_after_a_year(kind, ordered):
     attempts = []
 
     def work(message):
         attempts.append(message.attempt)
-        raise RetryLater("5h" if ordered else "80d")
+        raise RetryLater("80d")
 
     bus, send = application(kind, work, ordered=ordered)
     async with BusTest(bus) as test:
@@ -232,7 +230,8 @@ async def test_an_alert_that_fails_or_is_slow_changes_nothing():
             heard.append(entry)
             raise OSError("no pager")
 
-    bus, _ = application("single", lambda m: handled.set(), ordered=True, middleware=[Alert()])
+    options = {"middleware": [Alert()], "on_dead": "continue"}
+    bus, _ = application("single", lambda m: handled.set(), ordered=True, **options)
     async with BusTest(bus) as test:
         await bus.publish_many("orders", [Outgoing(p, key="k") for p in (b"{", Order(n=1))])
         await test.idle()

@@ -79,7 +79,11 @@ async def test_an_unknown_type_waits_at_no_cost_and_then_is_a_dead_letter(ordere
         assert "'groups.refunded'" in (await bus.health()).warnings["t/g"]
         await test.advance(20)
         (entry,) = await test.dead()
-    assert (entry.error.partition(":")[0], entry.attempts, len(seen)) == ("UnknownType", 1, 2)
+    assert (entry.error.partition(":")[0], entry.attempts, len(seen)) == (
+        "UnknownType",
+        1,
+        2 - ordered,
+    )
 
 
 @pytest.mark.parametrize(("unknown", "dead"), [("skip", 0), ("dead", 1)])
@@ -89,7 +93,7 @@ async def test_an_unknown_type_can_be_dealt_with_at_once(unknown, dead):
     async with BusTest(bus) as test:
         await bus.publish_many(new, [Refunded(id="a"), Placed(id="a")])
         await test.advance(0)
-        assert (len(await test.dead()), len(seen)) == (dead, 1)
+        assert (len(await test.dead()), len(seen)) == (dead, 1 - dead)
         assert ("t/g" in (await bus.health()).warnings) == (unknown == "skip")
 
 

@@ -378,7 +378,7 @@ async def test_cancelled_handlers_are_counted_and_share_a_line_of_the_log(metere
         await until(lambda: len(running) == 7)
         (subscriber,) = engine_of(bus).worker().subscribers
         if reason == "lost":
-            await subscriber.keepers[0].session._receiver.close()
+            await subscriber.keepers[0].session.receiver.close()
             await until(lambda: len(running) == 14)
         else:
             await subscriber.stop(0)

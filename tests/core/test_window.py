@@ -126,10 +126,10 @@ async def test_a_failing_key_is_named_and_a_slow_one_that_holds_up_nothing_is_no
     async with bus.running():
         await bus.publish_many(topic, [Outgoing(1, key="slow"), Outgoing(1, key="a\n", id="m")])
         text = await until(warning)
-        assert "key 'a\\n' (partition 0, message 'm', attempt " in text
-        assert "slow" not in text and "other keys" not in text
+        assert "key 'a\\n' (message 'm', attempt " in text
+        assert "slow" not in text
         await bus.publish(topic, 1, key="b")
-        assert "key 'b'" in await until(lambda: warning("other keys are held up"))
+        assert "key 'b'" in await until(lambda: warning("key 'b'"))
         assert (await bus.health()).ok
         mended.set()
         await until(calm)

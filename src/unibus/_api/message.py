@@ -149,8 +149,14 @@ class Batch(Sequence[Message[T]]):
     Returning acknowledges all but those passed to `fail`. Raising fails them all.
     """
 
+    _sources: Sequence[Any] = ()
+
     def __init__(self, messages: Iterable[Message[T]]) -> None:
-        self._messages = list(messages)
+        vars(self)["_messages"] = list(messages)
+
+    @cached_property
+    def _messages(self) -> list[Message[T]]:
+        return [source.message() for source in self._sources]
 
     @cached_property
     def _errors(self) -> dict[int, Exception | None]:
@@ -159,7 +165,7 @@ class Batch(Sequence[Message[T]]):
 
     @property
     def payloads(self) -> list[T]:
-        return [message.payload for message in self._messages]
+        return [s.argument(False) for s in self._sources] or [m.payload for m in self._messages]
 
     def fail(self, message: Message[T], error: Exception | str = "the handler failed it") -> None:
         """Retry one message, or with a `Reject` send it to the dead letters."""
@@ -174,7 +180,7 @@ class Batch(Sequence[Message[T]]):
         return self._errors.get(id(message))
 
     def __len__(self) -> int:
-        return len(self._messages)
+        return len(self._sources or self._messages)
 
     def __iter__(self) -> Iterator[Message[T]]:
         return iter(self._messages)
@@ -187,3 +193,10 @@ class Batch(Sequence[Message[T]]):
 
     def __getitem__(self, index: int | slice) -> Message[T] | Sequence[Message[T]]:
         return self._messages[index]
+
+
+def lazy_batch(attempts: Sequence[Any]) -> Batch[Any]:
+    """Many handlers read only the payloads, and a `Message` costs as much as validating one."""
+    batch: Batch[Any] = Batch.__new__(Batch)
+    batch._sources = attempts
+    return batch

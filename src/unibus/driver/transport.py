@@ -102,7 +102,8 @@ class Receiver(ABC):
         with a `count` of 1. While the note lasts, retention removes none of the key's messages.
 
         Needed where `Capabilities.keys_aside` is "in place". It may run beside any other call.
-        Call `lose` if the first is gone. After `Unsupported`, all are still held as before.
+        Call `lose` if the first is gone. All are still held as before after `PublishRefused`, if
+        there is no room for now, and after `Unsupported`, if this group can never have notes.
         """
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ import pytest
 from adapters.test_keys_in_place import GROUP, TOPIC, drain, held, publish
 from support.waiting import until
 from unibus._engine.consume.event_receiver import EventReceiver
-from unibus.driver import Busy, Unsupported
+from unibus.driver import Busy, PublishRefused, Unsupported
 from unibus.driver.invocation import Record
 from unibus_sqs import document, limits, notes, wire
 
@@ -67,11 +67,11 @@ async def test_a_note_that_does_not_fit_is_refused_alone_and_the_others_share_wr
     assert saves["n"] <= 2
     calls = receiver.set_aside([first], huge, 0), receiver.set_aside(others[:1], "small", math.inf)
     refused, stored = await asyncio.gather(*calls, return_exceptions=True)
-    assert isinstance(refused, Unsupported) and stored is None
+    assert isinstance(refused, PublishRefused) and stored is None
     await receiver.extend([first])
     await receiver.ack([first])
     assert not first.lost
-    with pytest.raises(Unsupported):
+    with pytest.raises(PublishRefused):
         await transport.amend(GROUP, (await transport.keys_aside(GROUP))[0], huge, math.inf)
     assert [key.note for key in await transport.keys_aside(GROUP)] == ["small"] * 5
 

@@ -18,7 +18,7 @@ from unibus._engine.keys.notes import DEAD, DROPPED, DYING, GIVEN_UP, amend
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Dead, Outcome
 from unibus.driver import Delivery, spawn
-from unibus.errors import BrokerError, Unsupported
+from unibus.errors import BrokerError, PublishRefused, Unsupported
 
 _SHORT = 3.0
 """For how many seconds in all a message waits in the worker, where a kill forgets its attempts."""
@@ -75,11 +75,10 @@ class Aside:
             headers = job.note.headers  # Its worker died, perhaps before it had stored it.
         elif not (dead.holds and self._subscription.holds_keys and job.session.sets_aside):
             return await store(headers)
-        headers = headers | {wire.HOLDS: "1"}
-        dying = job.annotate(DYING, self._group.lease, headers, dead.error)
+        dying = job.annotate(DYING, self._group.lease, headers | {wire.HOLDS: "1"}, dead.error)
 
         async def then(first: Delivery) -> None:
-            await store(headers)
+            await store(dying.headers)
             notes, connection = (
                 (dying.text(), dying.stored().text(), math.inf),
                 job.session.connection,
@@ -90,6 +89,8 @@ class Aside:
                 await connection.call(lambda: amend(connection.transport, self._group, *notes))
 
         while not await self.put(job, then):
+            if not job.session.sets_aside:
+                return await store(headers)
             await asyncio.sleep(_AFTER_REFUSAL)
         job.unsaved_since = None
         return None
@@ -114,11 +115,13 @@ class Aside:
                 if deliveries[0].lost:
                     raise BrokerError("The broker took a message back before it was set aside.")
                 await then(deliveries[0])
-        except Unsupported as error:
+        except (Unsupported, PublishRefused) as error:
             for each, state, delivery in moved:
                 session.jobs[each], each.delivery, delivery.watcher = None, delivery, each
                 self._window.move(each, state)
-            text = f"A key waits in this worker, and not on the broker. {error}"
+            session.sets_aside = not isinstance(error, Unsupported)
+            holds = "" if session.sets_aside else ", and no dead letter holds one"
+            text = f"Keys wait in this worker, not on the broker{holds}. {error}"
             self._runtime.conditions.show(self._subscription.label, "not parked", text, RECENT)
             moved = []
             return False

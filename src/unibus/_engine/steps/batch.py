@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry import trace
 
-from unibus._api.message import Batch, Message
+from unibus._api.message import Batch, Message, lazy_batch
 from unibus._engine.control.gates import Gates
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, CallStep, Outcome, pause
@@ -18,24 +17,6 @@ from unibus.errors import HandlerTimeout
 
 # Long enough for the keys that one acknowledgement frees to meet in one batch again.
 _LINGER = 0.005
-
-
-class _LazyBatch(Batch[Any]):
-    """Many handlers read only the payloads, and a `Message` costs as much as validating one."""
-
-    def __init__(self, attempts: list[Attempt]) -> None:
-        self._attempts = attempts
-
-    @functools.cached_property
-    def _messages(self) -> list[Message[Any]]:  # type: ignore[override]
-        return [attempt.message() for attempt in self._attempts]
-
-    @property
-    def payloads(self) -> list[Any]:
-        return [attempt.argument(False) for attempt in self._attempts]
-
-    def __len__(self) -> int:
-        return len(self._attempts)
 
 
 class _BatchCall:
@@ -158,7 +139,7 @@ class Batcher:
                     # A thread must not make a message while the loop is marking it as lost.
                     lazy = self._subscription.handler.is_async
                     call.batch = (
-                        _LazyBatch(attempts) if lazy else Batch(map(Attempt.message, attempts))
+                        lazy_batch(attempts) if lazy else Batch(map(Attempt.message, attempts))
                     )
                     topic, group = self._subscription.topic_name, self._subscription.group
                     spans = list(filter(None, call.attempts.values()))

@@ -73,7 +73,9 @@ async def awkward_keys_and_ids_survive_retry_dead_letter_and_redrive(h: Harness)
 async def an_ordered_topic_carries_the_same_bytes_headers_and_keys(h: Harness) -> None:
     parts = zip(HEADERS, itertools.cycle(BODIES), itertools.cycle(TEXTS))
     items = [
-        Outgoing(body, id=f"m{n}", key=key, headers=dict(headers))
+        Outgoing(
+            body, id=f"m{n}", key=f"{n}{key[2:]}" if n >= len(TEXTS) else key, headers=dict(headers)
+        )
         for n, (headers, body, key) in enumerate(parts)
     ]
     await _full_journey(h, h.topic(ordered=True), items, delay=0.02)
