@@ -184,6 +184,7 @@ async def test_metrics_count_each_fate_with_bounded_attributes(memory_url):
         "unibus.skipped": 2,
         "unibus.in_flight": 0,
     }
+    assert {point.value for point in found["unibus.backlog.keys_aside"]} == {0}
     states = {point.attributes["unibus.state"] for point in found["unibus.backlog"]}
     assert states == {"ready", "in_flight", "delayed", "dead"}
     names = {name for series in found.values() for point in series for name in point.attributes}

@@ -4,6 +4,7 @@ The operations return plain values and print nothing. Those that take a bus need
 they say otherwise. docs/cli.md describes what each does.
 """
 
+from unibus._engine.operations import KeyStatus as KeyStatus
 from unibus._engine.operations import Operations
 from unibus.bus import Bus, engine_of
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from unibus import Bus, DeadLetter
+from unibus._admin import operations
 from unibus._admin.causes import Causes
 from unibus._admin.matching import mentions
 from unibus._codec.explaining import InvalidPayload
@@ -74,6 +75,11 @@ class Selection:
             return False
 
         await self._letters.list(where=keeps)
+
+    async def holding(self) -> set[str]:
+        """The entry ids that hold keys. Ask after a pass, since a hold precedes its entry."""
+        keys = await operations(self.bus).keys_aside(self.topic, self.group)
+        return {key.entry_id for key in keys if key.entry_id}
 
     async def redrive(self, rate: float | None = None) -> int:
         return await self._letters.redrive(self.ids, where=self._picks, rate=rate)

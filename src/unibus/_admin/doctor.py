@@ -12,6 +12,7 @@ from typing import Literal
 from unibus import Bus, Message, Retry, Topic, TopicMismatch, UnibusError, Unsupported
 from unibus._admin import operations
 from unibus._admin.application import Application
+from unibus._admin.groups import count, group_names
 from unibus._codec import wire
 from unibus._util.logs import log
 from unibus.driver import GroupSpec, Hints, TopicSpec
@@ -153,6 +154,15 @@ async def _inspect(bus: Bus, application: Application, report: _Report) -> None:
         async with asyncio.timeout(report.timeout):
             for text in await engine.strays(subscriptions):
                 report.add("advice", "warning", text)
+    with contextlib.suppress(TimeoutError, UnibusError):
+        async with asyncio.timeout(report.timeout):
+            groups = application.groups or await group_names(bus)
+            for (topic, group), found in (await count(bus, groups, groups)).items():
+                if held := [repr(each.key[:100]) for each in found.keys if each.entry_id]:
+                    more = f" and {len(held) - 5:,} more" * (len(held) > 5)
+                    text = f"{topic}/{group}: dead letters hold {', '.join(held[:5])}{more}."
+                    fix = f'Redrive or purge them. See "unibus keys ls {topic} {group}".'
+                    report.add("held keys", "warning", text, fix)
 
 
 async def _advise(bus: Bus, target: TopicSpec | GroupSpec, report: _Report) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from unibus import Bus, ConfigError, DeadLetter, UnibusError, Unsupported
-from unibus._admin import operations
+from unibus._admin import KeyStatus, operations
 from unibus._admin.groups import directory
 from unibus._api.message import Message, received
 from unibus._codec import wire
@@ -48,6 +48,7 @@ class Place:
 @dataclass
 class Findings:
     dead: list[DeadLetter] = field(default_factory=list)
+    aside: list[KeyStatus] = field(default_factory=list)
     published: list[FoundPublished] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     """Everywhere that it looked or could not look."""
@@ -88,7 +89,7 @@ async def find(
     limit: int = 100,
     timeout: float = 20.0,
 ) -> Findings:
-    """Search some groups' dead letters, and the histories of their topics and of `topics`.
+    """Search some groups' dead letters and keys aside, and their topics' and `topics`' histories.
 
     With both a key and an id, a message must have both. A mended message is also found by the id
     that it had before. `since` is where histories begin, in seconds since the epoch, and `limit`
@@ -140,6 +141,8 @@ class _Search:
                 self.found.dead.append(entry)
             return wanted
 
+        keys = await self._engine.keys_aside(place.topic, place.group)
+        self.found.aside += [each for each in keys if self._wants(each.key, each.id)]
         letters = self._bus.dead_letters(place.topic, place.group)
         entries = await letters.list(self._limit, where=note)
         if len(entries) == self._limit:

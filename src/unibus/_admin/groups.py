@@ -5,11 +5,11 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from unibus import Bus, NotFound, Stats, UnibusError
-from unibus._admin import operations
+from unibus._admin import KeyStatus, operations
 from unibus._admin.application import Group
 from unibus._admin.trend import Trend
 from unibus._api.schedule import KEY, schedule_topic
@@ -20,25 +20,34 @@ from unibus._util.text import suggest
 
 @dataclass(frozen=True)
 class Count:
-    stats: Stats
-    retention: float
+    stats: Stats = field(default_factory=Stats)
+    retention: float = 0.0
     """For how many seconds the topic keeps a message."""
-    near_retention: bool | None
+    near_retention: bool | None = None
     """Whether waiting messages will soon be removed. None if their age is unknown."""
+    keys: Sequence[KeyStatus] = ()
+    error: UnibusError | None = None
+    """Why nothing else is known."""
 
 
-async def count(bus: Bus, groups: Sequence[Group]) -> list[Count | UnibusError]:
-    """Each group's counts, or why there are none."""
-    few_at_once = asyncio.Semaphore(8)
+async def count(
+    bus: Bus, groups: Sequence[Group], keys_of: Container[Group] = ()
+) -> dict[Group, Count]:
+    """Each group's counts, and for some the keys that are aside, which can take another pass."""
+    engine, few_at_once = operations(bus), asyncio.Semaphore(8)
 
-    async def one(group: Group) -> Count | UnibusError:
+    async def one(group: Group) -> Count:
         try:
             async with few_at_once:
-                return Count(*await operations(bus).count(*group))
+                stats, retention, near = await engine.count(*group)
+                listed = stats.keys_aside and group in keys_of
+                return Count(
+                    stats, retention, near, await engine.keys_aside(*group) if listed else ()
+                )
         except UnibusError as error:
-            return error
+            return Count(error=error)
 
-    return await asyncio.gather(*map(one, groups))
+    return dict(zip(groups, await asyncio.gather(*map(one, groups)), strict=True))
 
 
 async def watch(
@@ -51,10 +60,10 @@ async def watch(
     """
     trends = {name: Trend() for name in groups}
     results = await count(bus, groups)
-    if results and all(isinstance(result, NotFound) for result in results):
-        raise NotFound(str(results[0]))
+    if results and all(isinstance(result.error, NotFound) for result in results.values()):
+        raise NotFound(str(results[groups[0]].error))
     # Only topics that exist, because subscribing would create the others.
-    found = {name[0] for name, r in zip(groups, results, strict=True) if isinstance(r, Count)}
+    found = {topic for (topic, _), result in results.items() if not result.error}
     published = Counter(dict.fromkeys(found if flow else (), 0))
     for topic in published:
         _count_messages(bus, topic, published)
@@ -64,10 +73,10 @@ async def watch(
             if number or published:
                 results = await count(bus, groups)
             now, on_hold = time.monotonic(), await operations(bus).paused()
-            for (name, trend), result in zip(trends.items(), results, strict=True):
-                trend.paused = name in on_hold
-                if isinstance(result, UnibusError):
-                    trend.fail(now, str(result))
+            for name, trend in trends.items():
+                trend.paused, result = name in on_hold, results[name]
+                if result.error:
+                    trend.fail(now, str(result.error))
                 else:
                     trend.add(now, result.stats, published.get(name[0]))
                     trend.retention, trend.near_retention = result.retention, result.near_retention
@@ -85,15 +94,13 @@ def _count_messages(bus: Bus, topic: str, published: Counter[str]) -> None:
 class GroupStatus:
     info: GroupInfo
     """Its names, whether it is paused, and its live workers with their health."""
-    count: Count | UnibusError
+    count: Count
 
     @property
     def unattended(self) -> bool:
         """Messages wait, and no worker has announced itself."""
-        if self.info.workers != () or not isinstance(self.count, Count):
-            return False
         stats = self.count.stats
-        return bool(stats.ready or stats.in_flight or stats.delayed)
+        return self.info.workers == () and bool(stats.ready or stats.in_flight or stats.delayed)
 
 
 async def directory(bus: Bus, topic: str | None = None) -> dict[str, list[GroupInfo]]:
@@ -107,11 +114,13 @@ async def directory(bus: Bus, topic: str | None = None) -> dict[str, list[GroupI
     return {topic: groups for topic, groups in found.items() if groups or topic not in own}
 
 
-async def overview(bus: Bus, topic: str | None = None) -> dict[str, list[GroupStatus]]:
+async def overview(
+    bus: Bus, topic: str | None = None, without_keys: Container[Group] = ()
+) -> dict[str, list[GroupStatus]]:
     """The directory, or one topic of it, with counts. Raises `NotFound` for a wrong name."""
     found = await directory(bus, topic)
     names = [(info.topic, info.group) for groups in found.values() for info in groups]
-    counts = dict(zip(names, await count(bus, names), strict=True))
+    counts = await count(bus, names, {name for name in names if name not in without_keys})
     return {
         name: [GroupStatus(info, counts[name, info.group]) for info in groups]
         for name, groups in found.items()

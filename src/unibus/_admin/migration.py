@@ -7,6 +7,7 @@ from typing import Literal
 from unibus import Bus, NotFound, Stats, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Application, Group
+from unibus._util.text import counted
 
 _POLL = 0.25
 
@@ -51,7 +52,9 @@ async def examine(bus: Bus, group: Group, watch: float, *, detached: bool) -> Fi
             began = loop.time()
             stats = await operations(bus).count_left(*group, detached=detached)
             if left := [f"{n:,} {what}" for what, n in _counts(stats).items() if n]:
-                return Finding("not drained", stats, f"It has {', '.join(left)}.")
+                aside = f' It has {counted(stats.keys_aside, "key")} aside: see "unibus keys ls".'
+                reason = f"It has {', '.join(left)}.{aside * bool(stats.keys_aside)}"
+                return Finding("not drained", stats, reason)
             until = until or loop.time() + watch
             if began >= until:
                 break

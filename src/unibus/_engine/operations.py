@@ -21,6 +21,8 @@ from unibus._engine.control.strays import strays
 from unibus._engine.dead_letters import DeadLetters
 from unibus._engine.engine import Engine
 from unibus._engine.groups import proxy_spec
+from unibus._engine.keys_aside import KeysAside
+from unibus._engine.keys_aside import KeyStatus as KeyStatus
 from unibus._engine.publish.envelopes import to_envelope
 from unibus._engine.runtime import group_spec
 from unibus._engine.state.store import needs_state
@@ -237,6 +239,20 @@ class Operations:
         finally:
             with contextlib.suppress(UnibusError):
                 await uninterrupted(broker.once(receiver.close, 5.0))
+
+    # Keys that are aside
+
+    async def keys_aside(self, topic: str, group: str) -> list[KeyStatus]:
+        return await (await self._keys(topic, group)).statuses()
+
+    async def end_wait(self, key: KeyStatus, verb: str) -> None:
+        """Do "retry" or "give-up" to a key. Raises `NotFound` if it is no longer as it was seen."""
+        keys = await self._keys(key.topic, key.group)
+        letters = self.dead_letters(key.topic, key.group, self)
+        await (keys.retry(key, letters.redrive) if verb == "retry" else keys.give_up(key))
+
+    async def _keys(self, topic: str, group: str) -> KeysAside:
+        return KeysAside(self._runtime(), await self._runtime().group(topic, group))
 
     # Leaving a broker
 

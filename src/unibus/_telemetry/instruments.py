@@ -61,6 +61,9 @@ class Instruments:
         meter.create_observable_gauge(
             "unibus.backlog.age", [self._ages], "s", "Age of a group's oldest waiting message."
         )
+        meter.create_observable_gauge(
+            "unibus.backlog.keys_aside", [self._keys], "{key}", "A group's keys that are set aside."
+        )
         self.breakers: dict[object, tuple[dict[str, Any], bool]] = {}
         """The attributes of each running breaker, and whether it is open."""
         self.tenants: dict[object, tuple[dict[str, Any], int]] = {}
@@ -80,6 +83,10 @@ class Instruments:
             for state, count in stats.counts().items()
             if count is not None
         ]
+
+    def _keys(self, options: CallbackOptions) -> Iterable[Observation]:
+        counted = [each for each in list(self.backlogs.values()) if each[1].delayed is not None]
+        return [Observation(stats.keys_aside, attributes) for attributes, stats in counted]
 
     def _ages(self, options: CallbackOptions) -> Iterable[Observation]:
         return [

@@ -27,6 +27,7 @@ COMMANDS = {
     "resume": "groups.changes",
     "trigger": "groups.changes",
     "dlq": "dlq",
+    "keys": "groups.keys",
     "find": "messages.reading",
     "replay": "groups.changes",
     "outbox": "outbox",
@@ -43,7 +44,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments in ([], ["dlq"], ["outbox"], ["migrate"], ["schema"]):
+    if arguments in ([], ["dlq"], ["keys"], ["outbox"], ["migrate"], ["schema"]):
         arguments.append("--help")
     # Only the command that is asked for is imported, to keep start-up short.
     program = _program(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)

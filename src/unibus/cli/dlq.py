@@ -3,14 +3,14 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from unibus import Bus, DeadLetter, NotFound, UnibusError
+from unibus import Bus, DeadLetter, NotFound
 from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.causes import Causes
@@ -23,16 +23,27 @@ from unibus._util.text import counted
 from unibus._util.validators import checked_name, seconds
 from unibus.cli import options, output
 from unibus.cli.application import Target
-from unibus.cli.options import AnyGroup, AnyTopic, GroupName, Json, Key, TopicName, flag, option
+from unibus.cli.options import (
+    AnyGroup,
+    AnyTopic,
+    GroupName,
+    Json,
+    Key,
+    Limit,
+    TopicName,
+    flag,
+    option,
+)
 from unibus.cli.output import CommandError, cell, emit, err, out, report, shortened, span, table
 from unibus.cli.signals import run_async, run_open
+
+T = TypeVar("T")
 
 dlq = options.Commands(help="List, show, export, redrive or purge a group's dead letters.")
 
 Ids = Annotated[
     list[str] | None, typer.Argument(metavar="[ID]...", help="Only these message or entry ids.")
 ]
-Limit = Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="At most this many.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change nothing.")]
 
 
@@ -80,9 +91,9 @@ def list_(
     async def survey() -> tuple[list[Group], list[Group]]:
         began, groups = time.monotonic(), await group_names(bus, name)
         hidden = operations(bus).being_read(began)
-        counts = zip(groups, await count_groups(bus, groups), strict=True)
+        counts = await count_groups(bus, groups)
         # Unless a reader hides them, a count of none spares a pass over each of many groups.
-        return groups, [g for g, count in counts if g in hidden or not _has_none(count)]
+        return groups, [g for g in groups if g in hidden or not _has_none(counts[g])]
 
     groups, having = run_open(bus, survey)
     listed = [print_group(names, headed=True) for names in having]
@@ -90,11 +101,10 @@ def list_(
         out(f"Found no such dead letters in {counted(len(groups), 'group')}.")
 
 
-def _has_none(result: Count | UnibusError) -> bool:
-    if isinstance(result, NotFound):
-        err(str(result))
-        return True
-    return isinstance(result, Count) and result.stats.dead == 0
+def _has_none(result: Count) -> bool:
+    if gone := isinstance(result.error, NotFound):
+        err(str(result.error))
+    return gone or result.stats.dead == 0
 
 
 @dlq.command()
@@ -106,12 +116,14 @@ def show(
     entries = chosen.read(max(limit, len(named.ids or ())))
     for entry in entries:
         if as_json:
-            emit(export_record(entry))
+            emit(chosen.record(entry))
             continue
         for name in ("id", "entry_id", "type", "key", "failed_at", "attempts", "trace_id", "error"):
             out(f"{name + ':':<11}{cell(getattr(entry, name))}")
         if entry.edited_from is not None:
             out(f"edited:    it was {cell(entry.edited_from)}")
+        if entry.entry_id in chosen.held:
+            out("holds:     its key, until it is redriven or purged")
         sections = {
             "headers": "\n".join(f"{cell(n)}: {cell(v)}" for n, v in entry.headers.items()),
             f"body ({counted(len(entry.body), 'byte')})": output.body_text(plain_body(entry)),
@@ -214,9 +226,11 @@ def purge(
     if not yes:
         output.require_terminal("A purge")
         # The answer covers the entries that were counted, not any that arrive meanwhile.
-        doomed, _ = run_open(target.bus, chosen.survey)
+        doomed, _ = chosen.look(chosen.survey)
         if doomed:
             number, bus = counted(len(doomed), "dead letter"), target.bus
+            if held := len(doomed & chosen.held):
+                err(f"{counted(held, 'held key')} will go on without the deleted message.")
             output.confirm(
                 f"Delete {number} of {chosen.label} on {bus.url}, namespace {bus.namespace}, "
                 "for good?"
@@ -239,10 +253,23 @@ class Chosen(Selection):
         name, wanted = (named.topic, named.group), set(named.ids) if named.ids else None
         super().__init__(target.bus, *name, wanted, key, error, least, most, event)
         self.label, self.as_json = "/".join(name), as_json
+        self.held: set[str] = set()
         self.filtered = any(value is not None for value in astuple(filters))
 
+    def look(self, read: Callable[[], Awaitable[T]]) -> T:
+        """Make a pass, and note which entries hold their keys."""
+
+        async def work() -> T:
+            result, self.held = await read(), await self.holding()
+            return result
+
+        return run_open(self.bus, work)
+
+    def record(self, entry: DeadLetter) -> dict[str, object]:
+        return export_record(entry) | {"holds_key": entry.entry_id in self.held}
+
     def read(self, limit: int) -> list[DeadLetter]:
-        entries, more = run_open(self.bus, lambda: self.first(limit))
+        entries, more = self.look(lambda: self.first(limit))
         if more:
             err(f"There are more than these {limit}. Raise --limit, or use dlq export.")
         return entries
@@ -283,13 +310,14 @@ class Chosen(Selection):
         entries = self.read(limit)
         if self.as_json:
             for entry in entries:
-                emit(export_record(entry))
+                emit(self.record(entry))
         elif entries:
             rows: list[list[object]] = []
             typed = any(entry.type not in (None, self.topic) for entry in entries)
             for e in entries:
                 age, error = span(self.age(e.failed_at)), shortened(e.error, 120)
-                rows.append([e.id, *[e.type or "-"] * typed, e.key or "-", age, e.attempts, error])
+                key = (e.key or "-") + " (held)" * (e.entry_id in self.held)
+                rows.append([e.id, *[e.type or "-"] * typed, key, age, e.attempts, error])
             self._table(["ID", *["TYPE"] * typed, "KEY", "AGE", "ATTEMPTS", "ERROR"], rows, headed)
         return bool(entries)
 

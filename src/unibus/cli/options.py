@@ -29,6 +29,7 @@ Namespace = Annotated[
     str | None, typer.Option("--namespace", metavar="NAME", help="The namespace. Wins likewise.")
 ]
 Key = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Only this key.")]
+Limit = Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="At most this many.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 

@@ -87,6 +87,10 @@ def span(seconds: float) -> str:
     return f"{max(0, seconds):.0f}s"
 
 
+def moment(when: datetime | None) -> str:
+    return "-" if when is None else when.isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
 def require_terminal(action: str) -> None:
     if sys.stdin is None or not sys.stdin.isatty():
         raise CommandError(

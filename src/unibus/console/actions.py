@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 from unibus import Bus, DeadLetter, NotFound
-from unibus._admin import operations
+from unibus._admin import KeyStatus, operations
 from unibus._admin.application import Group
 from unibus._admin.dead_letters import Selection
 from unibus._admin.edits import Edit, Edits
@@ -20,7 +20,7 @@ _IDS_LOGGED = 10
 
 @dataclass
 class Job:
-    """A redrive, a purge or an edit. It goes on when its page is closed."""
+    """An action on dead letters or on a key. It goes on when its page is closed."""
 
     verb: str
     topic: str
@@ -89,6 +89,13 @@ class Actions:
 
         job = Job("edit", *name, 1, id, ref=ref, draft=draft)
         return self._start(user, job, [edit.entry_id], work)
+
+    def end_wait(self, id: str, user: str, verb: str, key: KeyStatus) -> Job:
+        async def work() -> int:
+            await operations(self._bus).end_wait(key, verb)
+            return 1
+
+        return self._start(user, Job(verb, key.topic, key.group, 1, id), [repr(key.key)], work)
 
     def _start(
         self, user: str, job: Job, entry_ids: Collection[str], work: Callable[[], Awaitable[int]]

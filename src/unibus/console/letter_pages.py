@@ -213,6 +213,7 @@ async def move(request: Request) -> Response:
         verb=verb,
         chosen=chosen,
         count=len(entry_ids),
+        held=len(reading.holding.intersection(entry_ids)),
         seal=seal,
         changed=posted,
         reading=reading,

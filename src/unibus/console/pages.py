@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from unibus.console.readings import ref_of
-from unibus.console.rendering import is_poll, link, query
+from unibus._admin import KeyStatus
+from unibus.console.readings import PAGE, ref_of
+from unibus.console.rendering import form, is_poll, link, query, redirect
 from unibus.console.sampler import Row, Sampler
 from unibus.console.services import PATIENCE, services_of
 from unibus.console.tails import KEPT
@@ -57,6 +59,42 @@ async def set_paused(request: Request) -> Response:
     return RedirectResponse(f"{link(request, 'groups', row.topic, row.group)}#{verb}", 303)
 
 
+def seal_of(key: KeyStatus, verb: str = "") -> str:
+    """Names one wait of one message, and for a retry its attempt: each can be hurried once."""
+    attempt = f"{key.attempt} {key.until}" if verb == "retry" else ""
+    return ref_of(
+        verb, key.topic, key.group, key.key, key.id, key.entry_id, str(key.since), attempt
+    )
+
+
+async def keys(request: Request) -> Response:
+    services, asked = services_of(request), query(request)
+    row, words = services.row(request), asked.get("q", "")
+    found = [key for key in row.keys if words.strip() in key.key]
+    latest = ref_of(*(seal_of(key, "retry") for key in found[:PAGE]))
+    as_of = asked.get("as_of", "") if is_poll(request) else latest
+    shown = {"keys": found[:PAGE], "matching": len(found), "as_of": as_of, "latest": latest}
+    return services.page(request, "keys.html", row=row, words=words, seal_of=seal_of, **shown)
+
+
+async def end_wait(request: Request) -> Response:
+    """GET shows the key that a seal names, and POST retries it or gives it up, once."""
+    services, posted = services_of(request), request.method == "POST"
+    row, verb = services.row(request), request.scope["path"].rpartition("/")[2]
+    if not services.options.allow_actions:
+        raise HTTPException(403, "This console is read-only.")
+    seal = (await form(request) if posted else query(request)).get("seal", "")
+    if not services.actions.begun(seal):
+        key = next((key for key in row.keys if seal_of(key, verb) == seal), None)
+        if key is None:
+            raise HTTPException(409, "The key has moved on since you saw it, so nothing was done.")
+        if not posted:
+            return services.page(request, "key.html", row=row, key=key, verb=verb, seal=seal)
+        job = services.actions.end_wait(seal, request.scope["unibus.user"], verb, key)
+        await wait_for(job.done, PATIENCE)
+    return redirect(request, "jobs", seal)
+
+
 async def topic(request: Request) -> Response:
     services, name = services_of(request), request.path_params["topic"]
     if name not in services.sampler.topics:
@@ -104,6 +142,9 @@ ROUTES = [
     Route("/metrics", scrape),
     Route("/topics/{topic}", topic),
     Route("/groups/{topic}/{group}", group),
+    Route("/groups/{topic}/{group}/keys", keys),
+    Route("/groups/{topic}/{group}/keys/retry", end_wait, methods=["GET", "POST"]),
+    Route("/groups/{topic}/{group}/keys/give-up", end_wait, methods=["GET", "POST"]),
     Route("/groups/{topic}/{group}/pause", set_paused, methods=["POST"]),
     Route("/groups/{topic}/{group}/resume", set_paused, methods=["POST"]),
 ]
@@ -115,6 +156,8 @@ _GAUGES: dict[str, tuple[str, Callable[[Row], float | None]]] = {
     "in_flight": ("Messages that a worker holds.", lambda r: r.trend.stats.in_flight),
     "delayed": ("Messages that are not due yet.", lambda r: r.trend.stats.delayed),
     "dead_letters": ("Dead letters.", lambda r: r.trend.stats.dead),
+    "keys_aside": ("Keys that are set aside.", lambda r: r.trend.stats.keys_aside),
+    "keys_held": ("Keys that a dead letter holds.", lambda r: len(r.held)),
     "oldest_age_seconds": ("Age of the oldest due message.", lambda r: r.trend.stats.oldest_age),
     "workers": (
         "Live workers.",

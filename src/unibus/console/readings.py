@@ -100,6 +100,8 @@ class Reading:
         self.error: str | None = None
         self.partial = False
         """Whether it stopped at `MAX_ENTRIES` or `MAX_BYTES`."""
+        self.holding: set[str] = set()
+        """The entry ids of those that hold their keys."""
         self._hide_payloads = hide_payloads
         self._causes = Causes()
         self._shapes: dict[Shape, str] = {}
@@ -118,6 +120,7 @@ class Reading:
                 await selection.visit(self._add)
             except _Full:
                 self.partial = True
+            self.holding = await selection.holding()
             for shape, wider in self._causes.merged()[0].items():
                 if shape != wider:
                     refs = ref_of(*wider), ref_of(*shape)

@@ -5,10 +5,10 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 
-from unibus import Bus, Disconnected, UnibusError
-from unibus._admin import operations
+from unibus import Bus, Disconnected
+from unibus._admin import KeyStatus, operations
 from unibus._admin.application import Group
-from unibus._admin.groups import Count, GroupStatus, overview
+from unibus._admin.groups import GroupStatus, overview
 from unibus._admin.trend import Trend
 from unibus.console.charts import History
 from unibus.console.tasks import explained
@@ -39,6 +39,8 @@ class Row:
         self.counted_at = self.moved_at = time.time()
         """`moved_at` is when it was last not known to be standing still with work to do."""
         self.stalled = False
+        self.keys: Sequence[KeyStatus] = ()
+        self.keys_read_at = self.counted_at
         self._paused_at, self._still_since = 0.0, time.monotonic()
 
     def update(self, status: GroupStatus, began: float, hidden: bool, lag: float) -> None:
@@ -46,8 +48,8 @@ class Row:
         self.status, self.stale = status, False
         if began > self._paused_at:
             self.paused = status.info.paused
-        if isinstance(status.count, UnibusError):
-            self.error = str(status.count)
+        if status.count.error:
+            self.error = str(status.count.error)
             self.record(known=False)
             return
         stats, before = status.count.stats, self.trend.stats.dead
@@ -55,6 +57,8 @@ class Row:
             dead = None if before is None else max(before, stats.dead or 0)
             stats = dataclasses.replace(stats, dead=dead)
         self.error, self.counted_at, backlog = None, time.time(), self.trend.backlog or 0
+        if status.count.keys or not stats.keys_aside:
+            self.keys, self.keys_read_at = status.count.keys, self.counted_at
         self.trend.add(time.monotonic(), stats)
         self.trend.near_retention = status.count.near_retention
         self.record(known=True)
@@ -80,6 +84,10 @@ class Row:
         return sum(told) if told else None
 
     @property
+    def held(self) -> list[KeyStatus]:
+        return [key for key in self.keys if key.entry_id]
+
+    @property
     def breaker_open(self) -> bool:
         label, workers = f"{self.topic}/{self.group}", self.status.info.workers or ()
         return any("breaker is open" in w.health.warnings.get(label, "") for w in workers)
@@ -92,12 +100,13 @@ class Row:
             ]
         trend, workers = self.trend, self.status.info.workers or ()
         stopped = self.paused or self.breaker_open or self.status.unattended or self.stalled
-        explained_already = stopped or trend.near_retention
+        explained_already = stopped or trend.near_retention or self.held
         # More than what arrives in a few seconds, so that a healthy group's jitter is no alarm.
         waiting = (trend.stats.ready or 0) > max(10, 3 * (trend.backlog_rate or 0))
         growing, old = (trend.backlog_rate or 0) > 0, (trend.stats.oldest_age or 0) > _LAGGING
         warned = any(worker.health.warnings for worker in workers)
         halt = _STOPPED if trend.backlog else _TO_SEE  # A stop harms only what waits behind it.
+        behind_holds = any(key.messages != 1 for key in self.held)
         every = [
             (_LOSING, "Near retention", "bad", trend.near_retention),
             (halt, "Stalled", "bad", self.stalled),
@@ -105,6 +114,7 @@ class Row:
             (halt, "Unhealthy", "bad", any(not worker.health.ok for worker in workers)),
             (halt, "Worker silent" if self.silent else "No worker", "bad", self.status.unattended),
             (halt, "Paused", "held", self.paused),
+            (_STOPPED if behind_holds else _SLOWED, "Keys held", "bad", self.held),
             (_SLOWED, "Falling behind", "warn", not stopped and waiting and growing),
             (_SLOWED, "Lagging", "warn", not stopped and old),
             (_TO_SEE, "Warning", "warn", warned and not explained_already),
@@ -145,10 +155,11 @@ class Sampler:
         # Counts that lag gain nothing from being asked for often, and each request may cost money.
         self._interval = interval or max(_INTERVAL, bus.capabilities.count_lag / 4)
         self._wake = asyncio.Event()
-        self._took = 0.0
+        self._took = self._keys_due = 0.0
 
     def sample_now(self) -> None:
         """Take the next sample now."""
+        self._keys_due = 0.0
         self._wake.set()
 
     async def run(self) -> None:
@@ -187,12 +198,17 @@ class Sampler:
             await cancel_and_wait([counting])
 
     async def _count(self) -> Mapping[str, Sequence[GroupStatus]]:
-        found = await overview(self._bus)
+        began, keys_due = time.monotonic(), self._keys_due
+        listed = {name for name, row in self.rows.items() if row.keys and began < keys_due}
+        found = await overview(self._bus, None, listed)
+        # Listing keys can read a long journal, so it gets a tenth of the time.
+        if not listed and keys_due == self._keys_due:
+            self._keys_due = began + 10 * (time.monotonic() - began)
         fewer = (
             (status.count.stats.dead or 0) < (row.trend.stats.dead or 0)
             for each in found.values()
             for status in each
-            if isinstance(status.count, Count)
+            if not status.count.error
             and (row := self.rows.get((status.info.topic, status.info.group)))
         )
         if self._bus.capabilities.browsing_hides and any(fewer):
@@ -201,8 +217,8 @@ class Sampler:
 
     def _keep(self, found: Mapping[str, Sequence[GroupStatus]], began: float) -> None:
         statuses = {(s.info.topic, s.info.group): s for each in found.values() for s in each}
-        if statuses and all(isinstance(s.count, Disconnected) for s in statuses.values()):
-            self.fail(str(next(iter(statuses.values())).count))
+        if statuses and all(isinstance(s.count.error, Disconnected) for s in statuses.values()):
+            self.fail(str(next(iter(statuses.values())).count.error))
             return
         self.rows = {name: self.rows.get(name) or Row(s) for name, s in statuses.items()}
         hidden, silent = operations(self._bus).being_read(began), operations(self._bus).silent()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from starlette.exceptions import HTTPException
 
 from unibus import Bus, Busy, DeadLetter, Disconnected
+from unibus._admin import KeyStatus
 from unibus._admin.dead_letters import brief
 from unibus._admin.find import Place, find
 from unibus.console.sampler import Sampler
@@ -27,6 +28,7 @@ class Search:
         """With only the start of each body."""
         self.published: list[tuple[str, int | None, Seen]] = []
         """Each with its topic and its partition."""
+        self.aside: list[KeyStatus] = []
         self.places: list[Place] = []
         self.error: str | None = None
         self.done = asyncio.Event()
@@ -79,6 +81,7 @@ class Searches:
             # In two steps, so that dead letters show while the histories are still being read.
             found = await find(bus, groups, key=key, id=id, limit=limit, history=False)
             search.places += found.places
+            search.aside = found.aside
             search.dead = [brief(replace(e, body=b"") if hide else e) for e in found.dead]
             found = await find(bus, (), key=key, id=id, limit=limit, topics=topics)
             search.places += found.places

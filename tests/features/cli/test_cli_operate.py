@@ -39,7 +39,7 @@ def test_stats_counts_a_group(unibus, billing):
     unibus("publish", "orders", "1")
     (record,) = unibus("stats", *GROUP, "--json").records
     assert record.pop("oldest_age") > 0 and record.pop("near_retention") is False
-    counts = {"ready": 1, "in_flight": 0, "delayed": 0, "dead": 0}
+    counts = {"ready": 1, "in_flight": 0, "delayed": 0, "dead": 0, "keys_aside": 0}
     assert record == {"topic": "orders", "group": "billing", **counts, "paused": False}
     result = unibus("stats", *GROUP)
     assert (result.out.splitlines()[1].split()[:-1], result.err) == ([*GROUP, *"1000"], "")

@@ -16,7 +16,16 @@ pytestmark = pytest.mark.backends("memory")
 GROUP = "/groups/orders/billing"
 READS = ["/", "/find?q=a", "/metrics", "/topics/orders", GROUP, f"{GROUP}/dead/export", "/jobs/1"]
 ACTIONS = [
-    f"{GROUP}/{path}" for path in ("pause", "resume", "dead/redrive", "dead/purge", "dead/1")
+    f"{GROUP}/{path}"
+    for path in (
+        "pause",
+        "resume",
+        "dead/redrive",
+        "dead/purge",
+        "dead/1",
+        "keys/retry",
+        "keys/give-up",
+    )
 ]
 
 

@@ -53,7 +53,7 @@ async def test_groups_come_worst_first_and_all_have_metrics(shop):
 
 async def test_viewers_share_one_sample(shop, monkeypatch):
     calls, overview = [], sampler.overview
-    monkeypatch.setattr(sampler, "overview", lambda bus: calls.append(1) or overview(bus))
+    monkeypatch.setattr(sampler, "overview", lambda *a: calls.append(1) or overview(*a))
     console = await shop.console(interval="1h")
     await asyncio.gather(*(console.showing(path, "billing") for path in ["/", "/metrics"] * 5))
     assert calls == [1]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from unibus import Bus, Stats, UnibusError
+from unibus import Bus, Stats
 from unibus._admin import operations
 from unibus._admin.application import Group
 from unibus._admin.groups import Count, GroupStatus, count, early_counts, overview, watch
@@ -18,6 +18,7 @@ from unibus._engine.process import run_until_signalled
 from unibus._util.text import printable
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
+from unibus.cli.groups.keys import print_first_keys
 from unibus.cli.options import AnyGroup, AnyTopic, Json, flag, option
 from unibus.cli.output import CommandError, cell, emit, err, out, span, table
 from unibus.cli.signals import run_open
@@ -48,25 +49,20 @@ def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
         out(f"Found no groups in the namespace {bus.namespace} on {bus.url}.")
         return
     table(("TOPIC", "GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD", "WORKERS", "STATE"), rows)
-    infos = [status.info for groups in found.values() for status in groups]
+    statuses = [status for groups in found.values() for status in groups]
+    infos = [status.info for status in statuses]
     if rows := [[info.group, *vars(info.schedule).values()] for info in infos if info.schedule]:
         out("")
         table(("SCHEDULE", "WHEN", "ZONE", "LAST TICK", "NEXT TICK"), rows)
-    for status in (status for groups in found.values() for status in groups):
+    for status in statuses:
+        print_first_keys(status.count.keys)
         label = f"{status.info.topic}/{status.info.group}"
-        if not isinstance(status.count, Count):
-            err(f"Cannot count {label}. {status.count}")
-        texts = {
-            text: None
-            for worker in status.info.workers or ()
-            for text in (*worker.health.reasons.values(), *worker.health.warnings.values())
-        }
-        for text in texts:
+        if status.count.error:
+            err(f"Cannot count {label}. {status.count.error}")
+        healths = [worker.health for worker in status.info.workers or ()]
+        texts = [text for h in healths for text in (*h.reasons.values(), *h.warnings.values())]
+        for text in dict.fromkeys(texts):
             err(f"{label}: {text}")
-
-
-def _stats(status: GroupStatus) -> Stats:
-    return status.count.stats if isinstance(status.count, Count) else Stats()
 
 
 def _status_row(status: GroupStatus) -> list[object]:
@@ -74,11 +70,12 @@ def _status_row(status: GroupStatus) -> list[object]:
     marks = {
         "paused": info.paused,
         "backlog and no worker": status.unattended,
+        "keys held": any(key.entry_id for key in status.count.keys),
         "unhealthy": any(not worker.health.ok for worker in info.workers or ()),
     }
     workers = None if info.workers is None else len(info.workers)
     state = ", ".join(mark for mark, applies in marks.items() if applies)
-    return [info.topic, info.group, *_stats(status).counts().values(), workers, state]
+    return [info.topic, info.group, *status.count.stats.counts().values(), workers, state]
 
 
 def _record(status: GroupStatus) -> dict[str, object]:
@@ -90,12 +87,13 @@ def _record(status: GroupStatus) -> dict[str, object]:
     return {
         "topic": info.topic,
         "group": info.group,
-        **_stats(status).counts(),
+        **status.count.stats.counts(),
+        "keys_aside": status.count.stats.keys_aside,
         "paused": info.paused,
         "unattended": status.unattended,
         "workers": None if info.workers is None else workers,
         **({"schedule": vars(info.schedule)} if info.schedule else {}),
-        "error": None if isinstance(status.count, Count) else str(status.count),
+        "error": status.count.error and str(status.count.error),
     }
 
 
@@ -105,34 +103,32 @@ def stats(
     """Count the messages of one group, of a topic's, or of every group."""
     bus, groups = target.bus, target.groups(topic, group)
 
-    async def sample() -> tuple[list[Count | UnibusError], set[Group]]:
-        return await count(bus, groups), await operations(bus).paused()
+    async def sample() -> tuple[dict[Group, Count], set[Group]]:
+        return await count(bus, groups, () if as_json else groups), await operations(bus).paused()
 
     results, on_hold = run_open(bus, sample)
-    rows = [(name, r) for name, r in zip(groups, results, strict=True) if isinstance(r, Count)]
+    rows = {name: row for name, row in results.items() if not row.error}
     if as_json:
-        for name, row in rows:
-            ages = age_fields(row.stats, row.near_retention)
-            record = {"topic": name[0], "group": name[1], **row.stats.counts(), **ages}
-            emit(record | {"paused": name in on_hold})
+        for name, row in rows.items():
+            emit(_fields(name, row.stats, row.near_retention) | {"paused": name in on_hold})
     elif rows:
         head = "TOPIC", "GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD", "OLDEST"
-        table(head, ([*name, *r.stats.counts().values(), oldest(r.stats)] for name, r in rows))
-        for name, row in rows:
+        table(head, ([*n, *r.stats.counts().values(), oldest(r.stats)] for n, r in rows.items()))
+        for name, row in rows.items():
             if name in on_hold:
                 out(f"{'/'.join(name)} is paused.")
             if row.near_retention:
                 err(retention_warning(name, row.stats, row.retention))
-    for name, result in zip(groups, results, strict=True):
-        if isinstance(result, UnibusError):
-            others = len(groups) - len(rows) - 1
-            more = f" (and {others} more)" if others else ""
-            raise CommandError(f"Cannot count {'/'.join(name)}{more}. {result}")
+            print_first_keys(row.keys)
+    if failed := [name for name in results if name not in rows]:
+        more = f" (and {len(failed) - 1} more)" * (len(failed) > 1)
+        raise CommandError(f"Cannot count {'/'.join(failed[0])}{more}. {results[failed[0]].error}")
 
 
-def age_fields(stats: Stats, near_retention: bool | None) -> dict[str, object]:
+def _fields(name: Group, stats: Stats, near_retention: bool | None) -> dict[str, object]:
     age = None if stats.oldest_age is None else round(stats.oldest_age, 3)
-    return {"oldest_age": age, "near_retention": near_retention}
+    counts = {"topic": name[0], "group": name[1], **stats.counts(), "keys_aside": stats.keys_aside}
+    return counts | {"oldest_age": age, "near_retention": near_retention}
 
 
 def oldest(stats: Stats) -> str:
@@ -204,14 +200,12 @@ def _display(
 
 def _emit(trends: Mapping[Group, Trend]) -> None:
     now = datetime.now(UTC)
-    for (topic, group), trend in trends.items():
+    for group, trend in trends.items():
         rates = {name: getattr(trend, name) for name in _RATES}
         emit(
-            {"time": now, "topic": topic, "group": group, **trend.stats.counts()}
-            | {"backlog": trend.backlog}
+            {"time": now, **_fields(group, trend.stats, trend.near_retention)}
             | {name: None if rate is None else round(rate, 2) for name, rate in rates.items()}
-            | {"error": trend.error, "paused": trend.paused}
-            | age_fields(trend.stats, trend.near_retention)
+            | {"backlog": trend.backlog, "error": trend.error, "paused": trend.paused}
         )
 
 

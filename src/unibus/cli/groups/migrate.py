@@ -91,6 +91,7 @@ def dead_letters(
                 label = "/".join(name)
                 try:
                     moved, stayed = await operations(old).move_dead_letters(*name, operations(new))
+                    keys = await operations(old).keys_aside(*name)
                 except UnibusError as error:
                     faults.append(f"{label}: {error}")
                     continue
@@ -98,6 +99,11 @@ def dead_letters(
                 record = {"topic": name[0], "group": name[1], "moved": moved, "left": len(stayed)}
                 text = f"{label}: moved {counted(moved, 'dead letter')} to {new.url}."
                 report(as_json, record, text)
+                if keys:
+                    err(
+                        f"{label} still has {counted(len(keys), 'key')} aside on {old.url}. With "
+                        'both brokers named, "unibus keys" lists them and ends their waits.'
+                    )
         return faults
 
     if faults := run_async(move()):

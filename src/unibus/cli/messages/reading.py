@@ -5,7 +5,6 @@ import contextlib
 import signal
 import sys
 from collections.abc import AsyncIterator
-from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -18,8 +17,9 @@ from unibus._engine.process import run_until_signalled
 from unibus._util.text import counted, printable
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
+from unibus.cli.groups.keys import print_keys
 from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName, option
-from unibus.cli.output import CommandError, body_text, emit, err, out, shortened, table
+from unibus.cli.output import CommandError, body_text, emit, err, moment, out, shortened, table
 from unibus.cli.signals import run_open
 
 
@@ -90,7 +90,7 @@ def find(
     timeout: str = option("T", "Stop looking after this.", "20s"),
     as_json: Json = False,
 ) -> None:
-    """Look for a key or an id in dead letters and in topics' histories. Consumes nothing."""
+    """Look for a key or an id in dead letters, keys aside and histories. Consumes nothing."""
     if not (key or id) or "" in (key, id):
         raise CommandError("Say what to look for, with --key or --id.")
     patience, start = seconds(timeout, "--timeout"), replay_start(since, "--since")
@@ -128,6 +128,8 @@ def _emit(found: finding.Findings) -> None:
         emit({"kind": "published"} | fields | place | content)
     for entry in found.dead:
         emit({"kind": "dead"} | export_record(entry))
+    for key in found.aside:
+        emit({"kind": "aside"} | vars(key))
     for searched in found.places:
         emit({"kind": "searched"} | vars(searched))
 
@@ -136,7 +138,7 @@ def _print(found: finding.Findings) -> None:
     if found.published:
         rows = [
             (
-                _time(m.time),
+                moment(m.time),
                 f"{m.topic} on {each.broker}" if each.broker else m.topic,
                 *(each.partition, m.id, m.key, shortened(body_text(m.body[:400]), 80)),
             )
@@ -147,7 +149,7 @@ def _print(found: finding.Findings) -> None:
         out()
     if found.dead:
         letters = [
-            (_time(e.failed_at), e.topic, e.group, e.id, e.key, shortened(e.error, 120))
+            (moment(e.failed_at), e.topic, e.group, e.id, e.key, shortened(e.error, 120))
             for e in found.dead
         ]
         table(("DEAD SINCE", "TOPIC", "GROUP", "ID", "KEY", "ERROR"), letters)
@@ -156,9 +158,8 @@ def _print(found: finding.Findings) -> None:
     out(f"Found {counted(len(found.dead), 'dead letter')} in {counted(len(groups), 'group')}.")
     for place in found.places:
         if place.group is None and (place.read or not place.problem):
-            reach = f", back to {_time(place.oldest)}" if place.oldest else ""
+            reach = f", back to {moment(place.oldest)}" if place.oldest else ""
             out(f"Read {counted(place.read, 'message')} in {place.label}{reach}.")
-
-
-def _time(when: datetime | None) -> str:
-    return "-" if when is None else when.isoformat(timespec="seconds").replace("+00:00", "Z")
+    for key in found.aside:
+        out(f"\n{key.topic}/{key.group} has the key {key.key!r} aside.")
+        print_keys([key])
