@@ -45,6 +45,10 @@ Rows = Mapping[str, tuple[str, Callable[[Any], str]]]
 FEATURES: Rows = {
     "persistent": ("Outlives the process, and is shared between processes", _flag),
     "ordering": ("`Topic(ordered=True)`", _flag),
+    "keys_aside": (
+        "How [a key waits](architecture.md#keys-that-are-aside) on the broker",
+        lambda way: way or "no",
+    ),
     "temporary_groups": ("Subscribing without a group, and request/reply", _flag),
     "priorities": ("`publish(priority=)`", _flag),
     "replay": ("`subscribe(start=)` and `bus.replay`", _flag),

@@ -25,6 +25,7 @@ _WHY = {
     "later": "its handler put it off",
     "due": "its message is delayed",
     "breaker": "a breaker is open",
+    "tenant": "waits for its tenant's rate or breaker",
     "worker": "waits for a worker that takes it",
     "twin": "a duplicate is running",
     "blob": "its body cannot be fetched",

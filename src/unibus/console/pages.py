@@ -1,6 +1,7 @@
 """The overview, a group, a topic, the search, and the metrics in Prometheus's text format."""
 
 from collections.abc import Callable
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -73,7 +74,7 @@ async def keys(request: Request) -> Response:
     found = [key for key in row.keys if words.strip() in key.key]
     latest = ref_of(*(seal_of(key, "retry") for key in found[:PAGE]))
     as_of = asked.get("as_of", "") if is_poll(request) else latest
-    shown = {"keys": found[:PAGE], "matching": len(found), "as_of": as_of, "latest": latest}
+    shown: dict[str, Any] = {"keys": found, "most": PAGE, "as_of": as_of, "latest": latest}
     return services.page(request, "keys.html", row=row, words=words, seal_of=seal_of, **shown)
 
 

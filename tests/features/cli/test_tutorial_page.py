@@ -67,7 +67,7 @@ def test_the_tutorial_prints_what_it_says(unibus, spawn, write, folder, monkeypa
     everything = "".join(worker.out for worker in workers)
     assert re.findall(r"charged \d+ for (\w+)", everything) == ["a3", "a4", "a5"]
     assert re.findall(r"receipt for (\w+)", everything) == ["a1", "a2", "a3", "a4", "a5", "a5"]
-    assert everything.endswith("booked a5\nreversed a5\n")
+    assert everything.endswith("booked a5\nreversed a5\nbooked a6\nreversed a6\n")
 
 
 @pytest.fixture
