@@ -52,7 +52,7 @@ async def test_the_server_refuses_every_action_unless_they_are_allowed(shop, cap
     await shop.fail("no")
     console, other = await shop.console(), await shop.console(allow_actions=True)
     fields = await other.confirmation(f"{shop.dead}/purge")
-    assert [(await console.post(path, data=fields)).status_code for path in ACTIONS] == [403] * 5
+    assert [(await console.post(path, data=fields)).status_code for path in ACTIONS] == [403] * 7
     assert await shop.dead_count() == 1
     assert [group.paused for group in await shop.bus.groups()] == [False]
     assert f"Refused POST {GROUP}/pause" in caplog.text
