@@ -11,7 +11,7 @@ CASES = (
     "a_key_resumes_in_order_on_the_next_worker",
     "stop_finishes_what_runs",
     "a_bus_can_be_run_again",
-    "awkward_headers_survive",
+    "awkward_headers",
 )
 
 

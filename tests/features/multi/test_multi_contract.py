@@ -23,7 +23,7 @@ QUICK = {
     "stop_finishes_what_runs_and_hands_back_the_rest_at_once",
     "a_bus_can_be_run_again_and_leaves_no_task_behind",
     "a_topic_deleted_under_its_worker_and_publisher_is_restored",
-    "awkward_headers_survive_retry_dead_letter_and_redrive",
+    "awkward_headers_bytes_keys_and_ids_survive_retry_and_redrive",
     "a_plain_topic_cannot_be_taken_for_an_ordered_one",
 }
 CASES = {case.name: case for case in contract.cases(Bus(["memory://", "sqlite:///x"]).capabilities)}

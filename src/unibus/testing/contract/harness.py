@@ -6,18 +6,26 @@ import asyncio
 import inspect
 import itertools
 import secrets
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-from unibus import Bus, DeadLetter, Message, Outgoing, Stats, Topic, UnibusError
+from unibus import Bus, DeadLetter, Message, Outgoing, Reject, Stats, Topic, UnibusError
 from unibus.bus import engine_of
-from unibus.testing.contract.checks import Broken, awaited, check, equal, raised_by, show
-from unibus.testing.contract.history import History
+from unibus.testing.contract.checks import (
+    Broken,
+    awaited,
+    check,
+    equal,
+    raised_by,
+    same_items,
+    show,
+)
+from unibus.testing.contract.history import SENTINEL, History
 from unibus.testing.contract.process import Process
 
 PATIENCE = 75.0
@@ -28,7 +36,7 @@ SHORTEST_DEADLINE = 30.0
 
 NAMESPACE = "contract"
 GROUP = "g"
-_SENTINEL = "sentinel-"
+PARTITIONS = 4
 
 Behaviour: TypeAlias = Callable[[Message[bytes]], Awaitable[None] | None]
 
@@ -77,7 +85,7 @@ class Harness:
         self._histories: list[History] = []
         self._workers: list[Worker] = []
         self._processes: list[Process] = []
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folders = ExitStack()
         self._numbers = itertools.count(1)
         self._waits: list[Callable[[], str]] = []
         self._slowness = 0.0
@@ -93,7 +101,7 @@ class Harness:
         return name
 
     def topic(self, suffix: str = "", model: Any = None, **options: Any) -> Topic[Any]:
-        options.setdefault("partitions", 4)
+        options.setdefault("partitions", PARTITIONS)
         return Topic(self.name(suffix), model, **options)
 
     def settings(self, **settings: Any) -> dict[str, Any]:
@@ -125,8 +133,7 @@ class Harness:
 
     @cached_property
     def folder(self) -> Path:
-        self._folder = tempfile.TemporaryDirectory(prefix="unibus-contract-")
-        return Path(self._folder.name)
+        return Path(self._folders.enter_context(TemporaryDirectory(prefix="unibus-contract-")))
 
     @property
     def for_ever(self) -> float:
@@ -153,20 +160,15 @@ class Harness:
         log, worker = history or self.history(), next(self._numbers)
 
         async def in_loop(message: Message[bytes]) -> None:
-            if message.id.startswith(_SENTINEL):
-                return log.sentinels.add(message.id)
-            with log.record(message, worker):
-                if behaviour and (pending := behaviour(message)):
-                    await pending
-            return None
+            if not log.is_sentinel(message):
+                with log.record(message, worker):
+                    if behaviour and (pending := behaviour(message)):
+                        await pending
 
         def in_thread(message: Message[bytes]) -> None:
-            if message.id.startswith(_SENTINEL):
-                return log.sentinels.add(message.id)
-            with log.record(message, worker):
-                if behaviour:
+            if behaviour and not log.is_sentinel(message):
+                with log.record(message, worker):
                     behaviour(message)
-            return None
 
         threaded = behaviour is not None and not inspect.iscoroutinefunction(behaviour)
         handler: Behaviour = in_thread if threaded else in_loop
@@ -212,8 +214,9 @@ class Harness:
         return await self.start(bus), history
 
     async def worked_topic(self, *behaviour: Any, **options: Any) -> tuple[Topic[Any], History]:
-        """A plain topic, with a worker as from `work`."""
-        _, history = await self.work(topic := self.topic(), *behaviour, **options)
+        """A topic, with a worker as from `work`. `ordered` and `partitions` are the topic's."""
+        shape = {name: options.pop(name) for name in ("ordered", "partitions") if name in options}
+        _, history = await self.work(topic := self.topic(**shape), *behaviour, **options)
         return topic, history
 
     async def spawn(
@@ -285,6 +288,12 @@ class Harness:
         await self.handled(history, ids)
         return history
 
+    async def consume_only(self, topic: Topic[Any] | str, ids: list[str]) -> History:
+        """The same, with the checks of `ran_only`."""
+        _, history = await self.work(topic)
+        await self.ran_only(topic, history, ids)
+        return history
+
     async def warned(self, bus: Bus, text: str, what: str) -> None:
         """Wait until a warning of the bus's health has this text."""
 
@@ -334,9 +343,16 @@ class Harness:
         await self.sentinel(topic, history)
         await self.drained(topic, group)
 
+    async def ran_only(
+        self, topic: Topic[Any] | str, history: History, ids: list[str], group: str = GROUP
+    ) -> None:
+        """These messages succeed, and the group runs each as often as listed, and no other."""
+        await self.settle(topic, history, group, after=ids)
+        same_items(history.ids, ids, f"The runs of group {group!r}")
+
     async def sentinel(self, topic: Topic[Any] | str, *histories: History) -> None:
         """Publish a message that handlers only note, and wait until they have."""
-        id = f"{_SENTINEL}{next(self._numbers)}"
+        id = f"{SENTINEL}{next(self._numbers)}"
         await self.client.publish(topic, b"", id=id, key=id)
         await self.until(
             lambda: all(id in history.sentinels for history in histories),
@@ -451,8 +467,7 @@ class Harness:
                     await bus.delete_topic(topic)
             except Exception as error:
                 problems.append(f"Topic {topic} is left in namespace {namespace}: {error!r}")
-        if self._folder:
-            self._folder.cleanup()
+        self._folders.close()
         return problems
 
 
@@ -482,12 +497,29 @@ def held_by(gate: asyncio.Event) -> Behaviour:
     return behaviour
 
 
-def failing_if(condition: Callable[[Message[bytes]], bool], error: str = "boom") -> Behaviour:
+def hanging_on(id: str) -> Behaviour:
     async def behaviour(message: Message[bytes]) -> None:
-        if condition(message):
-            raise ValueError(error)
+        if message.id == id:
+            await hang(message)
 
     return behaviour
+
+
+def failing_if(
+    condition: Callable[[Message[bytes]], object],
+    error: str = "boom",
+    kind: type[BaseException] = ValueError,
+) -> Behaviour:
+    async def behaviour(message: Message[bytes]) -> None:
+        if condition(message):
+            raise kind(error)
+
+    return behaviour
+
+
+def rejecting(ending: bytes = b"") -> Behaviour:
+    """A behaviour that rejects the bodies with this ending, by default all."""
+    return failing_if(lambda message: message.body.endswith(ending), "not wanted", Reject)
 
 
 def failing(times: int = 1_000_000) -> Behaviour:

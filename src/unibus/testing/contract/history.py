@@ -11,6 +11,8 @@ from typing import Literal
 from unibus import Message
 from unibus.testing.contract.checks import check, equal, show
 
+SENTINEL = "sentinel-"
+
 
 @dataclass
 class Run:
@@ -33,6 +35,12 @@ class History:
     def __init__(self) -> None:
         self.runs: list[Run] = []
         self.sentinels: set[str] = set()
+
+    def is_sentinel(self, message: Message[bytes]) -> bool:
+        """Note it, if it is one."""
+        if message.id.startswith(SENTINEL):
+            self.sentinels.add(message.id)
+        return message.id in self.sentinels
 
     @contextlib.contextmanager
     def record(self, message: Message[bytes], worker: int) -> Iterator[None]:

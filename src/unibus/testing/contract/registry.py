@@ -1,10 +1,11 @@
 """What a case is, and how one is registered."""
 
+import functools
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from unibus.driver import Capabilities
 from unibus.testing.contract.checks import check
@@ -29,6 +30,7 @@ PROMISES: Mapping[int, str] = MappingProxyType(
 """Each promise's title, by its number."""
 
 Body: TypeAlias = Callable[[Harness], Awaitable[None]]
+B = TypeVar("B", bound=Callable[..., Awaitable[None]])
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Case:
 
     @property
     def id(self) -> str:
-        """Such as "p04-a_retry_is_seen_by_no_other_group"."""
+        """Such as "p04-retry_later_spends_no_attempt"."""
         return f"p{self.promise:02}-{self.name}"
 
     def applies(self, capabilities: Capabilities) -> bool:
@@ -90,7 +92,7 @@ class Case:
             if not (lacked := [name for name in self.needs if name in lacks]):
                 return await self._body(h)
             reason = lacks[lacked[0]]
-            refusals = [case for case in REGISTERED if lacked[0] in case.lacks]
+            refusals = [case for case in REGISTERED.values() if lacked[0] in case.lacks]
             check(refusals, f"A server cannot lack {lacked[0]}, since nothing can refuse it.")
             return await refusals[0]._body(h)
 
@@ -98,18 +100,26 @@ class Case:
         return reason
 
 
-REGISTERED: list[Case] = []
+REGISTERED: dict[str, Case] = {}
 
 
 def case(
-    promise: int, *needs: str, lacks: str | None = None, alone: bool = False, posix: bool = False
-) -> Callable[[Body], Body]:
-    """Register a case under a promise, for backends that have the capabilities in `needs`."""
+    *needs: str,
+    lacks: str | None = None,
+    alone: bool = False,
+    posix: bool = False,
+    name: str | None = None,
+    **arguments: object,
+) -> Callable[[B], B]:
+    """Say that a case is only for backends with the capabilities in `needs`, or how it must run.
 
-    def register(body: Body) -> Body:
-        REGISTERED.append(
-            Case(promise, body.__name__, needs, (lacks,) if lacks else (), alone, body, posix)
-        )
+    With `name`, register a further case instead: the same function, called with `arguments`.
+    """
+
+    def register(body: B) -> B:
+        promise, own = int(body.__module__.rpartition(".p")[2][:2]), name or body.__name__
+        run = functools.partial(body, **arguments)
+        REGISTERED[own] = Case(promise, own, needs, (lacks,) if lacks else (), alone, run, posix)
         return body
 
     return register

@@ -5,19 +5,25 @@ import contextlib
 
 from unibus import NotOpen, PublishError, PublishManyError
 from unibus.testing.contract.checks import check, equal, raises
-from unibus.testing.contract.harness import Harness, numbered
+from unibus.testing.contract.harness import (
+    Harness,
+    numbered,
+)
 from unibus.testing.contract.registry import case
 
 
-@case(1)
-async def a_message_outlives_the_bus_that_published_it(h: Harness) -> None:
-    topic = await h.declared_topic()
-    async with h.bus() as publisher:
-        id = await publisher.publish(topic, b"hello")
+async def a_bus_publishes_only_while_it_is_open_and_its_message_outlives_it(h: Harness) -> None:
+    topic, bus = await h.declared_topic(), h.bus()
+    with raises(NotOpen, "Publishing before open"):
+        await bus.publish(topic, b"")
+    async with bus:
+        id = await bus.publish(topic, b"hello")
+    with raises(NotOpen, "Publishing after close"):
+        await bus.publish(topic, b"")
     await h.consume(topic, [id])
 
 
-@case(1, "persistent")
+@case("persistent")
 async def a_message_outlives_a_publisher_killed_as_publish_returns(h: Harness) -> None:
     topic = await h.declared_topic()
     publisher = await h.spawn(topic, h.history(), "publish")
@@ -26,16 +32,21 @@ async def a_message_outlives_a_publisher_killed_as_publish_returns(h: Harness) -
     await h.consume(topic, publisher.reports["accepted"])
 
 
-@case(1)
-async def fifty_simultaneous_first_publishes_all_succeed(h: Harness) -> None:
+async def simultaneous_publishes_all_succeed_and_a_cancelled_one_harms_no_other(h: Harness) -> None:
     topic, history = await h.worked_topic()
     async with h.bus() as publisher:
         ids = await asyncio.gather(*(publisher.publish(topic, b"same") for _ in range(50)))
     equal(len(set(ids)), 50, "The number of distinct ids")
+    ids += await h.send(topic, "first")
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(h.client.publish(topic, b"")) for _ in range(20)]
+        for task in tasks[::2]:
+            await asyncio.sleep(0)
+            task.cancel()
+    ids += [task.result() for task in tasks[1::2]] + await h.send(topic, "last")
     await h.handled(history, ids)
 
 
-@case(1)
 async def a_batch_stores_every_item_under_the_id_returned_for_it(h: Harness) -> None:
     topic, history = await h.worked_topic()
     equal(list(await h.client.publish_many(topic, [])), [], "The ids of an empty batch")
@@ -48,19 +59,15 @@ async def a_batch_stores_every_item_under_the_id_returned_for_it(h: Harness) -> 
     equal(received, dict(zip(ids, bodies, strict=True)), "The bodies by id")
 
 
-@case(1)
 async def a_batch_with_an_invalid_item_is_refused_whole(h: Harness) -> None:
-    topic = h.topic(model=int)
-    _, history = await h.work(topic)
+    _, history = await h.work(topic := h.topic(model=int))
     with raises(PublishManyError, "A batch with an invalid item") as caught:
         await h.client.publish_many(topic, [1, "two", 3])
     error = caught.error
     equal((len(error.refused), error.accepted, error.unknown), (3, [], []), "The outcomes")
-    await h.settle(topic.name, history)
-    equal(history.ids, [], "Messages delivered from a refused batch")
+    await h.ran_only(topic.name, history, [])
 
 
-@case(1)
 async def a_missed_deadline_tells_refused_from_unknown(h: Harness) -> None:
     topic, history = await h.worked_topic()
     outcomes: dict[str, str] = {}
@@ -76,19 +83,6 @@ async def a_missed_deadline_tells_refused_from_unknown(h: Harness) -> None:
     equal([id for id in history.ids if outcomes[id] == "refused"], [], "Refused but delivered")
 
 
-@case(1)
-async def a_cancelled_publish_harms_no_other(h: Harness) -> None:
-    topic, history = await h.worked_topic()
-    await h.send(topic, "first")
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(h.client.publish(topic, b"")) for _ in range(20)]
-        for task in tasks[::2]:
-            await asyncio.sleep(0)
-            task.cancel()
-    await h.handled(history, [task.result() for task in tasks[1::2]] + await h.send(topic, "last"))
-
-
-@case(1)
 async def a_publish_under_way_at_close_is_stored_or_raises(h: Harness) -> None:
     topic, history = await h.worked_topic()
     publisher, accepted = h.bus(), []
@@ -105,18 +99,7 @@ async def a_publish_under_way_at_close_is_stored_or_raises(h: Harness) -> None:
     await h.handled(history, accepted)
 
 
-@case(1)
-async def a_bus_that_is_not_open_refuses_to_publish(h: Harness) -> None:
-    topic, bus = h.topic(), h.bus()
-    with raises(NotOpen, "Publishing before open"):
-        await bus.publish(topic, b"")
-    async with bus:
-        await bus.publish(topic, b"")
-    with raises(NotOpen, "Publishing after close"):
-        await bus.publish(topic, b"")
-
-
-@case(1, "persistent", posix=True)
+@case("persistent", posix=True)
 async def a_new_bus_opens_nothing_and_a_forked_one_stores_or_raises(h: Harness) -> None:
     topic, history = await h.worked_topic()
     process = await h.spawn(topic, h.history(), "fork")

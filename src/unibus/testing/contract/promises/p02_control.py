@@ -4,12 +4,18 @@ import asyncio
 import os
 import time
 from datetime import datetime
+from typing import Any
 
 from unibus import Message, NotFound, Outgoing, Topic, Unsupported
 from unibus._api.status import GroupInfo
 from unibus.bus import engine_of
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import GROUP, Harness, held_by, numbered
+from unibus.testing.contract.harness import (
+    GROUP,
+    Harness,
+    held_by,
+    numbered,
+)
 from unibus.testing.contract.registry import case
 
 
@@ -29,10 +35,8 @@ async def _info(h: Harness, group: str = GROUP) -> GroupInfo | None:
     return next((info for info in await h.client.groups() if info.group == group), None)
 
 
-@case(2)
 async def groups_are_listed_with_their_workers_until_they_are_deleted(h: Harness) -> None:
-    topic = h.topic()
-    if not await _has_state(h, topic):
+    if not await _has_state(h, topic := h.topic()):
         return
     worker, _ = await h.work(topic, group="billing")
 
@@ -58,7 +62,6 @@ async def groups_are_listed_with_their_workers_until_they_are_deleted(h: Harness
     equal(left.groups(), set(), "The entries after the topic was deleted")
 
 
-@case(2)
 async def a_pause_lets_handlers_finish_and_outlasts_every_worker(h: Harness) -> None:
     topic, finish = h.topic(), asyncio.Event()
     if not await _has_state(h, topic):
@@ -83,10 +86,8 @@ async def a_pause_lets_handlers_finish_and_outlasts_every_worker(h: Harness) -> 
     await h.none_dead(topic)
 
 
-@case(2)
 async def a_rate_is_shared_by_the_workers_of_a_group(h: Harness) -> None:
-    topic = h.topic()
-    if not await _has_state(h, topic):
+    if not await _has_state(h, topic := h.topic()):
         with raises(Unsupported, "Starting a group with a rate"):
             await h.work(topic, rate="4/s")
         return
@@ -106,8 +107,9 @@ async def a_rate_is_shared_by_the_workers_of_a_group(h: Harness) -> None:
     await h.until(within_the_rate, "two workers to start 4 handlers a second between them")
 
 
-async def _deploy_a_wider_filter(h: Harness, topic: Topic[bytes]) -> None:
-    if not await _has_state(h, topic):
+@case("ordering", name="an_old_worker_skips_nothing_on_an_ordered_topic_either", ordered=True)
+async def an_old_worker_skips_nothing_that_a_newer_filter_wants(h: Harness, **shape: Any) -> None:
+    if not await _has_state(h, topic := h.topic(**shape)):
         return
     old, before = await h.work(topic, route="paid")
     new, after = await h.work(topic, route=["paid", "refunded"])
@@ -119,23 +121,12 @@ async def _deploy_a_wider_filter(h: Harness, topic: Topic[bytes]) -> None:
     what = "the old worker to get a message that only the new one wants"
     await h.warned(old.bus, "another filter", what)
     await old.stop()
-    await h.work(topic, route=["paid", "refunded"], history=after)
-    await h.handled(after, ids)
+    await h.consume(topic, ids, route=["paid", "refunded"], history=after)
     same_items(set(after.ids), ids, "What the new worker handled")
     equal(before.ids, [], "What the old worker handled")
 
 
-@case(2)
-async def an_old_worker_skips_nothing_that_the_newest_filter_wants(h: Harness) -> None:
-    await _deploy_a_wider_filter(h, h.topic())
-
-
-@case(2, "ordering")
-async def nor_does_it_on_an_ordered_topic(h: Harness) -> None:
-    await _deploy_a_wider_filter(h, h.topic(ordered=True))
-
-
-@case(2, "ordering")
+@case("ordering")
 async def a_schedules_tick_runs_once_while_workers_come_and_go(h: Harness) -> None:
     if not await _has_state(h, h.topic()):
         return

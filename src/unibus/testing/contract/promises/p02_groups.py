@@ -9,7 +9,13 @@ from pydantic import BaseModel
 
 from unibus import Message, NotFound, Reject, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import GROUP, Harness, failing, numbered
+from unibus.testing.contract.harness import (
+    GROUP,
+    Harness,
+    failing,
+    numbered,
+    rejecting,
+)
 from unibus.testing.contract.registry import case
 
 
@@ -18,7 +24,6 @@ class Order(BaseModel):
     cents: int
 
 
-@case(2)
 async def a_typed_message_makes_the_round_trip(h: Harness) -> None:
     topic, bus = h.topic(model=Order, key="customer"), h.bus()
     received: list[Message[Order]] = []
@@ -42,21 +47,18 @@ async def a_typed_message_makes_the_round_trip(h: Harness) -> None:
     check(message.time and before <= message.time <= datetime.now(UTC), f"Time: {message.time}.")
 
 
-@case(2)
-async def every_group_gets_every_message_once(h: Harness) -> None:
+async def every_group_gets_every_message_once_also_by_the_name_of_its_topic(h: Harness) -> None:
     topic, bus = h.topic(), h.bus()
-    groups = {group: h.subscribe(bus, topic, group=group) for group in ("a", "b", "c")}
+    await h.declare(topic, "a", "b", "c")
+    async with h.bus() as stranger:
+        ids = [await stranger.publish(topic.name, {"any": "JSON"})]
+    groups = {group: h.subscribe(bus, topic.name, group=group) for group in ("a", "b", "c")}
     await h.start(bus)
-    ids = await h.send(topic, *numbered("m", 15))
-    for history in groups.values():
-        await h.handled(history, ids)
-    await h.sentinel(topic, *groups.values())
+    ids += await h.send(topic, *numbered("m", 15))
     for group, history in groups.items():
-        await h.drained(topic, group)
-        same_items(history.ids, ids, f"Group {group!r}")
+        await h.ran_only(topic, history, ids, group)
 
 
-@case(2)
 async def the_workers_of_a_group_share_its_messages(h: Harness) -> None:
     topic, history, rounds = h.topic(), h.history(), itertools.count()
 
@@ -76,41 +78,16 @@ async def the_workers_of_a_group_share_its_messages(h: Harness) -> None:
     same_items([id for id in history.ids if id in ids], ids, "The two workers together")
 
 
-@case(2)
-async def a_group_gets_everything_since_it_was_first_declared(h: Harness) -> None:
-    topic = await h.declared_topic()
-    ids = await h.send(topic, *numbered("a", 8))
-    await h.declare(topic)
-    ids += await h.send(topic, *numbered("b", 8))
-    await h.consume(topic, ids)
-
-
-@case(2)
 async def a_new_group_gets_nothing_from_before_it_was_declared(h: Harness) -> None:
     topic, first = await h.worked_topic(group="first")
     await h.handled(first, await h.send(topic, "between"))
     _, second = await h.work(topic, group="second")
     await h.send(topic, "after")
-    owed = ("first", first, ["between", "after"]), ("second", second, ["after"])
-    for group, history, ids in owed:
-        await h.settle(topic, history, group, after=ids)
-        same_items(history.ids, ids, f"Group {group!r}")
+    await h.ran_only(topic, first, ["between", "after"], "first")
+    await h.ran_only(topic, second, ["after"], "second")
 
 
-@case(2)
-async def a_publisher_that_knows_only_the_name_reaches_every_group(h: Harness) -> None:
-    topic, bus = h.topic(), h.bus()
-    await h.declare(topic, "a", "b")
-    async with h.bus() as publisher:
-        id = await publisher.publish(topic.name, {"any": "JSON"})
-    histories = [h.subscribe(bus, topic.name, group=group) for group in ("a", "b")]
-    await h.start(bus)
-    for history in histories:
-        await h.handled(history, [id])
-
-
-@case(2)
-async def buses_that_race_to_declare_lose_nothing(h: Harness) -> None:
+async def a_group_gets_everything_since_it_was_first_declared_even_in_a_race(h: Harness) -> None:
     topic = h.topic()
 
     async def declare_and_publish(id: str) -> None:
@@ -120,10 +97,11 @@ async def buses_that_race_to_declare_lose_nothing(h: Harness) -> None:
     async with asyncio.TaskGroup() as group:
         for id in (ids := numbered("m", 4)):
             group.create_task(declare_and_publish(id))
-    await h.consume(topic, ids)
+    ids += await h.send(topic, *numbered("a", 8))
+    await h.declare(topic)
+    await h.consume(topic, ids + await h.send(topic, *numbered("b", 8)))
 
 
-@case(2)
 async def a_bus_declares_every_group_but_runs_only_those_asked_for(h: Harness) -> None:
     topic, bus = h.topic(), h.bus()
     chosen, other = (h.subscribe(bus, topic, group=group) for group in ("chosen", "other"))
@@ -139,7 +117,6 @@ async def a_bus_declares_every_group_but_runs_only_those_asked_for(h: Harness) -
     await h.handled(other, [id])
 
 
-@case(2)
 async def topics_with_similar_names_stay_apart(h: Harness) -> None:
     names = [h.name(suffix) for suffix in (".a", ".a.b", ".a_b", ".a-b", ".A.b")]
     names += [h.name(last, length=200) for last in "12"]
@@ -149,16 +126,14 @@ async def topics_with_similar_names_stay_apart(h: Harness) -> None:
     for name in names:
         await h.send(name, name)
     for name, history in histories.items():
-        await h.settle(name, history, after=[name])
-        equal(history.ids, [name], f"Topic {name}")
+        await h.ran_only(name, history, [name])
 
 
-@case(2)
 async def groups_with_similar_names_stay_apart(h: Harness) -> None:
     short, long, bus = h.topic(partitions=1), h.topic(".b", partitions=1), h.bus()
     groups = ["c", "b.c", "b_c", "b-c", "B.c", "c.dead", "g" * 199 + "1", "g" * 199 + "2"]
     pairs = [(short, group) for group in groups] + [(long, "c")]
-    histories = [h.subscribe(bus, topic, _reject_bad, group=group) for topic, group in pairs]
+    histories = [h.subscribe(bus, topic, rejecting(b"bad"), group=group) for topic, group in pairs]
     await h.start(bus)
     for topic in short, long:
         await h.send(topic, f"{topic.name}-good", f"{topic.name}-bad")
@@ -170,12 +145,6 @@ async def groups_with_similar_names_stay_apart(h: Harness) -> None:
         same_items(history.ids, [f"{topic.name}-good", f"{topic.name}-bad"], f"Group {group}")
 
 
-async def _reject_bad(message: Message[bytes]) -> None:
-    if message.id.endswith("bad"):
-        raise Reject("bad")
-
-
-@case(2)
 async def namespaces_never_see_each_other(h: Harness) -> None:
     members = []
     for number, suffix in enumerate((".a", "_a", ".A", ".a".ljust(200 - len(h.namespace), "n"))):
@@ -192,7 +161,7 @@ async def namespaces_never_see_each_other(h: Harness) -> None:
         same_items(history.ids, [id, f"{id}-last"], f"Namespace {bus.namespace}")
 
 
-@case(2, "temporary_groups")
+@case("temporary_groups")
 async def each_temporary_group_gets_what_is_published_while_it_runs(h: Harness) -> None:
     topic = await h.declared_topic()
     await h.send(topic, "before")
@@ -211,17 +180,16 @@ async def each_temporary_group_gets_what_is_published_while_it_runs(h: Harness) 
     await h.counted(topic, ready=7)
 
 
-@case(2)
 async def stats_follow_messages_through_every_state(h: Harness) -> None:
-    topic, gate = h.topic(), asyncio.Event()
+    topic, gate = await h.declared_topic(), asyncio.Event()
 
     async def sort(message: Message[bytes]) -> None:
         await gate.wait()
         if message.id == "fails":
             raise ValueError("boom")
-        await _reject_bad(message)
+        if message.id.endswith("bad"):
+            raise Reject("bad")
 
-    await h.declare(topic)
     await h.counted(topic, ready=0, in_flight=0, delayed=0, dead=0)
     await h.send(topic, "good", "fails", "bad", "too-bad")
     await h.counted(topic, ready=4, in_flight=0, delayed=0, dead=0)
@@ -232,10 +200,8 @@ async def stats_follow_messages_through_every_state(h: Harness) -> None:
     await h.counted(topic, ready=0, in_flight=0, delayed=1, dead=2)
 
 
-@case(2)
 async def deleting_a_group_spares_the_others(h: Harness) -> None:
-    topic = h.topic()
-    await h.declare(topic, GROUP, f"{GROUP}.kept")
+    await h.declare(topic := h.topic(), GROUP, f"{GROUP}.kept")
     await h.send(topic, "before")
     for _ in range(2):
         await h.client.delete_group(topic, GROUP)
@@ -244,10 +210,9 @@ async def deleting_a_group_spares_the_others(h: Harness) -> None:
     await h.consume(topic, ["before", "after"], group=f"{GROUP}.kept")
 
 
-@case(2)
 async def deleting_a_topic_removes_its_groups_messages_and_dead_letters(h: Harness) -> None:
     topic, kept = h.topic(), h.topic(".kept")
-    worker, _ = await h.work(topic, _reject_bad)
+    worker, _ = await h.work(topic, rejecting(b"bad"))
     await h.declare(kept)
     await h.send(topic, "bad")
     await h.dead(topic, 1)
@@ -260,8 +225,7 @@ async def deleting_a_topic_removes_its_groups_messages_and_dead_letters(h: Harne
     await _gone(h, topic, GROUP)
     await h.counted(kept, ready=1)
     _, history = await h.work(topic)
-    await h.settle(topic, history, after=await h.send(topic, "new"))
-    equal(history.ids, ["new"], "Messages on a topic that was deleted and made again")
+    await h.ran_only(topic, history, await h.send(topic, "new"))
     await h.none_dead(topic)
 
 

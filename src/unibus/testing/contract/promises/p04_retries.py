@@ -1,64 +1,67 @@
-"""Promise 4: retries and delays are durable, private and never early. Also expiry and priority."""
+"""Promise 4: retries and delays are durable, private and never early. Some waits are free."""
 
 import time
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from unibus import InvalidMessage, Outgoing, Retry, Unsupported
+from unibus import (
+    Breaker,
+    DeadLetter,
+    InvalidMessage,
+    Message,
+    Middleware,
+    Retry,
+    RetryLater,
+)
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import Harness, failing, failing_if, hang, numbered
+from unibus.testing.contract.harness import (
+    GROUP,
+    Harness,
+    failing,
+    failing_if,
+    hang,
+    numbered,
+)
 from unibus.testing.contract.registry import case
 
-
-@case(4)
-async def a_retry_is_never_early(h: Harness) -> None:
-    topic, history = await h.worked_topic(failing(3), retry=Retry(delay=0.15, factor=3, jitter=0.1))
-    await h.handled(history, ids := await h.send(topic, *numbered("m", 3)))
-    await h.settle(topic, history)
-    for id in ids:
-        equal(history.attempts(id), [1, 2, 3, 4], f"The attempts of {id!r}")
-        history.check_backoff(id, 0.15, 0.45, 1.35)
+_ONE_BY_ONE = {"partitions": 1, "concurrency": 1, "prefetch": 0}
 
 
-@case(4)
-async def a_retry_is_seen_by_no_other_group(h: Harness) -> None:
+async def a_retry_is_seen_by_no_other_group_and_is_never_early(h: Harness) -> None:
     topic, bus = h.topic(), h.bus()
-    flaky = h.subscribe(bus, topic, failing(2), group="flaky", retry=Retry(delay=0.3))
+    flaky = h.subscribe(bus, topic, failing(3), retry=Retry(delay=0.15, factor=3, jitter=0.1))
     steady = h.subscribe(bus, topic, group="steady")
     await h.start(bus)
-    await h.handled(flaky, await h.send(topic, "m"))
-    await h.settle(topic, steady, "steady", after=["m"])
-    equal(steady.attempts("m"), [1], "The attempts in the group that did not fail")
+    await h.settle(topic, flaky, after=(ids := await h.send(topic, *numbered("m", 3))))
+    await h.settle(topic, steady, "steady", after=ids)
+    for id in ids:
+        equal(steady.attempts(id), [1], "The attempts in the group that did not fail")
+        equal(flaky.attempts(id), [1, 2, 3, 4], f"The attempts of {id!r}")
+        flaky.check_backoff(id, 0.15, 0.45, 1.35)
 
 
-@case(4)
 async def waiting_retries_hold_up_no_other_message(h: Harness) -> None:
-    topic = h.topic(partitions=1)
     fail_some = failing_if(lambda message: message.id.startswith("bad"))
     retry = Retry(delay=h.for_ever, max_delay=h.for_ever)
-    _, history = await h.work(topic, fail_some, retry=retry, concurrency=1, prefetch=0)
+    topic, history = await h.worked_topic(fail_some, retry=retry, **_ONE_BY_ONE)
     bad = await h.send(topic, *numbered("bad", 15), key="one key")
     await h.until(lambda: set(history.ids) == set(bad), "every failing message to be tried")
     await h.handled(history, good := await h.send(topic, *numbered("good", 3), key="one key"))
     same_items(history.ids, bad + good, "The runs")
 
 
-@case(4)
 async def a_short_backoff_does_not_wait_behind_a_long_one(h: Harness) -> None:
-    topic = h.topic(partitions=1)
     fail = failing_if(lambda message: message.id == "long" or message.attempt == 1)
     retry = Retry(delay=1, factor=h.for_ever, max_delay=h.for_ever)
-    _, history = await h.work(topic, fail, retry=retry, concurrency=1, prefetch=0)
+    topic, history = await h.worked_topic(fail, retry=retry, **_ONE_BY_ONE)
     await h.send(topic, "long")
     await h.until(lambda: history.attempts("long") == [1, 2], "the long backoff to begin")
     await h.handled(history, await h.send(topic, "short"))
     equal(history.attempts("long"), [1, 2], "The attempts of the message with the long backoff")
 
 
-@case(4)
 async def a_backoff_longer_than_the_lease_fires_once(h: Harness) -> None:
-    topic = await h.declared_topic()
-    lease = h.short_lease(3)
+    topic, lease = await h.declared_topic(), h.short_lease(3)
     retry = Retry(delay=1.5 * lease, jitter=0)
     _, history = await h.work(topic, failing(1), retry=retry, lease=lease)
     await h.settle(topic, history, after=await h.send(topic, "m"))
@@ -66,7 +69,6 @@ async def a_backoff_longer_than_the_lease_fires_once(h: Harness) -> None:
     history.check_backoff("m", 1.5 * lease)
 
 
-@case(4)
 async def attempts_add_up_over_workers_that_come_and_go(h: Harness) -> None:
     topic, history = await h.declared_topic(), h.history()
     await h.send(topic, "m")
@@ -80,10 +82,8 @@ async def attempts_add_up_over_workers_that_come_and_go(h: Harness) -> None:
     history.check_backoff("m", 1, 1)
 
 
-@case(4)
 async def a_worker_that_joins_during_a_backoff_loses_no_retry(h: Harness) -> None:
-    topic, history, retry = h.topic(), h.history(), Retry(delay=2)
-    first, _ = await h.work(topic, failing(1), history=history, retry=retry)
+    first, history = await h.work(topic := h.topic(), failing(1), retry=(retry := Retry(delay=2)))
     ids = await h.send(topic, *numbered("m", 8))
     await h.until(lambda: set(history.ids) == set(ids), "every message to fail once")
     await h.work(topic, failing(1), history=history, retry=retry)
@@ -93,11 +93,10 @@ async def a_worker_that_joins_during_a_backoff_loses_no_retry(h: Harness) -> Non
         equal(history.attempts(id)[-1], 2, f"The last attempt of {id!r}")
 
 
-@case(4, "persistent")
+@case("persistent")
 async def a_backoff_and_its_count_survive_the_death_of_every_worker(h: Harness) -> None:
-    topic, history = h.topic(partitions=1), h.history()
+    topic, history = await h.declared_topic(partitions=1), h.history()
     retry: dict[str, Any] = {"delay": 0.1, "factor": 40, "jitter": 0}
-    await h.declare(topic)
     await h.send(topic, "m", headers={"fail": "2"})
     lease = h.short_lease()
     victim = await h.spawn(topic, history, retry=retry, lease=lease, concurrency=1, prefetch=0)
@@ -114,7 +113,6 @@ async def a_backoff_and_its_count_survive_the_death_of_every_worker(h: Harness) 
     check(gap >= 4 - 0.002, f"The third attempt came after {gap:.3f} s, not 4 s.")
 
 
-@case(4)
 async def a_timeout_cancels_the_handler_and_costs_an_attempt(h: Harness) -> None:
     topic, history = await h.worked_topic(hang, timeout=0.2, retry=Retry(attempts=2, delay=0.05))
     await h.send(topic, "m")
@@ -124,10 +122,10 @@ async def a_timeout_cancels_the_handler_and_costs_an_attempt(h: Harness) -> None
     check(entry.error.startswith("HandlerTimeout"), f"The dead letter's error is {entry.error!r}.")
 
 
-@case(4)
 async def a_delayed_message_outlives_its_worker_and_is_never_early(h: Harness) -> None:
-    topic = h.topic()
-    worker, history = await h.work(topic)
+    worker, history = await h.work(topic := h.topic())
+    with raises(InvalidMessage, "A delay of 367 days"):
+        await h.client.publish(topic, b"", delay=timedelta(days=367))
     started = time.time()
     await h.client.publish(topic, b"", id="days", delay=timedelta(days=366))
     await h.client.publish(topic, b"", id="delay", delay=2.5)
@@ -143,43 +141,79 @@ async def a_delayed_message_outlives_its_worker_and_is_never_early(h: Harness) -
     equal(history.of("days"), [], "The runs of a message that is due in days")
 
 
-@case(4)
-async def a_delay_beyond_a_year_is_refused(h: Harness) -> None:
-    with raises(InvalidMessage, "A delay of 367 days"):
-        await h.client.publish(h.topic(), b"", delay=timedelta(days=367))
-
-
-@case(4)
 async def an_expired_message_is_neither_handled_nor_dead_lettered(h: Harness) -> None:
     topic = await h.declared_topic()
     await h.client.publish(topic, b"", id="stale", ttl=0.05)
     expired = time.time() + 0.05
     await h.client.publish(topic, b"", id="fresh", ttl=h.for_ever)
     await h.until(lambda: time.time() > expired, "the ttl to pass")
-    history = await h.consume(topic, ["fresh"])
-    await h.settle(topic, history)
-    equal(history.ids, ["fresh"], "The messages handled")
+    await h.consume_only(topic, ["fresh"])
     await h.none_dead(topic)
 
 
-@case(6, "ordering")
-async def a_priority_is_refused_on_an_ordered_topic(h: Harness) -> None:
-    topic = h.topic(ordered=True)
-    with raises(InvalidMessage, "A priority"):
-        await h.client.publish(topic, b"", key="k", priority=9)
+async def retry_later_spends_no_attempt(h: Harness) -> None:
+    topic, waits = h.topic(), [0.05, 0.05]
+
+    async def busy(message: Message[bytes]) -> None:
+        if waits:
+            raise RetryLater(waits.pop())
+
+    _, history = await h.work(topic, busy, retry=Retry(attempts=1))
+    await h.handled(history, await h.send(topic, "m"))
+    equal(history.attempts("m"), [1, 1, 1], "The attempts")
 
 
-@case(2, "priorities")
-async def a_high_priority_overtakes_a_backlog(h: Harness) -> None:
-    topic = await h.declared_topic()
-    backlog = await h.send(topic, *numbered("m", 30))
-    await h.client.publish_many(topic, [Outgoing(b"", id="urgent", priority=9)])
-    history = await h.consume(topic, [*backlog, "urgent"], concurrency=1, prefetch=0)
-    place = history.ids.index("urgent")
-    check(place < 3, f"The urgent message ran after {place} others.")
+async def rules_choose_what_is_retried_and_middleware_hears_of_the_rest(h: Harness) -> None:
+    topic, heard = h.topic(), []
+    errors = {"retried": OSError, "given-up": PermissionError, "other": ValueError}
+
+    class Alert(Middleware):
+        async def dead_letter(self, entry: DeadLetter) -> None:
+            heard.append(entry)
+
+    async def fail(message: Message[bytes]) -> None:
+        raise errors[message.id]
+
+    retry = Retry(on=OSError, give_up_on=PermissionError, delays=[0.05])
+    await h.work(topic, fail, retry=retry, middleware=[Alert()])
+    await h.send(topic, *errors)
+    entries = await h.dead(topic, 3)
+    attempts = {entry.id: entry.attempts for entry in entries}
+    equal(attempts, {"retried": 2, "given-up": 1, "other": 1}, "The attempts")
+    await h.until(lambda: len(heard) == 3, "the middleware to hear of each")
+    same_items([e.entry_id for e in heard], [e.entry_id for e in entries], "What it heard of")
 
 
-@case(12, lacks="priorities")
-async def a_priority_is_unsupported_unless_declared(h: Harness) -> None:
-    with raises(Unsupported, "Publishing with a priority"):
-        await h.client.publish(h.topic(), b"", priority=9)
+@case("ordering", name="an_open_breaker_keeps_the_order", ordered=True)
+async def an_open_breaker_spends_no_attempts(h: Harness, ordered: bool = False) -> None:
+    topic, down = h.topic(ordered=ordered), True
+    charge = failing_if(lambda _: down, kind=ConnectionError)
+    breaker, retry = Breaker(failures=2, probe=0.1), Retry(attempts=2, delay=0.05)
+    worker, history = await h.work(topic, charge, breaker=breaker, retry=retry, concurrency=2)
+    ids = await h.send(topic, *numbered("m", 6), key="k")
+    await h.until(lambda: len(history.runs) >= 5, "some probes")
+    health = await worker.bus.health()
+    check(health.ok and "breaker" in health.warnings[f"{topic.name}/{GROUP}"], f"It has {health}.")
+    down = False
+    await h.handled(history, ids)
+    if ordered:
+        equal(list(dict.fromkeys(history.done)), ids, "The order")
+    await h.none_dead(topic)
+    check("breaker is" not in str((await worker.bus.health()).warnings), "The warning has stayed.")
+
+
+async def messages_that_always_fail_do_not_keep_a_breaker_open(h: Harness) -> None:
+    handle = failing_if(lambda message: message.id != "good")
+    breaker = Breaker(failures=1, probe=0.3)
+    topic, history = await h.worked_topic(handle, breaker=breaker, concurrency=1, prefetch=0)
+    await h.send(topic, *numbered("bad", 4))
+    await h.until(lambda: len(history.runs) >= 5, "a probe of each")
+    await h.handled(history, await h.send(topic, "good"))
+
+
+async def a_dead_tenant_opens_only_its_own_breaker(h: Harness) -> None:
+    handle, breaker = failing_if(lambda m: m.key == "dead"), Breaker(failures=1, probe=60)
+    topic, history = await h.worked_topic(handle, breaker=breaker, per=lambda m: m.key)
+    await h.send(topic, *numbered("m", 40), key="dead")
+    await h.handled(history, await h.send(topic, *numbered("n", 5), key="well"))
+    equal({run.attempt for run in history.runs}, {1}, "The attempts")

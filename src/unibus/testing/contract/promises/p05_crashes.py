@@ -2,97 +2,27 @@
 
 from typing import Any
 
-from unibus import Message, Topic
+from unibus import Message
 from unibus.testing.contract.checks import check, equal
-from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
-from unibus.testing.contract.history import History
+from unibus.testing.contract.harness import (
+    GROUP,
+    Harness,
+    hang,
+    numbered,
+)
 from unibus.testing.contract.process import KILL
 from unibus.testing.contract.registry import case
 
 
-@case(5, "persistent")
-async def a_message_that_kills_its_worker_is_kept_and_its_neighbours_run(h: Harness) -> None:
-    await _survive_a_killer(h, h.topic(partitions=1), 5, concurrency=3)
-
-
-@case(5, "persistent", "ordering")
-async def a_killer_on_an_ordered_topic_is_kept_and_its_neighbours_run(h: Harness) -> None:
-    history = await _survive_a_killer(h, h.topic(ordered=True, partitions=2), 5, concurrency=3)
-    first_runs = list(dict.fromkeys(run.id for run in history.in_order() if run.key == "a"))
-    equal(first_runs, ["a0", "killer", "a1"], "The order of the killer's key")
-
-
-@case(5, "persistent")
-async def a_killer_in_a_batch_is_kept_and_the_rest_of_the_batch_runs(h: Harness) -> None:
-    await _survive_a_killer(h, h.topic(partitions=1), 6, batch_size=10, batch_wait=0.2)
-
-
-@case(5, "persistent")
-async def five_kills_from_outside_blame_nothing_and_slow_nothing(h: Harness) -> None:
-    topic, history, running = await h.declared_topic(partitions=1), h.history(), set[str]()
-    ids = await h.send(topic, *numbered("m", 3), headers={"wait": ""})
-    for _ in range(5):
-        worker, runs = await h.spawn(topic, history, lease=h.short_lease()), len(history.runs)
-        await h.until(lambda runs=runs: len(history.runs) >= runs + 3, "all three to begin")  # type: ignore[misc]
-        await worker.kill()
-    health = []
-
-    async def meet(message: Message[bytes]) -> None:
-        running.add(message.id)
-        await h.until(lambda: len(running) == 3, "the three suspects to run side by side")
-        health.append(await bus.health())
-
-    bus = h.bus()
-    await h.consume(topic, ids, behaviour=meet, bus=bus, lease=h.short_lease())
-    await h.drained(topic)
-    await h.none_dead(topic)
-    check(health[0].ok, f"A search made the worker unhealthy: {health[0].reasons}")
-    warning = health[0].warnings.get(f"{topic.name}/{GROUP}", "")
-    check("search" in warning, f"During the search, the warnings were {health[0].warnings}.")
-
-
-@case(5, "ordering")
-async def clean_stops_are_no_evidence_of_a_crash(h: Harness) -> None:
-    topic = await h.declared_topic(ordered=True, partitions=1)
-    await h.send(topic, "long", key="k")
-    for _ in range(6):
-        worker, history = await h.work(topic, hang, grace=0, max_crashes=1)
-        await h.until(lambda history=history: history.runs, "the long job to begin")  # type: ignore[misc]
-        equal((await worker.bus.health()).warnings.get(f"{topic.name}/{GROUP}"), None, "A warning")
-        await worker.stop()
-    history = await h.consume(topic, ["long"], max_crashes=1)
-    await h.none_dead(topic)
-
-
-@case(5, "persistent")
-async def a_handler_that_blocks_past_its_lease_ends_and_is_not_called_a_crash(h: Harness) -> None:
-    topic, history = await h.declared_topic(partitions=1), h.history()
-    lease = h.short_lease()
-    await h.send(topic, "m", headers={"block": str(lease * 2 + 0.5)})
-    await h.spawn(topic, history, lease=lease, max_crashes=1)
-    await h.handled(history, ["m"])
-    await h.handled(history, await h.send(topic, "later"))
-    await h.drained(topic)
-    await h.none_dead(topic)
-    equal(history.attempts("m"), [1], "The runs")
-
-
-@case(6, "persistent", "ordering")
-async def nor_does_such_a_handler_leave_its_key_on_an_older_message(h: Harness) -> None:
-    topic, history = await h.declared_topic(ordered=True, partitions=1), h.history()
-    lease = h.short_lease()
-    await h.send(topic, "first", key="k")
-    await h.send(topic, "blocks", key="k", headers={"block": str(lease * 2 + 0.5)})
-    await h.send(topic, "last", key="k")
-    await h.spawn(topic, history, lease=lease)
-    await h.handled(history, ["last"])
-    await h.drained(topic)
-    history.check_order("k", ["first", "blocks", "last"], repeats=True)
-
-
-async def _survive_a_killer(h: Harness, topic: Topic[Any], deaths: int, **options: Any) -> History:
-    history = h.history()
-    await h.declare(topic)
+@case("persistent")
+@case("persistent", "ordering", name="a_killer_on_an_ordered_topic_is_kept_alike", ordered=True)
+@case("persistent", name="a_killer_in_a_batch_is_kept_and_the_rest_of_it_runs", batch=True)
+async def a_message_that_kills_its_worker_is_kept_and_its_neighbours_run(
+    h: Harness, ordered: bool = False, batch: bool = False
+) -> None:
+    topic, history = await h.declared_topic(ordered=ordered, partitions=1 + ordered), h.history()
+    options: dict[str, Any] = {"batch_size": 10, "batch_wait": 0.2} if batch else {"concurrency": 3}
+    deaths = 6 if batch else 5
     # The neighbours are slower than the killer, so they are running or buffered when it strikes.
     await h.send(topic, "a0", key="a")
     await h.send(topic, "killer", key="a", headers={"sleep": "0.1", "die": ""})
@@ -118,4 +48,56 @@ async def _survive_a_killer(h: Harness, topic: Topic[Any], deaths: int, **option
     equal({entry.id for entry in entries}, {"killer"}, "The dead letters")
     check(entries[0].error.startswith("WorkerCrashed"), f"Its error is {entries[0].error!r}.")
     equal(entries[0].body, b"killer", "Its body")
-    return history
+    if ordered:
+        first_runs = list(dict.fromkeys(run.id for run in history.in_order() if run.key == "a"))
+        equal(first_runs, ["a0", "killer", "a1"], "The order of the killer's key")
+
+
+@case("persistent")
+async def five_kills_from_outside_blame_nothing_and_slow_nothing(h: Harness) -> None:
+    topic, history, running = await h.declared_topic(partitions=1), h.history(), set[str]()
+    ids = await h.send(topic, *numbered("m", 3), headers={"wait": ""})
+    for _ in range(5):
+        worker, runs = await h.spawn(topic, history, lease=h.short_lease()), len(history.runs)
+        await h.until(lambda runs=runs: len(history.runs) >= runs + 3, "all three to begin")  # type: ignore[misc]
+        await worker.kill()
+    health = []
+
+    async def meet(message: Message[bytes]) -> None:
+        running.add(message.id)
+        await h.until(lambda: len(running) == 3, "the three suspects to run side by side")
+        health.append(await bus.health())
+
+    bus = h.bus()
+    await h.consume(topic, ids, behaviour=meet, bus=bus, lease=h.short_lease())
+    await h.drained(topic)
+    await h.none_dead(topic)
+    check(health[0].ok, f"A search made the worker unhealthy: {health[0].reasons}")
+    warning = health[0].warnings.get(f"{topic.name}/{GROUP}", "")
+    check("search" in warning, f"During the search, the warnings were {health[0].warnings}.")
+
+
+@case("ordering")
+async def clean_stops_are_no_evidence_of_a_crash(h: Harness) -> None:
+    topic = await h.declared_topic(ordered=True, partitions=1)
+    await h.send(topic, "long", key="k")
+    for _ in range(6):
+        worker, history = await h.work(topic, hang, grace=0, max_crashes=1)
+        await h.until(lambda history=history: history.runs, "the long job to begin")  # type: ignore[misc]
+        equal((await worker.bus.health()).warnings.get(f"{topic.name}/{GROUP}"), None, "A warning")
+        await worker.stop()
+    history = await h.consume(topic, ["long"], max_crashes=1)
+    await h.none_dead(topic)
+
+
+@case("persistent")
+async def a_handler_that_blocks_past_its_lease_ends_and_is_not_called_a_crash(h: Harness) -> None:
+    topic, history = await h.declared_topic(partitions=1), h.history()
+    lease = h.short_lease()
+    await h.send(topic, "m", headers={"block": str(lease * 2 + 0.5)})
+    await h.spawn(topic, history, lease=lease, max_crashes=1)
+    await h.handled(history, ["m"])
+    await h.handled(history, await h.send(topic, "later"))
+    await h.drained(topic)
+    await h.none_dead(topic)
+    equal(history.attempts("m"), [1], "The runs")

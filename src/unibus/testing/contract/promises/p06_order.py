@@ -1,4 +1,4 @@
-"""Promise 6: order by key, on request."""
+"""Promise 6: order by key, on request. Its unit is the key, whatever the partition."""
 
 import asyncio
 import itertools
@@ -6,13 +6,26 @@ import random
 import signal
 from typing import Any
 
-from unibus import Message, Outgoing, PublishRefused, Retry, Topic
-from unibus.driver import partition_for
+from unibus import (
+    Batch,
+    InvalidMessage,
+    Message,
+    Outgoing,
+    PublishRefused,
+    Retry,
+)
+from unibus.driver import KEY_WINDOW, partition_for
 from unibus.testing.contract.checks import equal, raises, same_items
-from unibus.testing.contract.harness import GROUP, Harness, failing_if, hang, numbered
+from unibus.testing.contract.harness import (
+    GROUP,
+    PARTITIONS,
+    Harness,
+    failing_if,
+    hanging_on,
+    held_by,
+    numbered,
+)
 from unibus.testing.contract.registry import case
-
-PARTITIONS = 4
 
 
 def keys_apart(count: int) -> list[str]:
@@ -21,66 +34,41 @@ def keys_apart(count: int) -> list[str]:
     return list(by_partition.values())[:count]
 
 
-def ordered(h: Harness) -> Topic[Any]:
-    return h.topic(ordered=True, partitions=PARTITIONS)
-
-
-async def dawdle(message: Message[bytes]) -> None:
+async def _dawdle(message: Message[bytes]) -> None:
     """Take uneven times, so that messages run side by side would overtake each other."""
     await asyncio.sleep(random.Random(message.id).uniform(0, 0.02))
 
 
-@case(6, "ordering")
+@case("ordering")
 async def a_key_runs_one_at_a_time_in_the_order_of_its_batch(h: Harness) -> None:
-    topic = ordered(h)
-    await h.declare(topic)
+    topic = await h.declared_topic(ordered=True)
     published = {key: numbered(f"{key}-", 12) for key in ("a", "b", "ключ 🔑")}
     items = [Outgoing(b"", key=key, id=ids[n]) for n in range(12) for key, ids in published.items()]
-    all_ids = await h.client.publish_many(topic, items)
-    _, history = await h.work(topic, dawdle)
-    await h.handled(history, all_ids)
+    history = await h.consume(topic, await h.client.publish_many(topic, items), behaviour=_dawdle)
     for key, ids in published.items():
         history.check_order(key, ids)
 
 
-@case(6, "ordering")
-async def a_key_keeps_its_order_across_publishers_and_a_string_finds_its_topic(h: Harness) -> None:
-    topic, ids = ordered(h), numbered("m", 12)
-    await h.declare(topic)
-    async with h.bus() as stranger:
-        for by_topic, by_name in zip(ids[::2], ids[1::2], strict=True):
-            await h.client.publish(topic, b"", key="k", id=by_topic)
-            await stranger.publish(topic.name, b"", key="k", id=by_name)
-    _, history = await h.work(topic.name, dawdle)
-    await h.handled(history, ids)
-    history.check_order("k", ids)
-
-
-@case(6, "ordering")
-async def a_publish_without_a_key_is_refused(h: Harness) -> None:
-    topic = ordered(h)
+@case("ordering")
+async def a_key_is_required_and_keeps_its_order_across_publishers_also_by_name(h: Harness) -> None:
+    topic, ids = await h.declared_topic(ordered=True), numbered("m", 12)
+    with raises(InvalidMessage, "A priority"):
+        await h.client.publish(topic, b"", key="k", priority=9)
     with raises(PublishRefused, "Publishing without a key"):
         await h.client.publish(topic, b"")
-    await h.client.publish(topic, b"", key="k")
     async with h.bus() as stranger:
         with raises(PublishRefused, "Publishing without a key, by the topic's name"):
             await stranger.publish(topic.name, b"")
+        for by_topic, by_name in zip(ids[::2], ids[1::2], strict=True):
+            await h.client.publish(topic, b"", key="k", id=by_topic)
+            await stranger.publish(topic.name, b"", key="k", id=by_name)
+    history = await h.consume(topic.name, ids, behaviour=_dawdle)
+    history.check_order("k", ids)
 
 
-@case(6, "ordering")
-async def keys_in_different_partitions_run_side_by_side(h: Harness) -> None:
-    topic = ordered(h)
-    _, history = await h.work(topic, hang, grace=0.1)
-    for key in keys_apart(PARTITIONS):
-        await h.send(topic, *numbered(f"{key}-", 2), key=key)
-    await h.until(lambda: len(history.running) >= PARTITIONS, "a handler for each partition")
-    same_items(history.running, [f"{key}-0" for key in keys_apart(PARTITIONS)], "Running")
-
-
-@case(6, "ordering")
+@case("ordering")
 async def a_failing_message_holds_back_its_key_while_other_partitions_flow(h: Harness) -> None:
-    topic, mended = ordered(h), False
-    stuck, free = keys_apart(2)
+    topic, (stuck, free), mended = h.topic(ordered=True), keys_apart(2), False
     fail_until_mended = failing_if(lambda message: message.id == "stuck0" and not mended)
     retry = Retry(attempts=100_000, delay=0.1, factor=1)
     _, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
@@ -95,9 +83,9 @@ async def a_failing_message_holds_back_its_key_while_other_partitions_flow(h: Ha
     history.check_backoff("stuck0", *[0.1] * len(history.runs))
 
 
-@case(6, "ordering")
+@case("ordering")
 async def a_dead_letter_can_free_its_key_and_its_redrive_runs_last(h: Harness) -> None:
-    topic, mended, gate = ordered(h), False, asyncio.Event()
+    topic, mended, gate = h.topic(ordered=True), False, asyncio.Event()
 
     async def behave(message: Message[bytes]) -> None:
         if message.id == "bad" and not mended:
@@ -105,9 +93,7 @@ async def a_dead_letter_can_free_its_key_and_its_redrive_runs_last(h: Harness) -
         if message.id == "slow":
             await gate.wait()
 
-    _, history = await h.work(
-        topic, behave, retry=Retry(attempts=2, delay=0.05), on_dead="continue"
-    )
+    _, history = await h.work(topic, behave, retry=Retry(2, delay=0.05), on_dead="continue")
     await h.send(topic, "bad", "slow", key="k")
     await h.until(lambda: history.running == ["slow"], "the key to move on")
     await h.dead(topic, 1)
@@ -121,26 +107,19 @@ async def a_dead_letter_can_free_its_key_and_its_redrive_runs_last(h: Harness) -
     history.check_one_at_a_time("k")
 
 
-@case(6, "ordering")
+@case("ordering")
 async def a_key_resumes_in_order_on_the_next_worker(h: Harness) -> None:
-    topic, history = ordered(h), h.history()
-
-    async def hold_the_third(message: Message[bytes]) -> None:
-        if message.id == "m2":
-            await hang(message)
-
-    worker, _ = await h.work(topic, hold_the_third, history=history, grace=0.1)
+    worker, history = await h.work(topic := h.topic(ordered=True), hanging_on("m2"), grace=0.1)
     ids = await h.send(topic, *numbered("m", 10), key="k")
     await h.until(lambda: "m2" in history.running, "the third message to start")
     await worker.stop()
-    await h.work(topic, dawdle, history=history)
-    await h.handled(history, ids)
+    await h.consume(topic, ids, behaviour=_dawdle, history=history)
     history.check_order("k", ids)
 
 
-@case(6, "ordering", "persistent", posix=True)
+@case("ordering", "persistent", posix=True)
 async def order_holds_across_processes_that_retry_join_leave_and_die(h: Harness) -> None:
-    topic, history = ordered(h), h.history()
+    topic, history = h.topic(ordered=True), h.history()
     published: dict[str, list[str]] = {key: [] for key in keys_apart(PARTITIONS)}
     options: dict[str, Any] = {"retry": {"delay": 0.05}, "concurrency": 2, "prefetch": 2}
 
@@ -157,8 +136,7 @@ async def order_holds_across_processes_that_retry_join_leave_and_die(h: Harness)
         return len(history.workers) == 2 or one_stands_by
 
     # A server that cannot divide the partitions among workers has to say so.
-    h.subscribe(first := h.bus(), topic)
-    worker = await h.start(first)
+    worker, _ = await h.work(topic, bus=(first := h.bus()))
     one_stands_by = "stand by" in (await first.health()).warnings.get(f"{topic.name}/{GROUP}", "")
     await worker.stop()
     leaver = await h.spawn(topic, history, lease=h.short_lease(4), **options)
@@ -172,9 +150,95 @@ async def order_holds_across_processes_that_retry_join_leave_and_die(h: Harness)
     ids = await publish_a_round()
     await h.until(lambda: set(ids) & set(history.done), "a round to be under way")
     await victim.kill()
-    await h.work(topic, dawdle, history=history, lease=h.short_lease(4))
-    await h.handled(history, ids)
+    await h.consume(topic, ids, behaviour=_dawdle, history=history, lease=h.short_lease(4))
     await h.drained(topic)
     for key, ids in published.items():
         history.check_order(key, ids, repeats=True)
     await h.none_dead(topic)
+
+
+@case("persistent", "ordering")
+async def a_handler_that_blocks_past_its_lease_leaves_its_key_on_no_older_message(
+    h: Harness,
+) -> None:
+    topic, history = await h.declared_topic(ordered=True, partitions=1), h.history()
+    lease = h.short_lease()
+    await h.send(topic, "first", key="k")
+    await h.send(topic, "blocks", key="k", headers={"block": str(lease * 2 + 0.5)})
+    await h.send(topic, "last", key="k")
+    await h.spawn(topic, history, lease=lease)
+    await h.handled(history, ["last"])
+    await h.drained(topic)
+    history.check_order("k", ["first", "blocks", "last"], repeats=True)
+
+
+def rounds(keys: list[str], count: int) -> list[Outgoing[bytes]]:
+    return [Outgoing(b"", key=key, id=f"{key}-{n}") for n in range(count) for key in keys]
+
+
+@case("ordering")
+@case("ordering", name="keys_in_different_partitions_run_side_by_side", apart=True)
+async def keys_of_one_partition_run_side_by_side(h: Harness, apart: bool = False) -> None:
+    keys, gate = keys_apart(PARTITIONS) if apart else numbered("k", 40), asyncio.Event()
+    topic = h.topic(ordered=True, partitions=PARTITIONS if apart else 1)
+    _, history = await h.work(topic, held_by(gate), concurrency=None if apart else 64)
+    ids = await h.client.publish_many(topic, rounds(keys, 2))
+    await h.until(lambda: len(history.running) >= len(keys), "a handler for each key")
+    same_items(history.running, [f"{key}-0" for key in keys], "Running")
+    gate.set()
+    await h.handled(history, ids)
+    for key in keys:
+        history.check_order(key, numbered(f"{key}-", 2))
+
+
+@case("ordering")
+async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
+    topic, mended = h.topic(ordered=True, partitions=1), False
+    stuck, free = numbered("stuck", 20), numbered("free", 10)
+    fail_until_mended = failing_if(lambda message: message.key in stuck and not mended)
+    retry = Retry(attempts=100_000, delay=0.5, factor=1)
+    _, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
+    held = await h.client.publish_many(topic, rounds(stuck, 3))
+    await h.handled(history, await h.client.publish_many(topic, rounds(free, 3)))
+    mended = True
+    await h.handled(history, held)
+    for key in stuck + free:
+        history.check_order(key, numbered(f"{key}-", 3))
+
+
+@case("ordering")
+async def a_failing_key_is_named_for_as_long_as_it_fails(h: Harness) -> None:
+    topic, (stuck, free), mended = h.topic(ordered=True), keys_apart(2), False
+    fail_until_mended = failing_if(lambda message: message.key == stuck and not mended)
+
+    async def is_named(expected: bool) -> bool:
+        warning = (await bus.health()).warnings.get(f"{topic.name}/{GROUP}", "")
+        return (repr(stuck) in warning) == expected
+
+    bus, retry = h.bus(), Retry(attempts=100_000, delay=0.5, factor=1)
+    _, history = await h.work(topic, fail_until_mended, bus=bus, retry=retry)
+    held = await h.send(topic, *numbered("m", KEY_WINDOW + 10), key=stuck)
+    await h.until(lambda: is_named(True), "health() to name the key", pause=0.2)
+    await h.handled(history, await h.send(topic, "free", key=free))
+    mended = True
+    await h.handled(history, held)
+    history.check_order(stuck, held)
+    await h.until(lambda: is_named(False), "the warning to end", pause=0.2)
+
+
+@case("ordering")
+async def a_batch_does_not_wait_for_messages_that_order_forbids_it(h: Harness) -> None:
+    topic, keys, bus = await h.declared_topic(ordered=True), keys_apart(3), h.bus()
+    seen: dict[str | None, list[str]] = {key: [] for key in keys}
+
+    @bus.subscribe(topic, group=GROUP, batch_wait=h.for_ever)
+    async def handle(batch: Batch[bytes]) -> None:
+        for message in batch:
+            seen[message.key].append(message.id)
+
+    await h.client.publish_many(topic, rounds(keys, 5))
+    await h.start(bus)
+    # Nothing waits for a key's last message, so its batch may.
+    await h.until(lambda: min(map(len, seen.values())) >= 4, lambda: f"four of each key: {seen}")
+    for key in keys:
+        equal(seen[key][:4], numbered(f"{key}-", 4), f"The messages of {key}")

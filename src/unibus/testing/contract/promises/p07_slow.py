@@ -6,26 +6,19 @@ import threading
 import time
 from typing import Any
 
-from unibus import Message, Outgoing, Retry, Topic
+from unibus import Message, Outgoing, Retry
 from unibus.testing.contract.checks import check, equal, same_items
-from unibus.testing.contract.harness import Harness, numbered
+from unibus.testing.contract.harness import (
+    Harness,
+    numbered,
+)
 from unibus.testing.contract.registry import case
 
 
-@case(7)
-async def running_and_buffered_messages_outlast_three_leases(h: Harness) -> None:
-    await _outlast_three_leases(h, h.topic())
-
-
-@case(7, "ordering")
-async def ordered_messages_outlast_three_leases(h: Harness) -> None:
-    await _outlast_three_leases(h, h.topic(ordered=True))
-
-
-async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
-    await h.declare(topic, "loop", "thread")
-    bus, lease, lost = h.bus(), h.short_lease(3), []
-    gate = threading.Event()
+@case("ordering", name="ordered_messages_outlast_three_leases", ordered=True)
+async def running_and_buffered_messages_outlast_three_leases(h: Harness, **shape: Any) -> None:
+    await h.declare(topic := h.topic(**shape), "loop", "thread")
+    bus, lease, lost, gate = h.bus(), h.short_lease(3), [], threading.Event()
 
     async def in_loop(message: Message[bytes]) -> None:
         while not (gate.is_set() or h.over):
@@ -56,29 +49,24 @@ async def _outlast_three_leases(h: Harness, topic: Topic[Any]) -> None:
     equal(lost, [], "Messages that a thread saw as lost")
 
 
-@case(7)
 async def past_max_lease_the_attempt_fails_and_a_thread_is_told(h: Harness) -> None:
-    topic = h.topic()
-
     def until_lost(message: Message[bytes]) -> None:
         h.block(lambda: message.lost)
 
-    await h.work(topic, until_lost, lease=2, max_lease=2, retry=Retry(attempts=1))
+    topic, _ = await h.worked_topic(until_lost, lease=2, max_lease=2, retry=Retry(attempts=1))
     await h.send(topic, "m")
     entries = await h.dead(topic, 1)
     check(entries[0].error.startswith("HandlerTimeout"), f"The error is {entries[0].error!r}.")
 
 
-@case(7)
 async def a_worker_runs_and_holds_no_more_than_it_was_told(h: Harness) -> None:
-    topic, history, gate, peak = h.topic(), h.history(), asyncio.Event(), 0
+    topic, history, gate, peak = await h.declared_topic(), h.history(), asyncio.Event(), 0
 
     async def wait(message: Message[bytes]) -> None:
         nonlocal peak
         peak = max(peak, len(history.running))
         await gate.wait()
 
-    await h.declare(topic)
     ids = await h.send(topic, *numbered("m", 40))
     await h.work(topic, wait, history=history, concurrency=3, prefetch=2)
     await h.until(lambda: len(history.running) >= 3, "three handlers to start")
@@ -89,9 +77,8 @@ async def a_worker_runs_and_holds_no_more_than_it_was_told(h: Harness) -> None:
     equal(peak, 3, "The most handlers at once")
 
 
-@case(7)
 async def a_second_worker_gets_part_of_a_backlog(h: Harness) -> None:
-    topic, history, helped = h.topic(), h.history(), asyncio.Event()
+    topic, history, helped = await h.declared_topic(), h.history(), asyncio.Event()
 
     async def slow_until_helped(message: Message[bytes]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -100,7 +87,6 @@ async def a_second_worker_gets_part_of_a_backlog(h: Harness) -> None:
     async def help_out(message: Message[bytes]) -> None:
         helped.set()
 
-    await h.declare(topic)
     ids = await h.client.publish_many(topic, [Outgoing(b"", key=k) for k in numbered("k", 60)])
     await h.work(topic, slow_until_helped, history=history, concurrency=1, prefetch=1)
     await h.until(lambda: history.runs, "the first worker to start on the backlog")

@@ -5,14 +5,18 @@ import signal
 import threading
 from typing import Any
 
-from unibus import Message, NotOpen, Retry, Topic
+from unibus import Batch, Message, NotOpen, Retry
 from unibus.testing.contract.checks import check, equal, raises, same_items, show
-from unibus.testing.contract.harness import GROUP, Harness, hang, held_by, numbered
-from unibus.testing.contract.history import History
+from unibus.testing.contract.harness import (
+    GROUP,
+    Harness,
+    hang,
+    held_by,
+    numbered,
+)
 from unibus.testing.contract.registry import case
 
 
-@case(8)
 async def stop_finishes_what_runs_and_hands_back_the_rest_at_once(h: Harness) -> None:
     topic, gate = await h.declared_topic(partitions=1), asyncio.Event()
     ids = await h.send(topic, *numbered("m", 8))
@@ -25,16 +29,13 @@ async def stop_finishes_what_runs_and_hands_back_the_rest_at_once(h: Harness) ->
     gate.set()
     await worker.stop()
     same_items(before.done, running, "Messages finished during the stop")
-    after = await h.consume(topic, rest := set(ids) - set(running))
-    await h.settle(topic, after)
-    same_items([(r.id, r.attempt) for r in after.runs], [(id, 1) for id in rest], "The next worker")
+    after = await h.consume_only(topic, list(set(ids) - set(running)))
+    equal({run.attempt for run in after.runs}, {1}, "The attempts on the next worker")
 
 
-@case(8)
 async def a_cancelled_handler_spends_no_attempt_however_often(h: Harness) -> None:
-    topic, history = h.topic(), h.history()
+    topic, history = await h.declared_topic(), h.history()
     options: dict[str, Any] = {"retry": Retry(attempts=1), "max_crashes": 2, "lease": h.for_ever}
-    await h.declare(topic)
     await h.send(topic, "m")
     for _ in range(3):
         worker, _ = await h.work(topic, hang, history=history, grace=0.1, **options)
@@ -46,10 +47,8 @@ async def a_cancelled_handler_spends_no_attempt_however_often(h: Harness) -> Non
     await h.none_dead(topic)
 
 
-@case(8)
 async def cancelling_the_task_that_runs_a_bus_loses_nothing(h: Harness) -> None:
-    topic = h.topic()
-    worker, before = await h.work(topic, hang, grace=0.1, lease=h.for_ever)
+    worker, before = await h.work(topic := h.topic(), hang, grace=0.1, lease=h.for_ever)
     await h.send(topic, "m")
     await h.until(lambda: before.running, "the handler to start")
     worker.task.cancel()
@@ -60,10 +59,8 @@ async def cancelling_the_task_that_runs_a_bus_loses_nothing(h: Harness) -> None:
     equal(after.attempts("m"), [1], "The attempts on the next worker")
 
 
-@case(8)
 async def a_poll_under_way_at_stop_keeps_no_message(h: Harness) -> None:
-    topic, history = h.topic(), h.history()
-    worker, _ = await h.work(topic, history=history, lease=h.for_ever)
+    worker, history = await h.work(topic := h.topic(), lease=h.for_ever)
     await h.settle(topic, history)
     worker.ask_to_stop()
     ids = await h.send(topic, *numbered("during", 3))
@@ -72,17 +69,9 @@ async def a_poll_under_way_at_stop_keeps_no_message(h: Harness) -> None:
     await h.consume(topic, ids, history=history)
 
 
-@case(8, "persistent", posix=True)
-async def sigterm_drains_and_exits_with_zero(h: Harness) -> None:
-    await _drain_on(h, signal.SIGTERM)
-
-
-@case(8, "persistent", posix=True)
-async def sigint_drains_and_exits_with_zero(h: Harness) -> None:
-    await _drain_on(h, signal.SIGINT)
-
-
-async def _drain_on(h: Harness, number: int) -> None:
+@case("persistent", posix=True)
+@case("persistent", posix=True, name="sigint_drains_and_exits_with_zero", number=signal.SIGINT)
+async def sigterm_drains_and_exits_with_zero(h: Harness, number: int = signal.SIGTERM) -> None:
     topic, history = await h.declared_topic(partitions=1), h.history()
     ids = await h.send(topic, *numbered("m", 6), headers={"wait": ""})
     process = await h.spawn(topic, history, concurrency=2, lease=h.for_ever)
@@ -93,31 +82,18 @@ async def _drain_on(h: Harness, number: int) -> None:
     await h.until(lambda: process.exit_code is not None, "the worker to exit")
     check(process.exit_code == 0, str(process))
     equal({run.outcome for run in history.runs}, {"done"}, "How its handlers ended")
-    await h.consume(topic, ids, history=history)
-    await h.settle(topic, history)
-    same_items(history.ids, ids, "The runs on both workers")
+    await h.work(topic, history=history)
+    await h.ran_only(topic, history, ids)
 
 
-@case(8)
-async def a_thread_past_its_timeout_keeps_its_slot(h: Harness) -> None:
-    history = await _overrun(h, h.topic(), concurrency=1)
-    history.check_one_at_a_time("k")
-
-
-@case(8, "ordering")
-async def a_thread_past_its_timeout_keeps_its_key(h: Harness) -> None:
-    history = await _overrun(h, h.topic(ordered=True), concurrency=4)
-    history.check_one_at_a_time("k")
-    equal(history.ids, ["slow", "slow", "next"], "The runs")
-
-
-async def _overrun(h: Harness, topic: Topic[Any], concurrency: int) -> History:
-    gate = threading.Event()
+@case("ordering", name="a_thread_past_its_timeout_keeps_its_key", ordered=True)
+async def a_thread_past_its_timeout_keeps_its_slot(h: Harness, ordered: bool = False) -> None:
+    topic, gate = h.topic(ordered=ordered), threading.Event()
 
     def overrun_once(message: Message[bytes]) -> None:
         h.block(lambda: gate.is_set() or (message.id, message.attempt) != ("slow", 1))
 
-    retry = Retry(delay=0.05)
+    retry, concurrency = Retry(delay=0.05), 4 if ordered else 1
     _, history = await h.work(topic, overrun_once, timeout=1, retry=retry, concurrency=concurrency)
     await h.send(topic, "slow", key="k")
     await h.until(lambda: history.running, "the thread to start")
@@ -128,10 +104,12 @@ async def _overrun(h: Harness, topic: Topic[Any], concurrency: int) -> History:
     await h.until(lambda: history.done.count("slow") == 2, "the retry after the timeout")
     await h.handled(history, ["next"])
     equal(history.attempts("slow"), [1, 2], "The attempts")
-    return history
+    history.check_one_at_a_time("k")
+    if ordered:
+        equal(history.ids, ["slow", "slow", "next"], "The runs")
 
 
-@case(8, alone=True)
+@case(alone=True)
 async def a_bus_can_be_run_again_and_leaves_no_task_behind(h: Harness) -> None:
     topic, bus = h.topic(), h.bus()
     history = h.subscribe(bus, topic)
@@ -148,10 +126,8 @@ async def a_bus_can_be_run_again_and_leaves_no_task_behind(h: Harness) -> None:
     )
 
 
-@case(8)
 async def tasks_may_open_and_close_one_bus_at_the_same_time(h: Harness) -> None:
-    topic, bus = h.topic(), h.bus()
-    _, history = await h.work(topic)
+    (topic, history), bus = await h.worked_topic(), h.bus()
 
     async def use(id: str, together: asyncio.Barrier) -> None:
         async with bus:
@@ -166,3 +142,19 @@ async def tasks_may_open_and_close_one_bus_at_the_same_time(h: Harness) -> None:
         await h.handled(history, ids)
     with raises(NotOpen, "Asking for stats after the last close"):
         await bus.stats(topic, GROUP)
+
+
+async def a_batch_that_is_cancelled_goes_to_the_next_worker(h: Harness) -> None:
+    topic, bus, started = h.topic(), h.bus(grace=0), asyncio.Event()
+
+    @bus.subscribe(topic, group=GROUP, batch_size=3)
+    async def handle(batch: Batch[bytes]) -> None:
+        started.set()
+        await hang(batch[0])
+
+    worker = await h.start(bus)
+    ids = await h.send(topic, *numbered("m", 4))
+    await h.until(started.is_set, "a batch")
+    await worker.stop()
+    history = await h.consume(topic, ids)
+    equal({run.attempt for run in history.runs}, {1}, "The attempts")

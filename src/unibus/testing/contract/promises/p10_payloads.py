@@ -1,15 +1,28 @@
-"""Promise 10, for what a handler makes of a body: its class, its type and its labels."""
+"""Promise 10, for what a handler makes of a body: its class, type, labels and encryption."""
 
 import gzip
+import importlib.util
 from typing import Any
 
 from pydantic import BaseModel, Field, SecretStr
 
-from unibus import InvalidMessage, Message, Outgoing, Retry, Topic, event
+from unibus import (
+    InvalidMessage,
+    Message,
+    Outgoing,
+    Reject,
+    Retry,
+    Topic,
+    event,
+)
 from unibus._codec import JsonBytes
+from unibus._codec.cipher import new_key
 from unibus.testing.contract.checks import check, equal, raises
-from unibus.testing.contract.harness import GROUP, Harness
-from unibus.testing.contract.registry import case
+from unibus.testing.contract.harness import (
+    GROUP,
+    Harness,
+    failing_if,
+)
 
 
 class Opened(BaseModel):
@@ -30,7 +43,6 @@ class Door(BaseModel):
     pin: SecretStr | None = None
 
 
-@case(10)
 async def a_payload_arrives_equal_or_is_refused(h: Harness) -> None:
     topic, sound = h.topic(model=Door), Door(state=Opened(dry_run=True))
     for door in (
@@ -45,7 +57,6 @@ async def a_payload_arrives_equal_or_is_refused(h: Harness) -> None:
     equal([run.payload for run in runs], [sound] * 3, "The payload of each run")
 
 
-@case(10)
 async def a_message_that_fits_two_types_is_a_dead_letter_that_lists_them(h: Harness) -> None:
     topic, bus, seen = h.topic(model=Opened | Locked), h.bus(), list[object]()
 
@@ -69,7 +80,6 @@ async def a_message_that_fits_two_types_is_a_dead_letter_that_lists_them(h: Harn
     equal(seen, [Opened()], "The payloads")
 
 
-@case(10)
 async def a_payload_keeps_its_class_and_type_through_retry_and_redrive(h: Harness) -> None:
     payloads = [Opened(dry_run=True), Closed(dry_run=True), Locked(code=7)]
     topic = h.topic(model=Opened | Closed)
@@ -80,7 +90,6 @@ async def a_payload_keeps_its_class_and_type_through_retry_and_redrive(h: Harnes
         equal(got, [(payload, name)] * 3, f"The payload and type of each run of {payload!r}")
 
 
-@case(10)
 async def gzip_and_a_charset_are_read_and_kept_through_retry_and_redrive(h: Harness) -> None:
     items: list[Outgoing[bytes]] = [
         Outgoing(JsonBytes(gzip.compress('"é"'.encode())), headers={"content-encoding": "gzip"}),
@@ -108,3 +117,20 @@ async def _journey(h: Harness, topic: Topic[Any], items: list[Outgoing[Any]]) ->
     await bus.dead_letters(topic, GROUP).redrive()
     await h.until(lambda: len(runs) >= 3 * len(items), "every redriven message to be handled")
     return runs
+
+
+async def an_encrypted_topic_takes_and_shows_no_clear_text(h: Harness) -> None:
+    quote = failing_if(lambda message: message.body == b"private", "private", Reject)
+    topic, bus = h.topic(encrypted=True), h.bus(encryption_keys=[new_key()])
+    await h.work(topic, quote, bus=bus)
+    await bus.publish(topic, b"private", key="k")
+    (stored,) = await h.dead(topic, 1)
+    check("private" not in repr((stored, stored.body, stored.traceback)), "It is in clear text.")
+    (entry,) = await bus.dead_letters(topic, GROUP).list()
+    equal((entry.body, entry.error), (b"private", "Reject: private"), "The dead letter")
+    with raises(InvalidMessage, "Publishing clear text from a bus without keys"):
+        await h.client.publish(topic.name, b"private")
+
+
+if not importlib.util.find_spec("cryptography"):
+    del an_encrypted_topic_takes_and_shows_no_clear_text

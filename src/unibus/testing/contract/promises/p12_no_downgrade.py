@@ -1,47 +1,34 @@
 """Promise 12: no silent downgrade."""
 
+import contextlib
 from datetime import timedelta
-from typing import Any
 
-from unibus import ConfigError, Topic, TopicMismatch, UnibusError, Unsupported
+from unibus import (
+    ConfigError,
+    Topic,
+    TopicMismatch,
+    UnibusError,
+    Unsupported,
+)
+from unibus._engine.operations import Operations
+from unibus.bus import engine_of
 from unibus.testing.contract.checks import check, equal, raises
-from unibus.testing.contract.harness import GROUP, Harness
+from unibus.testing.contract.harness import (
+    GROUP,
+    PARTITIONS,
+    Harness,
+)
 from unibus.testing.contract.registry import case
 
 
-@case(12, "ordering")
-async def a_topic_with_other_partitions_is_a_mismatch(h: Harness) -> None:
-    await _mismatch(h, h.topic(ordered=True), h.topic(ordered=True, partitions=2))
-
-
-@case(12)
-async def an_unordered_topic_takes_the_partitions_that_it_finds(h: Harness) -> None:
-    await h.declare(h.topic(partitions=2))
-    other = h.topic(partitions=5)
-    _, history = await h.work(other)
-    await h.handled(history, await h.send(other, *"abcdefgh"))
-
-
-@case(12, "ordering")
-async def a_plain_topic_cannot_be_taken_for_an_ordered_one(h: Harness) -> None:
-    await _mismatch(h, h.topic(), h.topic(ordered=True))
-
-
-@case(12, "ordering")
-async def an_ordered_topic_cannot_be_taken_for_a_plain_one(h: Harness) -> None:
-    await _mismatch(h, h.topic(ordered=True), h.topic())
-
-
-@case(12, "ordering")
-async def a_string_that_names_no_topic_creates_a_plain_one(h: Harness) -> None:
-    await h.client.publish(h.name(), b"")
-    with raises(TopicMismatch, "Declaring it as ordered"):
-        await h.declare(Topic(h.name(), ordered=True))
-    await h.declare(Topic(h.name()))
-
-
-async def _mismatch(h: Harness, declared: Topic[Any], contradicting: Topic[Any]) -> None:
-    await h.declare(declared)
+@case("ordering")
+@case("ordering", name="a_plain_topic_cannot_be_taken_for_an_ordered_one", was=False)
+@case("ordering", name="an_ordered_topic_cannot_be_taken_for_a_plain_one", now=False)
+async def a_topic_with_other_partitions_is_a_mismatch(
+    h: Harness, was: bool = True, now: bool = True
+) -> None:
+    contradicting = h.topic(ordered=now, partitions=2 if was == now else PARTITIONS)
+    declared = await h.declared_topic(ordered=was)
     await h.send(declared, "kept", key="k")
     with raises(TopicMismatch, "Subscribing with a contradicting Topic") as caught:
         await h.declare(contradicting)
@@ -49,19 +36,30 @@ async def _mismatch(h: Harness, declared: Topic[Any], contradicting: Topic[Any])
     async with h.bus() as publisher:
         with raises(TopicMismatch, "Publishing with a contradicting Topic"):
             await publisher.publish(contradicting, b"", key="k")
-    history = await h.consume(declared, ["kept"])
-    await h.settle(declared, history)
-    equal(history.ids, ["kept"], "The messages on the topic")
+    await h.consume_only(declared, ["kept"])
 
 
-@case(12)
+async def an_unordered_topic_takes_the_partitions_that_it_finds(h: Harness) -> None:
+    await h.declare(h.topic(partitions=2))
+    other, history = await h.worked_topic(partitions=5)
+    await h.handled(history, await h.send(other, *"abcdefgh"))
+
+
+@case("ordering")
+async def a_string_that_names_no_topic_creates_a_plain_one(h: Harness) -> None:
+    await h.client.publish(h.name(), b"")
+    with raises(TopicMismatch, "Declaring it as ordered"):
+        await h.declare(Topic(h.name(), ordered=True))
+    await h.declare(Topic(h.name()))
+
+
 async def an_unknown_option_is_an_error(h: Harness) -> None:
     with raises(ConfigError, "An option that the backend does not have") as caught:
         h.bus(options=h.options | {"no_such_option": "1"})
     check("no_such_option" in str(caught.error), f"The error names no option: {caught.error}")
 
 
-@case(12, lacks="ordering")
+@case(lacks="ordering")
 async def an_ordered_topic_is_unsupported_unless_declared(h: Harness) -> None:
     with raises(Unsupported, "Subscribing to an ordered topic"):
         await h.declare(h.topic(ordered=True))
@@ -69,7 +67,7 @@ async def an_ordered_topic_is_unsupported_unless_declared(h: Harness) -> None:
         await h.client.publish(h.topic(ordered=True), b"", key="k")
 
 
-@case(12, lacks="temporary_groups")
+@case(lacks="temporary_groups")
 async def a_temporary_group_is_unsupported_unless_declared(h: Harness) -> None:
     with raises(Unsupported, "Subscribing without a group"):
         await h.work(h.topic(), group=None)
@@ -77,20 +75,19 @@ async def a_temporary_group_is_unsupported_unless_declared(h: Harness) -> None:
         await h.client.request(h.topic(), b"", timeout=1)
 
 
-@case(12, lacks="existing_resources")
+@case(lacks="existing_resources")
 async def binding_to_a_resource_is_unsupported_unless_declared(h: Harness) -> None:
     with raises(Unsupported, "Binding a group to an existing resource"):
         await _open_bound(h)
 
 
-@case(12, "existing_resources")
+@case("existing_resources")
 async def a_bound_resource_that_is_missing_is_reported_not_replaced(h: Harness) -> None:
     with raises(UnibusError, "Binding a group to a resource that does not exist") as caught:
         await _open_bound(h)
     check(not isinstance(caught.error, Unsupported), f"Declared, and yet: {caught.error}")
 
 
-@case(12)
 async def bound_dead_letters_that_cannot_be_used_stop_the_start(h: Harness) -> None:
     topic = h.topic()
     with raises(UnibusError, "Binding dead letters to a resource that does not exist"):
@@ -107,7 +104,7 @@ async def _open_bound(h: Harness) -> None:
         await bus.stats(topic, GROUP)
 
 
-@case(12, "max_retention")
+@case("max_retention")
 async def retention_beyond_the_declared_ceiling_is_unsupported(h: Harness) -> None:
     ceiling = h.capabilities.max_retention or 0
     await h.declare(h.topic(".at", retention=ceiling))
@@ -117,14 +114,50 @@ async def retention_beyond_the_declared_ceiling_is_unsupported(h: Harness) -> No
         await h.work(h.topic(), bus=h.bus(dead_letter_retention=ceiling + 60))
 
 
-@case(12, lacks="max_retention")
+@case(lacks="max_retention")
 async def without_a_declared_ceiling_a_year_of_retention_works(h: Harness) -> None:
     topic = h.topic(retention=timedelta(days=365))
     _, history = await h.work(topic, bus=h.bus(dead_letter_retention=timedelta(days=365)))
     await h.handled(history, await h.send(topic, "m"))
 
 
-@case(12, "max_lease")
+@case("max_lease")
 async def a_lease_beyond_the_declared_ceiling_is_unsupported(h: Harness) -> None:
     with raises(Unsupported, "max_lease beyond the ceiling"):
         await h.work(h.topic(), max_lease=(h.capabilities.max_lease or 0) + 60)
+
+
+async def a_longer_retention_takes_effect_or_is_refused_by_name(h: Harness) -> None:
+    operations = Operations(engine_of(h.client))
+
+    async def settings() -> tuple[float, int]:
+        found = await operations.topic(h.name())
+        return found.retention, found.partitions
+
+    await h.declare(h.topic(retention=3600, partitions=2))
+    ids = await h.send(h.name(), "before")
+    await h.declare(h.topic(retention=7200, partitions=3))
+    grown = await settings()
+    await h.declare(shorter := h.topic(retention=1800, partitions=3))
+    equal(await settings(), grown, "The settings after a shorter retention was declared")
+    with contextlib.suppress(Unsupported):
+        await operations.apply(shorter)
+        equal([grown, await settings()], [(7200, 3), (1800, 3)], "The settings")
+    async with h.bus() as publisher:
+        ids += [await publisher.publish(h.name(), b"") for _ in range(3)]
+    await h.consume(h.name(), ids)
+
+
+@case(lacks="replay")
+async def replay_is_unsupported_unless_declared(h: Harness) -> None:
+    topic = h.topic()
+    with raises(Unsupported, "Starting in the past"):
+        await h.work(topic, start="earliest")
+    with raises(Unsupported, "Replaying"):
+        await h.client.replay(topic, GROUP, "earliest")
+
+
+@case(lacks="priorities")
+async def a_priority_is_unsupported_unless_declared(h: Harness) -> None:
+    with raises(Unsupported, "Publishing with a priority"):
+        await h.client.publish(h.topic(), b"", priority=9)
