@@ -177,39 +177,25 @@ class Bus(Router, GivenBus):
 
     # Publishing
 
-    @overload
     async def publish(
-        self, topic: Topic[T], payload: T | bytes, **options: Unpack[PublishOptions]
-    ) -> str: ...
-
-    @overload
-    async def publish(
-        self, topic: str, payload: object, **options: Unpack[PublishOptions]
-    ) -> str: ...
-
-    async def publish(self, topic: Topic[Any] | str, payload: Any, **options: Any) -> str:
+        self, topic: Topic[T] | str, payload: T | bytes, **options: Unpack[PublishOptions]
+    ) -> str:
         """Validate and send a message. Returns its id once the broker has confirmed it.
 
         The options are `key`, `id`, `headers`, `route`, `delay`, `at`, `ttl`, `priority`,
         `type`, `slot` and `max_wait`.
         Raises `PublishRefused` if it is certainly not stored, and `PublishUnknown` if it may be.
         """
-        (id,) = await self._engine.publish(topic, (Outgoing(payload, **options),))
+        (id,) = await self._engine.publish(topic, (Outgoing(payload, **options),))  # type: ignore[arg-type]
         return id
 
     async def cancel(self, topic: Topic[Any] | str, slot: str) -> None:
         """Have no group start the messages that a slot has so far. A running handler finishes."""
         await self._engine.cancel(topic, slot)
 
-    @overload
     async def publish_many(
-        self, topic: Topic[T], items: Iterable[T | Outgoing[Any] | bytes]
-    ) -> list[str]: ...
-
-    @overload
-    async def publish_many(self, topic: str, items: Iterable[object]) -> list[str]: ...
-
-    async def publish_many(self, topic: Topic[Any] | str, items: Iterable[Any]) -> list[str]:
+        self, topic: Topic[T] | str, items: Iterable[T | Outgoing[Any] | bytes]
+    ) -> list[str]:
         """Send payloads or `Outgoing` items, and return their ids. If one is invalid, none goes.
 
         Raises `PublishManyError`, which lists each as accepted, refused or unknown.

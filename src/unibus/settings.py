@@ -13,14 +13,7 @@ from typing import Any, Literal
 
 from dotenv import dotenv_values
 from pydantic import BaseModel, Field, ValidationError, ValidationInfo, field_validator
-from pydantic_settings import (
-    BaseSettings,
-    EnvSettingsSource,
-    InitSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-    SettingsError,
-)
+from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource, SettingsError
 
 from unibus._codec.cipher import checked_keys
 from unibus._util.files import BadText, read_document
@@ -45,16 +38,10 @@ _PASSING_DISKS = {
 }
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, env_prefix="UNIBUS_", env_nested_delimiter="__"):
     """A bus's settings. docs/configuration.md describes each."""
 
-    model_config = SettingsConfigDict(
-        env_prefix="UNIBUS_",
-        env_nested_delimiter="__",
-        env_ignore_empty=True,
-        extra="forbid",
-        frozen=True,
-    )
+    model_config = {"frozen": True}
 
     url: str | None = Field(default=None, repr=False)
     """One URL, or several with spaces between them."""
@@ -113,13 +100,8 @@ class Settings(BaseSettings):
 
     @classmethod
     def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **others: Any
+    ) -> tuple[Any, ...]:
         sources, has_url = [init_settings], "url" in init_settings()
         for variables in (layers := _variables()):
             if not has_url and "unibus_url" not in variables and "unibus_url_file" in variables:

@@ -10,13 +10,13 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack
 
 from unibus._api.message import Outgoing, PublishOptions, outgoing_items
 from unibus._api.topic import Topic
 from unibus._engine.engine import Engine
 from unibus._util.validators import Duration, seconds
-from unibus.driver.executor import DaemonExecutor
+from unibus.driver.tasks import DaemonExecutor
 from unibus.errors import Disconnected, NotOpen, PublishRefused, PublishUnknown
 
 T = TypeVar("T")
@@ -37,28 +37,16 @@ class SyncBus:
     def __init__(self, twin: Callable[[], Engine]) -> None:
         self._twin = twin
 
-    @overload
     def publish(
-        self, topic: Topic[T], payload: T | bytes, **options: Unpack[PublishOptions]
-    ) -> str: ...
-
-    @overload
-    def publish(self, topic: str, payload: object, **options: Unpack[PublishOptions]) -> str: ...
-
-    def publish(self, topic: Any, payload: Any, **options: Any) -> str:
+        self, topic: Topic[T] | str, payload: T | bytes, **options: Unpack[PublishOptions]
+    ) -> str:
         """Like `Bus.publish`, blocking until the broker has confirmed."""
-        item = Outgoing(payload, **options)
+        item = Outgoing(payload, **options)  # type: ignore[arg-type]
         return self._call(lambda engine: engine.publish(topic, (item,)))[0]
 
-    @overload
     def publish_many(
-        self, topic: Topic[T], items: Iterable[T | Outgoing[Any] | bytes]
-    ) -> list[str]: ...
-
-    @overload
-    def publish_many(self, topic: str, items: Iterable[object]) -> list[str]: ...
-
-    def publish_many(self, topic: Any, items: Iterable[Any]) -> list[str]:
+        self, topic: Topic[T] | str, items: Iterable[T | Outgoing[Any] | bytes]
+    ) -> list[str]:
         """Like `Bus.publish_many`."""
         # Here, because the items may come from a database cursor that belongs to this thread.
         outgoing = outgoing_items(items)

@@ -10,8 +10,7 @@ import pytest
 
 from support.waiting import until
 from unibus.driver import GroupSpec, KeyAside, NotFound, TopicSpec
-from unibus.testing.clock import VirtualClock
-from unibus.testing.traffic import Traffic, WatchedTransport
+from unibus.testing.traffic import Traffic, VirtualClock, WatchedTransport
 
 pytestmark = pytest.mark.backends("memory", "sqlite", "postgres", "sqs")
 counting = pytest.mark.backends("memory", "sqlite", "postgres")

@@ -7,11 +7,12 @@ import dataclasses
 import enum
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic_core import SchemaSerializer, from_json, to_json
 
 from unibus._codec.events import is_record
 from unibus._codec.explaining import InvalidPayload
@@ -24,6 +25,7 @@ _SEQUENCES = SEQUENCES | {"arguments"}  # A named tuple, in older versions of py
 _ANY: Node = {"type": "any"}
 _VALIDATING = "custom_init", "post_init", "strip_whitespace", "to_lower", "to_upper"
 _MISSING = object()
+_ANY_VALUE = SchemaSerializer({"type": "any"})
 
 
 class _Leeway(enum.IntEnum):
@@ -61,10 +63,6 @@ def require_written(sent: Any, got: Any, path: str = "", *, numbers: bool = True
                 "is NaN or infinite, which JSON has no number for. Send None, or use a float "
                 'field of a model that has ser_json_inf_nan="strings".',
             )
-
-
-def has_secrets(payload: Any) -> bool:
-    return any(isinstance(leaf, SECRETS) for _, leaf in _leaves(payload, ""))
 
 
 def is_equal(sent: Any, got: Any) -> bool:
@@ -249,3 +247,29 @@ def _are_nan(sent: Any, got: Any) -> bool:
 
 def _is_not_finite(value: object) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
+
+
+def with_secrets(write: Callable[..., bytes], payload: Any, **options: Any) -> bytes:
+    """What a serializer's `to_json` gives, with each secret's value in place of its asterisks.
+
+    Pydantic has no such option. Its dump to Python has the same shape, and keeps the secrets.
+    """
+    body = write(payload, **options)
+    if not any(isinstance(leaf, SECRETS) for _, leaf in _leaves(payload, "")):
+        return body
+    own = getattr(write, "__self__", None)
+    serializer = own if isinstance(own, SchemaSerializer) else _ANY_VALUE
+    return to_json(_unmasked(from_json(body), serializer.to_python(payload, **options)))
+
+
+def _unmasked(written: Any, dumped: Any) -> Any:
+    """Where the shapes differ a mask stays, and reading the body back then refuses it."""
+    if isinstance(dumped, SECRETS) and written in (MASK, str(dumped)):
+        value = dumped.get_secret_value()
+        return from_json(with_secrets(to_json, value, by_alias=True, round_trip=True))
+    if isinstance(written, dict) and isinstance(dumped, dict) and len(written) == len(dumped):
+        return dict(zip(written, map(_unmasked, written.values(), dumped.values()), strict=True))
+    is_collection = isinstance(dumped, list | tuple | set | frozenset | deque)
+    if isinstance(written, list) and is_collection and len(written) == len(dumped):
+        return list(map(_unmasked, written, dumped))
+    return written

@@ -12,8 +12,8 @@ from typing import Any
 
 from unibus._codec import JSON
 from unibus._codec.labels import content_type_of, decompressed, is_json, json_of
-from unibus.driver.headers import Header, from_json, to_json
-from unibus.driver.naming import digest
+from unibus.driver.headers import Header, encode_headers, from_json
+from unibus.driver.model import digest
 from unibus.errors import InvalidMessage
 
 SPEC_VERSION = Header.SPEC_VERSION
@@ -171,7 +171,7 @@ def add_user_headers(headers: dict[str, str], user: Mapping[str, str]) -> None:
                 continue
         headers[name] = value
     if clashing:
-        headers[USER] = to_json(clashing)
+        headers[USER] = encode_headers(clashing)
 
 
 def user_headers(headers: Mapping[str, str]) -> dict[str, str]:

@@ -83,7 +83,7 @@ def choose_backend(settings: Settings, clock: Clock) -> Backend:
     """Check the URLs and the options. Imports no client library."""
     if len(settings.urls) == 1:
         return Backend.choose(settings, clock)
-    from unibus._engine.multi.backend import MultiBackend
+    from unibus._engine.multi.transport import MultiBackend
 
     return MultiBackend.compose(settings, clock)
 

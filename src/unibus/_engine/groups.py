@@ -74,6 +74,7 @@ class Groups:
         await self._connection.call(lambda: self._topology.hand_over(topic, groups), None)
 
     def destination(self, topic: Topic[Any] | str) -> TopicSpec | None:
+        """What `prepare` returned for publishing, while that holds."""
         spec = self._topology.known(topic)
         named = None if isinstance(topic, str) else topic.groups
         return spec if spec is not None and self._ready.get((spec, named)) is spec else None

@@ -11,8 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from unibus._util.logs import enable_logs, log
-from unibus.driver.executor import DaemonExecutor
-from unibus.driver.tasks import cancel_and_wait
+from unibus.driver.tasks import DaemonExecutor, cancel_and_wait
 
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK")]
 _replaced: dict[object, dict[signal.Signals, Any]] = {}

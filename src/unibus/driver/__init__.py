@@ -7,79 +7,78 @@ decides a retry, reconnects by itself or decides when a publish has taken too lo
 from typing import TYPE_CHECKING
 
 from unibus.driver import forks  # noqa: F401
-from unibus.driver.adapter import Adapter, Capabilities, Hints, Service
-from unibus.driver.blobs import BlobStore
-from unibus.driver.clock import Clock
-from unibus.driver.config import Config, Options, TlsOptions, Url
-from unibus.driver.defaults import (
-    BufferedReceiver,
-    HoldingBrowser,
-    PlannedTransport,
-    SideQueueState,
-)
-from unibus.driver.executor import DaemonExecutor
-from unibus.driver.headers import (
-    FOLDED,
-    Header,
-    decode_headers,
-    due_time,
-    encode_headers,
-    fold_headers,
-    headers_size,
-    is_route,
-    unfold_headers,
-)
-from unibus.driver.model import (
-    EARLY_BYTES,
-    EARLY_LOSS,
-    KEY_WINDOW,
-    Delivery,
-    Destination,
-    Envelope,
-    GroupSpec,
-    KeyAside,
-    Resource,
-    SideQueue,
-    Stats,
-    TopicSpec,
-    topic_of,
-)
-from unibus.driver.naming import digest, partition_for
-from unibus.driver.network import first_reachable, host_port, tls_failure
-from unibus.driver.reporting import Notices, filter_client_logs
-from unibus.driver.tasks import (
-    cancel_and_wait,
-    gather_all,
-    gather_or_cancel,
-    spawn,
-    uninterrupted,
-    wait_for,
-)
-from unibus.driver.transport import (
-    Browser,
-    Execute,
-    Receiver,
-    Rewindable,
-    SharedState,
-    Transactional,
-    Transport,
-)
-from unibus.errors import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    ConfigError,
-    Disconnected,
-    NotFound,
-    PublishRefused,
-    PublishUnknown,
-    TopicMismatch,
-    UnibusError,
-    Unsupported,
-)
+from unibus.driver.adapter import Adapter as Adapter
+from unibus.driver.adapter import Capabilities as Capabilities
+from unibus.driver.adapter import Hints as Hints
+from unibus.driver.adapter import Service as Service
+from unibus.driver.config import Clock as Clock
+from unibus.driver.config import Config as Config
+from unibus.driver.config import Notices as Notices
+from unibus.driver.config import Options as Options
+from unibus.driver.config import TlsOptions as TlsOptions
+from unibus.driver.config import Url as Url
+from unibus.driver.config import filter_client_logs as filter_client_logs
+from unibus.driver.defaults import BufferedReceiver as BufferedReceiver
+from unibus.driver.defaults import HoldingBrowser as HoldingBrowser
+from unibus.driver.defaults import PlannedTransport as PlannedTransport
+from unibus.driver.defaults import SideQueueState as SideQueueState
+from unibus.driver.headers import FOLDED as FOLDED
+from unibus.driver.headers import Header as Header
+from unibus.driver.headers import decode_headers as decode_headers
+from unibus.driver.headers import due_time as due_time
+from unibus.driver.headers import encode_headers as encode_headers
+from unibus.driver.headers import fold_headers as fold_headers
+from unibus.driver.headers import headers_size as headers_size
+from unibus.driver.headers import is_route as is_route
+from unibus.driver.headers import unfold_headers as unfold_headers
+from unibus.driver.model import EARLY_BYTES as EARLY_BYTES
+from unibus.driver.model import EARLY_LOSS as EARLY_LOSS
+from unibus.driver.model import KEY_WINDOW as KEY_WINDOW
+from unibus.driver.model import Delivery as Delivery
+from unibus.driver.model import Destination as Destination
+from unibus.driver.model import Envelope as Envelope
+from unibus.driver.model import GroupSpec as GroupSpec
+from unibus.driver.model import KeyAside as KeyAside
+from unibus.driver.model import Resource as Resource
+from unibus.driver.model import SideQueue as SideQueue
+from unibus.driver.model import Stats as Stats
+from unibus.driver.model import TopicSpec as TopicSpec
+from unibus.driver.model import digest as digest
+from unibus.driver.model import partition_for as partition_for
+from unibus.driver.model import topic_of as topic_of
+from unibus.driver.network import first_reachable as first_reachable
+from unibus.driver.network import host_port as host_port
+from unibus.driver.network import tls_failure as tls_failure
+from unibus.driver.tasks import DaemonExecutor as DaemonExecutor
+from unibus.driver.tasks import cancel_and_wait as cancel_and_wait
+from unibus.driver.tasks import gather_all as gather_all
+from unibus.driver.tasks import gather_or_cancel as gather_or_cancel
+from unibus.driver.tasks import spawn as spawn
+from unibus.driver.tasks import uninterrupted as uninterrupted
+from unibus.driver.tasks import wait_for as wait_for
+from unibus.driver.transport import BlobStore as BlobStore
+from unibus.driver.transport import Browser as Browser
+from unibus.driver.transport import Execute as Execute
+from unibus.driver.transport import Receiver as Receiver
+from unibus.driver.transport import Rewindable as Rewindable
+from unibus.driver.transport import SharedState as SharedState
+from unibus.driver.transport import Transactional as Transactional
+from unibus.driver.transport import Transport as Transport
+from unibus.errors import AccessDenied as AccessDenied
+from unibus.errors import BrokerError as BrokerError
+from unibus.errors import Busy as Busy
+from unibus.errors import ConfigError as ConfigError
+from unibus.errors import Disconnected as Disconnected
+from unibus.errors import NotFound as NotFound
+from unibus.errors import PublishRefused as PublishRefused
+from unibus.errors import PublishUnknown as PublishUnknown
+from unibus.errors import TopicMismatch as TopicMismatch
+from unibus.errors import UnibusError as UnibusError
+from unibus.errors import Unsupported as Unsupported
 
 if TYPE_CHECKING:
-    from unibus.driver.sqlitefile import SqliteFile, SqliteSchema
+    from unibus.driver.sqlitefile import SqliteFile as SqliteFile
+    from unibus.driver.sqlitefile import SqliteSchema as SqliteSchema
 else:
 
     def __getattr__(name):
@@ -89,77 +88,3 @@ else:
 
             return getattr(sqlitefile, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-__all__ = [
-    "EARLY_BYTES",
-    "EARLY_LOSS",
-    "FOLDED",
-    "KEY_WINDOW",
-    "AccessDenied",
-    "Adapter",
-    "BlobStore",
-    "BrokerError",
-    "Browser",
-    "BufferedReceiver",
-    "Busy",
-    "Capabilities",
-    "Clock",
-    "Config",
-    "ConfigError",
-    "DaemonExecutor",
-    "Delivery",
-    "Destination",
-    "Disconnected",
-    "Envelope",
-    "Execute",
-    "GroupSpec",
-    "Header",
-    "Hints",
-    "HoldingBrowser",
-    "KeyAside",
-    "NotFound",
-    "Notices",
-    "Options",
-    "PlannedTransport",
-    "PublishRefused",
-    "PublishUnknown",
-    "Receiver",
-    "Resource",
-    "Rewindable",
-    "Service",
-    "SharedState",
-    "SideQueue",
-    "SideQueueState",
-    "SqliteFile",
-    "SqliteSchema",
-    "Stats",
-    "TlsOptions",
-    "TopicMismatch",
-    "TopicSpec",
-    "Transactional",
-    "Transport",
-    "UnibusError",
-    "Unsupported",
-    "Url",
-    "cancel_and_wait",
-    "decode_headers",
-    "digest",
-    "due_time",
-    "encode_headers",
-    "filter_client_logs",
-    "first_reachable",
-    "fold_headers",
-    "gather_all",
-    "gather_or_cancel",
-    "headers_size",
-    "host_port",
-    "is_route",
-    "partition_for",
-    "spawn",
-    "tls_failure",
-    "topic_of",
-    "unfold_headers",
-    "uninterrupted",
-    "wait_for",
-]

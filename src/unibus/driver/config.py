@@ -1,10 +1,13 @@
-"""What a transport is built from: a parsed URL and checked options."""
+"""What a transport is built from: a parsed URL, checked options, a clock and notices."""
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import re
 import ssl
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -12,9 +15,8 @@ from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, SecretStr
 
-from unibus.driver.clock import Clock
+from unibus.driver.model import GroupSpec, TopicSpec
 from unibus.driver.network import host_port
-from unibus.driver.reporting import Notices
 from unibus.errors import ConfigError
 
 _URL = re.compile(
@@ -23,6 +25,60 @@ _URL = re.compile(
 )
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 _ENCODE_HINT = "Percent-encode any / ? @ or , in the user name and password."
+
+
+class Notices:
+    """For what is no failure of a call, yet must not go unseen. Call it on the event loop.
+
+    The core gives each transport one that logs, counts and shows in `health().warnings`. This
+    base class ignores everything.
+    """
+
+    def warn(self, about: TopicSpec | GroupSpec | None, cause: str, text: str) -> None:
+        """Say that something deserves a look, until `clear`. None is the connection.
+
+        `cause` is a fixed word that tells this warning from others. Repeating it logs nothing.
+        """
+
+    def clear(self, about: TopicSpec | GroupSpec | None, cause: str) -> None:
+        """End a warning, if there is one."""
+
+    def lost(self, group: GroupSpec, count: int | None, reason: str) -> None:
+        """Say, once, that the broker removed messages before the group had handled them."""
+
+
+def filter_client_logs(package: str, keep: Callable[[logging.LogRecord], bool]) -> None:
+    """Have every logger of an imported client library ask `keep`. Safe to repeat; call at open.
+
+    `keep` must pass the records of the application's own use of that library.
+    """
+    # A logger's filter does not apply to the records of its children.
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and name.partition(".")[0] == package:
+            logger.addFilter(keep)
+
+
+class Clock:
+    """The time that backoffs are measured in. Tests of applications replace it to skip them."""
+
+    def now(self) -> float:
+        """Seconds since the epoch."""
+        return time.time()
+
+    async def sleep_until(self, when: float) -> None:
+        """Return once `now()` has reached `when`, and never sooner."""
+        while (remaining := when - self.now()) > 0:
+            await asyncio.sleep(remaining)
+
+    def monotonic(self) -> float:
+        """For lengths of time, which setting the wall clock must not change."""
+        return time.monotonic()
+
+    async def sleep(self, seconds: float) -> None:
+        """Return once `monotonic()` has grown by so much, and never sooner."""
+        end = self.monotonic() + seconds
+        while (remaining := end - self.monotonic()) > 0:
+            await asyncio.sleep(remaining)
 
 
 @dataclass(frozen=True)

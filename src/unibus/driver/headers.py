@@ -46,13 +46,12 @@ def due_time(headers: Mapping[str, str], now: float) -> float:
         return now
 
 
-def to_json(headers: Mapping[str, str]) -> str:
-    """Headers as one line of printable ASCII."""
-    return json.dumps(headers, separators=(",", ":"))
+encode_headers = json.JSONEncoder(separators=(",", ":")).encode
+"""Headers as one line of printable ASCII, as for a column of a table."""
 
 
 def from_json(text: str) -> dict[str, str] | None:
-    """The inverse of `to_json`, or None if another producer wrote something else."""
+    """The inverse of `encode_headers`, or None if another producer wrote something else."""
     try:
         headers = json.loads(text)
     except (ValueError, RecursionError):
@@ -64,7 +63,7 @@ def from_json(text: str) -> dict[str, str] | None:
 
 def headers_size(headers: Mapping[str, str]) -> int:
     """An upper bound on the bytes that headers take on the wire, folded or not."""
-    return len(to_json(headers)) + 8 * len(headers) + 64
+    return len(encode_headers(headers)) + 8 * len(headers) + 64
 
 
 def fold_headers(
@@ -83,7 +82,7 @@ def fold_headers(
         name, value = plain.popitem()
         folded[name] = value
     if folded:
-        plain[FOLDED] = to_json(folded)
+        plain[FOLDED] = encode_headers(folded)
     return plain
 
 
@@ -93,10 +92,6 @@ def unfold_headers(headers: dict[str, str]) -> dict[str, str]:
         del headers[FOLDED]
         headers.update(folded)
     return headers
-
-
-encode_headers = json.JSONEncoder(separators=(",", ":")).encode
-"""Headers as ASCII text, for a column of a table."""
 
 
 def decode_headers(text: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from unibus.driver.config import Url
-from unibus.driver.executor import DaemonExecutor
 from unibus.driver.forks import ClosedAtFork
-from unibus.driver.sqlitespace import WAL_LIMIT, DiskSpace
-from unibus.driver.tasks import uninterrupted
+from unibus.driver.tasks import DaemonExecutor, uninterrupted
 from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, Disconnected, UnibusError
 
 T = TypeVar("T")
@@ -32,6 +31,9 @@ _LOCK_SLICE = 0.1
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 # Which process made each open connection. Only a fork from C hands one on to a child.
 _openers: dict[_ThreadState, int] = {}
+WAL_LIMIT = 8 * 2**20
+_STEP = 256 * 2**10
+_LITTLE = 64 * 2**10
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,7 @@ class SqliteFile:
         deadline = loop.time() + self._busy_timeout
         while self._thread is not None:
             try:
-                return await loop.run_in_executor(self._thread, self._run_locked, job, self._state)
+                return await loop.run_in_executor(self._thread, self._run, job, self._state)
             except (sqlite3.Error, OSError) as error:
                 if _code(error) not in _LOCKED or loop.time() >= deadline:
                     raise self._translate(error) from error
@@ -196,25 +198,22 @@ class SqliteFile:
             await asyncio.sleep(0.002)
         raise self._closed()
 
-    def _run_locked(self, job: Callable[[_ThreadState], T], state: _ThreadState) -> T:
-        with state.lock:
-            return self._run(job, state)
-
     def _run(self, job: Callable[[_ThreadState], T], state: _ThreadState) -> T:
-        if state.closed:
-            raise self._closed()
-        try:
+        with state.lock:
+            if state.closed:
+                raise self._closed()
             try:
+                try:
+                    return job(state)
+                except sqlite3.Error as error:
+                    if not self._disk_is_full(error):
+                        raise
+                self._space.spend(state.db)
                 return job(state)
             except sqlite3.Error as error:
-                if not self._disk_is_full(error):
-                    raise
-            self._space.spend(state.db)
-            return job(state)
-        except sqlite3.Error as error:
-            if _code(error) not in _LOCKED and not self._disk_is_full(error):
-                state.drop()
-            raise
+                if _code(error) not in _LOCKED and not self._disk_is_full(error):
+                    state.drop()
+                raise
 
     def _disk_is_full(self, error: Exception) -> bool:
         # When there is no room for its shared memory, SQLite reports an I/O error.
@@ -417,3 +416,75 @@ def _writable(path: Path) -> bool:
 
 def _code(error: Exception) -> int:
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+class DiskSpace:
+    """Deleting a row is a write too, so a full disk would stop that. A file beside the database
+    holds a reserve, which is given up when a write finds the disk full. Runs on the one thread."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._wal = Path(f"{path}-wal")
+        self._reserve = Path(f"{path}-reserve")
+
+    def is_full(self) -> bool:
+        """Whether an I/O error is likely to mean a full disk."""
+        with suppress(OSError):
+            return self._free() < _LITTLE
+        return False
+
+    def admits(self, db: sqlite3.Connection, size: int, *, urgent: bool) -> bool:
+        """Whether this many bytes can be stored, and still leave room to delete others.
+
+        What is `urgent` is needed to finish a message, and may use the reserve.
+        """
+        # A row is written twice: to the WAL, and by a checkpoint to the file.
+        need = 2 * size + _LITTLE
+        if self._free() >= need + _size(self._wal) + (0 if urgent else self._shortfall(size)):
+            if not urgent:
+                self.refill(size)
+            return True
+        if urgent:
+            self.spend(None)
+        _, frames, copied = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        (page,) = db.execute("PRAGMA page_size").fetchone()
+        (unused,) = db.execute("PRAGMA freelist_count").fetchone()
+        need += int((frames - copied - unused) * page)
+        if not urgent:
+            self.refill()
+            need += self._shortfall(size)
+        return self._free() >= need
+
+    def refill(self, coming: int = 0, *, partly: bool = False) -> None:
+        """Bring the reserve up to its size if the disk can spare that, or else `partly`."""
+        with suppress(OSError):
+            shortfall, free = self._shortfall(coming), self._free()
+            if (size := min(shortfall, free)) and (partly or free >= shortfall + _STEP):
+                new = not self._reserve.exists()
+                with self._reserve.open("ab") as file:
+                    if new:
+                        shutil.copymode(self._path, self._reserve)
+                    file.write(os.urandom(size))  # Zeros take no room if they are compressed.
+
+    def spend(self, db: sqlite3.Connection | None) -> None:
+        """Give the reserve up, and let the WAL start again in the space that it has."""
+        with suppress(OSError):
+            os.truncate(self._reserve, 0)
+        if db is not None:
+            with suppress(sqlite3.Error):
+                db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
+    def _shortfall(self, coming: int) -> int:
+        """The reserve must hold a checkpoint of the WAL, or a new WAL, and a little more."""
+        stored = min(_size(self._path) + _size(self._wal) + coming, WAL_LIMIT)
+        return max(0, (stored // _STEP + 1) * _STEP - _size(self._reserve))
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._path.parent).free
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,4 +1,4 @@
-"""The outbox in a Django project: an engine for the relay, a migration, and the write itself."""
+"""The outbox in a Django project: an engine for the relay, and a migration."""
 
 from typing import Any
 
@@ -6,11 +6,8 @@ import sqlalchemy as sa
 from django.db import connections, migrations
 from sqlalchemy.schema import CreateIndex, CreateTable, DropTable
 
-from unibus.errors import ConfigError, Unsupported
-from unibus.outbox.direct import Direct
-from unibus.outbox.tables import CHANNEL, tables_in
-
-__all__ = ["create_tables", "engine"]
+from unibus.errors import Unsupported
+from unibus.outbox.tables import tables_in
 
 # Keys of OPTIONS that are Django's own, which the driver would refuse.
 _DJANGO_OPTIONS = {
@@ -52,36 +49,6 @@ def create_tables(*, schema: str | None = None) -> Any:
         running(*map(CreateTable, tables), *map(CreateIndex, indexes)),
         running(*map(DropTable, tables)),
     )
-
-
-def write_row(
-    connection: Any, table: sa.Table, values: dict[str, Any], *, notify: bool, direct: Direct | None
-) -> None:
-    if connection.get_autocommit():
-        raise ConfigError(
-            "Call outbox.add inside transaction.atomic(). Outside it, the message would be "
-            "committed apart from the writes that it belongs to."
-        )
-    quote = connection.ops.quote_name
-    name = ".".join(quote(part) for part in (table.schema, table.name) if part)
-    columns, marks = ", ".join(map(quote, values)), ", ".join(["%s"] * len(values))
-    is_postgres = connection.vendor == "postgresql"
-    with connection.cursor() as cursor:
-
-        def execute(statement: str, parameters: Any) -> Any:
-            if not is_postgres:
-                return connection.connection.execute(statement, parameters)
-            cursor.execute(statement.replace("?", "%s"), parameters or None)
-            return cursor
-
-        if direct and not is_postgres:
-            # Take the write lock, which a transaction that has read can no longer wait for.
-            cursor.execute(f"DELETE FROM {name} WHERE 0")
-        if (afterwards := direct.publish(execute, name) if direct else None) is None:
-            cursor.execute(f"INSERT INTO {name} ({columns}) VALUES ({marks})", [*values.values()])
-            afterwards = [f"NOTIFY {CHANNEL}, '{values['namespace']}'"] * (notify and is_postgres)
-    for statement in afterwards if connection.in_atomic_block else ():
-        connection.on_commit(lambda s=statement: connection.cursor().execute(s), robust=True)
 
 
 def _bare_url(connection: Any) -> sa.URL:

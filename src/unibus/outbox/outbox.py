@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Generator, Iterable
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack
 
 from opentelemetry import propagate
 
@@ -20,11 +20,10 @@ from unibus._util.validators import Duration, count, seconds
 from unibus.bus import Bus, engine_of
 from unibus.driver import Envelope, TopicSpec, Transactional
 from unibus.outbox.database import AnyEngine, Database
-from unibus.outbox.direct import Direct, is_own_database
 from unibus.outbox.relay import Relay, RelaySettings
 from unibus.outbox.store import FailedRow, OutboxStats, Store
 from unibus.outbox.tables import to_row
-from unibus.outbox.writing import write
+from unibus.outbox.writing import Direct, is_own_database, write
 
 T = TypeVar("T")
 
@@ -87,28 +86,20 @@ class Outbox:
         """Create the outbox's and the inbox's tables, unless they exist."""
         await self._database.create_tables()
 
-    @overload
     def add(
         self,
         session: object,
-        topic: Topic[T],
+        topic: Topic[T] | str,
         payload: T | bytes,
         **options: Unpack[PublishOptions],
-    ) -> MessageId: ...
-
-    @overload
-    def add(
-        self, session: object, topic: str, payload: object, **options: Unpack[PublishOptions]
-    ) -> MessageId: ...
-
-    def add(self, session: object, topic: Any, payload: Any, **options: Any) -> MessageId:
+    ) -> MessageId:
         """Validate a message, make it part of the session's transaction, and return its id.
 
         `session` is a `Session`, an `AsyncSession`, a `Connection` or `django.db.connection`. The
         options are those of `Bus.publish`. The bus need not be open.
         """
         definition, reference = engine_of(self.bus).registry.resolve(topic)
-        item = identified(Outgoing(payload, **options))
+        item = identified(Outgoing(payload, **options))  # type: ignore[arg-type]
         add_headers(self._header_middleware, definition, [item])
         envelope = self._envelope(definition, item)
         self._check(reference, envelope)
@@ -144,15 +135,10 @@ class Outbox:
     def _envelope(self, topic: Topic[Any], item: Outgoing[Any]) -> Envelope:
         engine = engine_of(self.bus)
 
-        def validate() -> Envelope:
+        async def validate() -> Envelope:
             return to_envelope(topic, engine.settings.source, item, engine.backend.config.clock)
 
-        async def innermost() -> Envelope:
-            return validate()
-
-        if not self._middleware:
-            return validate()
-        return _at_once(publish_through(self._middleware, topic, [item], innermost))
+        return _at_once(publish_through(self._middleware, topic, [item], validate))
 
     def _check(self, topic: Topic[Any] | str, envelope: Envelope) -> None:
         """Refuse now what the relay could never send, as far as that is known without a broker."""

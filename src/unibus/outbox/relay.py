@@ -11,30 +11,30 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from unibus import Disconnected, Retry, UnibusError
+from unibus import Disconnected, NotFound, PublishManyError, Retry, UnibusError
 from unibus._codec import wire
+from unibus._engine.publish.envelopes import copy_envelope
+from unibus._engine.publish.publisher import Publisher
 from unibus._engine.runtime import Runtime
 from unibus._telemetry import conventions as names
 from unibus._telemetry.instruments import instruments_for
 from unibus._util.faults import Backoff, Fault
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
-from unibus.bus import engine_of
-from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
+from unibus.bus import Bus, engine_of
+from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn, wait_for
+from unibus.errors import REFUSED, UNSENDABLE, InvalidMessage
 from unibus.outbox import listening
-from unibus.outbox.sending import BatchResult, is_refusal
 from unibus.outbox.store import OutboxStats, RowFailure, Store
 from unibus.outbox.tables import FAILING, READY, SET_ASIDE, Row
-
-if TYPE_CHECKING:
-    from unibus.bus import Bus
 
 _RENEWALS_PER_LEASE = 5
 _PAUSE = 0.25
@@ -294,3 +294,79 @@ class Gauges:
 
 
 gauges_for = functools.cache(Gauges)
+
+
+def is_refusal(error: UnibusError) -> bool:
+    """Whether this message was turned down, as opposed to the broker being absent or busy."""
+    return isinstance(error, UNSENDABLE) or isinstance(error.__cause__, (*REFUSED, NotFound))
+
+
+def _kind(row: Row) -> tuple[object, ...]:
+    # Within a header's value, JSON would have escaped the quotes.
+    names = wire.PRIORITY, wire.SLOT, wire.CANCELS
+    return row.definition, *(f',"{name}":' in row.headers for name in names)
+
+
+class BatchResult:
+    """Sends one batch, so that no row passes an earlier one of its key. Afterwards a row is in
+    `confirmed`, in `failures`, or behind a failure of its key."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._failures: dict[str | int, tuple[Row, UnibusError]] = {}
+        self.confirmed: list[Row] = []
+
+    @property
+    def failures(self) -> list[tuple[Row, UnibusError]]:
+        """Only the first of each key, since a failing row is tried again with no look ahead."""
+        return list(self._failures.values())
+
+    async def send(self, rows: Sequence[Row]) -> None:
+        topics = defaultdict(list)
+        for row in rows:
+            topics[row.topic].append(row)
+        await gather_or_cancel(map(self._send_topic, topics.values()))
+
+    async def _send_topic(self, rows: list[Row]) -> None:
+        # Rows travel together only if what refuses them all is true of each.
+        for _, run in itertools.groupby(rows, _kind):
+            remaining = list(run)
+            while remaining := [row for row in remaining if self._may_go(row)]:
+                if await self._try(remaining):
+                    break
+
+    async def _try(self, rows: list[Row]) -> bool:
+        """Send rows. False if an invalid one kept all of them from going."""
+        envelopes = []
+        for row in rows:
+            try:
+                envelopes.append(copy_envelope(row.body, row.wire_headers()))
+            except InvalidMessage as error:
+                self._fail(row, error)
+        if len(envelopes) < len(rows):
+            return False
+        errors: Sequence[UnibusError | None] = [None] * len(rows)
+        try:
+            if wire.CANCELS in envelopes[0].headers:
+                await self._publisher.cancel(rows[0].reference(), envelopes)
+            else:
+                await self._publisher.publish(rows[0].reference(), envelopes, many=True)
+        except PublishManyError as many:
+            errors = many.errors
+        except UnibusError as error:
+            errors = [error] * len(rows)
+        any_invalid = any(isinstance(error, InvalidMessage) for error in errors)
+        for row, outcome in zip(rows, errors, strict=True):
+            if outcome is None:
+                self.confirmed.append(row)
+            elif isinstance(outcome, InvalidMessage) or not any_invalid:
+                self._fail(row, outcome)
+        return not any_invalid
+
+    def _may_go(self, row: Row) -> bool:
+        failure = self._failures.get(row.lane or row.seq)
+        return failure is None or row.seq < failure[0].seq
+
+    def _fail(self, row: Row, error: UnibusError) -> None:
+        if self._may_go(row):
+            self._failures[row.lane or row.seq] = row, error

@@ -134,11 +134,9 @@ class Store:
 
     async def release(self, lanes: Collection[str]) -> None:
         """Make held rows ready. Always safe: the next batch holds again what is still blocked."""
-        table, remaining = self._table, list(lanes)
-        for start in range(0, len(remaining), _IDS_AT_ONCE):
-            chosen = table.c.lane.in_(remaining[start : start + _IDS_AT_ONCE])
-            update = table.update().where(chosen, _stuck(table), table.c.state == HELD)
-            await self.database.execute(update.values(state=READY))
+        table = self._table
+        update = table.update().where(_stuck(table), table.c.state == HELD).values(state=READY)
+        await self._on_each(update, table.c.lane, list(lanes))
 
     async def abandoned_lanes(self) -> list[str]:
         """The lanes whose rows are held behind nothing, as after a row was deleted by hand."""
@@ -186,11 +184,11 @@ class Store:
         statement = statement.where(self._ours, c.state.between(FAILING, SET_ASIDE))
         if ids is None:
             return await self.database.execute(statement)
-        number, stored = 0, sorted(set(map(printable, ids)))
-        for start in range(0, len(stored), _IDS_AT_ONCE):
-            chosen = c.id.in_(stored[start : start + _IDS_AT_ONCE])
-            number += await self.database.execute(statement.where(chosen))
-        return number
+        return await self._on_each(statement, c.id, sorted(set(map(printable, ids))))
+
+    async def _on_each(self, statement: Any, column: sa.Column[str], values: list[str]) -> int:
+        parts = (values[n : n + _IDS_AT_ONCE] for n in range(0, len(values), _IDS_AT_ONCE))
+        return sum([await self.database.execute(statement.where(column.in_(p))) for p in parts])
 
 
 @functools.lru_cache(maxsize=64)

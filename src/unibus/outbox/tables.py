@@ -12,7 +12,7 @@ from unibus import InvalidMessage, Topic
 from unibus._codec import wire
 from unibus._util.text import describe_error, printable
 from unibus.driver import Envelope, digest
-from unibus.driver.headers import from_json, to_json
+from unibus.driver.headers import encode_headers, from_json
 
 FORMAT = 1
 WITH_SLOT = 2
@@ -109,7 +109,7 @@ def to_row(namespace: str, reference: Topic[Any] | str, envelope: Envelope) -> d
         # An id or a key can hold a NUL, which PostgreSQL's text cannot. The headers have both.
         "id": printable(envelope.headers[wire.ID]),
         "lane": None if key is None else digest(namespace, str(name), key, length=32),
-        "headers": to_json(envelope.headers),
+        "headers": encode_headers(envelope.headers),
         "body": envelope.body,
         "added_at": time.time(),
         "state": READY,

@@ -1,22 +1,90 @@
-"""Putting a row into the caller's transaction, without ever needing an `await`."""
+"""Putting a message into the caller's transaction, without ever needing an `await`."""
 
 import functools
 import itertools
 import operator
+import os
 import re
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import event, orm
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 
-from unibus.errors import ConfigError
+from unibus._api.topic import Topic, encryption_record, spec_of
+from unibus._codec import wire
+from unibus._codec.cipher import keyring
+from unibus._engine.engine import Engine
+from unibus._engine.publish.encryption import conform
+from unibus._engine.publish.envelopes import check_publishable
+from unibus.driver import Envelope, Execute, TopicSpec, Transactional, partition_for
+from unibus.errors import ConfigError, TopicMismatch
 from unibus.outbox.database import Database, begin_writing
-from unibus.outbox.direct import Direct
 from unibus.outbox.tables import CHANNEL
 
 _TO_NOTIFY = "unibus.outbox.notify"
+
+
+def is_own_database(engine: Engine, database: sa.URL) -> bool:
+    url = engine.backend.config.url
+    if len(engine.settings.urls) > 1:
+        return False
+    if database.get_backend_name() == "sqlite":
+        paths = database.database or "", os.path.expanduser(url.path[1:])
+        return url.scheme == "sqlite" and len(set(map(os.path.realpath, paths))) == 1
+    return (
+        url.scheme in ("postgresql", "postgres")
+        and url.addresses(5432) == [(database.host or "localhost", database.port or 5432)]
+        and url.query.get("host") == database.query.get("host")
+        and (url.path[1:] or url.username) == (database.database or database.username)
+    )
+
+
+@dataclass(frozen=True)
+class Direct:
+    """A message that may need no relay, since the application's database is the bus's own."""
+
+    engine: Engine
+    transport: Transactional
+    topic: Topic[Any] | str
+    envelope: Envelope
+    row: dict[str, Any]
+
+    def publish(self, execute: Execute, outbox: str, seq: int = 2**63 - 1) -> list[str] | None:
+        """Returns the statements for after the commit, or None if it is left to the relay."""
+        topic, envelope, settings = self.topic, self.envelope, self.engine.settings
+        declare, named = self.transport.declare_within, isinstance(topic, str)
+        wanted = TopicSpec(topic, keeps_early=True) if isinstance(topic, str) else spec_of(topic)
+        if self._needs_open_bus() or not (found := declare(execute, wanted, settings.provision)):
+            return None
+        if not (named or wanted.fits(found)):
+            raise TopicMismatch(
+                f'Topic "{wanted.name}" has {wanted.shape()} here, but {found.shape()} on the bus.'
+            )
+        check_publishable(found, envelope, self.engine.backend)
+        if found.ordered and envelope.key is not None:
+            envelope.partition = partition_for(envelope.key, found.partitions)
+            # It must not overtake a row of its key that waits for the relay.
+            earlier = f"SELECT 1 FROM {outbox} WHERE namespace = ? AND lane = ? AND seq < ? LIMIT 1"
+            if execute(earlier, (settings.namespace, self.row["lane"], seq)).fetchone():
+                return None
+        stated = bool(getattr(topic, "encrypted", False))
+        record = spec_of(encryption_record(found.name))
+        encrypted = bool(declare(execute, record, stated and settings.provision)) or stated
+        conform(keyring(settings.encryption_keys), found.name, envelope, encrypted)
+        return self.transport.send_within(execute, found, envelope)
+
+    def _needs_open_bus(self) -> bool:
+        """Only that declares groups, or reaches the store of slots or the blob store."""
+        settings, size = self.engine.settings, len(self.envelope.body)
+        limit = self.engine.backend.adapter.capabilities.max_message_bytes - wire.METADATA_ROOM
+        limit -= len(self.row["headers"])
+        if settings.blob_store and settings.blob_threshold is not None:
+            limit = min(limit, settings.blob_threshold)
+        groups = getattr(self.topic, "groups", None)
+        return size > limit or wire.SLOT in self.envelope.headers or bool(groups)
 
 
 def write(
@@ -30,11 +98,7 @@ def write(
         _bind(target.sync_session if isinstance(target, AsyncSession) else target, database)
         if sa.inspect(_mapped(table), raiseerr=False) is None:  # After `clear_mappers()`.
             _mapped.cache_clear()
-        row = _mapped(table)()
-        for column, value in values.items():
-            setattr(row, column, value)
-        row.direct = direct
-        target.add(row)
+        target.add(_mapped(table)(direct=direct, **values))
         if notify:
             target.info.setdefault(_TO_NOTIFY, set()).add(values["namespace"])
     elif isinstance(target, sa.Connection):
@@ -49,9 +113,7 @@ def write(
             "commit that session before the connection."
         )
     elif "django.db" in sys.modules and hasattr(target, "in_atomic_block"):
-        from unibus.outbox.django import write_row
-
-        write_row(target, table, values, notify=notify, direct=direct)
+        _write_in_django(target, table, values, notify=notify, direct=direct)
     else:
         raise ConfigError(
             "outbox.add takes a Session, an AsyncSession, a Connection or django.db.connection "
@@ -81,7 +143,7 @@ def _bind(session: orm.Session, database: Database) -> None:
 
 @functools.cache
 def _mapped(table: sa.Table) -> type:
-    mapped = type("OutboxRow", (), {})
+    mapped = type("OutboxRow", (), {"direct": None})
     orm.registry().map_imperatively(mapped, table)
     event.listen(mapped, "after_insert", _after_insert)
     return mapped
@@ -134,3 +196,33 @@ def _after_transaction(connection: Any, record: Any) -> None:
             connection.commit()
         except Exception as error:
             record.invalidate(error)  # The caller's work is committed, and polling finds it.
+
+
+def _write_in_django(
+    connection: Any, table: sa.Table, values: dict[str, Any], *, notify: bool, direct: Direct | None
+) -> None:
+    if connection.get_autocommit():
+        raise ConfigError(
+            "Call outbox.add inside transaction.atomic(). Outside it, the message would be "
+            "committed apart from the writes that it belongs to."
+        )
+    quote = connection.ops.quote_name
+    name = ".".join(quote(part) for part in (table.schema, table.name) if part)
+    columns, marks = ", ".join(map(quote, values)), ", ".join(["%s"] * len(values))
+    is_postgres = connection.vendor == "postgresql"
+    with connection.cursor() as cursor:
+
+        def execute(statement: str, parameters: Any) -> Any:
+            if not is_postgres:
+                return connection.connection.execute(statement, parameters)
+            cursor.execute(statement.replace("?", "%s"), parameters or None)
+            return cursor
+
+        if direct and not is_postgres:
+            # Take the write lock, which a transaction that has read can no longer wait for.
+            cursor.execute(f"DELETE FROM {name} WHERE 0")
+        if (afterwards := direct.publish(execute, name) if direct else None) is None:
+            cursor.execute(f"INSERT INTO {name} ({columns}) VALUES ({marks})", [*values.values()])
+            afterwards = [f"NOTIFY {CHANNEL}, '{values['namespace']}'"] * (notify and is_postgres)
+    for statement in afterwards if connection.in_atomic_block else ():
+        connection.on_commit(lambda s=statement: connection.cursor().execute(s), robust=True)

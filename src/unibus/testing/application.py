@@ -25,10 +25,8 @@ from unibus._engine.engine import engines
 from unibus._util.text import describe_error
 from unibus._util.validators import Duration, seconds
 from unibus.bus import Bus, engine_of, use_engine
-from unibus.testing.blocking import in_background
-from unibus.testing.clock import VirtualClock
-from unibus.testing.loops import EngineUnderTest, on_loop
-from unibus.testing.traffic import Traffic, WatchedBackend
+from unibus.testing.loops import EngineUnderTest, in_background, on_loop
+from unibus.testing.traffic import Traffic, VirtualClock, WatchedBackend
 
 T = TypeVar("T")
 

@@ -8,15 +8,17 @@ and never waits for the test's loop.
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import copy
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
 from unibus._api.subscription import Subscription
 from unibus._engine.connection.backend import Backend
 from unibus._engine.engine import Engine, Opened
 from unibus._engine.steps.injection import Injector
+from unibus.driver import DaemonExecutor
 from unibus.errors import ConfigError
 from unibus.settings import Settings
 from unibus.testing.traffic import Traffic
@@ -135,3 +137,27 @@ class EngineUnderTest(Engine):
             worker = self.worker()
             subscribers = await worker.start(added, self.registry.topics, self._injector)
             self._added.push_async_callback(worker.stop, subscribers, self.settings.grace)
+
+
+@contextlib.contextmanager
+def in_background(
+    block: contextlib.AbstractAsyncContextManager[object],
+) -> Iterator[asyncio.AbstractEventLoop]:
+    """Stay in an async block. One task enters and leaves it, as a task group inside it needs."""
+    entered, leave = concurrent.futures.Future[Any](), concurrent.futures.Future[None]()
+
+    async def stay() -> None:
+        async with block:
+            entered.set_result(asyncio.get_running_loop())
+            await asyncio.wrap_future(leave)
+
+    with DaemonExecutor("unibus test") as thread:
+        left = thread.submit(contextvars.copy_context().run, asyncio.run, stay())
+        try:
+            next(concurrent.futures.as_completed((entered, left)))
+            if entered.done():
+                yield entered.result()
+        finally:
+            if not leave.cancelled():
+                leave.set_result(None)
+            left.result()

@@ -11,17 +11,10 @@ from pydantic import ValidationError
 
 from unibus._engine.conditions import Conditions
 from unibus._util import plugins
-from unibus.driver import (
-    Adapter,
-    Capabilities,
-    Clock,
-    Config,
-    Notices,
-    Service,
-    TopicSpec,
-    Transport,
-    Url,
-)
+from unibus.driver.adapter import Adapter, Capabilities, Service
+from unibus.driver.config import Clock, Config, Notices, Url
+from unibus.driver.model import TopicSpec
+from unibus.driver.transport import Transport
 from unibus.errors import ConfigError, Unsupported
 from unibus.settings import DEFAULT_URL, Settings, invalid
 

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +12,6 @@ from pydantic import SecretStr
 
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
-from unibus._engine.connection.lag import RECENT, LoopLag
 from unibus._engine.keys import journal
 from unibus._util.faults import Backoff
 from unibus._util.text import describe_error
@@ -30,6 +31,9 @@ _OPEN_TIMEOUT = 30.0
 _CLOSE_TIMEOUT = 3.0
 _CROWD = 50
 _SLOW_COUNT = 0.5
+_TICK = 0.25
+RECENT = 10.0
+"""For how many seconds it remembers."""
 
 
 class Connection:
@@ -257,3 +261,33 @@ class Connection:
 
 class _Silent(Disconnected):
     """A call outlasted its deadline."""
+
+
+class LoopLag:
+    """Measures how late the event loop runs a timer."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+        self._ticks: deque[tuple[float, float]] = deque(maxlen=round(RECENT / _TICK))
+        """When each was due, and when it ran."""
+
+    def start(self) -> None:
+        # Not the loop's time: uvloop's stands still while a handler blocks.
+        now = time.monotonic()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._ticks.append((self._due, now))
+        self._due, self._timer = now + _TICK, self._loop.call_later(_TICK, self.start)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def within(self, span: float) -> float:
+        """For how many of the last `span` seconds a timer was overdue."""
+        now = time.monotonic()
+        ticks = [*self._ticks, (self._due, now)] if self._timer else []
+        return sum(max(0.0, ran - max(due, now - span)) for due, ran in ticks)

@@ -12,14 +12,16 @@ import math
 from collections.abc import Sequence
 
 from unibus._codec import wire
+from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.holds import Hold, fence
 from unibus._engine.consume.job import WAITING, Job, State
-from unibus._engine.multi.member import Member
+from unibus._engine.consume.keeper import SessionKeeper
+from unibus._engine.multi.member import Member, named
 from unibus._engine.multi.sender import CLOCK_SKEW
 from unibus._util.faults import Fault
 from unibus.driver import KEY_WINDOW, GroupSpec, Stats
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
-from unibus.errors import UnibusError
+from unibus.errors import Busy, Disconnected, UnibusError
 
 _POLL = 0.2
 
@@ -118,3 +120,37 @@ class Barrier:
 
     async def _count(self, member: Member) -> Stats:
         return await member.once(functools.partial(member.stats, self._group))
+
+
+class MemberKeeper(SessionKeeper):
+    """Its broker may be down at the start, and its faults count as that broker's."""
+
+    def __init__(self, dispatcher: Dispatcher, member: Member, older: Sequence[Member]) -> None:
+        group = dispatcher.group
+        # A temporary group cannot be counted, so it has each broker's order and no more.
+        ordered = group.topic.ordered and not group.temporary
+        self._barrier = Barrier(group, member, older) if ordered and older else None
+        if self._barrier is not None:
+            dispatcher.holds.insert(0, self._barrier.hold)
+        self._member = member
+        super().__init__(dispatcher, member, member.topology, member.label)
+
+    async def close(self) -> None:
+        if self._barrier is not None:
+            await self._barrier.close()
+        await super().close()
+
+    async def first_join(self) -> None:
+        member = self._member
+        try:
+            member.require_up()
+            await member.prepare(self.group.topic.name)
+            await member.once(self.join)
+        except (Disconnected, Busy) as error:
+            self.report(named(member, error))
+        except UnibusError as error:
+            raise named(member, error) from None
+
+    async def restore(self) -> None:
+        self._member.topology.forget(self.group.topic.name)
+        await self._member.prepare(self.group.topic.name)

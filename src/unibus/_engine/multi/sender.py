@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from unibus._codec import wire
-from unibus._engine.multi.fanout import ask, named
-from unibus._engine.multi.member import Member
+from unibus._engine.multi.member import Member, ask, named
 from unibus.driver import Destination, Envelope, SideQueue, TopicSpec, topic_of
 from unibus.errors import (
     NOT_STORED,

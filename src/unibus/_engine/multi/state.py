@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from unibus._engine.multi.fanout import ask, named
-from unibus._engine.multi.member import Member
+from unibus._engine.multi.member import Member, ask, named
 from unibus.driver import Resource, SharedState
 from unibus.errors import AccessDenied, ConfigError, NotFound, UnibusError, Unsupported
 

@@ -23,7 +23,7 @@ LOOK_AGAIN = 30.0
 
 class Encryption:
     def __init__(self, connection: Connection, topology: Topology, keys: Keyring) -> None:
-        self._connection, self._topology, self._keys = connection, topology, keys
+        self._connection, self._topology, self.keys = connection, topology, keys
         self._known: dict[str, tuple[bool, float]] = {}
         """Whether each topic is encrypted, and until when that holds."""
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -50,9 +50,6 @@ class Encryption:
 
     def forget(self, name: str) -> None:
         self._known.pop(name, None)
-
-    def apply(self, topic: str, envelope: Envelope, encrypted: bool) -> None:
-        conform(self._keys, topic, envelope, encrypted)
 
     def _fresh(self, name: str, stated: object) -> bool | None:
         encrypted, until = self._known.get(name, (False, 0.0))

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from unibus._api.topic import Topic, spec_of
 from unibus._codec import wire
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
-from unibus._engine.publish.encryption import Encryption
+from unibus._engine.groups import Groups
+from unibus._engine.publish.encryption import Encryption, conform
 from unibus._engine.publish.envelopes import check_all, check_publishable
 from unibus._engine.publish.send_queue import Errors, SendQueue
 from unibus._engine.publish.slots import Slots
@@ -36,21 +37,13 @@ _MAX_HEADERS = wire.MAX_HEADER_BYTES + 16 * 1024
 _UNOBSERVED = contextlib.nullcontext()
 
 
-class Destinations(Protocol):
-    def destination(self, topic: Topic[Any] | str) -> TopicSpec | None:
-        """What `prepare` returned, while that holds."""
-
-    async def prepare(self, topic: Topic[Any] | str) -> TopicSpec:
-        """Make a topic ready for publishing."""
-
-
 @dataclass(eq=False, repr=False)
 class Publisher:
     """Everything that one open bus sends goes through here."""
 
     _connection: Connection
     _topology: Topology
-    _groups: Destinations
+    _groups: Groups
     _telemetry: Telemetry
     _blobs: Blobs | None
     _slots: Slots
@@ -161,7 +154,7 @@ class Publisher:
         """Check an envelope and give it a partition. Says whether its body needs the blob store."""
         check_publishable(topic, envelope, self._connection)
         if encrypted or (encrypted is False and wire.REQUIRES in envelope.headers):
-            self._encryption.apply(topic.name, envelope, encrypted)
+            conform(self._encryption.keys, topic.name, envelope, encrypted)
         if topic.ordered and envelope.key is not None:
             envelope.partition = partition_for(envelope.key, topic.partitions)
         return self._is_large(topic, envelope)

@@ -15,7 +15,7 @@ from unibus._api.subscription import Subscription
 from unibus._engine.steps.attempt import Call, CallStep
 from unibus._engine.steps.django import check_connections
 from unibus._engine.steps.injection import Injector, Scope, run_plain
-from unibus.driver.executor import DaemonExecutor
+from unibus.driver.tasks import DaemonExecutor
 from unibus.errors import HandlerTimeout
 
 

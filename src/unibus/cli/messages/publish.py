@@ -27,7 +27,7 @@ from unibus.cli.application import Target
 from unibus.cli.options import Json, TopicName, opened, option
 from unibus.cli.output import CommandError, err, report
 from unibus.cli.signals import run_async
-from unibus.driver.executor import DaemonExecutor
+from unibus.driver.tasks import DaemonExecutor
 
 _BATCH = 500
 

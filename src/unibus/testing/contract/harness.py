@@ -25,8 +25,7 @@ from unibus.testing.contract.checks import (
     same_items,
     show,
 )
-from unibus.testing.contract.history import SENTINEL, History
-from unibus.testing.contract.process import Process
+from unibus.testing.contract.history import SENTINEL, History, Process
 
 PATIENCE = 75.0
 """Seconds for any one wait. AWS takes a minute to free the name of a deleted queue."""

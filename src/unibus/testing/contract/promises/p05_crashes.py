@@ -10,7 +10,7 @@ from unibus.testing.contract.harness import (
     hang,
     numbered,
 )
-from unibus.testing.contract.process import KILL
+from unibus.testing.contract.history import KILL
 from unibus.testing.contract.registry import case
 
 
