@@ -38,10 +38,10 @@ _PASSING_DISKS = {
 }
 
 
-class Settings(BaseSettings, env_prefix="UNIBUS_", env_nested_delimiter="__"):
+class Settings(BaseSettings):
     """A bus's settings. docs/configuration.md describes each."""
 
-    model_config = {"frozen": True}
+    model_config = {"env_prefix": "UNIBUS_", "env_nested_delimiter": "__", "frozen": True}
 
     url: str | None = Field(default=None, repr=False)
     """One URL, or several with spaces between them."""
