@@ -156,24 +156,21 @@ class CodecWriter(_Writer):
         self.is_async = is_async(codec, "encode")
 
     def write(self, payload: Any, given: str | None, user: Headers) -> Written:
-        payload, name = self._validated(payload, given)
-        headers = self._offered(name, user)
-        return self._written(payload, self._call(payload, headers), name, headers, user)
+        return self._written(*self._encode(payload, given, user), user)
 
     async def write_async(self, payload: Any, given: str | None, user: Headers) -> Written:
+        payload, body, name, headers = self._encode(payload, given, user)
+        return self._written(payload, await resolved(body), name, headers, user)
+
+    def _encode(
+        self, payload: Any, given: str | None, user: Headers
+    ) -> tuple[Any, object, str, dict[str, str] | None]:
         payload, name = self._validated(payload, given)
-        headers = self._offered(name, user)
-        body = await resolved(self._call(payload, headers))
-        return self._written(payload, body, name, headers, user)
-
-    def _offered(self, name: str, user: Headers) -> dict[str, str] | None:
-        if not self._wants_headers:
-            return None
-        return {**user, Header.TYPE: name, Header.CONTENT_TYPE: self._codec.content_type}
-
-    def _call(self, payload: Any, headers: dict[str, str] | None) -> Any:
         method: Callable[..., Any] = self._codec.encode
-        return method(payload) if headers is None else method(payload, headers=headers)
+        if not self._wants_headers:
+            return payload, method(payload), name, None
+        headers = {**user, Header.TYPE: name, Header.CONTENT_TYPE: self._codec.content_type}
+        return payload, method(payload, headers=headers), name, headers
 
     def _written(
         self, payload: Any, body: object, name: str, headers: dict[str, str] | None, user: Headers

@@ -10,8 +10,7 @@ from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
 from unibus._codec.events import CLASS, EventTypes, is_record, name_of
 from unibus._codec.explaining import InvalidPayload, invalid
 from unibus._codec.protocols import AnyCodec
-from unibus._codec.rewriting import LONG_NUMBER, rewritten
-from unibus._codec.shape import Shape
+from unibus._codec.shape import LONG_NUMBER, Shape, rewritten
 from unibus.driver.headers import Header
 from unibus.errors import ConfigError
 

@@ -28,7 +28,11 @@ def run_until_signalled(
     The first signal leaves the block in the ordinary way. Another, or one that comes before the
     block has been entered, cancels whatever is being waited for. Uses uvloop if it is installed.
     """
-    if _inside_loop():
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
         raise RuntimeError(
             "bus.run() starts an event loop, and one is running already. In async code and in "
             'notebooks, use "async with bus.running():".'
@@ -79,14 +83,6 @@ def run_until_signalled(
         loop.run_until_complete(loop.shutdown_asyncgens())
         executor.shutdown(wait=False)
         loop.close()
-
-
-def _inside_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 @contextlib.contextmanager

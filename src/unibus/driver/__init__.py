@@ -18,6 +18,9 @@ from unibus.driver.config import Options as Options
 from unibus.driver.config import TlsOptions as TlsOptions
 from unibus.driver.config import Url as Url
 from unibus.driver.config import filter_client_logs as filter_client_logs
+from unibus.driver.config import first_reachable as first_reachable
+from unibus.driver.config import host_port as host_port
+from unibus.driver.config import tls_failure as tls_failure
 from unibus.driver.defaults import BufferedReceiver as BufferedReceiver
 from unibus.driver.defaults import HoldingBrowser as HoldingBrowser
 from unibus.driver.defaults import PlannedTransport as PlannedTransport
@@ -46,9 +49,6 @@ from unibus.driver.model import TopicSpec as TopicSpec
 from unibus.driver.model import digest as digest
 from unibus.driver.model import partition_for as partition_for
 from unibus.driver.model import topic_of as topic_of
-from unibus.driver.network import first_reachable as first_reachable
-from unibus.driver.network import host_port as host_port
-from unibus.driver.network import tls_failure as tls_failure
 from unibus.driver.tasks import DaemonExecutor as DaemonExecutor
 from unibus.driver.tasks import cancel_and_wait as cancel_and_wait
 from unibus.driver.tasks import gather_all as gather_all

@@ -1,4 +1,4 @@
-"""What a transport is built from: a parsed URL, checked options, a clock and notices."""
+"""What a transport is built from (URL, options, clock, notices), and reaching a URL's hosts."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import re
 import ssl
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -16,8 +16,7 @@ from urllib.parse import unquote
 from pydantic import BaseModel, ConfigDict, SecretStr
 
 from unibus.driver.model import GroupSpec, TopicSpec
-from unibus.driver.network import host_port
-from unibus.errors import ConfigError
+from unibus.errors import AccessDenied, ConfigError, Disconnected
 
 _URL = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<authority>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?",
@@ -25,6 +24,10 @@ _URL = re.compile(
 )
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 _ENCODE_HINT = "Percent-encode any / ? @ or , in the user name and password."
+H = TypeVar("H")
+T = TypeVar("T")
+
+_TLS_REJECTIONS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE")
 
 
 class Notices:
@@ -201,3 +204,44 @@ class Config:
         An adapter uses it as it is: it never creates, reconfigures or deletes it.
         """
         return self.resources.get(topic if group is None else f"{topic}/{group}")
+
+
+def host_port(host: str, port: int | None) -> str:
+    """An address as URLs spell it, with an IPv6 host in brackets."""
+    return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+
+
+async def first_reachable(hosts: list[H], connect: Callable[[H], Awaitable[T]]) -> T:
+    """Try each host once, until one does not raise `Disconnected`.
+
+    Reorders `hosts` for the next call: the one that answered comes first, and those that failed,
+    or were being tried when this was cancelled, come last.
+    """
+    failures = []
+    for host in list(hosts):
+        hosts.sort(key=lambda other: other == host)
+        try:
+            connection = await connect(host)
+        except Disconnected as error:
+            failures.append(str(error))
+        else:
+            hosts.sort(key=lambda other: other != host)
+            return connection
+    raise Disconnected("; ".join(sorted(failures)))
+
+
+def tls_failure(error: BaseException | None, where: str) -> AccessDenied | None:
+    """What to raise if certificates caused an error. `where` is like "Kafka at host:9092"."""
+    while error is not None:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return AccessDenied(
+                f"The certificate of {where} is not trusted: {error.verify_message} "
+                "(give a private CA as tls_ca, and use a host name that the certificate lists)."
+            )
+        if isinstance(error, ssl.SSLError) and any(word in str(error) for word in _TLS_REJECTIONS):
+            return AccessDenied(
+                f"{where} refused the TLS handshake ({error.reason}). "
+                "Check the client certificate in tls_cert and tls_key."
+            )
+        error = error.__cause__
+    return None

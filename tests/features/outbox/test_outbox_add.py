@@ -86,7 +86,7 @@ async def test_what_cannot_take_a_row_is_refused(db, outbox):
     [
         (placed, {"customer": "a"}, {}, "total"),
         (Topic("t", ordered=True), 1, {}, "needs a key"),
-        (Topic("t", ordered=True), 1, {"key": "k", "delay": 1}, "break the order"),
+        (Topic("t", ordered=True), 1, {"key": "k", "priority": 1}, "break the order"),
         ("t", 1, {"delay": "367d"}, "a year"),
         (Topic("t", durable=False), 1, {}, "not durable"),
         ("t", 1, {"headers": {"unibus-x": ""}}, "reserved"),

@@ -19,8 +19,7 @@ from unibus._engine.consume.keeper import SessionKeeper
 from unibus._engine.multi.member import Member, named
 from unibus._engine.multi.sender import CLOCK_SKEW
 from unibus._util.faults import Fault
-from unibus.driver import KEY_WINDOW, GroupSpec, Stats
-from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
+from unibus.driver import KEY_WINDOW, GroupSpec, Stats, cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import Busy, Disconnected, UnibusError
 
 _POLL = 0.2

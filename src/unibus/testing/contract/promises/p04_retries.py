@@ -24,8 +24,6 @@ from unibus.testing.contract.harness import (
 )
 from unibus.testing.contract.registry import case
 
-_ONE_BY_ONE = {"partitions": 1, "concurrency": 1, "prefetch": 0}
-
 
 async def a_retry_is_seen_by_no_other_group_and_is_never_early(h: Harness) -> None:
     topic, bus = h.topic(), h.bus()
@@ -40,24 +38,15 @@ async def a_retry_is_seen_by_no_other_group_and_is_never_early(h: Harness) -> No
         flaky.check_backoff(id, 0.15, 0.45, 1.35)
 
 
-async def waiting_retries_hold_up_no_other_message(h: Harness) -> None:
-    fail_some = failing_if(lambda message: message.id.startswith("bad"))
-    retry = Retry(delay=h.for_ever, max_delay=h.for_ever)
-    topic, history = await h.worked_topic(fail_some, retry=retry, **_ONE_BY_ONE)
-    bad = await h.send(topic, *numbered("bad", 15), key="one key")
-    await h.until(lambda: set(history.ids) == set(bad), "every failing message to be tried")
-    await h.handled(history, good := await h.send(topic, *numbered("good", 3), key="one key"))
-    same_items(history.ids, bad + good, "The runs")
-
-
-async def a_short_backoff_does_not_wait_behind_a_long_one(h: Harness) -> None:
-    fail = failing_if(lambda message: message.id == "long" or message.attempt == 1)
+async def long_backoffs_hold_up_no_other_message_and_no_short_backoff(h: Harness) -> None:
+    fail = failing_if(lambda message: message.id.startswith("bad") or message.attempt == 1)
     retry = Retry(delay=1, factor=h.for_ever, max_delay=h.for_ever)
-    topic, history = await h.worked_topic(fail, retry=retry, **_ONE_BY_ONE)
-    await h.send(topic, "long")
-    await h.until(lambda: history.attempts("long") == [1, 2], "the long backoff to begin")
-    await h.handled(history, await h.send(topic, "short"))
-    equal(history.attempts("long"), [1, 2], "The attempts of the message with the long backoff")
+    topic = h.topic(partitions=1)
+    _, history = await h.work(topic, fail, retry=retry, concurrency=1, prefetch=0)
+    bad = await h.send(topic, *numbered("bad", 15), key="one key")
+    await h.until(lambda: len(history.runs) >= 2 * len(bad), "the long backoffs to begin")
+    await h.handled(history, good := await h.send(topic, *numbered("good", 3), key="one key"))
+    same_items(history.ids, 2 * (bad + good), "The runs")
 
 
 async def a_backoff_longer_than_the_lease_fires_once(h: Harness) -> None:
