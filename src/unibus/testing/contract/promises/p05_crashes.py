@@ -22,6 +22,7 @@ async def a_message_that_kills_its_worker_is_kept_and_its_neighbours_run(
 ) -> None:
     topic, history = await h.declared_topic(ordered=ordered, partitions=1 + ordered), h.history()
     options: dict[str, Any] = {"batch_size": 10, "batch_wait": 0.2} if batch else {"concurrency": 3}
+    options["on_dead"] = "continue"  # Or the killer would hold its key.
     deaths = 6 if batch else 5
     # The neighbours are slower than the killer, so they are running or buffered when it strikes.
     await h.send(topic, "a0", key="a")

@@ -140,8 +140,7 @@ async def _full_journey(
         equal(key, sent[id][1], f"The key of {show(id)} {stage}")
         equal(dict(headers), sent[id][2], f"The headers of {show(id)} {stage}")
 
-    retry = Retry(attempts=2, delay=delay)
-    _, history = await h.work(topic, fail_until_mended, retry=retry, on_dead="continue")
+    _, history = await h.work(topic, fail_until_mended, retry=Retry(attempts=2, delay=delay))
     await h.client.publish_many(topic, items)
     await h.until(lambda: len(history.runs) >= 2 * len(sent), "every message to fail twice")
     for run in history.runs:
