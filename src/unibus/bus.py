@@ -168,7 +168,7 @@ class Bus(Router, GivenBus):
     @contextlib.asynccontextmanager
     async def running(self, groups: Iterable[str] | None = None) -> AsyncIterator[Self]:
         """Open the bus and run its handlers, or those of some groups, until the block ends."""
-        async with self._engine.running(self, groups):
+        async with self._engine.started(self, self._engine.registry.select(groups)):
             yield self
 
     def run(self, groups: Iterable[str] | None = None) -> None:

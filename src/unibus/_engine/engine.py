@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -202,12 +202,6 @@ class Engine:
                 _inherited.append(stale)
             self._open, self._users, self._lock = None, 0, (pid, loop, asyncio.Lock())
         return self._lock[2]
-
-    def running(
-        self, bus: object, groups: Iterable[str] | None
-    ) -> contextlib.AbstractAsyncContextManager[object]:
-        """An engine under test overrides this, to join what the test runs."""
-        return self.started(bus, self.registry.select(groups))
 
     @contextlib.asynccontextmanager
     async def started(

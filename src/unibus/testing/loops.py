@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import copy
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from unibus._api.subscription import Subscription
@@ -94,7 +94,7 @@ class EngineUnderTest(Engine):
     async def testing(self, bus: object, groups: Iterable[str] | None) -> AsyncIterator[None]:
         own = self.registry.select(groups)
         self.worker().keeps_time = False
-        async with self.started(bus, own) as self._injector, self._added:
+        async with super().started(bus, own) as self._injector, self._added:
             self._own = own
             try:
                 yield
@@ -103,9 +103,8 @@ class EngineUnderTest(Engine):
                 await self.settle()
 
     @contextlib.asynccontextmanager
-    async def running(self, bus: object, groups: Iterable[str] | None) -> AsyncIterator[None]:
+    async def started(self, bus: object, chosen: Sequence[Subscription]) -> AsyncIterator[Injector]:
         """The application's own `running()`. It adds only the handlers that the test left out."""
-        chosen = self.registry.select(groups)
         if (own := self._own) is None or not self._joined.acquire(blocking=False):
             raise ConfigError("This bus is running already.")
         async with contextlib.AsyncExitStack() as stack:
@@ -116,7 +115,7 @@ class EngineUnderTest(Engine):
                 self._traffic.running.update((s.topic_name, s.group or "") for s in added)
                 stack.push_async_callback(self._change_to, [])
                 await self._change_to(added)
-            yield
+            yield self._injector
 
     async def settle(self) -> None:
         """Wait for the handlers that the application has asked for to start or stop."""
