@@ -272,14 +272,16 @@ async def test_stopping_runs_a_batch_that_was_still_gathering(bus):
 
 
 async def test_work_is_recorded_as_done_even_if_its_delivery_is_lost_just_after(bus, monkeypatch):
-    runs, complete = [], MemoryStore.complete
+    runs, write = [], MemoryStore.write
 
-    async def lose_the_delivery_first(self, entry, window):
-        monkeypatch.setattr(MemoryStore, "complete", complete)
+    async def lose_the_delivery_first(self, changes):
+        if not runs:
+            return await write(self, changes)
+        monkeypatch.setattr(MemoryStore, "write", write)
         engine_of(bus).worker().subscribers[0].keepers[0].session.fail(Disconnected("cut"))
-        await asyncio.Event().wait()
+        raise Disconnected("The store is cut off too.")
 
-    monkeypatch.setattr(MemoryStore, "complete", lose_the_delivery_first)
+    monkeypatch.setattr(MemoryStore, "write", lose_the_delivery_first)
     assert await deliver(bus, "t", runs.append, 1, dedup=Dedup(bus.url)) == []
     assert runs == [1]
 

@@ -8,9 +8,9 @@ import pytest
 import redis
 import trustme
 
+from support.claims import claim, complete, release
 from support.waiting import until
 from unibus import AccessDenied, BrokerError, Bus, ConfigError, Dedup, Disconnected, Message, Retry
-from unibus._stores.dedup.store import Claim
 
 pytestmark = pytest.mark.xdist_group("dedup-private")
 
@@ -77,17 +77,17 @@ async def test_postgres_needs_only_the_right_to_change_rows(postgres, new_store,
             await store.check()
         admin.execute("GRANT INSERT, UPDATE, DELETE ON unibus_dedup TO app")
     await store.check()
-    assert await store.claim(entry, "a", 60) is Claim.GRANTED
+    assert await claim(store, entry, "a", 60) == "granted"
     await store.sweep()
 
 
 async def test_redis_needs_only_a_few_commands(redis_server, new_store, entry):
     address = redis_server.nodes[0].address
     store = new_store(f"redis://app:{QUOTED}@{address}/1")
-    assert await store.claim(entry, "a", 60) is Claim.GRANTED
-    assert await store.renew([(entry, "a")], 60) == [True]
-    await store.release(entry, "a")
-    await store.complete(entry, 60)
+    assert await claim(store, entry, "a", 60) == "granted"
+    assert await claim(store, entry, "a", 60) == "granted"
+    await release(store, entry, "a")
+    await complete(store, entry, 60)
     with pytest.raises(AccessDenied):
         await new_store(f"redis://reader:{QUOTED}@{address}/0").check()
 
@@ -105,7 +105,7 @@ async def test_a_newer_redis_format_is_refused(redis_server, new_store, entry):
     with redis.Redis.from_url(url) as client:
         client.set("unibus:dedup:format", 2)
     with pytest.raises(ConfigError, match="Upgrade unibus"):
-        await new_store(url).claim(entry, "a", 60)
+        await claim(new_store(url), entry, "a", 60)
 
 
 async def test_a_full_redis_fails_its_check(redis_server, new_store):
@@ -127,7 +127,7 @@ async def test_a_call_to_a_frozen_server_can_be_cancelled(private, new_store, en
     private.freeze()
     try:
         for _ in ("on an open connection", "while connecting"):
-            call = asyncio.create_task(store.claim(entry, "a", 60))
+            call = asyncio.create_task(claim(store, entry, "a", 60))
             assert not (await asyncio.wait([call], timeout=0.1))[0]
             call.cancel()
             await asyncio.wait([call], timeout=4)
@@ -135,21 +135,21 @@ async def test_a_call_to_a_frozen_server_can_be_cancelled(private, new_store, en
         await store.close()
     finally:
         private.thaw()
-    assert await store.claim(entry, "a", 60) is Claim.GRANTED
+    assert await claim(store, entry, "a", 60) == "granted"
 
 
 async def test_entries_and_stores_outlive_a_killed_server(private, new_store, entry):
     busy, idle = new_store(private.url), new_store(private.url)
-    await busy.complete(entry, 600)
+    await complete(busy, entry, 600)
     await idle.check()
     await asyncio.to_thread(private.kill)
     try:
         with pytest.raises(Disconnected, match=private.nodes[0].address):
-            await busy.claim(entry, "a", 60)
+            await claim(busy, entry, "a", 60)
     finally:
         await asyncio.to_thread(private.start)
     for store in (busy, idle):
-        assert await store.claim(entry, "a", 60) is Claim.COMPLETED
+        assert await claim(store, entry, "a", 60) == "completed"
 
 
 async def test_messages_wait_for_a_killed_store_and_spend_no_attempt(private, namespace):

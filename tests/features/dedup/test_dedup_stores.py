@@ -12,9 +12,13 @@ import psycopg
 import pytest
 import redis
 
+from support.claims import claim, complete, release
 from support.waiting import until
 from unibus import ConfigError
-from unibus._stores.dedup.store import Claim
+from unibus._stores.dedup.store import Change
+from unibus._stores.dedup.watched import WatchedStore
+from unibus._stores.dedup.writer import Writer
+from unibus._util.faults import Fault
 
 LONG, SHORT = 60, 0.05
 
@@ -29,15 +33,15 @@ def entries(count):
 
 
 async def granted(store, entry, token):
-    return await store.claim(entry, token, LONG) is Claim.GRANTED
+    return await claim(store, entry, token, LONG) == "granted"
 
 
 async def outlast_short(store):
     """Return once the store's own clock has passed every short lease that was given so far."""
     (marker,) = entries(1)
-    await store.claim(marker, "first", SHORT)
+    await claim(store, marker, "first", SHORT)
     await until(lambda: granted(store, marker, "second"))
-    await store.release(marker, "second")
+    await release(store, marker, "second")
 
 
 def sql(store, url, statement):
@@ -51,78 +55,120 @@ def sql(store, url, statement):
 
 
 async def test_a_claim_is_held_against_others_and_can_be_repeated(store, entry):
-    assert await store.claim(entry, "a", LONG) is Claim.GRANTED
-    assert await store.claim(entry, "b", LONG) is Claim.HELD
-    assert await store.claim(entry, "a", LONG) is Claim.GRANTED
+    assert await claim(store, entry, "a", LONG) == "granted"
+    assert await claim(store, entry, "b", LONG) == "held"
+    assert await claim(store, entry, "a", LONG) == "granted"
 
 
-@pytest.mark.parametrize("token", ["done", "'; --%s", "x" * 64])
+@pytest.mark.parametrize("token", ["done", "'; --%s", '1 "\\', "007", "x" * 64])
 async def test_a_token_is_only_text(store, entry, token):
-    await store.claim(entry, token, LONG)
-    assert await store.claim(entry, "b", LONG) is Claim.HELD
-    assert await store.renew([(entry, token)], LONG) == [True]
+    await claim(store, entry, token, LONG)
+    assert await claim(store, entry, "b", LONG) == "held"
+    assert await granted(store, entry, token)
 
 
 async def test_a_completed_entry_is_final_for_everyone(store, new_store, store_url, entry):
-    await store.claim(entry, "a", SHORT)
-    await store.complete(entry, LONG)
-    await store.complete(entry, LONG)
-    await store.release(entry, "a")
-    assert await store.renew([(entry, "a")], SHORT) == [False]
-    assert await store.claim(entry, "a", SHORT) is Claim.COMPLETED
+    await claim(store, entry, "a", SHORT)
+    await complete(store, entry, LONG)
+    await complete(store, entry, LONG)
+    await release(store, entry, "a")
+    assert await claim(store, entry, "a", SHORT) == "completed"
     await outlast_short(store)
     await store.close()
-    assert await new_store(store_url).claim(entry, "b", LONG) is Claim.COMPLETED
+    assert await claim(new_store(store_url), entry, "b", LONG) == "completed"
 
 
 async def test_completing_needs_no_claim_and_overrules_one(store):
     unclaimed, taken = entries(2)
-    await store.claim(taken, "twin", LONG)
+    await claim(store, taken, "twin", LONG)
     for entry in (unclaimed, taken):
-        await store.complete(entry, LONG)
-        assert await store.claim(entry, "twin", LONG) is Claim.COMPLETED
+        await complete(store, entry, LONG)
+        assert await claim(store, entry, "twin", LONG) == "completed"
 
 
 async def test_only_the_holder_can_release(store, entry):
-    await store.release(entry, "a")
-    await store.claim(entry, "a", LONG)
-    await store.release(entry, "b")
-    assert await store.claim(entry, "b", LONG) is Claim.HELD
-    await store.release(entry, "a")
+    await release(store, entry, "a")
+    await claim(store, entry, "a", LONG)
+    await release(store, entry, "b")
+    assert await claim(store, entry, "b", LONG) == "held"
+    await release(store, entry, "a")
     assert await granted(store, entry, "b")
 
 
 async def test_a_lease_and_a_window_end_and_not_early(store):
     claimed, completed = entries(2)
     began = time.time()
-    await store.claim(claimed, "a", 0.3)
+    await claim(store, claimed, "a", 0.3)
     await until(lambda: granted(store, claimed, "b"))
     assert time.time() - began >= 0.299
     began = time.time()
-    await store.complete(completed, 0.3)
+    await complete(store, completed, 0.3)
     await until(lambda: granted(store, completed, "b"))
     assert time.time() - began >= 0.299
 
 
 async def test_a_refused_claim_does_not_change_the_lease(store, entry):
-    await store.claim(entry, "a", LONG)
-    await store.claim(entry, "b", SHORT)
+    await claim(store, entry, "a", LONG)
+    await claim(store, entry, "b", SHORT)
     await outlast_short(store)
-    assert await store.claim(entry, "b", LONG) is Claim.HELD
+    assert await claim(store, entry, "b", LONG) == "held"
 
 
-async def test_renewing_answers_for_each_claim(store):
-    mine, theirs, lapsed, absent = entries(4)
-    await store.claim(mine, "a", LONG)
-    await store.claim(theirs, "b", LONG)
-    await store.claim(lapsed, "a", SHORT)
+async def test_one_write_answers_for_each_change(store):
+    mine, theirs, lapsed, absent, done, freed = entries(6)
+    held = [Change(mine, "a", LONG), Change(theirs, "b", LONG), Change(freed, "a", LONG)]
+    await store.write([*held, Change(lapsed, "b", SHORT)])
     await outlast_short(store)
-    claims = [(theirs, "a"), (mine, "a"), (lapsed, "a"), (absent, "a"), (mine, "b")]
-    assert await store.renew(claims, SHORT) == [False, True, False, False, False]
-    assert await store.renew([], LONG) == []
+    claims = [Change(entry, "a", SHORT) for entry in (theirs, mine, lapsed, absent)]
+    holders = await store.write([Change(done, None, LONG), *claims, Change(freed, "a", 0)])
+    assert holders[:-1] == [None, "b", "a", "a", "a"]
+    assert await granted(store, freed, "c")
     await outlast_short(store)
     assert await granted(store, mine, "c")
     assert not await granted(store, theirs, "c")
+
+
+async def test_writes_of_the_same_entries_in_opposite_orders_do_not_deadlock(new_store, store_url):
+    stores, names = [new_store(store_url), new_store(store_url)], entries(1000)
+    await asyncio.gather(*(store.check() for store in stores))
+    for _ in range(3):
+        forwards, backwards = await asyncio.gather(
+            stores[0].write([Change(name, "a", LONG) for name in names]),
+            stores[1].write([Change(name, "b", LONG) for name in reversed(names)]),
+        )
+        assert forwards == backwards[::-1]
+    if store_url.startswith("postgres"):
+        # The store repeats a statement that fails, which would hide one.
+        await asyncio.gather(*(store.close() for store in stores))
+        assert sql(stores[0], store_url, "SELECT sum(deadlocks) FROM pg_stat_database") == [(0,)]
+
+
+@pytest.fixture
+async def writer(store):
+    """A writer whose `trips` lists the changes of each round trip."""
+    writer, write = Writer(WatchedStore(store, Fault("The store"))), store.write
+    writer.trips = []
+    store.write = lambda changes: writer.trips.append(changes) or write(changes)
+    yield writer
+    await writer.close()
+
+
+async def test_concurrent_changes_share_a_round_trip_and_one_twin_wins(writer):
+    names = entries(100)
+    answers = [writer.write(Change(name, token, LONG)) for name in names for token in "ab"]
+    assert await asyncio.gather(*answers) == ["a"] * 200
+    assert list(map(len, writer.trips)) == [100, 100]
+
+
+@pytest.mark.parametrize("sent", [False, True])
+async def test_a_cancelled_claim_does_not_land_after_its_release(writer, store, entry, sent):
+    answer = writer.write(Change(entry, "a", LONG))
+    if sent:
+        await asyncio.sleep(0)
+    answer.cancel()
+    await writer.write(Change(entry, "a", 0))
+    assert [change.keep for (change,) in writer.trips] == [LONG] * sent + [0]
+    assert await granted(store, entry, "b")
 
 
 async def test_new_stores_race_to_set_up_and_one_wins_each_claim(new_store, store_url):
@@ -132,22 +178,22 @@ async def test_new_stores_race_to_set_up_and_one_wins_each_claim(new_store, stor
         return await asyncio.gather(*(granted(s, entry, str(n)) for n, s in enumerate(stores)))
 
     assert [sum(won) for won in await asyncio.gather(*map(race, names))] == [1] * 30
-    await asyncio.gather(*(stores[0].complete(entry, LONG) for entry in names))
-    assert {await stores[1].claim(entry, "x", LONG) for entry in names} == {Claim.COMPLETED}
+    await asyncio.gather(*(complete(stores[0], entry, LONG) for entry in names))
+    assert {await claim(stores[1], entry, "x", LONG) for entry in names} == {"completed"}
 
 
 CHILD = """
 import asyncio, sys
 from unibus._stores.dedup import store_at
 from unibus.driver import Url
-from unibus import Dedup
+from unibus._stores.dedup.store import Change
 
 async def main(url, token, *entries):
     store = store_at(Url.parse(url))
     print(flush=True)
     sys.stdin.read()
     for entry in entries:
-        if (await store.claim(entry, token, 60)).name == "GRANTED":
+        if await store.write([Change(entry, token, 60)]) == [token]:
             print(entry)
     await store.close()
 
@@ -175,36 +221,36 @@ async def test_claims_are_atomic_across_processes(store_url):
 
 
 async def test_cancelled_calls_leave_the_store_usable(store, entry):
-    await store.complete(entry, LONG)
+    await complete(store, entry, LONG)
     for turns in range(12):
-        calls = [asyncio.create_task(store.claim(name, "a", LONG)) for name in entries(6)]
+        calls = [asyncio.create_task(claim(store, name, "a", LONG)) for name in entries(6)]
         for _ in range(turns):
             await asyncio.sleep(0)
         for call in calls:
             call.cancel()
         await asyncio.wait(calls)
-        assert await store.claim(entry, "a", LONG) is Claim.COMPLETED
+        assert await claim(store, entry, "a", LONG) == "completed"
 
 
 async def test_closing_leaves_nothing_running_and_the_next_call_connects(store, entry):
     tasks, threads = asyncio.all_tasks(), set(threading.enumerate())
     await store.close()
     await store.check()
-    await store.claim(entry, "a", LONG)
+    await claim(store, entry, "a", LONG)
     await store.close()
     await store.close()
     assert asyncio.all_tasks() == tasks
     assert not [t for t in set(threading.enumerate()) - threads if "unibus" in t.name]
-    assert await store.claim(entry, "b", LONG) is Claim.HELD
+    assert await claim(store, entry, "b", LONG) == "held"
 
 
 async def test_old_entries_are_removed_and_live_ones_stay(kind, store, store_url):
     done, held, *old = entries(1102)
-    await store.claim(done, "a", SHORT)
-    await store.complete(done, LONG)
-    await store.claim(held, "a", LONG)
-    await store.claim(old[0], "a", SHORT)
-    await asyncio.gather(*(store.complete(entry, SHORT) for entry in old[1:]))
+    await claim(store, done, "a", SHORT)
+    await complete(store, done, LONG)
+    await claim(store, held, "a", LONG)
+    await claim(store, old[0], "a", SHORT)
+    await store.write([Change(entry, None, SHORT) for entry in old[1:]])
     await outlast_short(store)
     await store.sweep()
     if kind == "memory":
@@ -215,8 +261,8 @@ async def test_old_entries_are_removed_and_live_ones_stay(kind, store, store_url
     else:
         ((left,),) = sql(store, store_url, "SELECT count(*) FROM unibus_dedup")
     assert left == 2
-    assert await store.claim(done, "b", LONG) is Claim.COMPLETED
-    assert await store.claim(held, "b", LONG) is Claim.HELD
+    assert await claim(store, done, "b", LONG) == "completed"
+    assert await claim(store, held, "b", LONG) == "held"
 
 
 @only("sqlite", "postgres")
@@ -236,15 +282,15 @@ async def test_a_sweep_uses_the_index(kind, store, store_url):
 
 @only("sqlite", "postgres")
 async def test_format_1_of_the_tables_and_a_newer_one(store, store_url):
-    await store.claim("aa" * 32, "token", LONG)
-    await store.complete("bb" * 32, LONG)
+    await claim(store, "aa" * 32, "token", LONG)
+    await complete(store, "bb" * 32, LONG)
     rows = sql(store, store_url, "SELECT entry, token, expires FROM unibus_dedup ORDER BY 1")
     assert [row[:2] for row in rows] == [(b"\xaa" * 32, "token"), (b"\xbb" * 32, None)]
     assert sql(store, store_url, "SELECT * FROM unibus_formats") == [("dedup", 1)]
     await store.close()
     sql(store, store_url, "UPDATE unibus_formats SET version = 2")
     with pytest.raises(ConfigError, match=r"format 2.*Upgrade unibus"):
-        await store.claim("cc" * 32, "token", LONG)
+        await claim(store, "cc" * 32, "token", LONG)
 
 
 @only("sqlite", "postgres")
@@ -268,8 +314,8 @@ async def test_a_dropped_table_is_made_again(store, store_url, entry):
 @only("redis")
 async def test_format_1_of_the_keys(store, store_url):
     held, done = entries(2)
-    await store.claim(held, "token", LONG)
-    await store.complete(done, LONG)
+    await claim(store, held, "token", LONG)
+    await complete(store, done, LONG)
     with redis.Redis.from_url(store_url) as client:
         values = client.mget(f"unibus:dedup:{name}" for name in (held, done, "format"))
     assert values == [b"held:token", b"done", b"1"]

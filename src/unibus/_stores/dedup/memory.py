@@ -5,7 +5,7 @@ import heapq
 import threading
 from collections.abc import Sequence
 
-from unibus._stores.dedup.store import Claim, Record, Store
+from unibus._stores.dedup.store import Change, Record, Store
 from unibus.driver import Url
 from unibus.errors import ConfigError
 
@@ -42,35 +42,14 @@ class MemoryStore(Store):
     async def check(self) -> None:
         """It always answers."""
 
-    async def claim(self, entry: str, token: str, lease: float) -> Claim:
+    async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
         table, now = self._table, self.clock.now()
         with table.lock:
-            found = table.live(entry, now)
-            if found is not None and found[0] != token:
-                return Claim.COMPLETED if found[0] is None else Claim.HELD
-            table.put(entry, token, now + lease)
-            return Claim.GRANTED
-
-    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
-        table, now = self._table, self.clock.now()
-        held = []
-        with table.lock:
-            for entry, token in claims:
+            for entry, token, keep in changes:
                 found = table.live(entry, now)
-                held.append(found is not None and found[0] == token)
-                if held[-1]:
-                    table.put(entry, token, now + lease)
-        return held
-
-    async def complete(self, entry: str, window: float) -> None:
-        with self._table.lock:
-            self._table.put(entry, None, self.clock.now() + window)
-
-    async def release(self, entry: str, token: str) -> None:
-        table = self._table
-        with table.lock:
-            if entry in table.entries and table.entries[entry][0] == token:
-                del table.entries[entry]
+                if found is None or token in (None, found[0]):
+                    table.put(entry, token, now + keep)
+            return [table.entries[change.entry][0] for change in changes]
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
         table, now = self._table, self.clock.now()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import socket
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from unibus._stores.dedup.store import Claim, Record, Store
+from unibus._stores.dedup.store import Change, Record, Store
 from unibus.driver import Url
 from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError
 
@@ -39,32 +40,23 @@ _CHECK = """
          d AS (DELETE FROM unibus_dedup WHERE false)
     SELECT 1
 """
-_EXPIRES = "now() + make_interval(secs => %s)"
-_FREE = "old.expires <= now() OR old.token = excluded.token"
-# The update always happens, because only then does one statement return a rival's newest row.
-_CLAIM = f"""
-    INSERT INTO unibus_dedup AS old (entry, token, expires) VALUES (%s, %s, {_EXPIRES})
+_FREE = "old.expires <= now() OR old.token = excluded.token OR excluded.token IS NULL"
+# In order, so that two of these cannot deadlock. The update always happens, because only then does
+# one statement return a rival's newest row. JSON costs the client far less than arrays.
+_WRITE = f"""
+    INSERT INTO unibus_dedup AS old (entry, token, expires)
+    SELECT decode(c ->> 0, 'hex'), c ->> 1, now() + make_interval(secs => (c ->> 2)::float8)
+    FROM jsonb_array_elements(%s::jsonb) AS c ORDER BY 1
     ON CONFLICT (entry) DO UPDATE SET
         token = CASE WHEN {_FREE} THEN excluded.token ELSE old.token END,
         expires = CASE WHEN {_FREE} THEN excluded.expires ELSE old.expires END
-    RETURNING token
+    RETURNING encode(entry, 'hex'), token
 """
-_RENEW = f"""
-    UPDATE unibus_dedup AS held SET expires = {_EXPIRES}
-    FROM unnest(%s::bytea[], %s::text[]) AS claim (entry, token)
-    WHERE held.entry = claim.entry AND held.token = claim.token AND held.expires > now()
-    RETURNING encode(held.entry, 'hex'), held.token
-"""
-_COMPLETE = f"""
-    INSERT INTO unibus_dedup (entry, token, expires) VALUES (%s, NULL, {_EXPIRES})
-    ON CONFLICT (entry) DO UPDATE SET token = NULL, expires = excluded.expires
-"""
-_RELEASE = "DELETE FROM unibus_dedup WHERE entry = %s AND token = %s"
 _READ = """
     SELECT encode(entry, 'hex'), token FROM unibus_dedup
     WHERE entry = ANY (%s::bytea[]) AND expires > now()
 """
-# In order, so that two of these cannot deadlock.
+# In order too.
 _ADVANCE = """
     INSERT INTO unibus_dedup AS old (entry, token, expires)
     SELECT entry, max(token COLLATE "C"), now() + make_interval(secs => max(keep))
@@ -106,26 +98,12 @@ class PostgresStore(Store):
     async def check(self) -> None:
         await self._query(_CHECK)
 
-    async def claim(self, entry: str, token: str, lease: float) -> Claim:
-        ((holder,),) = await self._query(_CLAIM, bytes.fromhex(entry), token, lease)
-        if holder is None:
-            return Claim.COMPLETED
-        return Claim.GRANTED if holder == token else Claim.HELD
-
-    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
-        entries = [bytes.fromhex(entry) for entry, _ in claims]
-        held = set(await self._query(_RENEW, lease, entries, [token for _, token in claims]))
-        return [claim in held for claim in claims]
-
-    async def complete(self, entry: str, window: float) -> None:
-        await self._query(_COMPLETE, bytes.fromhex(entry), window)
-
-    async def release(self, entry: str, token: str) -> None:
-        await self._query(_RELEASE, bytes.fromhex(entry), token)
+    async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
+        holders = dict(await self._query(_WRITE, json.dumps(changes)))
+        return [holders[change.entry] for change in changes]
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
-        rows = await self._query(_READ, list(map(bytes.fromhex, entries)))
-        values = {row[0]: row[1] for row in rows}
+        values = dict(await self._query(_READ, list(map(bytes.fromhex, entries))))
         return [values.get(entry) for entry in entries]
 
     async def advance(self, records: Sequence[Record]) -> None:
@@ -224,7 +202,7 @@ class _Pool:
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            # A moment's wait keeps a claim from landing after the release that follows it.
+            # A moment's wait saves the connections, and keeps the next write from overtaking.
             await asyncio.wait([task], timeout=_CANCEL_GRACE)
             raise
         finally:

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 
-from unibus._stores.dedup.store import Claim, Record, Store
+from unibus._stores.dedup.store import Change, Record, Store
 from unibus.driver import Url
 from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError
 
@@ -24,22 +24,18 @@ _CHECK = """
 redis.call('SET', KEYS[1], ARGV[1], 'NX')
 return redis.call('GET', KEYS[1])
 """
-_CLAIM = """
-local value = redis.call('GET', KEYS[1])
-if value == 'done' then return 'completed' end
-if value and value ~= ARGV[1] then return 'held' end
-redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return 'granted'
-"""
-_RENEW = """
-local held = {}
+# One text comes back, since the client is slow to parse a list.
+_WRITE = """
+local values = {}
 for i, key in ipairs(KEYS) do
-    held[i] = redis.call('GET', key) == ARGV[i + 1] and redis.call('PEXPIRE', key, ARGV[1]) or 0
+    local keep, new = string.match(ARGV[i], '(%d+) (.*)')
+    values[i] = new ~= 'done' and redis.call('GET', key) or new
+    if values[i] == new then
+        if keep == '0' then redis.call('DEL', key) else redis.call('SET', key, new, 'PX', keep) end
+    end
 end
-return held
+return table.concat(values, '\\n')
 """
-_COMPLETE = "redis.call('SET', KEYS[1], 'done', 'PX', ARGV[1])"
-_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 _READ = """
 local values = {}
 for i, key in ipairs(KEYS) do values[i] = redis.call('GET', key) or '' end
@@ -73,18 +69,13 @@ class RedisStore(Store):
             )
         self._checked = self._client is not None
 
-    async def claim(self, entry: str, token: str, lease: float) -> Claim:
-        return Claim(await self._run(_CLAIM, [entry], f"held:{token}", _milliseconds(lease)))
-
-    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
-        entries, values = [entry for entry, _ in claims], [f"held:{token}" for _, token in claims]
-        return [bool(n) for n in await self._run(_RENEW, entries, _milliseconds(lease), *values)]
-
-    async def complete(self, entry: str, window: float) -> None:
-        await self._run(_COMPLETE, [entry], _milliseconds(window))
-
-    async def release(self, entry: str, token: str) -> None:
-        await self._run(_RELEASE, [entry], f"held:{token}")
+    async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
+        values = (
+            f"{_milliseconds(keep) if keep else 0} {'done' if token is None else 'held:' + token}"
+            for _, token, keep in changes
+        )
+        found = await self._run(_WRITE, [change.entry for change in changes], *values)
+        return [None if v == "done" else v.removeprefix("held:") for v in found.split("\n")]
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
         return [value or None for value in await self._run(_READ, list(entries))]

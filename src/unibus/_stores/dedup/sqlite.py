@@ -1,12 +1,13 @@
 """Dedup entries in a SQLite file, which may also hold the bus and the application's tables."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from sqlite3 import Connection
 from typing import TypeVar
 
-from unibus._stores.dedup.store import Claim, Record, Store
+from unibus._stores.dedup.store import Change, Record, Store
 from unibus._util.text import suggest
 from unibus.driver import SqliteFile, SqliteSchema, Url
 from unibus.errors import Busy, ConfigError, UnibusError
@@ -22,10 +23,20 @@ _SCHEMA = SqliteSchema(
         "CREATE INDEX unibus_dedup_expires ON unibus_dedup (expires)",
     ),
 )
-_PUT = "INSERT OR REPLACE INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)"
+# Whole batches, since Python hands the GIL over for each row that it binds or fetches.
+_ENTRY = "substr(:entries, key * 32 + 1, 32)"
+_WRITE = f"""
+    INSERT INTO unibus_dedup (entry, token, expires)
+    SELECT {_ENTRY}, json_extract(value, '$[0]'), :now + json_extract(value, '$[1]')
+    FROM json_each(:changes) WHERE true
+    ON CONFLICT (entry) DO UPDATE SET token = excluded.token, expires = excluded.expires
+    WHERE expires <= :now OR token = excluded.token OR excluded.token IS NULL
+"""
+_HOLDERS = f"""
+    SELECT json_group_array(json_array(key, token))
+    FROM json_each(:changes) CROSS JOIN unibus_dedup ON entry = {_ENTRY}
+"""
 _READ = "SELECT token FROM unibus_dedup WHERE entry = ? AND expires > ?"
-_RENEW = "UPDATE unibus_dedup SET expires = ? WHERE entry = ? AND token = ? AND expires > ?"
-_RELEASE = "DELETE FROM unibus_dedup WHERE entry = ? AND token = ?"
 _ADVANCE = """
     INSERT INTO unibus_dedup (entry, token, expires) VALUES (?, ?, ?)
     ON CONFLICT (entry) DO UPDATE SET
@@ -52,7 +63,6 @@ class SqliteStore(Store):
             raise ConfigError('The option synchronous must be "full" or "normal".')
         self._file = SqliteFile(url, _SCHEMA, synchronous=synchronous, busy_timeout=_BUSY_TIMEOUT)
         self._open = False
-        self._completions: dict[object, tuple[bytes, float]] = {}
 
     @staticmethod
     def takes(option: str) -> bool:
@@ -63,48 +73,17 @@ class SqliteStore(Store):
             await self._file.open()
             await self._file.check()
 
-    async def claim(self, entry: str, token: str, lease: float) -> Claim:
-        key = bytes.fromhex(entry)
+    async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
+        entries = bytes.fromhex("".join(change.entry for change in changes))
+        given = {"entries": entries, "changes": json.dumps([change[1:] for change in changes])}
 
-        def claim(db: Connection, now: float) -> Claim:
-            row = db.execute(_READ, (key, now)).fetchone()
-            if row is not None and row[0] != token:
-                return Claim.COMPLETED if row[0] is None else Claim.HELD
-            db.execute(_PUT, (key, token, now + lease))
-            return Claim.GRANTED
+        def write(db: Connection, now: float) -> str:
+            db.execute(_WRITE, given | {"now": now})
+            return str(db.execute(_HOLDERS, given).fetchone()[0])
 
         # Only completions are synced: a claim's holder does not outlive a power cut either.
-        return await self._write(claim, sync=False)
-
-    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
-        def renew(db: Connection, now: float) -> list[bool]:
-            rows = ((now + lease, bytes.fromhex(entry), token, now) for entry, token in claims)
-            return [db.execute(_RENEW, row).rowcount > 0 for row in rows]
-
-        return await self._write(renew, sync=False)
-
-    async def complete(self, entry: str, window: float) -> None:
-        ticket = object()
-
-        def complete(db: Connection) -> None:
-            # The first job to run commits all that are waiting, so that they share one sync.
-            batch = self._completions.copy()
-            if ticket in batch:
-                with self._file.transaction(db):
-                    now = time.time()
-                    db.executemany(_PUT, [(key, None, now + wait) for key, wait in batch.values()])
-                for done in batch:
-                    self._completions.pop(done, None)
-
-        self._completions[ticket] = bytes.fromhex(entry), window
-        try:
-            await self._run(complete)
-        finally:
-            self._completions.pop(ticket, None)
-
-    async def release(self, entry: str, token: str) -> None:
-        row = bytes.fromhex(entry), token
-        await self._write(lambda db, _: db.execute(_RELEASE, row).rowcount, sync=False)
+        found = await self._write(write, sync=any(change.token is None for change in changes))
+        return [token for _, token in sorted(json.loads(found))]
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
         def read(db: Connection) -> list[str | None]:

@@ -1,6 +1,5 @@
 """What a store does, for dedup and for slots."""
 
-import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,13 +7,16 @@ from typing import NamedTuple
 from unibus.driver import Clock, Url
 
 
-class Claim(enum.Enum):
-    """The answer to a claim."""
+class Change(NamedTuple):
+    """Gives an entry to a token for `keep` seconds, if it is absent, expired or that token's.
 
-    GRANTED = "granted"
-    HELD = "held"
-    """Another token holds the entry, and its lease has not run out."""
-    COMPLETED = "completed"
+    That claims it, renews the claim or, with a `keep` of 0, releases it. Without a token it is
+    completed for that long, whoever holds it.
+    """
+
+    entry: str
+    token: str | None
+    keep: float
 
 
 class Record(NamedTuple):
@@ -28,10 +30,10 @@ class Record(NamedTuple):
 class Store(ABC):
     """Entries that say which messages are being handled, which are done, and which are newest.
 
-    An entry's name is 64 hex digits and a token is at most 64 ASCII characters. Each method is
-    atomic across processes, may run beside any other on one event loop, may be cancelled, and is
-    safe to repeat. They connect when they have to, and raise `AccessDenied` for wrong credentials,
-    and otherwise `Disconnected` or `BrokerError`. No error contains a secret.
+    An entry's name is 64 hex digits and a token is at most 64 printable ASCII characters. Each
+    method is atomic across processes, may run beside any other on one event loop, may be cancelled,
+    and is safe to repeat. They connect when they have to, and raise `AccessDenied` for wrong
+    credentials, and otherwise `Disconnected` or `BrokerError`. No error contains a secret.
     """
 
     clock = Clock()
@@ -51,20 +53,8 @@ class Store(ABC):
         """Connect, create what is missing, and prove with a round trip that the store answers."""
 
     @abstractmethod
-    async def claim(self, entry: str, token: str, lease: float) -> Claim:
-        """Take an entry for `lease` seconds if it is absent, expired or already this token's."""
-
-    @abstractmethod
-    async def renew(self, claims: Sequence[tuple[str, str]], lease: float) -> Sequence[bool]:
-        """Restart the lease of each (entry, token), and say for each whether the token held it."""
-
-    @abstractmethod
-    async def complete(self, entry: str, window: float) -> None:
-        """Record the entry as done for `window` seconds, whoever holds it."""
-
-    @abstractmethod
-    async def release(self, entry: str, token: str) -> None:
-        """Remove the entry if this token holds it and it is not completed."""
+    async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
+        """Change distinct entries in one round trip. Returns their holders, None if completed."""
 
     @abstractmethod
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
