@@ -6,6 +6,8 @@ import asyncio
 import contextlib
 import contextvars
 import sqlite3
+import threading
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import fastapi
@@ -16,6 +18,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from support.waiting import until
 from unibus import Batch, Bus, ConfigError, Depends, Message, Retry, Router, Topic
+from unibus._engine.steps.threads import UnitOfWork
 from unibus.outbox import Inbox
 from unibus.testing import BusTest
 
@@ -212,6 +215,90 @@ async def test_a_plain_handler_shares_its_dependencys_thread_and_context(bus):
 
     assert await run(bus, *range(50)) == []
     assert rows == [("north",)] * 50
+
+
+def transaction_noting(steps):
+    def transaction():
+        thread = threading.get_ident()
+        try:
+            yield thread
+        except BaseException as error:
+            steps.append(type(error).__name__)
+            raise
+        steps.append("commit" if threading.get_ident() == thread else "another thread")
+
+    return Depends(transaction)
+
+
+async def test_a_plain_handler_and_its_plain_dependencies_take_one_hop(bus, monkeypatch):
+    steps, hops, start = [], [], UnitOfWork.start
+    monkeypatch.setattr(UnitOfWork, "start", lambda *call: hops.append(1) or start(*call))
+    transaction = transaction_noting(steps)
+
+    def session(thread: Annotated[int, transaction]):
+        return thread
+
+    @bus.subscribe("t", group="g")
+    def handler(number: int, thread: Annotated[int, Depends(session)]):
+        assert thread == threading.get_ident()
+
+    assert await run(bus, *range(20)) == []
+    assert steps == ["commit"] * 20
+    assert len(hops) == 20
+
+
+@pytest.mark.parametrize("hidden", ["provider", "handler"])
+async def test_a_thread_is_kept_while_something_that_looked_plain_is_awaited(bus, hidden):
+    steps = []
+    transaction = transaction_noting(steps)
+
+    def nap():
+        return asyncio.sleep(0.001, "rested") if hidden == "provider" else "rested"
+
+    @bus.subscribe("t", group="g", retry=ONCE, concurrency=8)
+    def handler(number: int, thread: Annotated[int, transaction], n: Annotated[str, Depends(nap)]):
+        assert (thread, n) == (threading.get_ident(), "rested")
+        return asyncio.sleep(0.001) if hidden == "handler" else None
+
+    assert await run(bus, *range(40)) == []
+    assert steps == ["commit"] * 40
+
+
+async def test_a_plain_handler_that_ran_past_its_timeout_commits_nothing(bus):
+    steps = []
+    transaction = transaction_noting(steps)
+
+    @bus.subscribe("t", group="g", retry=ONCE, timeout=0.5)
+    def handler(number: int, _: Annotated[int, transaction]):
+        time.sleep(0.51)
+
+    (error,) = await run(bus, 1)
+    assert error.startswith("HandlerTimeout: the handler ran")
+    assert steps == ["HandlerTimeout"]
+
+
+@pytest.mark.parametrize("stuck_in", ["provider", "handler"])
+async def test_a_plain_call_that_a_stop_gave_up_commits_nothing(memory_url, stuck_in):
+    bus, steps = Bus(memory_url, grace=0), []
+    transaction = transaction_noting(steps)
+
+    def wait_in(place, message):
+        steps.append(place)
+        while place == stuck_in and not message.lost:
+            time.sleep(0.001)
+
+    def slow(message: Message, _: Annotated[int, transaction]):
+        wait_in("provider", message)
+
+    @bus.subscribe("t", group="g")
+    def handler(message: Message[int], _: Annotated[None, Depends(slow)]):
+        wait_in("handler", message)
+
+    async with bus.running():
+        await bus.publish("t", 1)
+        await until(lambda: stuck_in in steps)
+    await until(lambda: "CancelledError" in steps)
+    assert steps[-2:] == [stuck_in, "CancelledError"]
 
 
 async def test_a_stop_closes_the_dependencies_of_a_cancelled_handler(memory_url):

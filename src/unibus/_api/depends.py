@@ -56,6 +56,8 @@ class Dependency:
     key: Hashable
     scope: str
     needs: Needs
+    is_async: bool
+    yields: bool
 
 
 Needs: TypeAlias = Mapping[str, Dependency | Literal["bus", "message"]]
@@ -133,7 +135,12 @@ def dependency(
     except ValueError:  # A built-in, such as dict.
         parameters = []
     needs = needs_of(provider, parameters, scope, (*within, depends))
-    return Dependency(provider, key_of(provider), depends.scope, needs)
+    body = body_of(provider)  # A generator may be a context manager already.
+    yields = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
+    awaits = inspect.iscoroutinefunction(provider) or inspect.iscoroutinefunction(body)
+    is_async = awaits or inspect.isasyncgenfunction(body)
+    key = key_of(provider)
+    return Dependency(provider, key, depends.scope, needs, is_async, yields and not awaits)
 
 
 def wants_message(needs: Needs) -> bool:

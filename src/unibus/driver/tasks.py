@@ -5,12 +5,13 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 T = TypeVar("T")
+Work: TypeAlias = Callable[[], Callable[[], object]]
 P = ParamSpec("P")
 
 
@@ -98,16 +99,30 @@ class DaemonExecutor(ThreadPoolExecutor):
         self._name = name
         self._limit = limit
         self._idle = idle
-        self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._calls: SimpleQueue[Work | None] = SimpleQueue()
         self._workers: list[threading.Thread] = []
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._closed = False
         self.busy = 0
         """Calls that are running or waiting."""
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        with self._changed:
+
+        def work() -> Callable[[], object]:
+            if not future.set_running_or_notify_cancel():
+                return lambda: None
+            try:
+                return functools.partial(future.set_result, fn(*args, **kwargs))
+            except BaseException as error:
+                return functools.partial(future.set_exception, error)
+
+        self.start(work)
+        return future
+
+    def start(self, work: Work) -> None:
+        """Run `work`, which must not raise, and then what it returns, which tells of its result."""
+        with self._lock:
             if self._closed:
                 raise RuntimeError(f'The threads of "{self._name}" have been shut down.')
             if self.busy >= len(self._workers) != self._limit:
@@ -115,15 +130,13 @@ class DaemonExecutor(ThreadPoolExecutor):
                 thread.start()
                 self._workers.append(thread)
             self.busy += 1
-            self._calls.append((future, functools.partial(fn, *args, **kwargs)))
-            self._changed.notify()
-        return future
+            self._calls.put(work)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse further calls, and let each thread end after those that have been submitted."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            self._calls.put(None)
             workers = list(self._workers)
         if wait:
             for thread in workers:
@@ -131,28 +144,22 @@ class DaemonExecutor(ThreadPoolExecutor):
 
     def _serve(self) -> None:
         while (work := self._next()) is not None:
-            self._run(*work)
-            del work
-
-    def _next(self) -> tuple[Future[Any], Callable[[], Any]] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._calls or self._closed, self._idle)
-            if self._calls:
-                return self._calls.popleft()
-            # After a shutdown it stays listed, for a later one that waits.
-            if not self._closed:
-                self._workers.remove(threading.current_thread())
-            return None
-
-    def _run(self, future: Future[Any], call: Callable[[], Any]) -> None:
-        report = None
-        if future.set_running_or_notify_cancel():
-            try:
-                report = functools.partial(future.set_result, call())
-            except BaseException as error:
-                report = functools.partial(future.set_exception, error)
-        # First, so that whoever hears of the result finds this thread free.
-        with self._changed:
-            self.busy -= 1
-        if report is not None:
+            report = work()
+            # First, so that whoever hears of the result finds this thread free.
+            with self._lock:
+                self.busy -= 1
             report()
+            del work, report
+
+    def _next(self) -> Work | None:
+        while True:
+            try:
+                if (work := self._calls.get(timeout=self._idle)) is None:
+                    self._calls.put(None)  # For the next thread.
+                return work
+            except Empty:
+                with self._lock:
+                    # After a shutdown it stays listed, for a later one that waits.
+                    if self.busy < len(self._workers) and not self._closed:
+                        self._workers.remove(threading.current_thread())
+                        return None

@@ -17,7 +17,6 @@ from support.waiting import until
 from unibus import ConfigError
 from unibus._stores.dedup.store import Change
 from unibus._stores.dedup.watched import WatchedStore
-from unibus._stores.dedup.writer import Writer
 from unibus._util.faults import Fault
 
 LONG, SHORT = 60, 0.05
@@ -145,8 +144,8 @@ async def test_writes_of_the_same_entries_in_opposite_orders_do_not_deadlock(new
 
 @pytest.fixture
 async def writer(store):
-    """A writer whose `trips` lists the changes of each round trip."""
-    writer, write = Writer(WatchedStore(store, Fault("The store"))), store.write
+    """A watched store whose `trips` lists the changes of each round trip."""
+    writer, write = WatchedStore(store, Fault("The store")), store.write
     writer.trips = []
     store.write = lambda changes: writer.trips.append(changes) or write(changes)
     yield writer
@@ -254,7 +253,7 @@ async def test_old_entries_are_removed_and_live_ones_stay(kind, store, store_url
     await outlast_short(store)
     await store.sweep()
     if kind == "memory":
-        left = len(store._table.entries)
+        left = len(store._rows)
     elif kind == "redis":
         with redis.Redis.from_url(store_url) as client:
             left = client.exists(*(f"unibus:dedup:{entry}" for entry in (done, held, *old)))

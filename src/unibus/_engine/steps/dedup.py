@@ -10,9 +10,8 @@ from unibus._engine.steps.attempt import Attempt, Outcome, Skip, Step, Wait
 from unibus._stores.dedup import Dedup, store_at, store_url
 from unibus._stores.dedup.store import Change
 from unibus._stores.dedup.watched import CALL_TIMEOUT, WatchedStore
-from unibus._stores.dedup.writer import Writer
 from unibus._util.faults import Backoff
-from unibus.driver import GroupSpec
+from unibus.driver import GroupSpec, gather_or_cancel
 from unibus.errors import AccessDenied, ConfigError, UnibusError
 
 _TWIN_WAIT = 1.0
@@ -31,7 +30,6 @@ class Deduplicator:
         self._tokens = map(f"{wire.new_id()}{{}}".format, itertools.count())
         fault = runtime.conditions.fault(subject_of(group), f"The dedup store {store.url}")
         self.watched = WatchedStore(store, fault)
-        self._writer = Writer(self.watched)
 
     def wrap(self, inner: Step) -> Step:
         async def step(attempt: Attempt) -> Outcome:
@@ -53,7 +51,7 @@ class Deduplicator:
                 # A twin must not repeat work that was done before its delivery was lost. A claim
                 # that cannot be released runs out by itself.
                 patience = CALL_TIMEOUT if last.token is None else 1.0
-                await asyncio.wait([self._writer.write(last)], timeout=patience)
+                await asyncio.wait([self.watched.write(last)], timeout=patience)
                 raise
             return outcome
 
@@ -61,26 +59,21 @@ class Deduplicator:
 
     async def start(self) -> None:
         """Raise if the store can never work. If it is merely down, messages wait for it."""
-        try:
-            await self.watched.call(self.watched.store.check)
-        except (AccessDenied, ConfigError):
-            raise
-        except UnibusError:
-            pass
+        await self.watched.probe()
+        if isinstance(error := self.watched.fault.error, AccessDenied | ConfigError):
+            raise error
 
     async def keep(self) -> None:
         """Renew claims and remove old entries, until cancelled."""
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._renew_claims())
-                await self.watched.keep_sweeping()
+            await gather_or_cancel([self._renew_claims(), self.watched.keep_sweeping()])
         finally:
-            await self._writer.close()
+            await self.watched.close()
 
     async def _renew_claims(self) -> None:
         while True:
             await asyncio.sleep(self._lease / 3)
-            renewals = [(a, claim, self._writer.write(claim)) for a, claim in self._claims.items()]
+            renewals = [(a, claim, self.watched.write(claim)) for a, claim in self._claims.items()]
             for attempt, claim, answer in renewals:
                 # While the store is down no twin can claim either, so the handlers go on.
                 lost = (holder := await answer) != claim.token and not isinstance(holder, Exception)
@@ -89,6 +82,6 @@ class Deduplicator:
 
     async def _persist(self, change: Change) -> str | None:
         backoff = None
-        while isinstance(holder := await self._writer.write(change), UnibusError):
+        while isinstance(holder := await self.watched.write(change), UnibusError):
             await (backoff := backoff or Backoff()).wait()
         return holder

@@ -18,14 +18,14 @@ def check_connections(*, probe: bool) -> None:
     """
     if "django.db" not in sys.modules:
         return
-    from django import conf, db
+    with contextlib.suppress(Exception):  # The handler's own query will say what is wrong.
+        from django import conf, db
 
-    if conf.settings.configured:
-        for connection in db.connections.all(initialized_only=True):
+        for each in db.connections.all(initialized_only=True) if conf.settings.configured else ():
             with contextlib.suppress(db.Error):
-                connection.close_if_unusable_or_obsolete()
-                if probe and connection.connection is not None and not connection.is_usable():
-                    connection.close()
+                each.close_if_unusable_or_obsolete()
+                if probe and each.connection is not None and not each.is_usable():
+                    each.close()
 
 
 def own_connections(inner: CallStep) -> CallStep:

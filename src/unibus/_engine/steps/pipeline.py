@@ -27,14 +27,15 @@ from unibus._engine.steps.decode import decode, load_blob
 from unibus._engine.steps.decrypt import conceal, decrypt
 from unibus._engine.steps.dedup import Deduplicator
 from unibus._engine.steps.django import own_connections
-from unibus._engine.steps.handler import call_handler, with_dependencies
+from unibus._engine.steps.handler import call_handler
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.retry import reply, retry
 from unibus._engine.steps.screen import choose_handler, screen
 from unibus._engine.steps.slot import newest_of_slot
 from unibus._engine.steps.tenants import Tenants
+from unibus._engine.steps.threads import Threads
 from unibus._engine.steps.tracing import trace_attempt
-from unibus.driver import DaemonExecutor, cancel_and_wait, spawn
+from unibus.driver import cancel_and_wait, spawn
 
 
 class Pipeline:
@@ -52,7 +53,7 @@ class Pipeline:
     ) -> None:
         runtime, subscription, topic, group = self._consumer = consumer
         self._injector, self._gates, self._begin = injector, gates, begin
-        self._threads = DaemonExecutor(f"unibus {subscription.label}")
+        self._threads = Threads(f"unibus {subscription.label}")
         self._batcher: Batcher | None = None
         self.tenants = None if subscription.per is None else Tenants(consumer, gates, begin)
         self._breaker = self._dedup = None
@@ -91,11 +92,7 @@ class Pipeline:
 
     def _calling(self, handler: Handler) -> Step:
         subscription, begin = self._consumer.subscription, self._begin
-        if handler.needs:
-            assert self._injector is not None
-            call = with_dependencies(self._injector, subscription, handler, self._threads)
-        else:
-            call = call_handler(subscription, handler, self._threads)
+        call = call_handler(subscription, handler, self._threads, self._injector)
         for middleware in reversed(overriding(subscription.middleware, "handle")):
             call = _through(middleware, call)
         call = own_connections(call)

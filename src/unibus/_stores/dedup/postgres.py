@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import psycopg
 from psycopg.conninfo import make_conninfo
+from psycopg.errors import UndefinedTable
 
 from unibus._stores.dedup.store import Change, Record, Store
 from unibus.driver import Url
@@ -23,7 +24,6 @@ Connection: TypeAlias = psycopg.AsyncConnection[Row]
 _FORMAT = 1
 _CONNECTIONS = 4
 _SWEEP_STEP = 1000
-_CANCEL_GRACE = 0.25
 _CREATION_LOCK = int.from_bytes(b"unibus")
 
 _CREATE = (
@@ -99,11 +99,12 @@ class PostgresStore(Store):
         await self._query(_CHECK)
 
     async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
-        holders = dict(await self._query(_WRITE, json.dumps(changes)))
+        holders = {row[0]: row[1] for row in await self._query(_WRITE, json.dumps(changes))}
         return [holders[change.entry] for change in changes]
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
-        values = dict(await self._query(_READ, list(map(bytes.fromhex, entries))))
+        rows = await self._query(_READ, list(map(bytes.fromhex, entries)))
+        values = {row[0]: row[1] for row in rows}
         return [values.get(entry) for entry in entries]
 
     async def advance(self, records: Sequence[Record]) -> None:
@@ -127,12 +128,11 @@ class PostgresStore(Store):
             async with pool.slots:
                 if pool.idle:
                     # It may have died while idle, and every statement here is safe to repeat.
-                    with contextlib.suppress(
-                        psycopg.OperationalError, psycopg.errors.UndefinedTable
-                    ):
+                    with contextlib.suppress(psycopg.OperationalError, UndefinedTable):
                         connection = pool.idle.pop()
                         return await pool.use(connection, _fetch(connection, statement, values))
-                pool.require_open()
+                if pool.closed:
+                    raise Disconnected("The dedup store was closed.")
                 # No prepared statements, which a pooler in transaction mode may not support.
                 connection = await psycopg.AsyncConnection.connect(
                     self._conninfo, autocommit=True, prepare_threshold=None
@@ -142,18 +142,8 @@ class PostgresStore(Store):
             raise self._translate(error) from None
 
     async def _first_fetch(self, connection: Connection, statement: str, values: Row) -> list[Row]:
-        if not await self._has_tables(connection):
-            async with connection.transaction():
-                # CREATE TABLE IF NOT EXISTS fails when two sessions run it at once.
-                await connection.execute("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))
-                for creation in _CREATE:
-                    await connection.execute(creation)
-        return await _fetch(connection, statement, values)
-
-    async def _has_tables(self, connection: Connection) -> bool:
-        ((formats, entries),) = await _fetch(
-            connection, "SELECT to_regclass('unibus_formats'), to_regclass('unibus_dedup')"
-        )
+        tables = "SELECT to_regclass('unibus_formats'), to_regclass('unibus_dedup')"
+        ((formats, entries),) = await _fetch(connection, tables)
         query = "SELECT version FROM unibus_formats WHERE name = 'dedup'"
         rows = await _fetch(connection, query) if formats else []
         if rows and rows[0][0] != _FORMAT:
@@ -161,7 +151,13 @@ class PostgresStore(Store):
                 f"{self.url} holds dedup entries of format {rows[0][0]}, and this version of "
                 f"unibus knows format {_FORMAT}. Upgrade unibus, or use another database."
             )
-        return bool(rows and entries)
+        if not (rows and entries):
+            async with connection.transaction():
+                # CREATE TABLE IF NOT EXISTS fails when two sessions run it at once.
+                await connection.execute("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))
+                for creation in _CREATE:
+                    await connection.execute(creation)
+        return await _fetch(connection, statement, values)
 
     def _translate(self, error: psycopg.Error) -> UnibusError:
         cause = " ".join((error.diag.message_primary or str(error)).split())
@@ -189,10 +185,6 @@ class _Pool:
         self.busy: set[Connection] = set()
         self.closed = False
 
-    def require_open(self) -> None:
-        if self.closed:
-            raise Disconnected("The dedup store was closed.")
-
     async def use(self, connection: Connection, work: Awaitable[T]) -> T:
         """Await work on a connection, and keep the connection if the work succeeded."""
         # Cancelled mid-query, psycopg waits many seconds for a silent server. So the query has a
@@ -201,10 +193,6 @@ class _Pool:
         self.busy.add(connection)
         try:
             await asyncio.wait([task])
-        except asyncio.CancelledError:
-            # A moment's wait saves the connections, and keeps the next write from overtaking.
-            await asyncio.wait([task], timeout=_CANCEL_GRACE)
-            raise
         finally:
             self.busy.discard(connection)
             if task.done() and not task.cancelled() and not task.exception() and not self.closed:

@@ -84,9 +84,6 @@ class RedisStore(Store):
         values = [text for r in records for text in (r.value, _milliseconds(r.keep))]
         await self._run(_ADVANCE, [record.entry for record in records], *values)
 
-    async def sweep(self) -> None:
-        """Every entry has a time to live."""
-
     async def close(self) -> None:
         client, self._client, self._checked = self._client, None, False
         if client is not None:

@@ -2,8 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from sqlite3 import Connection
 from typing import TypeVar
 
@@ -69,20 +68,20 @@ class SqliteStore(Store):
         return option in _OPTIONS
 
     async def check(self) -> None:
-        with self._watching():
-            await self._file.open()
-            await self._file.check()
+        self._open = False
+        await self._run(self._file.check)
 
     async def write(self, changes: Sequence[Change]) -> Sequence[str | None]:
         entries = bytes.fromhex("".join(change.entry for change in changes))
         given = {"entries": entries, "changes": json.dumps([change[1:] for change in changes])}
 
-        def write(db: Connection, now: float) -> str:
-            db.execute(_WRITE, given | {"now": now})
+        def write(db: Connection) -> str:
+            db.execute(_WRITE, given | {"now": time.time()})
             return str(db.execute(_HOLDERS, given).fetchone()[0])
 
         # Only completions are synced: a claim's holder does not outlive a power cut either.
-        found = await self._write(write, sync=any(change.token is None for change in changes))
+        sync = any(change.token is None for change in changes)
+        found = await self._run(lambda: self._file.write(write, sync=sync))
         return [token for _, token in sorted(json.loads(found))]
 
     async def read(self, entries: Sequence[str]) -> Sequence[str | None]:
@@ -90,53 +89,37 @@ class SqliteStore(Store):
             rows = (db.execute(_READ, (bytes.fromhex(e), time.time())).fetchone() for e in entries)
             return [row and row[0] for row in rows]
 
-        return await self._run(read)
+        return await self._run(lambda: self._file.read(read))
 
     async def advance(self, records: Sequence[Record]) -> None:
-        def advance(db: Connection, now: float) -> None:
-            rows = [(bytes.fromhex(r.entry), r.value, now + r.keep, now) for r in records]
-            db.executemany(_ADVANCE, rows)
-
-        await self._write(advance, sync=True)
+        now = time.time()
+        rows = [(bytes.fromhex(r.entry), r.value, now + r.keep, now) for r in records]
+        await self._run(lambda: self._file.write(lambda db: db.executemany(_ADVANCE, rows).close()))
 
     async def sweep(self) -> None:
         now = time.time()
 
         def step(db: Connection) -> bool:
-            if not db.execute(f"SELECT EXISTS ({_EXPIRED})", (now,)).fetchone()[0]:
-                return False
-            with self._file.transaction(db, sync=False):
-                db.execute(f"DELETE FROM unibus_dedup WHERE entry IN ({_EXPIRED})", (now,))
-            return True
+            if found := db.execute(f"SELECT EXISTS ({_EXPIRED})", (now,)).fetchone()[0]:
+                with self._file.transaction(db, sync=False):
+                    db.execute(f"DELETE FROM unibus_dedup WHERE entry IN ({_EXPIRED})", (now,))
+            return bool(found)
 
-        while await self._run(step):
+        while await self._run(lambda: self._file.read(step)):
             pass
-        with self._watching():
-            await self._file.shrink()
+        await self._run(self._file.shrink)
 
     async def close(self) -> None:
         self._open = False
         await self._file.close()
 
-    async def _write(self, job: Callable[[Connection, float], T], *, sync: bool) -> T:
-        def write(db: Connection) -> T:
-            with self._file.transaction(db, sync=sync):
-                return job(db, time.time())
-
-        return await self._run(write)
-
-    async def _run(self, job: Callable[[Connection], T]) -> T:
-        with self._watching():
+    async def _run(self, call: Callable[[], Awaitable[T]]) -> T:
+        try:
             if not self._open:
                 await self._file.open()
                 self._open = True
-            return await self._file.read(job)
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """After a failure the connection may be gone, so the next call opens the file again."""
-        try:
-            yield
+            return await call()
         except UnibusError as error:
+            # The connection may be gone, so the next call opens the file again.
             self._open = self._open and isinstance(error, Busy)
             raise

@@ -48,8 +48,7 @@ class Store(ABC):
         """Whether an option in the URL of a bus on this kind of database applies here too."""
         return False
 
-    @abstractmethod
-    async def check(self) -> None:
+    async def check(self) -> None:  # noqa: B027
         """Connect, create what is missing, and prove with a round trip that the store answers."""
 
     @abstractmethod
@@ -64,10 +63,8 @@ class Store(ABC):
     async def advance(self, records: Sequence[Record]) -> None:
         """Store records. Each keeps the greater of two values, by bytes, and the later expiry."""
 
-    @abstractmethod
-    async def sweep(self) -> None:
+    async def sweep(self) -> None:  # noqa: B027
         """Remove expired entries, without holding up the rest. Called about once a minute."""
 
-    @abstractmethod
-    async def close(self) -> None:
+    async def close(self) -> None:  # noqa: B027
         """Drop connections and stop threads, promptly. Never raises."""

@@ -1,25 +1,30 @@
-"""Calling a store with a deadline, and keeping its fault up to date."""
+"""Calling a store with a deadline, sharing its round trips, and keeping its fault up to date."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias, TypeVar
 
-from unibus._stores.dedup.store import Store
+from unibus._stores.dedup.store import Change, Store
 from unibus._util.faults import Fault
 from unibus._util.text import describe_error
+from unibus.driver import cancel_and_wait, spawn
 from unibus.errors import UnibusError
 
 T = TypeVar("T")
+Answer: TypeAlias = asyncio.Future[str | UnibusError | None]
 
 CALL_TIMEOUT = 5.0
 _SWEEP_INTERVAL = 60.0
+_MOST_CHANGES = 1000
 
 
 class WatchedStore:
     def __init__(self, store: Store, fault: Fault) -> None:
         self.store = store
         self.fault = fault
+        self._waiting: list[tuple[Change, Answer]] = []
+        self._writer: asyncio.Task[None] | None = None
 
     async def call(self, call: Callable[[], Awaitable[T]], timeout: float = CALL_TIMEOUT) -> T:
         """Try once. Raises only `UnibusError`."""
@@ -27,16 +32,45 @@ class WatchedStore:
             async with asyncio.timeout(timeout):
                 result = await call()
         except Exception as error:
-            if isinstance(error, UnibusError):
-                failure = error
-            elif isinstance(error, TimeoutError):
-                failure = UnibusError(f"No answer within {timeout:g} s.")
-            else:
-                failure = UnibusError(describe_error(error))
+            late = isinstance(error, TimeoutError)
+            text = f"No answer within {timeout:g} s." if late else describe_error(error)
+            failure = error if isinstance(error, UnibusError) else UnibusError(text)
             self.fault.report(failure)
             raise failure from None
         self.fault.clear()
         return result
+
+    def write(self, change: Change) -> Answer:
+        """Try once. The answer is the store's, or the error. Cancel it to withdraw the change.
+
+        One round trip is under way at a time, and the next takes what has gathered meanwhile. An
+        entry's changes go in order, one in each, so no claim lands after its release.
+        """
+        self._waiting.append((change, answer := asyncio.get_running_loop().create_future()))
+        if self._writer is None or self._writer.done():
+            self._writer = spawn(self._write_waiting())
+        return answer
+
+    async def _write_waiting(self) -> None:
+        while self._waiting:
+            waiting, self._waiting, batch = self._waiting, [], dict[str, tuple[Change, Answer]]()
+            for change, answer in waiting:
+                if change.entry in batch or len(batch) == _MOST_CHANGES:
+                    self._waiting.append((change, answer))
+                elif not answer.cancelled():
+                    batch[change.entry] = change, answer
+            if batch:
+                await self._write(*zip(*batch.values(), strict=True))
+
+    async def _write(self, changes: Sequence[Change], answers: Sequence[Answer]) -> None:
+        results: Sequence[str | UnibusError | None]
+        try:
+            results = await self.call(lambda: self.store.write(changes))
+        except UnibusError as error:
+            results = [error] * len(changes)
+        for answer, result in zip(answers, results, strict=True):
+            if not answer.cancelled():
+                answer.set_result(result)
 
     async def probe(self) -> None:
         """Bring `fault` up to date."""
@@ -51,5 +85,6 @@ class WatchedStore:
             await asyncio.sleep(_SWEEP_INTERVAL)
 
     async def close(self) -> None:
+        await cancel_and_wait([self._writer])
         self.fault.drop()
         await self.store.close()

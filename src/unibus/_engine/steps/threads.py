@@ -1,0 +1,87 @@
+"""Running plain handlers and providers in threads."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from unibus._engine.steps.django import check_connections
+from unibus.driver import DaemonExecutor
+
+
+class Result(asyncio.Event):
+    """No future, which a cancelled waiter would cancel, and which cannot carry every error."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+    async def get(self) -> Any:
+        await self.wait()
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class Threads(DaemonExecutor):
+    """Threads that work for the running loop. Results that come together wake it once."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._loop, self._results, self._woken = asyncio.get_running_loop(), deque[Result](), False
+
+    def report(self, *results: Result) -> None:
+        self._results.extend(results)
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # A stuck call can outlast the loop.
+                self._loop.call_soon_threadsafe(self._announce)
+
+    def _announce(self) -> None:
+        self._woken = False
+        while self._results:
+            self._results.popleft().set()
+
+
+class UnitOfWork:
+    """Calls that run in turn on one thread, which is theirs from the first until `end`."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Result] | None] = SimpleQueue()
+        self._threads, self._lock = threads, threading.Lock()
+        self._has_thread = self._ended = False
+
+    def start(self, function: Callable[..., Any], *arguments: Any) -> Result:
+        """Call a function in a copy of the current context."""
+        call = functools.partial(contextvars.copy_context().run, function, *arguments)
+        with self._lock:
+            self._calls.put((call, result := Result()))
+            if not self._has_thread:
+                self._threads.start(self._serve)
+                self._has_thread = True
+        return result
+
+    def end(self) -> None:
+        """Let the thread go after the calls so far. The last can say so itself, to save a hop."""
+        self._ended = True
+        self._calls.put(None)
+
+    def _serve(self) -> Callable[[], object]:
+        check_connections(probe=True)
+        last, has_thread = list[Result](), True
+        while has_thread:
+            if next_call := self._calls.get():
+                call, result = next_call
+                try:
+                    result.value = call()
+                except BaseException as error:
+                    result.error = error
+                (last.append if self._ended else self._threads.report)(result)
+            with self._lock:  # A task that gave up on the last call can still send its clean-up.
+                has_thread = self._has_thread = not (self._ended and self._calls.empty())
+        check_connections(probe=False)
+        return functools.partial(self._threads.report, *last)
