@@ -18,6 +18,7 @@ from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
 from unibus._engine.groups import Groups, proxy_spec
+from unibus._engine.provisional import Provisional
 from unibus._engine.publish.encryption import Encryption
 from unibus._engine.publish.publisher import Publisher
 from unibus._engine.publish.slots import Slots
@@ -67,6 +68,8 @@ class Runtime:
         self.topology = Topology(connection)
         self.state = StateStore(connection)
         self.groups = Groups(connection, self.topology, self.state, settings)
+        self.provisional = Provisional(connection, self.topology, self.state, self.groups)
+        self.topology.replace = self.provisional.replace
         self.side_queues = SideQueues(connection, self.state)
         fault = functools.partial(self.conditions.fault, "blob store")
         self.blobs = Blobs(settings.blob_store, settings, fault) if settings.blob_store else None
@@ -127,6 +130,7 @@ class Runtime:
             async with few_at_once:
                 return await self.groups.declare(own[0].topic, own, named or ())
 
+        created = {each.topic_name for each in subscriptions} - self.topology.guessed
         groups = await gather_or_cancel(map(look_up, subscriptions))
         by_topic: dict[str, list[GroupSpec]] = {}
         for group in groups:
@@ -134,6 +138,8 @@ class Runtime:
         declared = await gather_or_cancel(declare(*each) for each in by_topic.items())
         if new := [label for labels in declared for label in labels]:
             await self.state.enrol(new)
+        for name in created & self.topology.guessed:
+            await self.provisional.mark(name)
         return groups
 
     async def declare_topic(self, topic: Topic[Any] | str) -> TopicSpec:

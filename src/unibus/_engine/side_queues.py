@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 
 from unibus._engine.connection.connection import Connection
-from unibus._engine.state.lock import DeadLetterLock, locked
+from unibus._engine.state.lock import Lock, locked
 from unibus._engine.state.store import StateStore
 from unibus.driver import Browser, Delivery, SideQueue
 from unibus.errors import UnibusError
@@ -50,7 +50,7 @@ class SideQueues:
         if not self._state.snapshot.declared:
             # The lock would create the shared state, which a misspelt name must not.
             await connection.call(lambda: connection.transport.stats(queue.group))
-        async with DeadLetterLock(connection, self._state, name).held():
+        async with Lock(connection, self._state, name).held():
             self._ended[name] = math.inf
             try:
                 yield

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from unibus._api.topic import Topic, spec_of
@@ -36,6 +37,9 @@ class Topology:
         self._config = connection.backend.config
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.restores = True
+        self.replace: Callable[[TopicSpec], Awaitable[bool]] = lambda _: asyncio.sleep(0, False)
+        self.guessed: set[str] = set()
+        """The topics that a bare name has created."""
         self._few_at_once = asyncio.Semaphore(4)
         self.dropping: set[str] = set()
         """The topics that a bare name has created, and whose early messages the broker drops."""
@@ -55,11 +59,24 @@ class Topology:
         wanted = topic if isinstance(topic, str) else spec_of(topic)
         async with self._locks[topic if isinstance(topic, str) else topic.name]:
             if wanted not in self._found:
-                found = await self._connection.call(lambda: self._establish(wanted))
-                if not isinstance(wanted, str):
-                    found = await self._grow(wanted, found)
+                establish = partial(self._connection.call, lambda: self._establish(wanted))
+                found = await (
+                    establish() if isinstance(wanted, str) else self._own(wanted, establish)
+                )
                 self._found[wanted] = found
             return self._found[wanted]
+
+    async def _own(
+        self, wanted: TopicSpec, establish: Callable[[], Awaitable[TopicSpec]]
+    ) -> TopicSpec:
+        try:
+            found = await establish()
+            if not (self.difference(wanted, found) and await self.replace(wanted)):
+                return await self._grow(wanted, found)
+        except TopicMismatch:
+            if not await self.replace(wanted):
+                raise
+        return await self._grow(wanted, await establish())
 
     async def existing(self, name: str) -> TopicSpec:
         """The topic on the broker, which this never creates."""
@@ -160,8 +177,10 @@ class Topology:
             if not self._config.provision:
                 raise self._missing(spec.name)
             found = await self._transport.declare_topic(spec)
-            if isinstance(wanted, str) and not await self.keeps_early(found):
-                self.dropping.add(wanted)
+            if isinstance(wanted, str):
+                self.guessed.add(wanted)
+                if not await self.keeps_early(found):
+                    self.dropping.add(wanted)
         elif self._config.provision and await self.keeps_early(found):
             # Its creator may not yet have connected what keeps them, or have crashed before that.
             found = await self._transport.declare_topic(replace(found, keeps_early=True))

@@ -11,7 +11,7 @@ from unibus._engine.consume.job import Job
 from unibus._engine.consume.session import ReceiverSession
 from unibus._util.faults import Backoff
 from unibus.driver import KEY_WINDOW, Receiver, cancel_and_wait, spawn, uninterrupted, wait_for
-from unibus.errors import Disconnected, UnibusError
+from unibus.errors import Disconnected, TopicMismatch, UnibusError
 
 # A session that lasts this long has worked, and its failure starts the backoff afresh.
 _SETTLED_AFTER = 5.0
@@ -30,6 +30,8 @@ class SessionKeeper:
     ) -> None:
         """`receiver` stands in for the broker's, where messages come with an event."""
         self._given = receiver
+        self.outdated = asyncio.Event()
+        """The topic has been made anew, with other settings."""
         self.session: ReceiverSession[Job] | None = None
         label = dispatcher.subscription.label
         subject, where = (label, "") if origin is None else (connection.subject, f" on {origin}")
@@ -61,7 +63,12 @@ class SessionKeeper:
         await self._connection.call(self.join)
 
     async def restore(self) -> None:
-        await self._topology.restore(self.group)
+        async with self._dispatcher.consumer.runtime.provisional.unchanging(self.group.topic.name):
+            try:
+                await self._topology.restore(self.group)
+            except TopicMismatch:
+                self.outdated.set()
+                raise
 
     async def join(self) -> None:
         group, window = self.group, self._dispatcher.window.size

@@ -1,6 +1,7 @@
 """The subscriptions that one open bus is running."""
 
 import asyncio
+import contextvars
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from unibus._engine.control.presence import Presence
 from unibus._engine.runtime import Consumer, Runtime
 from unibus._engine.steps.injection import Injector
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn, uninterrupted
+from unibus.errors import UnibusError
 
 _STOP_TIMEOUT = 30.0
 
@@ -28,6 +30,7 @@ class Worker:
         self.presence = Presence(runtime)
         self._runtime = runtime
         self._isolation = Isolation()
+        self._following: dict[int, asyncio.Task[None]] = {}
 
     async def start(
         self,
@@ -36,6 +39,31 @@ class Worker:
         injector: Injector | None = None,
     ) -> list[Subscriber]:
         """Start a subscriber for each subscription, or none. The caller stops them."""
+
+        async def follow(n: int, subscription: Subscription) -> None:
+            """A bare name takes its topic as it finds it, also when that changes."""
+            fault = self._runtime.conditions.fault(subscription.label, "Joining the new topic")
+            while await started[n].keepers[0].outdated.wait():
+                await self._stop([started[n]], self._runtime.settings.grace)
+                try:
+                    (started[n],) = await self._start([subscription], topics, injector)
+                    fault.clear()
+                except UnibusError as error:
+                    fault.report(error)
+                    await asyncio.sleep(1)
+
+        started = await self._start(subscriptions, topics, injector)
+        for n, each in enumerate(subscriptions):
+            if each.topic_name not in topics and isinstance(each.topic, str):
+                self._following[id(each)] = spawn(follow(n, each), contextvars.copy_context())
+        return started
+
+    async def _start(
+        self,
+        subscriptions: Sequence[Subscription],
+        topics: Mapping[str, Topic[Any]],
+        injector: Injector | None,
+    ) -> list[Subscriber]:
         runtime, started = self._runtime, list[Subscriber]()
         # Each join has a deadline, which hundreds at once would spend waiting for each other.
         some_at_once = asyncio.Semaphore(32)
@@ -59,12 +87,20 @@ class Worker:
             await gather_or_cancel(map(join, started))
             await self.presence.announce(_controls(started))
         except BaseException:
-            await self.stop(started, runtime.settings.grace)
+            await self._stop(started, runtime.settings.grace)
             raise
         return started
 
     async def stop(self, subscribers: Sequence[Subscriber], grace: float) -> None:
         """Stop those that are still running."""
+        try:
+            await cancel_and_wait(
+                [self._following.pop(id(s.subscription), None) for s in subscribers]
+            )
+        finally:
+            await self._stop(subscribers, grace)
+
+    async def _stop(self, subscribers: Sequence[Subscriber], grace: float) -> None:
         subscribers = [subscriber for subscriber in subscribers if subscriber in self.subscribers]
         self.subscribers = [other for other in self.subscribers if other not in subscribers]
         stops = [spawn(subscriber.stop(grace)) for subscriber in subscribers]

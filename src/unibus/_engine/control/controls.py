@@ -8,7 +8,7 @@ from unibus._engine.control.gates import Gate, Gates
 from unibus._engine.control.pacing import Pacer, from_sketch
 from unibus._engine.control.peers import Peers
 from unibus._engine.runtime import Consumer
-from unibus._engine.state.entries import Role, Snapshot
+from unibus._engine.state.entries import PROVISIONAL, Role, Snapshot
 from unibus._util.logs import log
 
 
@@ -70,6 +70,11 @@ class Controls:
         if before is None or now <= before[0]:
             return None
         return round((self._counted[1] - before[1]) / (now - before[0]), 3)
+
+    def settles(self, snapshot: Snapshot) -> dict[str, str | None]:
+        """A topic that has had a message keeps its settings."""
+        key = PROVISIONAL + self.label.partition("/")[0]
+        return {key: None} if key in snapshot.entries and self._finished() else {}
 
     def needs_workers(self, snapshot: Snapshot) -> bool:
         """Whether heartbeats matter: to a rate, a schedule, or a group with several filters."""

@@ -230,6 +230,7 @@ class Presence:
         if snapshot.declared and self._age() < self._trusted_for:
             for controls in self._controls:
                 lasting |= controls.filters.changes(snapshot, sure_of_workers=self._peers.sure)
+                lasting |= controls.settles(snapshot)
                 if controls.joined and GROUP + controls.label not in snapshot.entries:
                     lasting[GROUP + controls.label] = "{}"
         own, rested = self._describe(), now - self._said_at

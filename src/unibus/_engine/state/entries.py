@@ -17,6 +17,7 @@ from unibus.errors import ConfigError
 GROUP = "group/"
 PAUSED = "paused/"
 FILTER = "filter/"
+PROVISIONAL = "provisional/"
 SCHEDULE = "schedule/"
 WORKER = SharedState.HEARTBEAT
 

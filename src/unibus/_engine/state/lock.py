@@ -32,8 +32,8 @@ class _Entry(BaseModel):
     until: float
 
 
-class DeadLetterLock:
-    """For one pass over a group."""
+class Lock:
+    """For one pass over a group, or with no group for the replacement of a topic."""
 
     def __init__(self, connection: Connection, state: StateStore, name: tuple[str, str]) -> None:
         self._connection, self._state, self._name = connection, state, name

@@ -53,6 +53,16 @@ async def a_string_that_names_no_topic_creates_a_plain_one(h: Harness) -> None:
     await h.declare(Topic(h.name()))
 
 
+@case("ordering")
+async def a_subscribers_string_does_not_lock_out_the_topic_of_its_owner(h: Harness) -> None:
+    _, history = await h.work(h.name())
+    async with h.bus(connect_timeout=2 * h.patience, publish_timeout=2 * h.patience) as owner:
+        topic = Topic(h.name(), ordered=True, partitions=2, retention="1d")
+        await owner.publish(topic, b"", key="k", id="first")
+    await h.handled(history, await h.send(topic, "second", key="k"))
+    history.check_order("k", ["first", "second"])
+
+
 async def an_unknown_option_is_an_error(h: Harness) -> None:
     with raises(ConfigError, "An option that the backend does not have") as caught:
         h.bus(options=h.options | {"no_such_option": "1"})
