@@ -59,7 +59,7 @@ def arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--size", type=float, default=1.0, help="a factor on the number of messages")
     add("--loop", choices=["uvloop", "asyncio"], default="uvloop", help="for every contender")
-    add("--budget", type=float, default=420, help="seconds; the comparison drops rounds to fit")
+    add("--budget", type=float, default=400, help="seconds; the comparison drops rounds to fit")
     add("--payloads", metavar="FILE", help="JSON lines, as the features' large messages")
     add("--profile", action="store_true", help="profile unibus once, and time nothing")
     add("--json", type=Path, default=ROOT / "build" / "bench.json", help="where results go")

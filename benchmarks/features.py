@@ -132,7 +132,8 @@ async def measure(order: dict[str, Any]) -> dict[str, Any]:
         model = type(batch[0])
         # Or each full collection would walk the input, at the expense of whoever is running.
         gc.freeze()
-        for _ in range(1 if order["profile"] else order["rounds"]):
+        # No target depends on the large ones, so they run once.
+        for _ in range(order["rounds"] if name == "small" else 1):
             meter = Meter(order["profile"])
             mine = await cost(feature.ours(**ours, model=model), batch, feature, meter)
             if order["profile"]:

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 
 from unibus.driver import BrokerError, Busy, Disconnected, UnibusError, gather_all
 from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.producer import Layout, Producer, send_as_is
+from unibus_kafka.client.producer import Layout, Producer
 from unibus_kafka.client.tasks import ignore_errors
 from unibus_kafka.errors import REFUSED_FOR_ONE, send_failure, translating
 from unibus_kafka.wire import Headers
 
 _PATIENCE = 0.25
 """How long a send waits before it asks whether the broker and the topic are still there."""
-
-_SMALL = 16 * 1024
 
 Record = tuple[int, bytes | None, bytes | None, Headers]
 """Partition, key, value and headers."""
@@ -30,9 +28,7 @@ _Sent = asyncio.Future[Any]
 class _Batch(NamedTuple):
     indexes: list[int]
     submit: Callable[[], Awaitable[_Sent]]
-    """Hands the batch to the client."""
-    alone: bool
-    """A refusal is the fault of its one record."""
+    """Hands the batch to the client, which adds no other call's records to it."""
 
 
 class Sender:
@@ -51,13 +47,8 @@ class Sender:
         """These were deleted."""
         self._topics.difference_update(topics)
 
-    async def send(
-        self, topic: str, build: Callable[[Layout], Sequence[Record]], *, strictly: bool = False
-    ) -> _Results:
-        """Write the records that `build` makes for the topic's partitions.
-
-        With `strictly`, they share no batch with those of another call.
-        """
+    async def send(self, topic: str, build: Callable[[Layout], Sequence[Record]]) -> _Results:
+        """Write the records that `build` makes for the topic's partitions."""
         while (producer := self._producer) is None or not (layout := self._layout(producer, topic)):
             await self._prepare(topic)
         records = build(layout)
@@ -65,7 +56,7 @@ class Sender:
         producer.sends += 1
         try:
             with producer.tasks.calling():
-                lanes = _lanes(producer.client, topic, records, strictly)
+                lanes = _lanes(producer.client, topic, records)
                 failed = await self._write(producer, topic, lanes, results)
         finally:
             producer.sends -= 1
@@ -86,7 +77,7 @@ class Sender:
 
     async def _send_alone(self, topic: str, record: Record) -> UnibusError | None:
         try:
-            return (await self.send(topic, lambda _: [record], strictly=True))[0]
+            return (await self.send(topic, lambda _: [record]))[0]
         except UnibusError as error:
             return error
 
@@ -128,7 +119,7 @@ class Sender:
         unstored: list[tuple[_Batch, UnibusError]] = [(b, held_back) for b in chain(*lanes)]
         mixed = []
         for batch, error in zip(batches, errors, strict=True):
-            if isinstance(error, REFUSED_FOR_ONE) and not batch.alone:
+            if isinstance(error, REFUSED_FOR_ONE) and len(batch.indexes) > 1:
                 mixed.append(batch.indexes)
                 unstored.append((batch, held_back))
             elif error is not None:
@@ -202,15 +193,8 @@ class Sender:
         await self._cluster.stop(producer.tasks)
 
 
-def _lanes(
-    client: Any, topic: str, records: Sequence[Record], strictly: bool
-) -> list[deque[_Batch]]:
-    """The batches of each partition."""
-    if len(records) == 1 and not strictly and len(records[0][2] or b"") < _SMALL:
-        # Cheaper than a batch of one, but the client may put another call's record beside it.
-        partition, key, value, headers = records[0]
-        send = partial(send_as_is, client, topic, value, key, partition, headers=headers)
-        return [deque([_Batch([0], send, alone=False)])]
+def _lanes(client: Any, topic: str, records: Sequence[Record]) -> list[deque[_Batch]]:
+    """The batches of each partition. An instrumented `send` would add a second traceparent."""
     filled: dict[int, list[tuple[Any, list[int]]]] = {}
     for index, (partition, key, value, headers) in enumerate(records):
         lane = filled.get(partition) or filled.setdefault(partition, [])
@@ -223,6 +207,6 @@ def _lanes(
     def closed(partition: int, builder: Any, indexes: list[int]) -> _Batch:
         builder.close()
         submit = partial(client.send_batch, builder, topic, partition=partition)
-        return _Batch(indexes, submit, alone=len(indexes) == 1)
+        return _Batch(indexes, submit)
 
     return [deque(closed(number, *batch) for batch in lane) for number, lane in filled.items()]

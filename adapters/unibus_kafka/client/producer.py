@@ -1,6 +1,5 @@
 """An idempotent aiokafka producer, and what it knows of the topics."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,11 +52,3 @@ class Producer:
         """Replace what the client knows with an answer of `Cluster.metadata`."""
         with self.tasks.calling():
             self._metadata.update_metadata(metadata)
-
-
-def send_as_is(client: AIOKafkaProducer, *arguments: Any, **options: Any) -> Any:
-    """`client.send`, without the wrapper that an instrumentation puts around it.
-
-    That would add a second traceparent, of a new trace. It leaves `send_batch` alone.
-    """
-    return inspect.unwrap(type(client).send)(client, *arguments, **options)

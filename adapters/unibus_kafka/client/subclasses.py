@@ -65,7 +65,9 @@ class _Client(AIOKafkaClient):  # type: ignore[misc]
             request._allow_auto_topic_creation = False
         answer = await super().send(node, request, **kwargs)
         if isinstance(request, FetchRequest):
-            self.fetched = answer.topics
+            # Most partitions have neither an error nor records, and the client is slow to see it.
+            news = [(name, [p for p in found if p[1] or p[-1]]) for name, found in answer.topics]
+            self.fetched = answer.topics = news
         # As an unknown error, a refusal could not be told from a write that may have been stored.
         for _, results in answer.topics if isinstance(request, ProduceRequest) else ():
             for at, (partition, code, *rest) in enumerate(results):
@@ -107,6 +109,9 @@ class _Fetcher(Fetcher):  # type: ignore[misc]
 
 
 class _Records(PartitionRecords):  # type: ignore[misc]
+    def __iter__(self) -> Any:
+        return self._records_iterator  # Spares a call of `__next__` for each record.
+
     def _contains_abort_marker(self, batch: Any) -> bool:
         # Compaction can empty a transaction's marker (KAFKA-7467), and aiokafka cannot pass one.
         try:

@@ -1,4 +1,4 @@
-"""The client's private parts: its header parser, and the tasks and socket that it fails to end.
+"""The client's private parts: its header code, and the tasks and socket that it fails to end.
 
 It awaits none of its tasks. When a connection is reset with a write pending it fails halfway
 through closing: no callback is made, and subscriptions live on. And it closes a socket only by
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
 from nats.aio.transport import TcpTransport
+from nats.protocol.command import hpub_cmd
 
 T = TypeVar("T")
 
@@ -78,6 +79,18 @@ class QuickClient(Client):
         self._public_nkey = nkey
         self._auth_configured = "signature_cb" in options
         await super().connect(*args, **options)
+
+    async def _send_publish(
+        self, subject: str, reply: str, payload: bytes, payload_size: int, headers: Any
+    ) -> None:
+        """Its own cleans each header in turn. Those of `wire.encode` need none of that."""
+        if not headers or not "".join([*headers, *headers.values()]).isprintable():
+            await super()._send_publish(subject, reply, payload, payload_size, headers)
+            return
+        block = "\r\n".join(["NATS/1.0", *map(": ".join, headers.items()), "\r\n"]).encode()
+        await self._send_command(hpub_cmd(subject, reply, block, payload))
+        if self._flush_queue is not None and self._flush_queue.empty():
+            await self._flush_pending()
 
     @staticmethod
     def _parse_header_lines(raw: bytes) -> dict[str, str]:

@@ -87,14 +87,15 @@ class JsonWriter(_Writer):
             named = self.names_classes and is_record(payload)
             body = self._write_untyped(payload)
             return payload, body, JSON, name, {CLASS: cls.__name__} if named else None
-        added = self._class_header(cls, name)
-        member = types.find(name) or types.by_class_name.get(added.get(CLASS, ""))
+        added = self._class_header(cls, name) if (several := len(types.records) > 1) else {}
+        member = types.by_class_name.get(added[CLASS]) if added else types.find(name)
         whole = member is None or (types.annotated and member in types.classes)
         model = self._model if whole else self._model.of_class(member)
         # A model that validates its instances again has made a subclass into its base by now.
         original = sent if is_record(sent) and isinstance(sent, cls) else payload
         body = self._to_json(model.adapter.serializer.to_json, payload, warnings=False)
-        _read_back(model, original, body, {Header.TYPE: name, **added} if whole else {})
+        chooses = whole and (several or member is not None)
+        _read_back(model, original, body, {Header.TYPE: name, **added} if chooses else {})
         return payload, body, JSON, name, added
 
     def _write_untyped(self, payload: Any) -> bytes:
@@ -134,7 +135,7 @@ def _to_json(reveals: bool, write: Callable[..., bytes], payload: Any, **options
 
 def _read_back(model: Model, sent: Any, body: bytes, headers: Headers) -> None:
     try:
-        got = model.by_class(Model.read, body, headers)
+        got = model.by_class(Model.read, body, headers) if headers else model.read(body)
     except InvalidPayload as error:
         # Either is a clearer cause than the validation error that it leads to.
         with contextlib.suppress(json.JSONDecodeError, RecursionError):

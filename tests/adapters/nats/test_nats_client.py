@@ -16,6 +16,7 @@ from nats.aio.client import Client
 
 from support.waiting import until
 from unibus.driver import Unsupported
+from unibus_nats import wire
 from unibus_nats.client import failures, internals
 from unibus_nats.client.internals import QuickClient
 
@@ -203,3 +204,14 @@ def test_headers_are_read_exactly_as_the_client_reads_them():
     for _ in range(2000):
         block = b"".join(chance.choices(parts, k=12))
         assert QuickClient._parse_header_lines(block) == Client._parse_header_lines(block)
+
+
+async def test_headers_are_written_exactly_as_the_client_writes_them():
+    async def written(client, headers):
+        await client._send_publish("subject", "reply", b"body", 4, headers)
+        return client._pending
+
+    values = ["plain", "é: €", " padded ", "a\r\nNats-Rollup: all", "\u00a0", ""]
+    encoded = [wire.encode({"ce-id": value, "name": value}, {}) for value in values]
+    for headers in (None, {}, {"name": "a\r\nb: c"}, *encoded):
+        assert await written(QuickClient(), headers) == await written(Client(), headers)
