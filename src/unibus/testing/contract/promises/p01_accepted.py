@@ -5,10 +5,7 @@ import contextlib
 
 from unibus import NotOpen, PublishError, PublishManyError
 from unibus.testing.contract.checks import check, equal, raises
-from unibus.testing.contract.harness import (
-    Harness,
-    numbered,
-)
+from unibus.testing.contract.harness import Harness, numbered
 from unibus.testing.contract.registry import case
 
 

@@ -10,12 +10,7 @@ from unibus import Message, NotFound, Outgoing, Topic, Unsupported
 from unibus._api.status import GroupInfo
 from unibus.bus import engine_of
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    held_by,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, held_by, numbered
 from unibus.testing.contract.registry import case
 
 

@@ -9,13 +9,7 @@ from pydantic import BaseModel
 
 from unibus import Message, NotFound, Reject, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    numbered,
-    rejecting,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing, numbered, rejecting
 from unibus.testing.contract.registry import case
 
 

@@ -8,12 +8,7 @@ from unibus import Message, Outgoing, Retry, Topic
 from unibus._engine.operations import Operations
 from unibus.bus import engine_of
 from unibus.testing.contract.checks import check, equal, same_items
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing, numbered
 from unibus.testing.contract.registry import case
 
 _ROUTES = ["sports", "sports.football", "sports.football.cup", "news.cup"]

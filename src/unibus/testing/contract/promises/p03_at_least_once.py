@@ -4,15 +4,7 @@ import asyncio
 import contextlib
 import threading
 
-from unibus import (
-    Batch,
-    Message,
-    Outgoing,
-    Reject,
-    RequestTimeout,
-    ResponderError,
-    Retry,
-)
+from unibus import Batch, Message, Outgoing, Reject, RequestTimeout, ResponderError, Retry
 from unibus.testing.contract.checks import check, equal, raises, same_items
 from unibus.testing.contract.harness import (
     GROUP,

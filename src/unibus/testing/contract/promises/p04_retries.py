@@ -4,24 +4,9 @@ import time
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from unibus import (
-    Breaker,
-    DeadLetter,
-    InvalidMessage,
-    Message,
-    Middleware,
-    Retry,
-    RetryLater,
-)
+from unibus import Breaker, DeadLetter, InvalidMessage, Message, Middleware, Retry, RetryLater
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    failing_if,
-    hang,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if, hang, numbered
 from unibus.testing.contract.registry import case
 
 

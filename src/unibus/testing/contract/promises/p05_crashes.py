@@ -4,12 +4,7 @@ from typing import Any
 
 from unibus import Message
 from unibus.testing.contract.checks import check, equal
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    hang,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, hang, numbered
 from unibus.testing.contract.history import KILL
 from unibus.testing.contract.registry import case
 

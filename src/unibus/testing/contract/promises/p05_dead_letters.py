@@ -5,24 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from pydantic import BaseModel
 
-from unibus import (
-    Dedup,
-    Message,
-    Outgoing,
-    Reject,
-    Retry,
-    Topic,
-)
+from unibus import Dedup, Message, Outgoing, Reject, Retry, Topic
 from unibus._admin.find import find
 from unibus.testing.contract.checks import check, equal, same_items, show
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    failing_if,
-    numbered,
-    rejecting,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if, numbered, rejecting
 from unibus.testing.contract.registry import case
 
 

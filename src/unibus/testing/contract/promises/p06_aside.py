@@ -9,13 +9,7 @@ from pydantic import BaseModel
 from unibus import Bus, Message, Retry, Topic, event
 from unibus.driver import KEY_WINDOW
 from unibus.testing.contract.checks import check, equal
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing_if,
-    numbered,
-    rejecting,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing_if, numbered, rejecting
 from unibus.testing.contract.registry import case
 
 ONCE = Retry(attempts=1)

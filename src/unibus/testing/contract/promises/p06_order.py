@@ -6,14 +6,7 @@ import random
 import signal
 from typing import Any
 
-from unibus import (
-    Batch,
-    InvalidMessage,
-    Message,
-    Outgoing,
-    PublishRefused,
-    Retry,
-)
+from unibus import Batch, InvalidMessage, Message, Outgoing, PublishRefused, Retry
 from unibus.driver import KEY_WINDOW, partition_for
 from unibus.testing.contract.checks import equal, raises, same_items
 from unibus.testing.contract.harness import (

@@ -8,10 +8,7 @@ from typing import Any
 
 from unibus import Message, Outgoing, Retry
 from unibus.testing.contract.checks import check, equal, same_items
-from unibus.testing.contract.harness import (
-    Harness,
-    numbered,
-)
+from unibus.testing.contract.harness import Harness, numbered
 from unibus.testing.contract.registry import case
 
 

@@ -7,13 +7,7 @@ from typing import Any
 
 from unibus import Batch, Message, NotOpen, Retry
 from unibus.testing.contract.checks import check, equal, raises, same_items, show
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    hang,
-    held_by,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, hang, held_by, numbered
 from unibus.testing.contract.registry import case
 
 

@@ -5,13 +5,7 @@ import itertools
 
 from unibus import Bus, Retry
 from unibus.testing.contract.checks import check
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    failing_if,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if, numbered
 from unibus.testing.contract.registry import case
 
 

@@ -4,21 +4,9 @@ import itertools
 import random
 from typing import Any
 
-from unibus import (
-    InvalidMessage,
-    MessageTooLarge,
-    Outgoing,
-    PublishRefused,
-    Retry,
-    Topic,
-)
+from unibus import InvalidMessage, MessageTooLarge, Outgoing, PublishRefused, Retry, Topic
 from unibus.testing.contract.checks import check, equal, raises, show
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    failing_if,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if
 from unibus.testing.contract.registry import case
 
 BODIES = [

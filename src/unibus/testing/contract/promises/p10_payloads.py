@@ -6,23 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field, SecretStr
 
-from unibus import (
-    InvalidMessage,
-    Message,
-    Outgoing,
-    Reject,
-    Retry,
-    Topic,
-    event,
-)
+from unibus import InvalidMessage, Message, Outgoing, Reject, Retry, Topic, event
 from unibus._codec import JsonBytes
 from unibus._codec.cipher import new_key
 from unibus.testing.contract.checks import check, equal, raises
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing_if,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing_if
 
 
 class Opened(BaseModel):

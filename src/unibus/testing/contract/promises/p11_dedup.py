@@ -6,11 +6,7 @@ from typing import Any
 
 from unibus import Dedup, Message, Retry
 from unibus.testing.contract.checks import check, equal
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing_if,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing_if
 from unibus.testing.contract.registry import case
 
 

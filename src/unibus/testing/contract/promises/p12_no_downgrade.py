@@ -3,21 +3,11 @@
 import contextlib
 from datetime import timedelta
 
-from unibus import (
-    ConfigError,
-    Topic,
-    TopicMismatch,
-    UnibusError,
-    Unsupported,
-)
+from unibus import ConfigError, Topic, TopicMismatch, UnibusError, Unsupported
 from unibus._engine.operations import Operations
 from unibus.bus import engine_of
 from unibus.testing.contract.checks import check, equal, raises
-from unibus.testing.contract.harness import (
-    GROUP,
-    PARTITIONS,
-    Harness,
-)
+from unibus.testing.contract.harness import GROUP, PARTITIONS, Harness
 from unibus.testing.contract.registry import case
 
 
