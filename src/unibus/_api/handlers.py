@@ -9,15 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unibus._api.depends import (
-    Depends,
-    Needs,
-    annotation_of,
-    name_of,
-    needs_of,
-    signature_of,
-    wants_message,
-)
+from unibus._api import depends
+from unibus._api.depends import Depends, Needs, name_of
 from unibus._api.message import Batch, Message
 from unibus._codec.events import EventTypes, members_of, taken_apart
 from unibus._codec.events import name_of as event_name
@@ -50,7 +43,7 @@ class Handler:
         if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in calls):
             raise ConfigError(f"The handler {name} is a generator, so its body would never run.")
         try:
-            signature = signature_of(function)
+            signature = depends.signature_of(function)
             signature.bind_partial(None)
         except (TypeError, ValueError):
             raise ConfigError(f"The handler {name} must take one positional argument.") from None
@@ -58,7 +51,7 @@ class Handler:
         model, members, notes = None, list[Any](), list[Any]()
         if first.annotation is not first.empty:
             try:
-                model = annotation_of(function, first.annotation, scope)
+                model = depends.annotation_of(function, first.annotation, scope)
                 members, notes = taken_apart(model)
             except Exception as error:
                 raise ConfigError(
@@ -74,8 +67,8 @@ class Handler:
                 raise ConfigError(f"The handler {name} must take {wants.__name__}[A | B], whole.")
             models = tuple(next(iter(typing.get_args(member)), None) for member in members)
             model = None if None in models else typing.Union[models]  # noqa: UP007
-        needs = needs_of(function, others, scope)
-        if wants is Batch and wants_message(needs):
+        needs = depends.needs_of(function, others, scope)
+        if wants is Batch and depends.wants_message(needs):
             raise ConfigError(f"The handler {name} takes a Batch, so nothing of it gets a Message.")
         is_async = any(map(inspect.iscoroutinefunction, calls))
         return cls(function, is_async, wants, model, needs)

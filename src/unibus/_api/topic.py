@@ -7,17 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from enum import Enum
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    Literal,
-    TypeAlias,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
@@ -25,7 +15,7 @@ from unibus._codec import BINARY, JSON, JsonBytes, explain
 from unibus._codec.encoding import CodecWriter, JsonWriter
 from unibus._codec.events import EventTypes, name_of
 from unibus._codec.explaining import without_values
-from unibus._codec.protocols import AnyCodec
+from unibus._codec.model import AnyCodec
 from unibus._util.text import suggest
 from unibus._util.validators import Duration, checked_name, count, seconds
 from unibus.driver import TopicSpec, digest
@@ -36,10 +26,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Encoded: TypeAlias = tuple[bytes, str, str | None, str, Mapping[str, str] | None]
+Encoded = tuple[bytes, str, str | None, str, Mapping[str, str] | None]
 """A body, its content type, its key, its type, and any further headers."""
 
-Encrypted: TypeAlias = bool | Literal["migrating"] | None
+Encrypted = bool | Literal["migrating"] | None
 
 MAX_PARTITIONS = 1024
 _RAW = (bytes, bytearray, memoryview)

@@ -8,19 +8,19 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import pydantic_core
 
+from unibus._codec import labels
 from unibus._codec.events import CLASS, EventTypes, unaliased
 from unibus._codec.explaining import InvalidPayload, wrapping_of
-from unibus._codec.labels import (
-    BINARY,
-    JSON,
-    content_type_of,
-    decompressed,
-    is_json,
-    json_of,
-    text_of,
+from unibus._codec.labels import BINARY, JSON, is_json
+from unibus._codec.model import (
+    AnyCodec,
+    Headers,
+    Model,
+    Validate,
+    is_async,
+    resolved,
+    takes_headers,
 )
-from unibus._codec.model import Headers, Model, Validate
-from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
 from unibus.driver.headers import Header
 
 Decoder: TypeAlias = Callable[[bytes, Headers], Any]
@@ -70,10 +70,10 @@ class _Reader:
             return self._read_json(body, body, JSON, headers)
         if self.is_none(body, headers):
             return None
-        content_type = content_type_of(headers)
+        content_type = labels.content_type_of(headers)
         if self._takes_bytes and content_type == BINARY:
             return self._model.validate(body)
-        body = decompressed(body, headers, self._limit)
+        body = labels.decompressed(body, headers, self._limit)
         if not body and Header.TOMBSTONE in headers:
             raise InvalidPayload(
                 "ValidationError: the message is a tombstone, which has no body. A handler that "
@@ -82,8 +82,8 @@ class _Reader:
         if self._is_bytes and not is_json(content_type):
             return self._model.validate(body)
         if self._is_text and self._is_plain(body, content_type):
-            return self._model.validate(text_of(body, content_type))
-        return self._read_json(json_of(body, content_type), body, content_type, headers)
+            return self._model.validate(labels.text_of(body, content_type))
+        return self._read_json(labels.json_of(body, content_type), body, content_type, headers)
 
     def _read_json(self, data: bytes, body: bytes, content_type: str, headers: Headers) -> Any:
         try:
@@ -99,7 +99,7 @@ class _Reader:
         if content_type not in ("", BINARY):
             return not is_json(content_type)
         with contextlib.suppress(ValueError):
-            value = pydantic_core.from_json(json_of(body, ""))
+            value = pydantic_core.from_json(labels.json_of(body, ""))
             return not (isinstance(value, str) or (value is None and self._optional))
         return True
 
@@ -148,12 +148,12 @@ def _through_codec(codec: AnyCodec, reader: _Reader | None) -> Decoder:
 
 
 def _decode_untyped(limit: int, body: bytes, headers: Headers) -> Any:
-    content_type = content_type_of(headers)
+    content_type = labels.content_type_of(headers)
     if content_type == BINARY or not body:
         return body
-    body = decompressed(body, headers, limit)
+    body = labels.decompressed(body, headers, limit)
     try:
-        return pydantic_core.from_json(json_of(body, content_type))
+        return pydantic_core.from_json(labels.json_of(body, content_type))
     except ValueError:
         if is_json(content_type):
             raise

@@ -13,8 +13,7 @@ from unibus._codec.events import CLASS, is_record, name_of
 from unibus._codec.explaining import InvalidPayload, invalid
 from unibus._codec.fidelity import is_equal, require_equal, require_written, with_secrets
 from unibus._codec.labels import BINARY, JSON
-from unibus._codec.model import Headers, Model
-from unibus._codec.protocols import AnyCodec, is_async, resolved, takes_headers
+from unibus._codec.model import AnyCodec, Headers, Model, is_async, resolved, takes_headers
 from unibus._util.text import suggest
 from unibus.driver.headers import Header
 from unibus.errors import ConfigError

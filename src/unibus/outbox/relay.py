@@ -32,7 +32,7 @@ from unibus._util.text import describe_error, printable
 from unibus.bus import Bus, engine_of
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn, wait_for
 from unibus.errors import REFUSED, UNSENDABLE, InvalidMessage
-from unibus.outbox import listening
+from unibus.outbox.database import LISTENING_DRIVERS, listen
 from unibus.outbox.store import OutboxStats, RowFailure, Store
 from unibus.outbox.tables import FAILING, READY, SET_ASIDE, Row
 
@@ -93,7 +93,7 @@ class Relay:
         chores = [self._keep_lease, self._free_abandoned, self._measure]
         helpers = [spawn(self._repeat(chore)) for chore in chores]
         helpers.append(spawn(self._telemetry.watch()))
-        if settings.notify and store.database.engine.driver in listening.DRIVERS:
+        if settings.notify and store.database.engine.driver in LISTENING_DRIVERS:
             helpers.append(spawn(self._listen()))
         loops = [spawn(self._repeat(functools.partial(self._send_loop, s))) for s in self._wake]
         running[self] = self._bus
@@ -249,7 +249,7 @@ class Relay:
 
         while not self._stopping:
             try:
-                await listening.listen(database.engine, self._store.namespace, wake)
+                await listen(database.engine, self._store.namespace, wake)
             except Exception as error:
                 fault.report(database.translate(error), quietly=self._stopping)
             if not self._stopping:

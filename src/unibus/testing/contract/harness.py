@@ -16,15 +16,8 @@ from typing import Any, TypeAlias
 
 from unibus import Bus, DeadLetter, Message, Outgoing, Reject, Stats, Topic, UnibusError
 from unibus.bus import engine_of
-from unibus.testing.contract.checks import (
-    Broken,
-    awaited,
-    check,
-    equal,
-    raised_by,
-    same_items,
-    show,
-)
+from unibus.testing.contract import checks
+from unibus.testing.contract.checks import Broken, check, equal, same_items, show
 from unibus.testing.contract.history import SENTINEL, History, Process
 
 PATIENCE = 75.0
@@ -410,7 +403,7 @@ class Harness:
         try:
             await asyncio.wait([task], timeout=seconds)
             if not task.done():
-                waits = " and ".join(wanted() for wanted in self._waits) or awaited(task)
+                waits = " and ".join(wanted() for wanted in self._waits) or checks.awaited(task)
                 raise Broken(f"The case had not ended after {seconds:g} s, waiting for {waits}.")
         except BaseException:
             # A broker may carry out a cancelled declaration after the clean-up has looked for it,
@@ -425,7 +418,7 @@ class Harness:
         check(not task.cancelled(), "A call to the bus raised CancelledError.")
         if error := task.exception():
             if not isinstance(error, Broken):
-                error.add_note(f"Raised by {raised_by(error)}.")
+                error.add_note(f"Raised by {checks.raised_by(error)}.")
             raise error
 
     async def _finish(self) -> list[str]:

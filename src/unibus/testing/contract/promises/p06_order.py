@@ -60,20 +60,29 @@ async def a_key_is_required_and_keeps_its_order_across_publishers_also_by_name(h
 
 
 @case("ordering")
-async def a_failing_message_holds_back_its_key_while_other_partitions_flow(h: Harness) -> None:
+@case("ordering", name="a_failing_key_is_named_for_as_long_as_it_fails", backlog=KEY_WINDOW + 10)
+async def a_failing_message_holds_back_its_key_alone(h: Harness, backlog: int = 25) -> None:
     topic, (stuck, free), mended = h.topic(ordered=True), keys_apart(2), False
     fail_until_mended = failing_if(lambda message: message.id == "stuck0" and not mended)
+
+    async def is_named(expected: bool) -> bool:
+        warning = (await worker.bus.health()).warnings.get(f"{topic.name}/{GROUP}", "")
+        return (repr(stuck) in warning) == expected
+
     retry = Retry(attempts=100_000, delay=0.1, factor=1)
-    _, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
+    worker, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
     # More than the worker would run and prefetch, so that the stuck key alone could fill it.
-    held = await h.send(topic, *numbered("stuck", 25), key=stuck)
+    held = await h.send(topic, *numbered("stuck", backlog), key=stuck)
     await h.until(lambda: len(history.of("stuck0")) >= 2, "the first message to be retried")
+    if backlog > KEY_WINDOW:
+        await h.until(lambda: is_named(True), "health() to name the key", pause=0.2)
     await h.handled(history, flowing := await h.send(topic, *numbered("free", 5), key=free))
     mended = True
     await h.handled(history, held)
     history.check_order(stuck, held)
     history.check_order(free, flowing)
     history.check_backoff("stuck0", *[0.1] * len(history.runs))
+    await h.until(lambda: is_named(False), "the warning to end", pause=0.2)
 
 
 @case("ordering")
@@ -151,9 +160,7 @@ async def order_holds_across_processes_that_retry_join_leave_and_die(h: Harness)
 
 
 @case("persistent", "ordering")
-async def a_handler_that_blocks_past_its_lease_leaves_its_key_on_no_older_message(
-    h: Harness,
-) -> None:
+async def a_handler_that_blocks_past_its_lease_keeps_its_key_in_order(h: Harness) -> None:
     topic, history = await h.declared_topic(ordered=True, partitions=1), h.history()
     lease = h.short_lease()
     await h.send(topic, "first", key="k")
@@ -197,26 +204,6 @@ async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
     await h.handled(history, held)
     for key in stuck + free:
         history.check_order(key, numbered(f"{key}-", 3))
-
-
-@case("ordering")
-async def a_failing_key_is_named_for_as_long_as_it_fails(h: Harness) -> None:
-    topic, (stuck, free), mended = h.topic(ordered=True), keys_apart(2), False
-    fail_until_mended = failing_if(lambda message: message.key == stuck and not mended)
-
-    async def is_named(expected: bool) -> bool:
-        warning = (await bus.health()).warnings.get(f"{topic.name}/{GROUP}", "")
-        return (repr(stuck) in warning) == expected
-
-    bus, retry = h.bus(), Retry(attempts=100_000, delay=0.5, factor=1)
-    _, history = await h.work(topic, fail_until_mended, bus=bus, retry=retry)
-    held = await h.send(topic, *numbered("m", KEY_WINDOW + 10), key=stuck)
-    await h.until(lambda: is_named(True), "health() to name the key", pause=0.2)
-    await h.handled(history, await h.send(topic, "free", key=free))
-    mended = True
-    await h.handled(history, held)
-    history.check_order(stuck, held)
-    await h.until(lambda: is_named(False), "the warning to end", pause=0.2)
 
 
 @case("ordering")
