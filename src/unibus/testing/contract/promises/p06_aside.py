@@ -15,7 +15,7 @@ from unibus.testing.contract.registry import case
 ONCE = Retry(attempts=1)
 
 
-@case("keys_aside")
+@case("ordering", "keys_aside")
 async def a_dead_letter_holds_its_key_until_it_is_redriven_mended_or_purged(h: Harness) -> None:
     topic, keys = h.topic(ordered=True, partitions=1), ("redrive", "mend", "purge")
     fail = failing_if(lambda message: message.body.endswith(b"-1"))
@@ -50,7 +50,7 @@ async def a_rejected_message_lets_its_key_go_on(h: Harness) -> None:
     await h.dead(topic, 1)
 
 
-@case("keys_aside", "persistent")
+@case("ordering", "keys_aside", "persistent")
 async def an_ordered_retry_keeps_its_wait_and_attempt_through_a_stop_and_a_kill(h: Harness) -> None:
     topic, history = await h.declared_topic(ordered=True, partitions=1), h.history()
     fail, delays = failing_if(lambda message: message.id == "m0"), [2.5, 4.0]
@@ -69,7 +69,7 @@ async def an_ordered_retry_keeps_its_wait_and_attempt_through_a_stop_and_a_kill(
     history.check_order("k", ["m0", "m1"])
 
 
-@case("keys_aside")
+@case("ordering", "keys_aside")
 async def a_delayed_message_keeps_its_place_and_only_its_key_waits(h: Harness) -> None:
     _, history = await h.work(topic := h.topic(ordered=True, partitions=1))
     due = time.time() + 4
@@ -82,7 +82,7 @@ async def a_delayed_message_keeps_its_place_and_only_its_key_waits(h: Harness) -
     check(history.of("late")[0].started >= due, "A delayed message ran early.")
 
 
-@case("keys_aside")
+@case("ordering", "keys_aside")
 async def keys_that_wait_or_hang_with_a_backlog_stall_no_other(h: Harness) -> None:
     topic, gate = h.topic(ordered=True, partitions=1), asyncio.Event()
 
