@@ -7,7 +7,7 @@ from typing import Any
 from unibus import Bus, Unsupported
 from unibus._admin import operations
 from unibus._api.topic import Topic, encryption_record, reply_topic, spec_of
-from unibus.driver import Resource, TopicSpec
+from unibus.driver import GroupSpec, TopicSpec
 
 Group = tuple[str, str]
 """A topic's name and a group's."""
@@ -48,14 +48,6 @@ class Application:
         return Bus(**(operations(self.bus).arguments | overrides))
 
 
-@dataclass(frozen=True)
-class PlannedResource:
-    topic: str | None
-    """None for what belongs to the namespace."""
-    group: str | None
-    resource: Resource
-
-
 async def declare(application: Application, *, apply: bool = False) -> Mapping[str, list[str]]:
     """Create what is missing, and return each topic's groups. `apply` also changes settings."""
     topics, groups = application.topics, [*application.groups, *application.named_groups]
@@ -74,7 +66,7 @@ async def declare(application: Application, *, apply: bool = False) -> Mapping[s
     return {name: [group for topic, group in groups if topic == name] for name in names}
 
 
-def plan(application: Application) -> list[PlannedResource]:
+def plan(application: Application) -> list[dict[str, Any]]:
     """Every resource that `declare` needs. An undefined topic is taken for a plain one. No I/O."""
     engine, subscriptions = operations(_provisioner(application)), application.bus.subscriptions
     topics = {name: spec_of(topic) for name, topic in application.topics.items()}
@@ -83,15 +75,18 @@ def plan(application: Application) -> list[PlannedResource]:
     own = (t for name, t in application.topics.items() if name not in engine.settings.resources)
     records = [encryption_record(topic.name) for topic in own if topic.encrypted]
     topics |= {topic.name: spec_of(topic) for topic in [*replies, *records]}
-    planned = []
+    owners: list[tuple[str | None, str | None, TopicSpec | GroupSpec | None]] = []
     for name, topic in topics.items():
-        planned += [PlannedResource(name, None, each) for each in engine.plan(topic)]
-        named = [engine.proxy_spec(topic, g) for on, g in application.named_groups if on == name]
-        for group in (*engine.group_specs(topic, subscriptions), *named):
-            planned += [PlannedResource(name, group.name, each) for each in engine.plan(group)]
+        named = [group for on, group in application.named_groups if on == name]
+        groups = engine.group_specs(topic, subscriptions, named)
+        owners += [(name, None, topic), *((name, group.name, group) for group in groups)]
     if application.groups:
-        planned += [PlannedResource(None, None, each) for each in engine.plan(None)]
-    return planned
+        owners.append((None, None, None))  # The namespace's own.
+    return [
+        {"topic": topic, "group": group, **vars(each), "settings": dict(each.settings)}
+        for topic, group, spec in owners
+        for each in engine.plan(spec)
+    ]
 
 
 def _provisioner(application: Application) -> Bus:

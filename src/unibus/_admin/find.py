@@ -1,9 +1,11 @@
-"""Looking a message up by its key or its id, in dead letters and in topics' histories."""
+"""Reading messages without consuming any: tailing a topic, and looking for a key or an id."""
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from datetime import datetime
 
 from unibus import Bus, ConfigError, DeadLetter, UnibusError, Unsupported
@@ -14,6 +16,24 @@ from unibus._codec import wire
 from unibus.driver import Delivery, gather_or_cancel
 
 _AT_ONCE = 8
+
+
+@contextlib.asynccontextmanager
+async def tailing(
+    bus: Bus, topic: str, show: Callable[[Message[bytes]], Awaitable[None]]
+) -> AsyncIterator[None]:
+    """Open and run a bus that has no handlers, and pass on a topic's new messages one by one."""
+    async with bus:
+        await operations(bus).topic(topic)  # Subscribing to a misspelt name would create it.
+        operations(bus).observe()
+        operations(bus).never_restore()
+
+        @bus.subscribe(topic, group=None, concurrency=1, prefetch=128)
+        async def tail(message: Message[bytes]) -> None:
+            await show(message)
+
+        async with bus.running():
+            yield
 
 
 @dataclass(frozen=True)
@@ -45,15 +65,6 @@ class Place:
         return f"the history of {self.topic}{f' on {self.broker}' if self.broker else ''}"
 
 
-@dataclass
-class Findings:
-    dead: list[DeadLetter] = field(default_factory=list)
-    aside: list[KeyStatus] = field(default_factory=list)
-    published: list[FoundPublished] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
-    """Everywhere that it looked or could not look."""
-
-
 async def scope(
     bus: Bus, topic: str | None, group: str | None, known: Iterable[tuple[str, str]] = ()
 ) -> tuple[list[tuple[str, str]], list[str]]:
@@ -74,100 +85,96 @@ async def scope(
             raise
         listed = {}
     groups |= {(info.topic, info.group) for infos in listed.values() for info in infos}
-    return [g for g in groups if topic in (None, g[0])], [topic] if topic else list(listed)
+    topics = [topic] if topic else [*listed, *(name for name, _ in groups)]
+    return [g for g in groups if topic in (None, g[0])], topics
 
 
-async def find(
-    bus: Bus,
-    groups: Iterable[tuple[str, str]],
-    *,
-    key: str | None = None,
-    id: str | None = None,
-    topics: Iterable[str] = (),
-    history: bool = True,
-    since: float = 0.0,
-    limit: int = 100,
-    timeout: float = 20.0,
-) -> Findings:
-    """Search some groups' dead letters and keys aside, and their topics' and `topics`' histories.
+@dataclass
+class Search:
+    """With both a key and an id, a message must have both. A mended one has its old id too.
 
-    With both a key and an id, a message must have both. A mended message is also found by the id
-    that it had before. `since` is where histories begin, in seconds since the epoch, and `limit`
-    bounds what is kept from each place. It consumes nothing. A place that fails, or that
-    `timeout` cuts short, has a `problem`.
+    `limit` bounds what is kept from each place. One that fails, or that `timeout` cuts short, has
+    a `problem`.
     """
-    if not (key or id) or "" in (key, id):
-        raise ConfigError("Give a key or an id to look for, and no empty one.")
-    search, groups = _Search(bus, key, id, limit, timeout), sorted(set(groups))
-    work = [search.bounded(Place(topic, group), search.dead_letters) for topic, group in groups]
-    for topic in sorted({*topics, *(topic for topic, _ in groups)}) if history else ():
-        read = functools.partial(search.history, since)
-        work += [search.bounded(Place(topic, None, b), read) for b in operations(bus).brokers()]
-    await gather_or_cancel(work)
-    found = search.found
-    found.dead.sort(key=lambda entry: entry.failed_at)
-    found.published.sort(key=lambda each: each.message.time.timestamp() if each.message.time else 0)
-    return found
 
+    bus: Bus
+    key: str | None = None
+    id: str | None = None
+    limit: int = 100
+    timeout: float = 20.0
 
-class _Search:
-    def __init__(
-        self, bus: Bus, key: str | None, id: str | None, limit: int, timeout: float
+    def __post_init__(self) -> None:
+        if not (self.key or self.id) or "" in (self.key, self.id):
+            raise ConfigError("Say what to look for, with --key or --id.")
+        self.dead: list[DeadLetter] = []
+        self.aside: list[KeyStatus] = []
+        self.published: list[FoundPublished] = []
+        self.places: list[Place] = []
+        """Everywhere that it looked or could not look."""
+        self._engine, self._few_at_once = operations(self.bus), asyncio.Semaphore(_AT_ONCE)
+
+    async def run(
+        self, groups: Iterable[tuple[str, str]] = (), topics: Iterable[str] = (), since: float = 0.0
     ) -> None:
-        self.found = Findings()
-        self._bus, self._engine = bus, operations(bus)
-        self._key, self._id, self._limit, self._timeout = key, id, limit, timeout
-        self._deadline = asyncio.get_running_loop().time() + timeout
-        self._began = self._engine.now()
-        self._few_at_once = asyncio.Semaphore(_AT_ONCE)
+        """Add the groups' dead letters and keys aside, and the topics' histories from `since`."""
+        deadline = asyncio.get_running_loop().time() + self.timeout
+        history = functools.partial(self._history, since, self.bus.now())
+        work = [self._bounded(Place(*name), self._group, deadline) for name in sorted(set(groups))]
+        for topic, broker in itertools.product(sorted(set(topics)), self._engine.brokers()):
+            work.append(self._bounded(Place(topic, None, broker), history, deadline))
+        await gather_or_cancel(work)
+        self.dead.sort(key=lambda entry: entry.failed_at)
+        self.published.sort(key=lambda p: p.message.time.timestamp() if p.message.time else 0)
 
-    async def bounded(self, place: Place, search: Callable[[Place], Awaitable[None]]) -> None:
-        self.found.places.append(place)
+    async def _bounded(
+        self, place: Place, search: Callable[[Place], Awaitable[None]], deadline: float
+    ) -> None:
+        self.places.append(place)
         try:
-            async with asyncio.timeout_at(self._deadline), self._few_at_once:
+            async with asyncio.timeout_at(deadline), self._few_at_once:
                 await search(place)
         except TimeoutError:
-            place.problem = f"The {self._timeout:g} s ran out after {place.read:,} of its messages."
+            place.problem = f"The {self.timeout:g} s ran out after {place.read:,} of its messages."
         except UnibusError as error:
             place.problem = str(error)
 
-    async def dead_letters(self, place: Place) -> None:
+    async def _group(self, place: Place) -> None:
         assert place.group is not None
 
         # Noted as they come, so that what was found outlasts the deadline.
         def note(entry: DeadLetter) -> bool:
             place.read += 1
             if wanted := self._wants(entry.key, entry.id, entry.edited_from):
-                self.found.dead.append(entry)
+                self.dead.append(entry)
             return wanted
 
         keys = await self._engine.keys_aside(place.topic, place.group)
-        self.found.aside += [each for each in keys if self._wants(each.key, each.id)]
-        letters = self._bus.dead_letters(place.topic, place.group)
-        entries = await letters.list(self._limit, where=note)
-        if len(entries) == self._limit:
-            place.problem = f"It stopped at {self._limit} matches."
+        self.aside += [each for each in keys if self._wants(each.key, each.id)]
+        letters = self.bus.dead_letters(place.topic, place.group)
+        entries = await letters.list(self.limit, where=note)
+        if len(entries) == self.limit:
+            place.problem = f"It stopped at {self.limit} matches."
 
-    async def history(self, since: float, place: Place) -> None:
+    async def _history(self, since: float, began: datetime, place: Place) -> None:
         matches, limit = 0, self._engine.settings.max_body_bytes
 
         def note(delivery: Delivery) -> bool:
             nonlocal matches
             headers, body = wire.unwrapped(delivery.headers, delivery.body, limit)
             when = wire.parse_time(headers.get(wire.TIME))
-            if old := when is None or when.timestamp() <= self._began:
+            if old := when is None or when <= began:
                 place.read += 1
                 place.oldest = min(filter(None, (place.oldest, when)), default=None)
             id = headers.get(wire.ID) or delivery.broker_id or ""
             if self._wants(headers.get(wire.KEY), id):
                 message = received(body, id, place.topic, headers, body)
                 found = FoundPublished(message, delivery.partition, place.broker)
-                self.found.published.append(found)
-                if (matches := matches + 1) == self._limit:
-                    raise UnibusError(f"It stopped at {self._limit} matches.")
+                self.published.append(found)
+                if (matches := matches + 1) == self.limit:
+                    raise UnibusError(f"It stopped at {self.limit} matches.")
             return old
 
         await self._engine.read_history(place.broker, place.topic, since, note)
 
     def _wants(self, key: str | None, *ids: str | None) -> bool:
-        return self._key in (None, key) and (self._id is None or self._id in ids)
+        return self.key in (None, key) and (self.id is None or self.id in ids)

@@ -1,11 +1,10 @@
 """A namespace's groups: listing them, and counting them once or over time."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from unibus import Bus, NotFound, Stats, UnibusError
@@ -136,15 +135,6 @@ async def run_now(bus: Bus, name: str) -> GroupInfo:
             return info
     hint = suggest(name, known) if (known := [i.group for i in infos if i.schedule]) else ""
     raise NotFound(f'There is no schedule "{name}" in namespace "{bus.namespace}".{hint}')
-
-
-async def early_counts(bus: Bus, topics: Iterable[str]) -> dict[str, int]:
-    """How many messages wait for a first group, on those of these topics that have any."""
-    counts = {}
-    for topic in topics:
-        with contextlib.suppress(UnibusError):
-            counts[topic] = await operations(bus).count_early(topic)
-    return {topic: count for topic, count in counts.items() if count}
 
 
 async def group_names(bus: Bus, topic: str | None = None) -> list[Group]:

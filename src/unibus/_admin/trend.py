@@ -1,7 +1,7 @@
 """What can be derived from a group's counts over time."""
 
 from collections import deque
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from unibus.driver import Stats
 
@@ -10,8 +10,7 @@ _RATE_SAMPLES = 6
 _BARS = "▁▂▃▄▅▆▇█"
 
 
-@dataclass(frozen=True)
-class _Sample:
+class _Sample(NamedTuple):
     time: float
     backlog: int | None
     dead: int | None

@@ -59,12 +59,13 @@ class Operations:
     def check_url(self) -> None:
         self._engine.backend.transport()
 
-    def group_specs(self, topic: TopicSpec, among: Sequence[Subscription]) -> list[GroupSpec]:
+    def group_specs(
+        self, topic: TopicSpec, among: Sequence[Subscription], named: Sequence[str] = ()
+    ) -> list[GroupSpec]:
+        """A topic's durable groups among these subscriptions, and those known only by name."""
         own = [each for each in among if each.topic_name == topic.name and each.group is not None]
-        return [group_spec(topic, each, self.settings) for each in own]
-
-    def proxy_spec(self, topic: TopicSpec, group: str) -> GroupSpec:
-        return proxy_spec(topic, group, self.settings)
+        proxies = [proxy_spec(topic, name, self.settings) for name in named]
+        return [group_spec(topic, each, self.settings) for each in own] + proxies
 
     def plan(self, target: TopicSpec | GroupSpec | None) -> Sequence[Resource]:
         """The resources of a topic, of a group, or with None of the namespace."""
@@ -129,7 +130,7 @@ class Operations:
         """Keep this bus's subscriptions from creating a topic again that somebody deletes."""
         from unibus._engine.multi.member import Member
 
-        members = [each for each in self._connections().values() if isinstance(each, Member)]
+        members = [each for each in self.brokers().values() if isinstance(each, Member)]
         for topology in (self._runtime().topology, *(member.topology for member in members)):
             topology.restores = False
 
@@ -176,12 +177,11 @@ class Operations:
         limit = self._runtime().connection.max_message_bytes()
         return max(limit, self.settings.max_blob_bytes) if self.settings.blob_store else limit
 
-    async def check_connection(self) -> None:
+    async def check_connection(self) -> Mapping[str, str]:
+        """Returns the capabilities that this server lacks, each with the reason."""
         connection = self._runtime().connection
         await connection.call(connection.transport.check)
-
-    def lacks(self) -> Mapping[str, str]:
-        return self._runtime().connection.transport.lacks
+        return connection.transport.lacks
 
     async def strays(self, among: Sequence[Subscription]) -> list[str]:
         return await strays(self._runtime(), among, ())
@@ -196,14 +196,8 @@ class Operations:
         connection = self._runtime().connection
         return await connection.once(lambda: connection.transport.advise(target), timeout)
 
-    def now(self) -> float:
-        return self._engine.backend.config.clock.now()
-
-    def brokers(self) -> list[str | None]:
-        """The labels of several brokers, or None for the only one."""
-        return list(self._connections())
-
-    def _connections(self) -> dict[str | None, Connection]:
+    def brokers(self) -> dict[str | None, Connection]:
+        """By the labels of several, or under None the only one."""
         from unibus._engine.multi.transport import MultiTransport
 
         connection = self._runtime().connection
@@ -215,7 +209,7 @@ class Operations:
         self, label: str | None, topic: str, since: float, note: Callable[[Delivery], bool]
     ) -> None:
         """Pass on a topic's messages from one broker. `note` says whether a message is old."""
-        broker, loop = self._connections()[label], self._runtime().loop
+        broker, loop = self.brokers()[label], self._runtime().loop
         if not broker.capabilities.replay:
             raise Unsupported(f"{broker.backend.adapter.name} keeps no history.")
         broker.require("A search asks for the topic's history", lambda has: has.replay)
@@ -256,10 +250,16 @@ class Operations:
 
     # Leaving a broker
 
-    def cutover_has_come(self) -> bool:
+    def why_last_is_published_to(self) -> str | None:
+        """Why publishers with these settings use the last of several brokers, if they do."""
         from unibus._engine.multi.sender import cutover_time
 
-        return cutover_time(self.settings) <= self.now()
+        brokers, policy = len(self.settings.urls), self.settings.publish_policy
+        if brokers > 1 and policy in ("spread", "mirror"):
+            return f'publish_policy is "{policy}"'
+        if brokers == 2 and cutover_time(self.settings) > self._engine.backend.config.clock.now():
+            return "the cutover has not come"
+        return None
 
     def count_lag(self) -> float:
         """Seconds by which the broker's counts can be out of date."""

@@ -1,5 +1,6 @@
-"""Finding the user's bus, or making one from the settings."""
+"""Finding the user's bus, or making one from the settings, and running a command on it."""
 
+import asyncio
 import contextlib
 import functools
 import importlib
@@ -7,22 +8,26 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
 
 from unibus import Bus, Topic, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Application, Group
+from unibus._engine.process import on_signals
 from unibus._util.logs import traceback_of
 from unibus._util.validators import checked_name
 from unibus.cli.options import Namespace, Url, joined, option
 from unibus.cli.output import CommandError, err
-from unibus.cli.signals import run_open
+
+T = TypeVar("T")
+
+INTERRUPTED = 130
 
 
 @dataclass
@@ -45,6 +50,15 @@ class Target:
         """A bus without handlers, so that opening it declares nothing."""
         return self.application.bare_bus() if self.app else self.application.bus
 
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """As `run_async`, with the bus open meanwhile."""
+
+        async def main() -> T:
+            async with self.bus:
+                return await work()
+
+        return run_async(main())
+
     def groups(self, topic: str | None, group: str | None) -> list[Group]:
         """The groups that a command line names."""
         name = None if topic is None else checked_name(topic, "topic")
@@ -53,10 +67,28 @@ class Target:
         if self.app is None:
             from unibus._admin.groups import group_names  # A worker need not import it.
 
-            return run_open(self.bus, lambda: group_names(self.bus, name))
+            return self.run(lambda: group_names(self.bus, name))
         if not (groups := [each for each in self.application.groups if name in (None, each[0])]):
             raise CommandError(f"{self.app} has no groups{f' on {topic!r}' if topic else ''}.")
         return groups
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """Run to the end. SIGINT and SIGTERM cancel the work, and end the command once it has left."""
+
+    async def main() -> T:
+        task = asyncio.ensure_future(work)
+
+        def cancel() -> None:
+            task.cancel()
+
+        with on_signals(cancel):
+            return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise typer.Exit(INTERRUPTED) from None
 
 
 def load(reference: str, url: Url, namespace: str | None) -> Application:

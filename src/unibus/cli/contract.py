@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import Annotated
+from unittest import mock
 
 import typer
 from rich.console import Console
@@ -14,9 +17,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from unibus import BrokerError, Bus
 from unibus._util.text import counted
+from unibus.cli.application import INTERRUPTED, run_async
 from unibus.cli.options import Json, Url, flag, joined, option
 from unibus.cli.output import CommandError, emit, err, out, table
-from unibus.cli.signals import INTERRUPTED, run_async
 from unibus.settings import load_settings
 from unibus.testing.containers import IMAGES, ContainerError, NoEngine, start
 from unibus.testing.containers.images import choose_image
@@ -25,7 +28,17 @@ from unibus.testing.contract.harness import NAMESPACE, PATIENCE
 from unibus.testing.contract.runner import JOBS
 
 
+@dataclass
+class Options:
+    namespace: str = option("NAME", "What the throwaway namespaces' names begin with.", NAMESPACE)
+    promise: list[int] | None = option("--promise -p N", "Check only this promise. Repeatable.")
+    jobs: int = option("N", "How many cases run at once.", JOBS)
+    patience: float = option("SECONDS", "How long a case waits for any one thing.", PATIENCE)
+    as_json: Json = False
+
+
 def contract(
+    options: Options,
     target: Annotated[
         str | None, typer.Argument(metavar="[URL]", help="The broker, if not the configured one.")
     ] = None,
@@ -35,21 +48,14 @@ def contract(
     ),
     image: str | None = option("NAME", "Use this image for the one container."),
     keep: bool = flag("--keep", "Leave the containers running."),
-    namespace: str = option("NAME", "What the throwaway namespaces' names begin with.", NAMESPACE),
-    promise: list[int] | None = option("--promise -p N", "Check only this promise. Repeatable."),
-    jobs: int = option("N", "How many cases run at once.", JOBS),
-    patience: float = option("SECONDS", "How long a case waits for any one thing.", PATIENCE),
-    as_json: Json = False,
 ) -> None:
     """Check each promise on a broker, in namespaces that are deleted afterwards."""
     if container:
         if target or url:
             raise CommandError("Give a URL or --container, not both.")
-
-        def suite(address: str, about: Mapping[str, object]) -> bool:
-            return check(address, namespace, promise or None, jobs, patience, as_json, about)
-
-        raise typer.Exit(0 if check_containers(container, image, keep, as_json, suite) else 1)
+        suite = functools.partial(check, options)
+        held = check_containers(container, image, keep, options.as_json, suite)
+        raise typer.Exit(0 if held else 1)
     if image or keep:
         raise CommandError("--image and --keep need --container.")
     if target and url:
@@ -57,20 +63,13 @@ def contract(
     chosen = load_settings({"url": target or joined(url), "require_url": False}).url
     if chosen is None:
         raise CommandError("Name the broker to check, as in: unibus contract amqp://localhost")
-    if not check(chosen, namespace, promise or None, jobs, patience, as_json):
+    if not check(options, chosen, {}):
         raise typer.Exit(1)
 
 
-def check(
-    url: str,
-    namespace: str,
-    promises: list[int] | None,
-    jobs: int,
-    patience: float,
-    as_json: bool,
-    about: Mapping[str, object] | None = None,
-) -> bool:
+def check(options: Options, url: str, about: Mapping[str, object]) -> bool:
     """Run the suite on one URL, print the verdicts, and return whether none failed."""
+    namespace, promises, jobs, patience, as_json = astuple(options)
     bus, console = Bus(url), Console(stderr=True)
     total = sum(case.promise in (promises or PROMISES) for case in cases(bus.capabilities))
     columns = "Running cases", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -86,7 +85,7 @@ def check(
         suite = asyncio.create_task(
             verify(
                 url,
-                promises=promises,
+                promises=promises or None,
                 namespace=namespace,
                 jobs=jobs,
                 patience=patience,
@@ -107,7 +106,7 @@ def check(
         verdicts = run_async(run())
     if as_json:
         for verdict in verdicts:
-            emit({"backend": bus.backend, **(about or {})} | _fields(verdict))
+            emit({"backend": bus.backend, **about} | _fields(verdict))
     else:
         table(("", "PROMISE", "STATUS", "PASSED"), map(_row, verdicts))
         for result in (r for verdict in verdicts for r in verdict.results if r.unsupported):
@@ -209,16 +208,10 @@ def _aws_identity(variables: Mapping[str, str]) -> Iterator[None]:
     if not variables:
         yield
         return
-    before = dict(os.environ)
-    for name in before:
-        if name.startswith("AWS_"):
-            del os.environ[name]
-    os.environ.update(variables, AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
-    try:
+    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    files = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+    with mock.patch.dict(os.environ, {**others, **variables, **files}, clear=True):
         yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 @contextlib.contextmanager

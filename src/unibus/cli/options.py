@@ -3,13 +3,16 @@
 import contextlib
 import inspect
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
-from typing import Annotated, Any
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal
 
 import typer
 
+from unibus._util.validators import seconds
 from unibus.cli.output import CommandError
 
 App = Annotated[
@@ -33,6 +36,9 @@ Limit = Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="A
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
+# An age needs its unit, because 20260301 is a date as well as a number.
+_AGE = re.compile(r"[0-9.]+ *(ms|s|m|h|d)", re.IGNORECASE)
+
 
 def option(usage: str, help: str, default: object = None, **more: Any) -> Any:
     """A parameter's default that makes it an option, with a usage such as "--count -n N".
@@ -55,6 +61,27 @@ def joined(urls: Url) -> str | None:
     return urls[0] if len(urls) == 1 else json.dumps(urls)
 
 
+def replay_start(text: str, name: str) -> datetime | Literal["earliest"]:
+    """What `Bus.replay` takes, from what an operator typed into the field called `name`."""
+    now = datetime.now(UTC)
+    if text.lower() == "earliest":
+        return "earliest"
+    if _AGE.fullmatch(text):
+        return now - timedelta(seconds=min(seconds(text, name), now.timestamp()))
+    try:
+        when = datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise CommandError(
+            f"{name} takes a time such as 2026-03-01T09:30Z, an age such as 2h, or earliest, "
+            f"not {text!r}."
+        ) from None
+    if when.tzinfo is None:
+        raise CommandError(f"{name} {text} has no time zone. For UTC, write {when.isoformat()}Z.")
+    if when > now:
+        raise CommandError(f"{name} {text} is in the future, and a replay only goes back.")
+    return when
+
+
 class Commands(typer.Typer):
     """A command's parameter that is a dataclass stands for its fields, which commands can share."""
 
@@ -64,27 +91,31 @@ class Commands(typer.Typer):
 
 
 def _expanded(function: Callable[..., None]) -> Callable[..., None]:
-    own = inspect.signature(function, eval_str=True).parameters
-    shared = {
-        name: p.annotation
-        for name, p in own.items()
-        if inspect.isclass(p.annotation) and is_dataclass(p.annotation)
-    }
-    fields = {n: inspect.signature(cls, eval_str=True).parameters for n, cls in shared.items()}
-
     def command(**given: Any) -> None:
-        made = {n: cls(*map(given.pop, fields[n])) for n, cls in shared.items()}
-        function(**given, **made)
+        _called(function, given)
 
     # In the help, where the broker is and --json come last.
-    order = sorted(own, key=lambda name: (name == "as_json", "url" in fields.get(name, ())))
-    flat = [p for name in order for p in fields.get(name, {name: own[name]}).values()]
+    last = {"app": 1, "url": 1, "namespace": 1, "as_json": 2}
+    flat = sorted(_parameters(function), key=lambda p: last.get(p.name, 0))
     vars(command)["__signature__"] = inspect.Signature(
         [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
     )
     command.__annotations__ = {p.name: p.annotation for p in flat}
     command.__name__, command.__doc__ = function.__name__, function.__doc__
     return command
+
+
+def _parameters(function: Any) -> Iterator[inspect.Parameter]:
+    for p in inspect.signature(function, eval_str=True).parameters.values():
+        yield from _parameters(p.annotation) if is_dataclass(p.annotation) else [p]
+
+
+def _called(function: Any, given: dict[str, Any]) -> Any:
+    own = inspect.signature(function, eval_str=True).parameters.values()
+    values = (
+        _called(p.annotation, given) if is_dataclass(p.annotation) else given[p.name] for p in own
+    )
+    return function(*values)
 
 
 @contextlib.contextmanager

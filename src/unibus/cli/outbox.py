@@ -18,10 +18,9 @@ from unibus._engine.process import run_until_signalled
 from unibus._util.logs import log
 from unibus._util.text import counted
 from unibus.cli import output
-from unibus.cli.application import export_settings, import_module
+from unibus.cli.application import export_settings, import_module, run_async
 from unibus.cli.options import Commands, Json, Namespace, Url, Yes, joined, option
 from unibus.cli.output import CommandError, emit, out, report, span, table
-from unibus.cli.signals import run_async
 
 if TYPE_CHECKING:
     from unibus.outbox import Outbox

@@ -62,12 +62,14 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(head: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """Print aligned columns. No cell is cut or wrapped, so an id can be copied or piped."""
     values = [list(row) for row in rows]
     numeric = [all(isinstance(row[i], int | None) for row in values) for i in range(len(head))]
     lines = [list(head), *([cell(value) for value in row] for row in values)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(head))]
+    if title:
+        out(title)
     for line in lines:
         columns = zip(line, widths, numeric, strict=True)
         out("  ".join(t.rjust(w) if right else t.ljust(w) for t, w, right in columns).rstrip())

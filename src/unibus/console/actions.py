@@ -2,39 +2,32 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field
 
 from unibus import Bus, DeadLetter, NotFound
 from unibus._admin import KeyStatus, operations
 from unibus._admin.application import Group
-from unibus._admin.dead_letters import Selection
 from unibus._admin.edits import Edit, Edits
 from unibus._util.text import printable
 from unibus.console.readings import Readings
 from unibus.console.sampler import Row, Sampler
-from unibus.console.tasks import Tasks, explained, log
+from unibus.console.tasks import Tasks, Work, log
 
 _KEPT = 50
 _IDS_LOGGED = 10
 
 
-@dataclass
-class Job:
-    """An action on dead letters or on a key. It goes on when its page is closed."""
+class Job(Work):
+    """An action. Its id is made from what was asked, so that a repeated request finds it."""
 
-    verb: str
-    topic: str
-    group: str
-    total: int
-    id: str
-    """Made from what was asked, so that a request which is repeated finds its job."""
-    count: int = 0
-    """How many it has reached, and in the end how many it has changed."""
-    error: str | None = None
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-    ref: str | None = None
-    draft: str | None = None
-    """What was typed for an edit of the entry `ref`, so that a refusal loses none of it."""
+    def __init__(self, id: str, verb: str, name: Group, subjects: Collection[str]) -> None:
+        super().__init__(id)
+        self.verb, self.total, (self.topic, self.group) = verb, len(subjects), name
+        self.named = f" ({', '.join(subjects)})" if self.total <= _IDS_LOGGED else ""
+        self.count = 0
+        """How many it has reached, and in the end how many it has changed."""
+        self.ref: str | None = None
+        self.draft: str | None = None
+        """What was typed for an edit of the entry `ref`, so that a refusal loses none of it."""
 
 
 def record(user: str, name: Group, text: str) -> None:
@@ -71,14 +64,14 @@ class Actions:
 
     def move(self, id: str, user: str, verb: str, name: Group, entry_ids: Collection[str]) -> Job:
         """Redrive or purge exactly these entries."""
-        job = Job(verb, *name, len(entry_ids), id)
+        job, letters = Job(id, verb, name, entry_ids), self._bus.dead_letters(*name)
+        wanted, move = set(entry_ids), letters.purge if verb == "purge" else letters.redrive
 
-        def reached(entry: DeadLetter) -> None:
+        def reached(entry: DeadLetter) -> bool:
             job.count += 1
+            return True
 
-        chosen = Selection(self._bus, *name, ids=set(entry_ids), on_pick=reached)
-        work = chosen.purge if verb == "purge" else chosen.redrive
-        return self._start(user, job, entry_ids, work)
+        return self._start(user, job, lambda: move(wanted, where=reached))
 
     def edit(self, id: str, user: str, name: Group, edit: Edit, ref: str, draft: str) -> Job:
         async def work() -> int:
@@ -87,40 +80,38 @@ class Actions:
                 raise NotFound("The dead letter was not found, so nothing was sent.")
             return 1
 
-        job = Job("edit", *name, 1, id, ref=ref, draft=draft)
-        return self._start(user, job, [edit.entry_id], work)
+        job = Job(id, "edit", name, [edit.entry_id])
+        job.ref, job.draft = ref, draft
+        return self._start(user, job, work)
 
     def end_wait(self, id: str, user: str, verb: str, key: KeyStatus) -> Job:
         async def work() -> int:
             await operations(self._bus).end_wait(key, verb)
             return 1
 
-        return self._start(user, Job(verb, key.topic, key.group, 1, id), [repr(key.key)], work)
+        return self._start(user, Job(id, verb, (key.topic, key.group), [repr(key.key)]), work)
 
-    def _start(
-        self, user: str, job: Job, entry_ids: Collection[str], work: Callable[[], Awaitable[int]]
-    ) -> Job:
+    def _start(self, user: str, job: Job, work: Callable[[], Awaitable[int]]) -> Job:
         if begun := self.begun(job.id):
             return begun
         name, what = (job.topic, job.group), f"{job.verb} {job.id}"
-        named = f" ({', '.join(entry_ids)})" if job.total <= _IDS_LOGGED else ""
 
-        async def run() -> None:
+        async def change() -> None:
             try:
                 job.count = await work()
-                record(user, name, f"{what} is done, with {job.count:,} of {job.total:,}")
-            except Exception as error:
-                job.error = explained(error)
-                record(user, name, f"{what} failed ({job.error})")
             except asyncio.CancelledError:
                 record(user, name, f"{what} was cut short by the console's stop")
                 raise
-            finally:
-                job.done.set()
+            record(user, name, f"{what} is done, with {job.count:,} of {job.total:,}")
+
+        async def run() -> None:
+            await job.run(change())
+            if job.error:
+                record(user, name, f"{what} failed ({job.error})")
             self._readings.changed(name)
             self._sampler.sample_now()
 
-        record(user, name, f"{what} begins, of {job.total:,} in all{named}")
+        record(user, name, f"{what} begins, of {job.total:,} in all{job.named}")
         for old in [old for old in self.jobs.values() if old.done.is_set()][:-_KEPT]:
             del self.jobs[old.id]
         self.jobs[job.id] = job

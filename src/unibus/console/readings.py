@@ -13,7 +13,6 @@ import dataclasses
 import hashlib
 import json
 import pickle
-import secrets
 import sqlite3
 import threading
 import time
@@ -25,10 +24,10 @@ from typing import Any
 from unibus import Bus, DeadLetter
 from unibus._admin.application import Group
 from unibus._admin.causes import Causes, Shape
-from unibus._admin.dead_letters import Selection, plain_body
+from unibus._admin.dead_letters import holding, plain_body
 from unibus._admin.matching import patterns, searchable
 from unibus.console.bodies import without_logins, without_secrets
-from unibus.console.tasks import Tasks, explained
+from unibus.console.tasks import Tasks, Work
 
 PAGE = 50
 MAX_ENTRIES = 200_000
@@ -89,15 +88,12 @@ class _Full(Exception):
     pass
 
 
-class Reading:
+class Reading(Work):
     def __init__(self, name: Group, hide_payloads: bool) -> None:
-        self.id, self.name = secrets.token_hex(6), name
-        self.count = 0
+        super().__init__()
+        self.name, self.count = name, 0
         self.clipped = 0
         """How many bodies are too long to be searched to their end."""
-        self.began = self.ended = time.time()
-        self.done = asyncio.Event()
-        self.error: str | None = None
         self.partial = False
         """Whether it stopped at `MAX_ENTRIES` or `MAX_BYTES`."""
         self.holding: set[str] = set()
@@ -114,24 +110,18 @@ class Reading:
         self._db.executescript(_SCHEMA)
         weakref.finalize(self, self._db.close)  # An export may outlast its place in the cache.
 
-    async def fill(self, selection: Selection) -> None:
+    async def fill(self, bus: Bus) -> None:
         try:
-            try:
-                await selection.visit(self._add)
-            except _Full:
-                self.partial = True
-            self.holding = await selection.holding()
-            for shape, wider in self._causes.merged()[0].items():
-                if shape != wider:
-                    refs = ref_of(*wider), ref_of(*shape)
-                    await self._query("UPDATE letters SET cause = ? WHERE cause = ?", refs)
-        except Exception as error:
-            self.error = explained(error)
-        finally:
-            self.ended = time.time()
-            self.done.set()
+            await bus.dead_letters(*self.name).list(where=self._add)
+        except _Full:
+            self.partial = True
+        self.holding = await holding(bus, *self.name)
+        for shape, wider in self._causes.merged()[0].items():
+            if shape != wider:
+                refs = ref_of(*wider), ref_of(*shape)
+                await self._query("UPDATE letters SET cause = ? WHERE cause = ?", refs)
 
-    def _add(self, entry: DeadLetter) -> None:
+    def _add(self, entry: DeadLetter) -> bool:
         if self.count >= MAX_ENTRIES or self._bytes >= MAX_BYTES:
             raise _Full
         if self._hide_payloads:
@@ -156,6 +146,7 @@ class Reading:
                 self._write()
             finally:
                 self._lock.release()
+        return False  # So the pass itself keeps none.
 
     def _write(self) -> None:
         rows = self._unwritten[:]
@@ -306,7 +297,7 @@ class Readings:
                 del self._groups[name]
 
     async def _read(self, readings: GroupReadings, reading: Reading) -> None:
-        await reading.fill(Selection(self._bus, *reading.name))
+        await reading.run(reading.fill(self._bus))
         if reading.error is None:
             readings.whole = reading
 

@@ -12,8 +12,8 @@ from datetime import datetime
 from unibus import Bus, Busy, Message
 from unibus._admin import operations
 from unibus._admin.application import Application
+from unibus._admin.find import tailing
 from unibus._admin.matching import patterns, searchable
-from unibus._admin.topics import tailing
 from unibus.console.bodies import without_secrets
 from unibus.console.tasks import Tasks, explained
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+import secrets
+import time
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from unibus import UnibusError
@@ -11,16 +13,34 @@ from unibus.driver import cancel_and_wait, spawn
 log = logging.getLogger("unibus.console")
 
 
+class Work:
+    """A reading, a search or an action, which pages follow until it is done."""
+
+    def __init__(self, id: str = "") -> None:
+        self.id = id or secrets.token_hex(6)
+        self.began = self.ended = time.time()
+        self.done = asyncio.Event()
+        self.error: str | None = None
+
+    async def run(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self.error = explained(error)
+        finally:
+            self.ended = time.time()
+            self.done.set()
+
+
 class Tasks:
     """Owns the console's background tasks."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
 
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
         self._running.add(task := spawn(work))
         task.add_done_callback(self._running.discard)
-        return task
 
     async def close(self) -> None:
         # A pass that is cancelled has to show its dead letters again, which can take a while.

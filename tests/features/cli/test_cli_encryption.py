@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from localbrokers.broker import Broker
 from support.waiting import until
 from unibus import Batch, Breaker, Bus, Message, Middleware, Retry, Topic
-from unibus._admin.topics import tailing
+from unibus._admin.find import tailing
 from unibus.outbox import Outbox
 
 people = Topic("people", str, encrypted=True, partitions=1)

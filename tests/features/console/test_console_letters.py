@@ -10,7 +10,6 @@ import pytest
 
 from support.waiting import until
 from unibus import Outgoing
-from unibus._admin.dead_letters import Selection
 from unibus._codec import wire
 from unibus._engine.state import lock
 from unibus.bus import engine_of
@@ -121,17 +120,17 @@ async def test_consoles_and_commands_share_a_lock_where_reading_hides(shop, monk
     shop.strict = False
     async with shop.rig.bus() as command, shop.rig.bus() as other:
         monkeypatch.setattr(lock, "_TELL_AFTER", 0)
-        chosen = Selection(command, "orders", "billing", key="order-0")
+        chosen = command.dead_letters("orders", "billing")
         async with asyncio.TaskGroup() as tasks:
             lists = [tasks.create_task(each.refs(shop.dead, 3)) for each in (first, second)]
-            surveys = [tasks.create_task(Selection(other, "orders", "billing").survey())]
+            surveys = [tasks.create_task(other.dead_letters("orders", "billing").list())]
         assert [len(task.result()) for task in lists] == [3, 3]
-        assert len(surveys[0].result()[0]) == 3
+        assert len(surveys[0].result()) == 3
         caplog.clear()
         runtime = engine_of(other).runtime()
         queue = SideQueue(await runtime.group("orders", "billing"))
         async with asyncio.TaskGroup() as tasks, runtime.side_queues.browse(queue) as browser:
-            redrive = tasks.create_task(chosen.redrive())
+            redrive = tasks.create_task(chosen.redrive(where=lambda e: e.key == "order-0"))
             await until(lambda: "Waiting for another reader" in caplog.text)
             assert await browser.next(3)
             assert len(await first.refs(shop.dead, 3)) == 3

@@ -4,17 +4,26 @@ from typing import Annotated
 
 import typer
 
+from unibus import Bus, NotFound, Stats
 from unibus._admin import application as declaring
-from unibus._admin import topics
+from unibus._admin import operations
 from unibus._admin.groups import run_now
-from unibus._admin.topics import replay_start
 from unibus._util.text import counted
 from unibus._util.validators import checked_name
 from unibus.cli import options
-from unibus.cli.application import Target, load
+from unibus.cli.application import Target, load, run_async
 from unibus.cli.options import AnyGroup, App, GroupName, Json, Namespace, TopicName, Url, Yes
-from unibus.cli.output import CommandError, cell, confirm, emit, err, out, require_terminal, table
-from unibus.cli.signals import run_async, run_open
+from unibus.cli.output import (
+    CommandError,
+    cell,
+    confirm,
+    emit,
+    err,
+    out,
+    report,
+    require_terminal,
+    table,
+)
 
 
 def declare(
@@ -37,10 +46,8 @@ def declare(
         return
     declared = run_async(declaring.declare(application, apply=apply))
     for name, groups in declared.items():
-        if as_json:
-            emit({"topic": name, "groups": groups})
-        else:
-            out(f"{name}: {', '.join(groups) or 'no groups here'}")
+        text = f"{name}: {', '.join(groups) or 'no groups here'}"
+        report(as_json, {"topic": name, "groups": groups}, text)
     if not as_json:
         count = sum(map(len, declared.values()))
         out(
@@ -53,15 +60,12 @@ def _print_plan(application: declaring.Application, as_json: bool) -> None:
     planned = declaring.plan(application)
     for name in application.undefined_topics:
         err(f'"{name}" has no Topic here. The plan takes it for a plain one.')
-    rows = [
-        (p.topic, p.group, p.resource.kind, p.resource.name, p.resource.purpose) for p in planned
-    ]
-    fields = "topic", "group", "kind", "name", "purpose"
     if as_json:
-        for row, each in zip(rows, planned, strict=True):
-            emit({**dict(zip(fields, row, strict=True)), "settings": dict(each.resource.settings)})
+        for each in planned:
+            emit(each)
     else:
-        table([field.upper() for field in fields], rows)
+        fields = "topic", "group", "kind", "name", "purpose"
+        table([field.upper() for field in fields], ([p[f] for f in fields] for p in planned))
 
 
 def cancel(
@@ -72,28 +76,28 @@ def cancel(
     """Have no group start the messages that a slot has so far."""
 
     async def work() -> None:
-        await topics.contents(target.bus, topic, None)  # A wrong name must not pass for a success.
+        await operations(target.bus).topic(topic)  # A wrong name must not pass for a success.
         await target.bus.cancel(topic, slot)
 
-    run_open(target.bus, work)
+    target.run(work)
     out(f"Cancelled the slot {slot!r} of {topic}.")
 
 
 def pause(target: Target, topic: TopicName, group: GroupName) -> None:
     """Have every worker of a group start no more handlers, until it is resumed."""
-    run_open(target.bus, lambda: target.bus.pause(topic, group))
+    target.run(lambda: target.bus.pause(topic, group))
     out(f"Paused {topic}/{group}. Running handlers finish, and publishing goes on.")
 
 
 def resume(target: Target, topic: TopicName, group: GroupName) -> None:
     """Let a paused group's workers go on."""
-    run_open(target.bus, lambda: target.bus.resume(topic, group))
+    target.run(lambda: target.bus.resume(topic, group))
     out(f"Resumed {topic}/{group}.")
 
 
 def trigger(target: Target, name: Annotated[str, typer.Argument(metavar="SCHEDULE")]) -> None:
     """Run a schedule once, now. Its own ticks stay as they are."""
-    info = run_open(target.bus, lambda: run_now(target.bus, name))
+    info = target.run(lambda: run_now(target.bus, name))
     waits = " It is paused." if info.paused else "" if info.workers else " It has no worker."
     out(f"Triggered {name}.{waits}")
 
@@ -106,13 +110,11 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Give a group a topic's messages again, from a time on. Stop its workers first."""
-    since = replay_start(start.strip(), "--from")
-    run_open(target.bus, lambda: target.bus.replay(topic, group, since))
-    if as_json:
-        emit({"topic": topic, "group": group, "from": since})
-    else:
-        point = "its earliest one" if since == "earliest" else since.isoformat(timespec="seconds")
-        out(f"{topic}/{group} will get the topic's messages again, from {point} on.")
+    since = options.replay_start(start.strip(), "--from")
+    target.run(lambda: target.bus.replay(topic, group, since))
+    point = "its earliest one" if since == "earliest" else since.isoformat(timespec="seconds")
+    text = f"{topic}/{group} will get the topic's messages again, from {point} on."
+    report(as_json, {"topic": topic, "group": group, "from": since}, text)
 
 
 def delete(target: Target, topic: TopicName, group: AnyGroup = None, yes: Yes = False) -> None:
@@ -122,11 +124,32 @@ def delete(target: Target, topic: TopicName, group: AnyGroup = None, yes: Yes = 
     what = f"the topic {topic}" if group is None else f"the group {topic}/{group}"
     if not yes:
         require_terminal("Deleting")
-        stats = run_open(bus, lambda: topics.contents(bus, topic, group))
+        stats = target.run(lambda: _contents(bus, topic, group))
         contents = "all of its groups, messages and dead letters"
         if stats is not None:
             ready, dead = cell(stats.ready), cell(stats.dead)
             contents = f"its messages ({ready} ready) and dead letters ({dead})"
         confirm(f"Delete {what} on {bus.url}, namespace {bus.namespace}, with {contents}?")
-    run_open(bus, lambda: topics.delete(bus, topic, group))
+    target.run(lambda: _delete(bus, topic, group))
     out(f"Deleted {what}.")
+
+
+async def _contents(bus: Bus, topic: str, group: str | None) -> Stats | None:
+    """What deleting a group would lose; None for a topic. Raises `NotFound` for a wrong name."""
+    if group is not None:
+        return await bus.stats(topic, group)
+    await operations(bus).topic(topic)
+    return None
+
+
+async def _delete(bus: Bus, topic: str, group: str | None) -> None:
+    """Remove a group, or a topic with all of its groups. Raises `NotFound` if there was none."""
+    missing = None
+    try:
+        await _contents(bus, topic, group)
+    except NotFound as error:
+        missing = error
+    # Even so, because a deletion that was cut short leaves parts that no look-up finds.
+    await (bus.delete_topic(topic) if group is None else bus.delete_group(topic, group))
+    if missing is not None:
+        raise missing

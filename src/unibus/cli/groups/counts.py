@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from unibus import Bus, Stats
+from unibus import Bus, Stats, UnibusError
 from unibus._admin import operations
 from unibus._admin.application import Group
-from unibus._admin.groups import Count, GroupStatus, count, early_counts, overview, watch
+from unibus._admin.groups import Count, GroupStatus, count, overview, watch
 from unibus._admin.trend import HISTORY, Trend
 from unibus._engine.process import run_until_signalled
 from unibus._util.text import printable
@@ -21,7 +21,6 @@ from unibus.cli.application import Target
 from unibus.cli.groups.keys import print_first_keys
 from unibus.cli.options import AnyGroup, AnyTopic, Json, flag, option
 from unibus.cli.output import CommandError, cell, emit, err, out, span, table
-from unibus.cli.signals import run_open
 
 
 def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
@@ -30,10 +29,14 @@ def ls(target: Target, topic: AnyTopic = None, as_json: Json = False) -> None:
     chosen = None if topic is None else checked_name(topic, "topic")
 
     async def look() -> tuple[dict[str, list[GroupStatus]], dict[str, int]]:
-        found = await overview(bus, chosen)
-        return found, await early_counts(bus, [name for name in found if not found[name]])
+        found, early = await overview(bus, chosen), {}
+        for name in (name for name in found if not found[name]):
+            with contextlib.suppress(UnibusError):
+                if number := await operations(bus).count_early(name):
+                    early[name] = number
+        return found, early
 
-    found, early = run_open(bus, look)
+    found, early = target.run(look)
     rows: list[list[object]] = []
     for name, groups in found.items():
         kept = {"early": early[name]} if name in early else {}
@@ -106,7 +109,7 @@ def stats(
     async def sample() -> tuple[dict[Group, Count], set[Group]]:
         return await count(bus, groups, () if as_json else groups), await operations(bus).paused()
 
-    results, on_hold = run_open(bus, sample)
+    results, on_hold = target.run(sample)
     rows = {name: row for name, row in results.items() if not row.error}
     if as_json:
         for name, row in rows.items():

@@ -10,7 +10,6 @@ from unibus._util.text import counted
 from unibus.cli.application import Target
 from unibus.cli.options import Commands, GroupName, Json, Key, Limit, TopicName
 from unibus.cli.output import CommandError, emit, err, moment, out, report, shortened, table
-from unibus.cli.signals import run_open
 
 keys = Commands(help="List the keys that an ordered group has set aside, and end their waits.")
 
@@ -27,7 +26,7 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List the keys that are aside: those that are held first, and then the oldest."""
-    everything = run_open(target.bus, lambda: operations(target.bus).keys_aside(topic, group))
+    everything = target.run(lambda: operations(target.bus).keys_aside(topic, group))
     found = [each for each in everything if key in (None, each.key)]
     if as_json:
         for each in found[:limit]:
@@ -69,7 +68,7 @@ def _end_wait(target: Target, topic: str, group: str, key: str, verb: str) -> Ke
                 return each
         raise CommandError(f'{topic}/{group} has no key {key!r} aside. See "unibus keys ls".')
 
-    return run_open(target.bus, work)
+    return target.run(work)
 
 
 def print_keys(found: Sequence[KeyStatus]) -> None:

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import pydantic_core
 import typer
 
-from unibus import AccessDenied, Bus, InvalidMessage, Outgoing, PublishManyError, Topic
-from unibus._admin import operations, topics
+from unibus import AccessDenied, Bus, InvalidMessage, NotFound, Outgoing, PublishManyError, Topic
+from unibus._admin import operations
 from unibus._api.message import Relayed
 from unibus._api.topic import encode, from_json
 from unibus._codec import JSON, JsonBytes, explain, wire
@@ -23,10 +23,9 @@ from unibus._codec.labels import is_json
 from unibus._util.files import BadText, read_text
 from unibus._util.text import counted
 from unibus._util.validators import seconds
-from unibus.cli.application import Target
+from unibus.cli.application import Target, run_async
 from unibus.cli.options import Json, TopicName, opened, option
 from unibus.cli.output import CommandError, err, report
-from unibus.cli.signals import run_async
 from unibus.driver.tasks import DaemonExecutor
 
 _BATCH = 500
@@ -125,10 +124,14 @@ class _Form:
     async def prepare(self, bus: Bus, first: Outgoing[Any]) -> None:
         """Refuse what the topic cannot take, before anything is sent."""
         try:
-            found = await topics.destination(bus, self.topic)
+            found = await operations(bus).topic(self.topic)
         except AccessDenied:
             return  # The publish itself tells whether the rights are enough.
-        if found and found.ordered and first.key is None and not getattr(self.defined, "key", None):
+        except NotFound:
+            if operations(bus).settings.provision:
+                return
+            raise
+        if found.ordered and first.key is None and not getattr(self.defined, "key", None):
             raise CommandError(f'"{self.topic}" is ordered, so it needs --key or --key-field.')
 
 
@@ -263,7 +266,7 @@ def _progress(descriptor: int, sent: Callable[[], int]) -> Iterator[Callable[[in
 # Not the loop's executor, whose threads are joined at exit: a silent pipe would outlast Ctrl-C.
 _READER = DaemonExecutor("unibus-read", idle=1.0)
 # A byte-order mark can also begin a later line, where files were joined.
-_PADDING = re.compile(r"[\s\ufeff]*")
+_PADDING = re.compile(r"\A[\s\ufeff]+")
 _ONE_A_LINE = " A message is one whole value, and in a file one line (jq -c writes that)."
 
 
@@ -276,8 +279,7 @@ class BadLine(Exception):
 
 
 def trimmed(text: str) -> str:
-    padding = _PADDING.match(text)
-    return text[padding.end() if padding else 0 :].rstrip()
+    return _PADDING.sub("", text).rstrip()
 
 
 def parsed(text: str) -> tuple[bytes, Any]:

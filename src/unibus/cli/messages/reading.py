@@ -10,17 +10,15 @@ from typing import Annotated
 import typer
 
 from unibus import Message
-from unibus._admin import find as finding
 from unibus._admin.dead_letters import body_fields, export_record
-from unibus._admin.topics import replay_start, tailing
+from unibus._admin.find import Search, scope, tailing
 from unibus._engine.process import run_until_signalled
 from unibus._util.text import counted, printable
 from unibus._util.validators import checked_name, seconds
 from unibus.cli.application import Target
 from unibus.cli.groups.keys import print_keys
-from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName, option
+from unibus.cli.options import AnyGroup, AnyTopic, Json, Key, TopicName, option, replay_start
 from unibus.cli.output import CommandError, body_text, emit, err, moment, out, shortened, table
-from unibus.cli.signals import run_open
 
 
 def tail(
@@ -91,26 +89,15 @@ def find(
     as_json: Json = False,
 ) -> None:
     """Look for a key or an id in dead letters, keys aside and histories. Consumes nothing."""
-    if not (key or id) or "" in (key, id):
-        raise CommandError("Say what to look for, with --key or --id.")
-    patience, start = seconds(timeout, "--timeout"), replay_start(since, "--since")
-    bus = target.bus
+    found = Search(target.bus, key, id, limit, seconds(timeout, "--timeout"))
+    start = replay_start(since, "--since")
 
-    async def search() -> finding.Findings:
-        groups, topics = await finding.scope(bus, topic, group, target.application.groups)
-        return await finding.find(
-            bus,
-            groups,
-            key=key,
-            id=id,
-            topics=topics,
-            history=history,
-            since=0.0 if start == "earliest" else start.timestamp(),
-            limit=limit,
-            timeout=patience,
-        )
+    async def search() -> None:
+        groups, topics = await scope(target.bus, topic, group, target.application.groups)
+        first = 0.0 if start == "earliest" else start.timestamp()
+        await found.run(groups, topics if history else (), first)
 
-    found = run_open(bus, search)
+    target.run(search)
     if as_json:
         _emit(found)
     else:
@@ -120,7 +107,7 @@ def find(
             err(f"Not {'fully ' * bool(place.read)}searched: {place.label}. {place.problem}")
 
 
-def _emit(found: finding.Findings) -> None:
+def _emit(found: Search) -> None:
     for each in found.published:
         fields = {n: getattr(each.message, n) for n in ("topic", "id", "type", "key", "time")}
         place = {"partition": each.partition, "broker": each.broker}
@@ -134,7 +121,7 @@ def _emit(found: finding.Findings) -> None:
         emit({"kind": "searched"} | vars(searched))
 
 
-def _print(found: finding.Findings) -> None:
+def _print(found: Search) -> None:
     if found.published:
         rows = [
             (

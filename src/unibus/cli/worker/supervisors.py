@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from unibus import Health
@@ -141,22 +142,18 @@ class Supervisor:
         )
 
 
+@dataclass
 class _Worker:
     """One process, as its supervisor sees it."""
 
-    def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        line: socket.socket,
-        address: tuple[str, int],
-        on_start: Callable[[], None],
-    ) -> None:
-        self.process = process
-        self.address = address
-        self.started = False
-        self._line = line
-        self._on_start = on_start
-        asyncio.get_running_loop().add_reader(line, self._hear)
+    process: asyncio.subprocess.Process
+    _line: socket.socket
+    address: tuple[str, int]
+    _on_start: Callable[[], None]
+    started: bool = False
+
+    def __post_init__(self) -> None:
+        asyncio.get_running_loop().add_reader(self._line, self._hear)
 
     @classmethod
     async def start(cls, arguments: Sequence[str], on_start: Callable[[], None]) -> _Worker:

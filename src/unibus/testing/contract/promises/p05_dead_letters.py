@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from pydantic import BaseModel
 
 from unibus import Dedup, Message, Outgoing, Reject, Retry, Topic
-from unibus._admin.find import find
+from unibus._admin.find import Search
 from unibus.testing.contract.checks import check, equal, same_items, show
 from unibus.testing.contract.harness import GROUP, Harness, failing, failing_if, numbered, rejecting
 from unibus.testing.contract.registry import case
@@ -186,7 +186,8 @@ async def a_search_finds_a_message_by_key_and_consumes_nothing(h: Harness) -> No
     for key in ("k1", "k2"):
         await h.client.publish(topic, b"wrong", id=f"of-{key}", key=key)
     await h.dead(topic, 2)
-    found = await find(h.client, [(topic.name, GROUP)], key="k2", timeout=h.patience)
+    found = Search(h.client, key="k2", timeout=h.patience)
+    await found.run([(topic.name, GROUP)], [topic.name])
     equal([(entry.group, entry.id) for entry in found.dead], [(GROUP, "of-k2")], "Dead letters")
     histories = [place for place in found.places if place.group is None]
     if any(place.problem is None for place in histories):
