@@ -353,6 +353,19 @@ async def test_a_backlog_near_its_retention_shows_in_the_age_gauge_and_in_health
         await until(lambda: not any(point.value for point in points("unibus.backlog.age")))
 
 
+async def test_keys_that_are_aside_show_in_a_gauge(metered):
+    (bus, points), topic = metered, Topic("t", ordered=True, retention=4)
+
+    @bus.subscribe(topic, group="g", retry=Retry(1))
+    async def fail(value):
+        raise ValueError
+
+    async with bus.running():
+        for key in "aab":
+            await bus.publish(topic, 1, key=key)
+        await until(lambda: [p.value for p in points("unibus.backlog.keys_aside")] == [2])
+
+
 async def test_a_loss_that_an_adapter_reports_is_counted_and_warned_of(metered):
     bus, points = metered
     async with bus:

@@ -26,7 +26,6 @@ async def tailing(
     async with bus:
         await operations(bus).topic(topic)  # Subscribing to a misspelt name would create it.
         operations(bus).observe()
-        operations(bus).never_restore()
 
         @bus.subscribe(topic, group=None, concurrency=1, prefetch=128)
         async def tail(message: Message[bytes]) -> None:

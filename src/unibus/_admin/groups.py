@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from unibus import Bus, NotFound, Stats, UnibusError
+from unibus import Bus, Message, NotFound, Stats, UnibusError
 from unibus._admin import KeyStatus, operations
 from unibus._admin.application import Group
 from unibus._admin.trend import Trend
@@ -64,10 +64,14 @@ async def watch(
     # Only topics that exist, because subscribing would create the others.
     found = {topic for (topic, _), result in results.items() if not result.error}
     published = Counter(dict.fromkeys(found if flow else (), 0))
+
+    async def note(message: Message[bytes]) -> None:
+        published[message.topic] += 1
+
+    operations(bus).observe()
     for topic in published:
-        _count_messages(bus, topic, published)
+        bus.subscribe(topic, group=None, concurrency=256)(note)
     async with bus.running() if flow else bus:
-        operations(bus).never_restore()
         for number in itertools.count():
             if number or published:
                 results = await count(bus, groups)
@@ -83,17 +87,15 @@ async def watch(
             await asyncio.sleep(interval)
 
 
-def _count_messages(bus: Bus, topic: str, published: Counter[str]) -> None:
-    @bus.subscribe(topic, group=None, concurrency=256)
-    async def note(body: bytes) -> None:
-        published[topic] += 1
-
-
 @dataclass(frozen=True)
 class GroupStatus:
     info: GroupInfo
     """Its names, whether it is paused, and its live workers with their health."""
     count: Count
+
+    @property
+    def workers(self) -> int | None:
+        return None if self.info.workers is None else len(self.info.workers)
 
     @property
     def unattended(self) -> bool:

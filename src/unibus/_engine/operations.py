@@ -118,18 +118,15 @@ class Operations:
 
     # Looking
 
-    def observe(self) -> None:
-        """Have subscriptions that start from now on show every message, as a tail does."""
-        self._runtime().observes = True
-
     async def topic(self, name: str) -> TopicSpec:
         """The topic as the broker has it. Raises `NotFound`, and never creates it."""
         return await self._runtime().topic(name)
 
-    def never_restore(self) -> None:
-        """Keep this bus's subscriptions from creating a topic again that somebody deletes."""
+    def observe(self) -> None:
+        """Have later subscriptions show every message, and never restore a deleted topic."""
         from unibus._engine.multi.member import Member
 
+        self._runtime().observes = True
         members = [each for each in self.brokers().values() if isinstance(each, Member)]
         for topology in (self._runtime().topology, *(member.topology for member in members)):
             topology.restores = False

@@ -196,16 +196,21 @@ class Telemetry:
     @contextlib.contextmanager
     def backlog(self, topic: str, group: str) -> Iterator[Callable[[Stats], None]]:
         """Within the block, the gauges show the latest counts that the function was given."""
-        backlogs, key = self.instruments.backlogs, object()
-        attributes = self.attributes(topic, group)
+        gauges, own, attributes = self.instruments, object(), self.attributes(topic, group)
 
         def report(stats: Stats) -> None:
-            backlogs[key] = attributes, stats
+            for state, count in stats.counts().items():
+                gauges.backlog[own, state] = {**attributes, names.STATE: state}, count
+            gauges.age[own] = attributes, stats.oldest_age
+            gauges.keys[own] = attributes, None if stats.delayed is None else stats.keys_aside
 
+        report(Stats())
         try:
             yield report
         finally:
-            backlogs.pop(key, None)
+            del gauges.age[own], gauges.keys[own]
+            for state in Stats().counts():
+                del gauges.backlog[own, state]
 
 
 def described(headers: Mapping[str, str]) -> dict[str, str]:

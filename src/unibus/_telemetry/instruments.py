@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from unibus._telemetry import conventions as names
-from unibus.driver import Stats
+
+Gauge: TypeAlias = dict[object, tuple[dict[str, Any], float | None]]
+"""The attributes and the latest value of each point, under a key of whoever reports it."""
 
 
 class Instruments:
@@ -53,47 +55,21 @@ class Instruments:
         self.in_flight = meter.create_up_down_counter(
             "unibus.in_flight", "{message}", "Attempts that are running in this process."
         )
-        self.backlogs: dict[object, tuple[dict[str, Any], Stats]] = {}
-        """The attributes and the latest counts of each running subscription."""
-        meter.create_observable_gauge(
-            "unibus.backlog", [self._counts], "{message}", "A group's messages on the broker."
-        )
-        meter.create_observable_gauge(
-            "unibus.backlog.age", [self._ages], "s", "Age of a group's oldest waiting message."
-        )
-        meter.create_observable_gauge(
-            "unibus.backlog.keys_aside", [self._keys], "{key}", "A group's keys that are set aside."
-        )
-        self.breakers: dict[object, tuple[dict[str, Any], bool]] = {}
-        """The attributes of each running breaker, and whether it is open."""
-        self.tenants: dict[object, tuple[dict[str, Any], int]] = {}
-        self._gauge("unibus.breaker.open", self.breakers, "1 while a group's breaker is open.")
-        self._gauge("unibus.tenants.waiting", self.tenants, "Tenants whose messages are put off.")
+        self.backlog = self._gauge("unibus.backlog", "A group's messages.", "{message}")
+        self.age = self._gauge("unibus.backlog.age", "Age of the oldest waiting message.", "s")
+        self.keys = self._gauge("unibus.backlog.keys_aside", "A group's keys aside.", "{key}")
+        self.breakers = self._gauge("unibus.breaker.open", "1 while a group's breaker is open.")
+        self.tenants = self._gauge("unibus.tenants.waiting", "Tenants whose messages are put off.")
 
-    def _gauge(self, name: str, table: dict[object, Any], description: str) -> None:
+    def _gauge(self, name: str, description: str, unit: str = "") -> Gauge:
+        table: Gauge = {}
+
         def observe(options: CallbackOptions) -> Iterable[Observation]:
-            return [Observation(int(value), each) for each, value in list(table.values())]
+            # The sign makes a number of a bool.
+            return [Observation(+n, each) for each, n in list(table.values()) if n is not None]
 
-        self.meter.create_observable_gauge(name, [observe], "", description)
-
-    def _counts(self, options: CallbackOptions) -> Iterable[Observation]:
-        return [
-            Observation(count, {**attributes, names.STATE: state})
-            for attributes, stats in list(self.backlogs.values())
-            for state, count in stats.counts().items()
-            if count is not None
-        ]
-
-    def _keys(self, options: CallbackOptions) -> Iterable[Observation]:
-        counted = [each for each in list(self.backlogs.values()) if each[1].delayed is not None]
-        return [Observation(stats.keys_aside, attributes) for attributes, stats in counted]
-
-    def _ages(self, options: CallbackOptions) -> Iterable[Observation]:
-        return [
-            Observation(stats.oldest_age, attributes)
-            for attributes, stats in list(self.backlogs.values())
-            if stats.oldest_age is not None
-        ]
+        self.meter.create_observable_gauge(name, [observe], unit, description)
+        return table
 
 
 instruments_for = functools.cache(Instruments)

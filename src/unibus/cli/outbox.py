@@ -24,7 +24,6 @@ from unibus.cli.output import CommandError, emit, out, report, span, table
 
 if TYPE_CHECKING:
     from unibus.outbox import Outbox
-    from unibus.outbox.database import Database
 
 T = TypeVar("T")
 
@@ -58,8 +57,8 @@ def relay(source: Source) -> None:
 
     @contextlib.asynccontextmanager
     async def running() -> AsyncIterator[None]:
-        async with _disposing(box), box.relaying():
-            where = _database(box).name, box.bus.url, box.bus.namespace
+        async with _disposing(box) as database, box.relaying():
+            where = database, box.bus.url, box.bus.namespace
             log.info('Relaying from %s to %s, in the namespace "%s".', *where)
             yield
 
@@ -139,12 +138,6 @@ def _find(source: Source) -> Outbox:
     return Outbox(Bus(joined(url), namespace=namespace), engine_for(database))
 
 
-def _database(box: Outbox) -> Database:
-    from unibus.outbox.outbox import database_of
-
-    return database_of(box)
-
-
 def _call(box: Outbox, call: Callable[[], Awaitable[T]]) -> T:
     async def main() -> T:
         async with _disposing(box):
@@ -154,10 +147,13 @@ def _call(box: Outbox, call: Callable[[], Awaitable[T]]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def _disposing(box: Outbox) -> AsyncIterator[None]:
+async def _disposing(box: Outbox) -> AsyncIterator[str]:
+    """Yields the database's name."""
+    from unibus.outbox.outbox import database_of
+
     try:
-        yield
+        yield database_of(box).name
     finally:
         # An async engine's connections belong to this event loop, and can keep the process alive.
-        if (closing := _database(box).engine.dispose()) is not None:
+        if (closing := database_of(box).engine.dispose()) is not None:
             await closing

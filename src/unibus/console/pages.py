@@ -28,22 +28,9 @@ async def overview(request: Request) -> Response:
         text = " ".join([f"{row.topic}/{row.group}", *(label for label, _ in row.states)]).lower()
         return all(w in text for w in words.lower().split()) and row.needs_attention >= troubled
 
-    attended = {row.topic for row in everything}
+    shown = list(filter(is_shown, everything))
     return services.page(
-        request,
-        "overview.html",
-        words=words,
-        troubled=troubled,
-        rows=list(filter(is_shown, everything)),
-        total=len(everything),
-        attention=sum(row.needs_attention for row in everything),
-        backlog=sum(row.trend.backlog or 0 for row in everything),
-        growth=sum(row.trend.backlog_rate or 0 for row in everything),
-        dead=sum(row.trend.stats.dead or 0 for row in everything),
-        dead_groups=sum(bool(row.trend.stats.dead) for row in everything),
-        workers=len({w.id for row in everything for w in row.status.info.workers or ()}),
-        unattended=sum(row.status.unattended for row in everything),
-        bare_topics=[topic for topic in services.sampler.topics if topic not in attended],
+        request, "overview.html", words=words, troubled=troubled, rows=shown, everything=everything
     )
 
 
@@ -160,29 +147,23 @@ _GAUGES: dict[str, tuple[str, Callable[[Row], float | None]]] = {
     "keys_aside": ("Keys that are set aside.", lambda r: r.trend.stats.keys_aside),
     "keys_held": ("Keys that a dead letter holds.", lambda r: len(r.held)),
     "oldest_age_seconds": ("Age of the oldest due message.", lambda r: r.trend.stats.oldest_age),
-    "workers": (
-        "Live workers.",
-        lambda r: None if r.status.info.workers is None else len(r.status.info.workers),
-    ),
+    "workers": ("Live workers.", lambda r: r.status.workers),
     "paused": ("1 if the group is paused.", lambda r: int(r.paused)),
     "breaker_open": ("1 if a worker's breaker is open.", lambda r: int(r.breaker_open)),
 }
+_HEAD = "# HELP {0} {1}\n# TYPE {0} gauge"
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def _exposition(sampler: Sampler) -> str:
     """What is unknown is left out: an autoscaler must not take it for zero, or for current."""
     up = sampler.outage is None and sampler.sampled_at is not None
-    lines = [*_head("unibus_up", "1 if the broker could be sampled."), f"unibus_up {int(up)}"]
+    lines = [_HEAD.format("unibus_up", "1 if the broker could be sampled."), f"unibus_up {int(up)}"]
     rows = [row for row in sampler.rows.values() if up and row.error is None]
     for name, (meaning, read) in _GAUGES.items():
-        lines += _head(f"unibus_group_{name}", meaning)
+        lines.append(_HEAD.format(f"unibus_group_{name}", meaning))
         for row in rows:
             if (value := read(row)) is not None:
                 topic, group = row.topic.translate(_ESCAPES), row.group.translate(_ESCAPES)
                 lines.append(f'unibus_group_{name}{{topic="{topic}",group="{group}"}} {value}')
     return "\n".join(lines) + "\n"
-
-
-def _head(name: str, meaning: str) -> list[str]:
-    return [f"# HELP {name} {meaning}", f"# TYPE {name} gauge"]

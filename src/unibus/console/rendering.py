@@ -1,5 +1,6 @@
 """Reading requests, and writing pages in which every value is text."""
 
+import functools
 import time
 from datetime import UTC, datetime
 from typing import Any
@@ -62,10 +63,7 @@ def redirect(request: Request, *parts: str, **fields: object) -> Response:
 
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
-    def url(*parts: str, **fields: object) -> str:
-        return link(request, *parts, **fields)
-
-    html = _templates.get_template(template).render(url=url, **values)
+    html = _templates.get_template(template).render(url=functools.partial(link, request), **values)
     return Response(html.encode(errors="backslashreplace"), status, media_type="text/html")
 
 

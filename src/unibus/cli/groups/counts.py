@@ -76,9 +76,8 @@ def _status_row(status: GroupStatus) -> list[object]:
         "keys held": any(key.entry_id for key in status.count.keys),
         "unhealthy": any(not worker.health.ok for worker in info.workers or ()),
     }
-    workers = None if info.workers is None else len(info.workers)
     state = ", ".join(mark for mark, applies in marks.items() if applies)
-    return [info.topic, info.group, *status.count.stats.counts().values(), workers, state]
+    return [info.topic, info.group, *status.count.stats.counts().values(), status.workers, state]
 
 
 def _record(status: GroupStatus) -> dict[str, object]:
