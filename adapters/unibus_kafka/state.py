@@ -22,7 +22,7 @@ class KafkaState(SharedState):
         self._indexes: dict[int, Index] = {}
 
     def plan(self) -> Sequence[Resource]:
-        return self._topology.plan.state_resources()
+        return self._topology.wanted.state_resources()
 
     async def declare(self) -> None:
         await self._topology.declare_state()

@@ -16,8 +16,10 @@ from unibus.driver import (
     ConfigError,
     GroupSpec,
     NotFound,
+    Resource,
     TopicMismatch,
     TopicSpec,
+    Transport,
     Unsupported,
     gather_all,
     topic_of,
@@ -35,14 +37,17 @@ from unibus_kafka.settings import KafkaOptions
 _REFUSED_SETTING = (kafka.PolicyViolationError.errno, kafka.InvalidConfigurationError.errno)
 
 
-class Topology:
-    def __init__(self, config: Config, cluster: Cluster, names: Names) -> None:
-        self._config = config
+class Topology(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self._options = config.options_as(KafkaOptions)
-        self._cluster = cluster
-        self._names = names
-        self.plan = Plan(config, names)
+        self._cluster = Cluster(config.url, self._options)
+        self._names = Names(config)
+        self.wanted = Plan(config, self._names)
         self._size: int | None = None
+
+    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
+        return self.wanted.resources(target)
 
     async def describe(self, topic: str) -> TopicSpec | None:
         name = self._names.topic(topic)
@@ -63,12 +68,12 @@ class Topology:
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         name = self._names.topic(topic.name)
-        if self._config.resource(topic.name):
+        if self.config.resource(topic.name):
             # Any Kafka topic keeps the order of a key, provided that its partitions are as said.
             partitions = (await self._cluster.require(name))[name]
             return replace(topic, partitions=partitions) if topic.ordered else topic
         while (found := await self.describe(topic.name)) is None:
-            wanted = self.plan.topic(topic)
+            wanted = self.wanted.topic(topic)
             if topic.keeps_early and not self._options.restricted:
                 wanted[name][1][plan.EARLY] = "1"
             if await self._create(topic.name, wanted):
@@ -101,7 +106,7 @@ class Topology:
         await _until(shows, f'The Kafka topic "{name}" was changed again at once')
 
     async def _keeps_early(self, topic: str) -> bool:
-        if self._config.resource(topic):
+        if self.config.resource(topic):
             return False
         with suppress(NotFound):
             found = await admin.topic_settings(self._cluster, self._names.topic(topic), plan.EARLY)
@@ -137,9 +142,9 @@ class Topology:
         existing = await self._cluster.existing(*names.own_topics)
         # The group's topics are made last, so any one of them shows that it has begun. If its
         # offsets have expired since, it must start from the beginning and not from the end.
-        if not existing and not self._config.resource(group.topic.name, group.name):
+        if not existing and not self.config.resource(group.topic.name, group.name):
             await self._begin(names, counts, group.start)
-        wanted = self.plan.group(group, counts[names.topic])
+        wanted = self.wanted.group(group, counts[names.topic])
         if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
             await self._create(group.topic.name, missing)
         check_retry_topic(names, counts | existing)
@@ -150,7 +155,7 @@ class Topology:
         await self._warn_of_replicas(group, names.own_topics)
 
     async def declare_state(self) -> None:
-        if not (wanted := self.plan.state()):
+        if not (wanted := self.wanted.state()):
             raise Unsupported(
                 f'With restricted=true unibus does not create its topic "{self._names.state}". If '
                 "the service allows it, create that with two partitions, cleanup.policy=compact "
@@ -182,12 +187,12 @@ class Topology:
         self, about: TopicSpec | GroupSpec, topics: Collection[str]
     ) -> None:
         if faults := await self._too_few_replicas(topic_of(about).name, topics):
-            self._config.notices.warn(about, "replicas", " ".join(faults))
+            self.config.notices.warn(about, "replicas", " ".join(faults))
         else:
-            self._config.notices.clear(about, "replicas")
+            self.config.notices.clear(about, "replicas")
 
     async def _too_few_replicas(self, topic: str, topics: Collection[str]) -> list[str]:
-        found, asked = await self._cluster.replicas(*topics), self.plan.replicas(topic)
+        found, asked = await self._cluster.replicas(*topics), self.wanted.replicas(topic)
         fewest = min(found.values(), default=math.inf)
         if asked is None and fewest < REPLICAS:
             self._size = self._size or await admin.cluster_size(self._cluster) or REPLICAS
@@ -221,13 +226,13 @@ class Topology:
         """Delete a group, or a topic with its groups. Returns the Kafka topics that went."""
         if group is None:
             topics, groups = await admin.named(self._cluster, self._names.family(topic))
-            if not self._config.resource(topic):
+            if not self.config.resource(topic):
                 topics.append(self._names.topic(topic))
         else:
             stem = self._names.group_stem(topic, group)
             topics = [f"{stem}.{kind}" for kind in ("retry", "redrive", "dead", "trial", "aside")]
             groups = {stem}
-        bound = set(self._config.resources.values())
+        bound = set(self.config.resources.values())
         topics = [name for name in topics if name not in bound]
         # Topics first: a worker that found them but no offsets would read from the beginning.
         await self.delete_topics(topics)
@@ -260,12 +265,12 @@ class Topology:
     async def _create(self, topic: str, wanted: Wanted) -> bool:
         """Create topics, and return whether all of them were new."""
         pending, all_new = dict(wanted), True
-        asked = self.plan.replicas(topic)
+        asked = self.wanted.replicas(topic)
         # Asking for three, rather than counting brokers, also counts one that is down just now.
         choices = [asked] if asked else list(range(REPLICAS, 0, -1))
         while pending:
             replicas = choices.pop(0)
-            specs = {name: self.plan.settings(*spec, replicas) for name, spec in pending.items()}
+            specs = {name: self.wanted.settings(*spec, replicas) for name, spec in pending.items()}
             for name, code, detail in await admin.create_topics(self._cluster, specs):
                 if code == kafka.InvalidReplicationFactorError.errno and choices:
                     continue

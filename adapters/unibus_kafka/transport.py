@@ -17,12 +17,10 @@ from unibus.driver import (
     Envelope,
     GroupSpec,
     Receiver,
-    Resource,
     SideQueue,
     Stats,
     TopicMismatch,
     TopicSpec,
-    Transport,
     UnibusError,
     gather_all,
     headers_size,
@@ -32,14 +30,12 @@ from unibus.driver import (
 from unibus_kafka.backlog import backlog
 from unibus_kafka.browser import Index, KafkaBrowser
 from unibus_kafka.client import admin
-from unibus_kafka.client.cluster import Cluster
 from unibus_kafka.client.identity import Found, counts_of
 from unibus_kafka.client.producer import Layout
 from unibus_kafka.errors import Fenced, LeaseRefused, RecordRefused
-from unibus_kafka.names import RETRY_PARTITIONS, Names, park
+from unibus_kafka.names import RETRY_PARTITIONS, park
 from unibus_kafka.receiver import KafkaReceiver
 from unibus_kafka.sender import Record, Sender
-from unibus_kafka.settings import KafkaOptions
 from unibus_kafka.state import KafkaState
 from unibus_kafka.topology import Topology, check_retry_topic
 from unibus_kafka.wire import encode_due, encode_headers, encode_key
@@ -50,23 +46,19 @@ _MIN_SESSION, _MAX_SESSION = 6.0, 1800.0
 _LONGEST_LEASE = 7 * 86_400.0  # Timeouts are milliseconds in 32 bits.
 
 
-class KafkaTransport(Transport):
+class KafkaTransport(Topology):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.url.path.strip("/"):
             raise ConfigError("A Kafka URL has no path: write kafka://HOST:PORT[,HOST:PORT...].")
-        self._options = config.options_as(KafkaOptions)
         self.max_message_bytes = self._options.max_message_bytes
-        self._names = Names(config)
         for name, own in self._options.topics.items():
             if own.partitioner == "crc32" and not config.resource(name):
                 raise ConfigError(
                     f'partitioner=crc32 is for bound topics, and "{name}" is not one.'
                 )
-        self._cluster = Cluster(config.url, self._options)
-        self._topology = Topology(config, self._cluster, self._names)
         self._sender = Sender(self._cluster, self._options.compression)
-        self.shared_state = self._state = KafkaState(self._cluster, self._names, self._topology)
+        self.shared_state = self._state = KafkaState(self._cluster, self._names, self)
         self._targets: dict[Destination, str] = {}
         self._turn = random.randrange(2**16)
         self._receivers: set[KafkaReceiver] = set()
@@ -90,38 +82,11 @@ class KafkaTransport(Transport):
     async def check(self) -> None:
         await self._cluster.metadata([])
 
-    async def describe(self, topic: str) -> TopicSpec | None:
-        return await self._topology.describe(topic)
-
-    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        return await self._topology.declare_topic(topic)
-
-    async def declare_group(self, group: GroupSpec) -> None:
-        await self._topology.declare_group(group)
-
-    async def update_topic(self, topic: TopicSpec) -> None:
-        await self._topology.update_topic(topic)
-
-    async def count_early(self, topic: TopicSpec) -> int | None:
-        return await self._topology.count_early(topic)
-
-    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
-        await self._topology.hand_over(topic, groups)
-
     async def delete_group(self, topic: str, group: str) -> None:
-        self._forget(await self._topology.delete(topic, group))
+        self._forget(await self.delete(topic, group))
 
     async def delete_topic(self, topic: str) -> None:
-        self._forget(await self._topology.delete(topic, None))
-
-    async def rewind(self, group: GroupSpec, since: float) -> None:
-        await self._topology.rewind(group, since)
-
-    def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
-        return self._topology.plan.resources(target)
-
-    async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
-        return await self._topology.advise(target)
+        self._forget(await self.delete(topic, None))
 
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
@@ -268,7 +233,7 @@ class KafkaTransport(Transport):
         browser = KafkaBrowser(self._cluster, self._sender, topic)
         try:
             expires = side_queue.kind != "aside"
-            retention = partial(self._topology.retention, topic) if expires else None
+            retention = partial(self.retention, topic) if expires else None
             index = await browser.start(self._indexes.pop(topic, None), retention)
         except BaseException:
             await browser.close()

@@ -35,7 +35,7 @@ _RECENT_BEATS = 512
 
 
 class RabbitState(SharedState):
-    def __init__(self, config: Config, topology: Callable[[], Topology]) -> None:
+    def __init__(self, config: Config, topology: Topology) -> None:
         self._topology = topology
         self._streams = state_streams(config)
         self._followers: dict[str, _Follower] = {}
@@ -49,22 +49,21 @@ class RabbitState(SharedState):
 
     async def declare(self) -> None:
         self._require_streams()
-        topology = self._topology()
         for stream in self._streams:
-            await topology.create(stream)
-            await _append(topology.publishing, stream.name, {})
+            await self._topology.create(stream)
+            await _append(self._topology.publishing, stream.name, {})
 
     async def delete(self) -> None:
         # RabbitMQ may confirm a deletion before it cancels the consumers.
         for follower in self._followers.values():
             follower.stop()
-        async with self._topology().control.borrow() as channel:
+        async with self._topology.control.borrow() as channel:
             for stream in self._streams:
                 await channel.queue_delete(stream.name)
 
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
         self._require_streams()
-        topology, (lasting, heartbeats) = self._topology(), self._streams
+        topology, (lasting, heartbeats) = self._topology, self._streams
 
         async def one(stream: str, recent: int | None) -> Mapping[str, str]:
             own = {k: v for k, v in changes.items() if k.startswith(self.HEARTBEAT) == bool(recent)}

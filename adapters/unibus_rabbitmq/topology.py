@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from unibus.driver import (
@@ -13,10 +13,12 @@ from unibus.driver import (
     Busy,
     Config,
     ConfigError,
+    Disconnected,
     GroupSpec,
     NotFound,
     Resource,
     TopicSpec,
+    Transport,
     Unsupported,
     gather_all,
 )
@@ -34,14 +36,26 @@ LOCK_HEARTBEAT = 5
 LOCK_POLL = 0.25
 
 
-@dataclass
-class Topology:
-    config: Config
-    dialer: Dialer
-    control: AmqpConnection
-    publishing: AmqpConnection
-    seen: dict[str, TopicSpec]
-    """The topics as last read, which are the best guess at how they are now."""
+class Topology(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._dialer = Dialer(config)
+        self._shared: dict[str, AmqpConnection] = {}
+        self._seen: dict[str, TopicSpec] = {}
+        """The topics as last read, which are the best guess at how they are now."""
+
+    def _connection(self, purpose: str) -> AmqpConnection:
+        if (connection := self._shared.get(purpose)) is None:
+            raise Disconnected(f"Not connected to RabbitMQ at {self.config.url}.")
+        return connection
+
+    @property
+    def control(self) -> AmqpConnection:
+        return self._connection("control")
+
+    @property
+    def publishing(self) -> AmqpConnection:
+        return self._connection("publish")
 
     def _catalog(self, topic: str) -> Catalog:
         queue = TopicNames(self.config, topic).catalog
@@ -82,11 +96,11 @@ class Topology:
         if names.bound:
             return TopicSpec(topic)
         # A marker confirms a guess without read access, and while the stream has no leader.
-        spec: TopicSpec | None = guess or self.seen.get(topic) or TopicSpec(topic)
+        spec: TopicSpec | None = guess or self._seen.get(topic) or TopicSpec(topic)
         if spec is None or not await self.control.has_exchange(names.marker(spec)):
             spec = await self._catalog(topic).settings()
         if spec is not None:
-            self.seen[topic] = spec
+            self._seen[topic] = spec
         return spec
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
@@ -139,7 +153,7 @@ class Topology:
                 await self._bind(spec, await self.names(spec))
         if contents.groups and await self.control.has_queue(names.history):
             await self.create(*layout.topic_bindings(names, names.history, None))
-        self.seen[topic.name] = stored
+        self._seen[topic.name] = stored
         return stored
 
     async def _bind_early(self, names: TopicNames) -> None:
@@ -263,7 +277,7 @@ class Topology:
     @asynccontextmanager
     async def _locked(self, name: str) -> AsyncIterator[AmqpConnection]:
         """An exclusive queue is a lock that ends with its connection."""
-        connection = await self.dialer.connect("lock", LOCK_HEARTBEAT)
+        connection = await self._dialer.connect("lock", LOCK_HEARTBEAT)
         try:
             while True:
                 with suppress(Busy):
@@ -305,7 +319,7 @@ class Topology:
             await channel.queue_delete(names.early)
             await channel.queue_delete(names.history)
             await channel.queue_delete(names.catalog)
-        self.seen.pop(topic, None)
+        self._seen.pop(topic, None)
 
     async def _delete_group(self, topic: str, group: str, count: int) -> None:
         # Never the queue that the user bound.

@@ -25,7 +25,6 @@ from unibus.driver import (
     SideQueue,
     Stats,
     TopicSpec,
-    Transport,
     UnibusError,
     Unsupported,
     due_time,
@@ -34,7 +33,6 @@ from unibus.driver import (
 from unibus_rabbitmq import versions
 from unibus_rabbitmq.browser import JournalBrowser, RabbitBrowser, count_all
 from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.client.login import Dialer
 from unibus_rabbitmq.errors import Nacked
 from unibus_rabbitmq.layout import options_of, plan
 from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, TopicNames, partitions
@@ -59,28 +57,15 @@ def tier_for(wait: float) -> float:
     return max(tier for tier in TIERS if tier <= wait)
 
 
-class RabbitTransport(Transport):
+class RabbitTransport(Topology):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.max_message_bytes = config.options_as(RabbitOptions).max_message_bytes
-        self._dialer = Dialer(config)
-        self._shared: dict[str, AmqpConnection] = {}
-        self._seen: dict[str, TopicSpec] = {}
         self._verified: dict[str, float] = {}
         self._refusing_since: dict[str, float] = {}
         self._version = versions.NEWEST
-        self.shared_state = RabbitState(config, lambda: self._topology)
+        self.shared_state = RabbitState(config, self)
         self._topic = lru_cache(1024)(partial(TopicNames, config))
-
-    def _connection(self, purpose: str) -> AmqpConnection:
-        if (connection := self._shared.get(purpose)) is None:
-            raise Disconnected(f"Not connected to RabbitMQ at {self.config.url}.")
-        return connection
-
-    @property
-    def _topology(self) -> Topology:
-        control, publishing = self._connection("control"), self._connection("publish")
-        return Topology(self.config, self._dialer, control, publishing, self._seen)
 
     async def open(self) -> None:
         for purpose in ("control", "publish"):
@@ -108,36 +93,15 @@ class RabbitTransport(Transport):
         await self._dialer.close()
 
     async def check(self) -> None:
-        publishing = self._connection("publish")
-        await self._connection("control").ping()
+        publishing = self.publishing
+        await self.control.ping()
         if not publishing.alive:
             raise Disconnected(f"{publishing.peer}: the connection is closed")
         if publishing.blocked:
             raise Busy(publishing.peer.blocked())
 
-    async def describe(self, topic: str) -> TopicSpec | None:
-        return await self._topology.describe(topic)
-
-    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        return await self._topology.declare_topic(topic)
-
-    async def declare_group(self, group: GroupSpec) -> None:
-        await self._topology.declare_group(group)
-
     async def update_topic(self, topic: TopicSpec) -> None:
         raise Unsupported("RabbitMQ cannot change a queue's arguments. Use a new topic.")
-
-    async def count_early(self, topic: TopicSpec) -> int | None:
-        return await self._topology.count_early(topic)
-
-    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
-        await self._topology.hand_over(topic, groups)
-
-    async def delete_group(self, topic: str, group: str) -> None:
-        await self._topology.delete_group(topic, group)
-
-    async def delete_topic(self, topic: str) -> None:
-        await self._topology.delete_topic(topic)
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         return plan(self.config, target)
@@ -145,17 +109,17 @@ class RabbitTransport(Transport):
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
     ) -> Sequence[UnibusError | None]:
-        connection = self._connection("publish")
+        connection = self.publishing
         if isinstance(destination, TopicSpec):
             return await self._send_to_topic(connection, destination, batch)
         if isinstance(destination, SideQueue):
-            names = await self._topology.names(destination.group)
+            names = await self.names(destination.group)
             queue = names.side_queue(destination.kind)
             return await publish(connection, "", [queue] * len(batch), batch)
-        names = await self._topology.names(destination)
+        names = await self.names(destination)
         if any(envelope.not_before is not None for envelope in batch):
             # A wait queue would confirm a message that has nowhere to go afterwards.
-            await self._connection("control").count(names.queue(None))
+            await self.control.count(names.queue(None))
         now = self.config.clock.now()
         keys, copies = [], []
         for envelope in batch:
@@ -224,37 +188,34 @@ class RabbitTransport(Transport):
             return [PublishUnknown(text) if isinstance(r, Nacked) else r for r in results]
         return results
 
-    async def rewind(self, group: GroupSpec, since: float) -> None:
-        await self._topology.rewind(group, since)
-
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         self._connection("control")
-        names = await self._topology.names(group)
-        diverted = await self._topology.has_delayed_queue(group, names)
+        names = await self.names(group)
+        diverted = await self.has_delayed_queue(group, names)
         purpose = f"{group.topic.name}/{group.name}"
         connection = await self._dialer.connect(purpose, heartbeat_for(group.lease))
         publishing = partial(self._connection, "publish")
         receiver = RabbitReceiver(self.config, connection, group, names, publishing)
         try:
-            await receiver.start(window, self._topology.history(group), diverted=diverted)
+            await receiver.start(window, self.history(group), diverted=diverted)
         except BaseException:
             await receiver.close()
             raise
         return receiver
 
     async def browse(self, side_queue: SideQueue) -> Browser:
-        connection = self._connection("control")
-        queue = (await self._topology.names(side_queue.group)).side_queue(side_queue.kind)
+        connection = self.control
+        queue = (await self.names(side_queue.group)).side_queue(side_queue.kind)
         whole = side_queue.kind != "trial"
         count = await (count_all(connection, queue) if whole else connection.count(queue))
         kind = JournalBrowser if side_queue.kind == "aside" else RabbitBrowser
         return kind(connection, await connection.channel(), queue, count, whole)
 
     async def stats(self, group: GroupSpec) -> Stats:
-        connection, names = self._connection("control"), await self._topology.names(group)
+        connection, names = self.control, await self.names(group)
         ready = await gather_all(connection.count(names.queue(p)) for p in partitions(group.topic))
         waiting = [] if group.topic.ordered else list(map(names.tier, TIERS))
-        if await self._topology.has_delayed_queue(group, names):
+        if await self.has_delayed_queue(group, names):
             waiting.insert(0, names.delayed)
         delayed = await gather_all(map(connection.count, waiting))
         dead = await connection.count(names.side_queue("dead"))
@@ -265,7 +226,7 @@ class RabbitTransport(Transport):
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         advice = []
         if isinstance(target, TopicSpec):
-            if fault := versions.fault_of(self._topology.control):
+            if fault := versions.fault_of(self.control):
                 advice.append(fault)
             ignored = versions.ignores_priorities(self.config, self._version, target.name)
             if ignored and not target.ordered:
@@ -273,6 +234,6 @@ class RabbitTransport(Transport):
         elif not target.temporary:
             if versions.has_one_active_worker(self._version, target.topic):
                 advice.append(versions.ONE_ACTIVE_WORKER)
-            if not await self._topology.is_complete(target):
+            if not await self.is_complete(target):
                 advice.append(versions.FORMAT_1)
         return advice

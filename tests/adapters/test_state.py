@@ -225,8 +225,8 @@ async def test_on_sqs_an_exchange_takes_as_many_requests_for_any_fleet(rig, back
 async def test_a_state_with_no_place_apart_for_heartbeats_works_as_it_is(rig, backend, monkeypatch):
     maker = (await rig.declared(GROUP.topic)).shared_state
     if backend == "kafka":
-        ((name, (_, settings)),) = maker._topology.plan.state().items()
-        monkeypatch.setattr(maker._topology.plan, "state", lambda: {name: (1, settings)})
+        ((name, (_, settings)),) = maker.wanted.state().items()
+        monkeypatch.setattr(maker.wanted, "state", lambda: {name: (1, settings)})
     else:
         stream = maker._stream()
         monkeypatch.setattr(maker, "_stream", lambda: stream | {"subjects": stream["subjects"][:1]})
