@@ -35,10 +35,11 @@ from unibus_kafka.client.consumer import Listener, Member, offsets_at, partition
 from unibus_kafka.client.identity import Found, counts_of, succeeds
 from unibus_kafka.client.tasks import outside
 from unibus_kafka.errors import translate, translating
-from unibus_kafka.names import GroupNames
+from unibus_kafka.names import RETRY_PARTITIONS, GroupNames
 from unibus_kafka.partition import Partition, fetch_size
 from unibus_kafka.progress import Progress
 from unibus_kafka.settings import FETCH_WAIT, KafkaOptions
+from unibus_kafka.topology import is_lean
 
 _JOIN_WAIT = 4.0
 """A lone join that takes longer is waiting for another member, and goes on in the background."""
@@ -85,8 +86,9 @@ class KafkaReceiver(Receiver):
         # The leader of a bound group may have to assign other topics to other clients' members.
         shared = names.consumers != names.stem
         # Of an ordered topic's two halves, the redrives are nearly always empty.
-        sharing = [names.topic] if names.ordered else topics
-        self._share = group.prefetch_bytes // sum(topics[name].partitions for name in sharing)
+        retries = 0 if names.ordered or group.temporary else RETRY_PARTITIONS
+        self._share = group.prefetch_bytes // (topics[names.topic].partitions + retries)
+        self._lean = is_lean(names, counts_of(topics))
         self._assignor = Assignor()
         self._consumer, self._client_tasks = cluster.consumer(
             None if shared else topics,
@@ -192,6 +194,12 @@ class KafkaReceiver(Receiver):
         finally:
             self._on_close(self)
 
+    def notice_growth(self, names: GroupNames) -> None:
+        """Rebalance now. Left to itself, the leader would see the new partitions only in 10 s."""
+        if self._lean and names == self.names and self._joined:
+            self._lean = False
+            self._member.rejoin()
+
     def _fetch_wait(self) -> float:
         """Kafka answers as soon as there are records. Only the client's other requests wait."""
         return _QUIET_FETCH_WAIT if self._assignment.quiet else FETCH_WAIT
@@ -263,6 +271,8 @@ class KafkaReceiver(Receiver):
         for name, found in topics.items():
             if succeeds(found.identity, self._topics[name].identity):
                 raise NotFound(f'The Kafka topic "{name}" was deleted and made anew.')
+        if not is_lean(self.names, counts_of(topics)):
+            self.notice_growth(self.names)
         return topics[self.names.topic].partitions
 
     def _check_partitions(self, count: int) -> None:
@@ -308,6 +318,8 @@ class KafkaReceiver(Receiver):
         if not busy:
             await assignment.hand_over(drain, 3.0)
             self._stop_committing()
+        with suppress(TimeoutError):  # This member may lead, and must know of added partitions.
+            await asyncio.wait_for(self._consumer.refresh(), 1)
         self._assignor.ask(self._member.id, self._member.generation, busy)
         if self._member.expelled and await self._replaced():
             # aiokafka's heartbeats cannot tell this from a lapse. It would take the place back.
@@ -351,6 +363,7 @@ class KafkaReceiver(Receiver):
     async def _serve(self, assignment: Assignment, assigned: list[TopicPartition]) -> None:
         """Read one generation's partitions, and end it when one that must move is free to."""
         starts = await self._starts([tp for tp in assigned if tp not in assignment.partitions])
+        self._lean &= not any(tp.topic != self.names.topic and tp.partition for tp in assigned)
         # Without offsets a group starts from the beginning, unless it has just been deleted.
         await self._check_topics()
         self._check_subscription()

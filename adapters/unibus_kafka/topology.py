@@ -145,14 +145,40 @@ class Topology(Transport):
         if not existing and not self.config.resource(group.topic.name, group.name):
             await self._begin(names, counts, group.start)
         wanted = self.wanted.group(group, counts[names.topic])
+        # A rebalance, which growing causes, cancels handlers beside a bound group's other members.
+        lean = not (group.in_full or names.ordered or names.consumers != names.stem)
+        if lean and names.retry_topic not in existing and await self.can_grow(names):
+            wanted[names.retry_topic] = (1, wanted[names.retry_topic][1])
         if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
             await self._create(group.topic.name, missing)
         check_retry_topic(names, counts | existing)
+        if not lean and is_lean(names, existing):
+            await self.grow(names)
         if (dead := names.side_queue("dead")) in existing and group.lifts_dead_retention:
             with suppress(AccessDenied, BrokerError, ConfigError):  # `advise` names it.
                 if await self.retention(dead) < math.inf:
                     await admin.change_settings(self._cluster, dead, {"retention.ms": "-1"})
         await self._warn_of_replicas(group, names.own_topics)
+
+    async def can_grow(self, names: GroupNames) -> bool:
+        """Whether this bus may add partitions to a retry topic, which need not exist yet."""
+        if self._options.restricted or not self.config.provision:
+            return False
+        with suppress(AccessDenied, BrokerError, ConfigError):
+            with suppress(NotFound):
+                await admin.add_partitions(self._cluster, names.retry_topic, 2, dry=True)
+            return True
+        return False
+
+    async def grow(self, names: GroupNames) -> None:
+        """Give a lean retry topic its partitions for waits. Many processes may race."""
+
+        async def grown() -> bool:
+            return not is_lean(names, await self._cluster.require(names.retry_topic))
+
+        if self.config.provision and not await grown():
+            await admin.add_partitions(self._cluster, names.retry_topic, RETRY_PARTITIONS)
+            await _until(grown, f'The Kafka topic "{names.retry_topic}" was made anew at once')
 
     async def declare_state(self) -> None:
         if not (wanted := self.wanted.state()):
@@ -305,10 +331,15 @@ async def _until(shows: Callable[[], Awaitable[bool]], otherwise: str) -> None:
     raise Busy(f"{otherwise}, or a broker lags.")
 
 
+def is_lean(names: GroupNames, counts: dict[str, int]) -> bool:
+    """Whether the group's retry topic has only the partition for what is due at once."""
+    return not names.ordered and counts.get(names.retry_topic) == 1
+
+
 def check_retry_topic(names: GroupNames, counts: dict[str, int]) -> None:
     """Raise if the group's own topic exists with partitions that do not fit."""
     needed = counts[names.topic] if names.ordered else RETRY_PARTITIONS
-    if (found := counts.get(names.retry_topic, needed)) != needed:
+    if (found := counts.get(names.retry_topic, needed)) != needed and not is_lean(names, counts):
         raise TopicMismatch(
             f'The Kafka topic "{names.retry_topic}" has {found} partitions and needs {needed}. '
             "It was left as it is: delete it once it is drained, and declare the group again."

@@ -16,6 +16,7 @@ from unibus.driver import (
     Destination,
     Envelope,
     GroupSpec,
+    NotFound,
     Receiver,
     SideQueue,
     Stats,
@@ -37,13 +38,18 @@ from unibus_kafka.names import RETRY_PARTITIONS, park
 from unibus_kafka.receiver import KafkaReceiver
 from unibus_kafka.sender import Record, Sender
 from unibus_kafka.state import KafkaState
-from unibus_kafka.topology import Topology, check_retry_topic
+from unibus_kafka.topology import Topology, check_retry_topic, is_lean
 from unibus_kafka.wire import encode_due, encode_headers, encode_key
 
 _MIN_SESSION, _MAX_SESSION = 6.0, 1800.0
 """The session timeouts that a broker allows by default."""
 
 _LONGEST_LEASE = 7 * 86_400.0  # Timeouts are milliseconds in 32 bits.
+
+
+class _NoWaits(NotFound):
+    def __init__(self, topic: str) -> None:
+        super().__init__(f'The Kafka topic "{topic}" lacks its partitions. Run "unibus declare".')
 
 
 class KafkaTransport(Topology):
@@ -92,7 +98,16 @@ class KafkaTransport(Topology):
         self, destination: Destination, batch: Sequence[Envelope]
     ) -> Sequence[UnibusError | None]:
         topic = self._targets.get(destination) or self._target(destination)
-        results = await self._sender.send(topic, partial(self._records, destination, topic, batch))
+        build = partial(self._records, destination, topic, batch)
+        try:
+            results = await self._sender.send(topic, build)
+        except _NoWaits:
+            assert isinstance(destination, GroupSpec)
+            await self.grow(names := self._names.group(destination))
+            self._sender.forget([topic])
+            for receiver in self._receivers:
+                receiver.notice_growth(names)
+            results = await self._sender.send(topic, build)
         if any(results) and isinstance(destination, TopicSpec):
             await self._refuse_keyless(topic, batch, results)
         return results
@@ -107,6 +122,8 @@ class KafkaTransport(Topology):
         else:
             topics = await self._cluster.look_up(names.topic, names.retry_topic, required=True)
             check_retry_topic(names, counts_of(topics))
+            if is_lean(names, counts_of(topics)) and not await self.can_grow(names):
+                raise _NoWaits(names.retry_topic)  # Now, and not at the first retry.
             await self._evict_departed(names.consumers)
         lease = min(group.lease, _LONGEST_LEASE)
         allowed = min(max(lease, _MIN_SESSION), _MAX_SESSION)
@@ -168,7 +185,10 @@ class KafkaTransport(Topology):
         count, spread = layout
         if isinstance(destination, GroupSpec):
             spec = destination.topic
-            _need(topic, count, spec.partitions if spec.ordered else RETRY_PARTITIONS)
+            if spec.ordered or count > 1:
+                _need(topic, count, spec.partitions if spec.ordered else RETRY_PARTITIONS)
+            elif any(envelope.not_before is not None for envelope in batch):
+                raise _NoWaits(topic)
             now = self.config.clock.now()
             # A redrive must reach the worker that has its key's partition.
             moved = spec.ordered and self._by_crc32(spec.name)

@@ -5,7 +5,6 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,12 +12,13 @@ from typing import NoReturn
 
 from aiormq.abc import DeliveredMessage
 
-from unibus.driver import Config, Envelope, GroupSpec, Header, NotFound, UnibusError
+from unibus.driver import Envelope, GroupSpec, Header, NotFound, UnibusError
 from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.layout import NO_TIMEOUT
 from unibus_rabbitmq.names import GroupNames
 from unibus_rabbitmq.sender import publish
+from unibus_rabbitmq.topology import Topology
 from unibus_rabbitmq.wire import decode, last_death
 
 PREFETCH = 256
@@ -36,13 +36,13 @@ _CAUSES = {
 class DroppedMessages:
     """Consumes a group's `dropped` queue. It keeps what is still owed, and reports the rest."""
 
-    config: Config
+    topology: Topology
     connection: AmqpConnection
     group: GroupSpec
     names: GroupNames
-    publishing: Callable[[], AmqpConnection]
 
     def __post_init__(self) -> None:
+        self.config = self.topology.config
         self._inbox: asyncio.Queue[DeliveredMessage | None] = asyncio.Queue()
         self._lost: Counter[str] = Counter()
 
@@ -110,7 +110,9 @@ class DroppedMessages:
         backoff = LINGER
         while True:
             try:
-                (error,) = await publish(self.publishing(), "", [queue], [copy])
+                if queue == self.names.side_queue("dead"):
+                    await self.topology.grow(self.group)
+                (error,) = await publish(self.topology.publishing, "", [queue], [copy])
             except UnibusError as raised:
                 error = raised
             if error is None:

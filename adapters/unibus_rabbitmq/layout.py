@@ -229,6 +229,10 @@ def group_marker(topic: TopicNames, group: GroupSpec) -> Resource:
     return _exchange(topic.group_marker(group.name), "fanout", "marks the group as complete", {})
 
 
+def lean_marker(topic: TopicNames, group: GroupSpec) -> Resource:
+    return _exchange(topic.lean_marker(group.name), "fanout", "marks the group as lean", {})
+
+
 def catalog_queue(config: Config, topic: str) -> Resource:
     arguments: dict[str, Any] = {"x-queue-type": "stream"}
     if not config.options_as(RabbitOptions).streams:

@@ -69,6 +69,10 @@ class TopicNames:
         """Exists once all of a group's queues have been made in format 2. No policy removes it."""
         return f"{self.stem}/group-{digest(group)}"
 
+    def lean_marker(self, group: str) -> str:
+        """Exists while a group's `late_queues` have yet to be made, so that none is missed."""
+        return f"{self.stem}/lean-{digest(group)}"
+
     def key(self, partition: int | None, route: str | None) -> str:
         """What a message is published with."""
         if self.routing_key is not None:
@@ -121,6 +125,10 @@ class GroupNames:
 
     def tier(self, seconds: float) -> str:
         return f"{self.stem}/wait-{seconds:g}s"
+
+    def late_queues(self) -> list[str]:
+        """Those that an unordered group can do without until a message fails or has to wait."""
+        return [*map(self.tier, TIERS), self.side_queue("dead")]
 
     def temporary(self, nonce: str, partition: int | None) -> str:
         return f"{self.stem}/temp-{nonce}" + ("" if partition is None else f"-{partition}")

@@ -16,7 +16,6 @@ from unibus.driver import (
     AccessDenied,
     BrokerError,
     BufferedReceiver,
-    Config,
     Delivery,
     Disconnected,
     Envelope,
@@ -35,9 +34,9 @@ from unibus_rabbitmq.errors import refuses_argument, translate
 from unibus_rabbitmq.feed import Feed, Prefetch
 from unibus_rabbitmq.layout import CONSUMER_TIMEOUT, NO_TIMEOUT, PARTITION_WINDOW, options_of
 from unibus_rabbitmq.names import GroupNames, TopicNames, partitions
-from unibus_rabbitmq.replay import History
 from unibus_rabbitmq.sender import publish
 from unibus_rabbitmq.settings import RabbitOptions
+from unibus_rabbitmq.topology import Topology
 from unibus_rabbitmq.watching import watch_claims, watch_queues
 from unibus_rabbitmq.wire import EARLIER, decode, uncounted
 
@@ -64,24 +63,18 @@ def priority(position: int, partition: int, count: int) -> int:
 
 class RabbitReceiver(BufferedReceiver):
     def __init__(
-        self,
-        config: Config,
-        connection: AmqpConnection,
-        group: GroupSpec,
-        names: GroupNames,
-        publishing: Callable[[], AmqpConnection],
+        self, topology: Topology, connection: AmqpConnection, group: GroupSpec, names: GroupNames
     ) -> None:
         super().__init__(group)
         self.lease = 2.0 * heartbeat_for(group.lease)
         if group.topic.ordered:
             self.partition_window = PARTITION_WINDOW
-        self._config = config
+        self._topology, self._config = topology, topology.config
         self._connection = connection
-        self._topic = TopicNames(config, group.topic.name)
+        self._topic = TopicNames(self._config, group.topic.name)
         self._exchanges = deque([self._topic.exchange])
         """Those that the group's messages pass."""
         self._names = names
-        self._publishing = publishing
         self._position = secrets.randbelow(RING)
         self._uncounted: dict[Delivery, int] = {}
         """Buffered redeliveries from a classic queue, with their priorities."""
@@ -99,7 +92,7 @@ class RabbitReceiver(BufferedReceiver):
             return self._names.temporary(f"{self._position:05x}", partition)
         return self._names.queue(partition)
 
-    async def start(self, window: int, history: History, *, diverted: bool) -> None:
+    async def start(self, window: int, *, diverted: bool) -> None:
         """`diverted`: publishes with a long delay reach the group through a queue of their own."""
         group, version = self.group, versions.version_of(self._connection)
         if group.temporary:
@@ -112,6 +105,7 @@ class RabbitReceiver(BufferedReceiver):
             if group.start is None:
                 await self._bind()
             else:
+                history = self._topology.history(group)
                 await history.require()
                 await history.fill(self._queue, group.start, self._bind)
         await gather_all(self._consume(partition, window) for partition in partitions(group.topic))
@@ -134,9 +128,7 @@ class RabbitReceiver(BufferedReceiver):
         # An account whose rights name each queue of format 1 may not even ask.
         with suppress(AccessDenied):
             if await self._connection.has_queue(self._names.dropped):
-                dropped = DroppedMessages(
-                    self._config, self._connection, group, self._names, self._publishing
-                )
+                dropped = DroppedMessages(self._topology, self._connection, group, self._names)
                 self._keep_running(dropped.run)
 
     def _keep_running(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -273,7 +265,7 @@ class RabbitReceiver(BufferedReceiver):
         earlier = {index: {EARLIER: d.count - 1} for index, d in enumerate(pending)}
         # One that cannot be copied now is delivered as it is.
         with suppress(BrokerError):
-            results = await publish(self._publishing(), "", keys, copies, added=earlier)
+            results = await publish(self._topology.publishing, "", keys, copies, added=earlier)
             stored = {d for d, error in zip(pending, results, strict=True) if error is None}
             kept = [delivery for delivery in self.buffer if delivery not in stored]
             self.buffer.clear()

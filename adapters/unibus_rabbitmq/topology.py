@@ -206,8 +206,6 @@ class Topology(Transport):
         await self.create(*layout.extras(self.config, topic))
         if unstarted := await self._unstarted(group, names):
             await self.history(group).require()
-        if complete:
-            await self._report_missing(group, main + side)
         # Enrolled before anything is made, so that `delete_topic` finds even half a group.
         # Queues prove no enrolment: a worker can restore them while their topic is being deleted.
         catalog, new = self._catalog(topic.name), not (complete or format_1)
@@ -215,11 +213,49 @@ class Topology(Transport):
             if not await self.control.has_queue(catalog.queue):
                 await self.declare_topic(topic)
             await catalog.enrol(group)
+        if new and not (group.in_full or topic.ordered):
+            with suppress(AccessDenied):  # An account whose rights name each resource of the plan.
+                await self.create(self._lean_marker(group))
+        if marked := not topic.ordered and await self._is_marked(group):
+            side = [queue for queue in side if queue.name not in names.late_queues()]
+        if complete:
+            await self._report_missing(group, main + side)
         await self.create(side[0])
         await gather_all(map(self.create, side[1:] if unstarted else side[1:] + main))
         if unstarted:
             await self._start(group, names, main)
+        if marked and (group.in_full or not await self.is_lean(group)):
+            await self.grow(group, marked=True)
         return names, new
+
+    def _lean_marker(self, group: GroupSpec) -> Resource:
+        return layout.lean_marker(TopicNames(self.config, group.topic.name), group)
+
+    async def _is_marked(self, group: GroupSpec) -> bool:
+        with suppress(AccessDenied):
+            return await self.control.has_exchange(self._lean_marker(group).name)
+        return False
+
+    async def is_lean(self, group: GroupSpec) -> bool:
+        """Whether a group lacks its `late_queues` because it has never needed them."""
+        last = GroupNames.of(self.config, group).late_queues()[-1]
+        if group.topic.ordered or group.temporary or await self.control.has_queue(last):
+            return False
+        return await self._is_marked(group)
+
+    async def grow(self, group: GroupSpec, *, marked: bool = False) -> None:
+        """Make a lean group's `late_queues`, the last one last. Many processes may race."""
+        if not (marked or await self.is_lean(group)):
+            return
+        if not self.config.provision:
+            raise NotFound(f'"{group.name}" has no queues for retries yet. Run "unibus declare".')
+        names = GroupNames.of(self.config, group)
+        queues = {queue.name: queue for queue in layout.side_queues(self.config, group, names)}
+        *waits, last = (queues[name] for name in names.late_queues())
+        await gather_all(map(self.create, waits))
+        await self.create(last)
+        async with self.control.borrow() as channel:
+            await channel.exchange_delete(self._lean_marker(group).name)
 
     async def _connect(self, group: GroupSpec, names: GroupNames, new: bool) -> None:
         await self._bind(group, names)
@@ -333,6 +369,7 @@ class Topology(Transport):
             queues += [*map(own.tier, TIERS), own.delayed, own.queue(None)]
         async with self.control.borrow() as channel:
             await channel.exchange_delete(TopicNames(self.config, topic).group_marker(group))
+            await channel.exchange_delete(TopicNames(self.config, topic).lean_marker(group))
         await gather_all(map(self._delete_queue, queues))
         await self._delete_queue(own.dropped)
 

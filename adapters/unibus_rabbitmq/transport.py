@@ -113,6 +113,8 @@ class RabbitTransport(Topology):
         if isinstance(destination, TopicSpec):
             return await self._send_to_topic(connection, destination, batch)
         if isinstance(destination, SideQueue):
+            if destination.kind == "dead":
+                await self.grow(destination.group)
             names = await self.names(destination.group)
             queue = names.side_queue(destination.kind)
             return await publish(connection, "", [queue] * len(batch), batch)
@@ -120,6 +122,7 @@ class RabbitTransport(Topology):
         if any(envelope.not_before is not None for envelope in batch):
             # A wait queue would confirm a message that has nowhere to go afterwards.
             await self.control.count(names.queue(None))
+            await self.grow(destination)
         now = self.config.clock.now()
         keys, copies = [], []
         for envelope in batch:
@@ -190,14 +193,15 @@ class RabbitTransport(Topology):
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         self._connection("control")
+        if not self.config.provision:
+            await self.grow(group)  # Fails now, and not at the first retry.
         names = await self.names(group)
         diverted = await self.has_delayed_queue(group, names)
         purpose = f"{group.topic.name}/{group.name}"
         connection = await self._dialer.connect(purpose, heartbeat_for(group.lease))
-        publishing = partial(self._connection, "publish")
-        receiver = RabbitReceiver(self.config, connection, group, names, publishing)
+        receiver = RabbitReceiver(self, connection, group, names)
         try:
-            await receiver.start(window, self.history(group), diverted=diverted)
+            await receiver.start(window, diverted=diverted)
         except BaseException:
             await receiver.close()
             raise
@@ -206,19 +210,21 @@ class RabbitTransport(Topology):
     async def browse(self, side_queue: SideQueue) -> Browser:
         connection = self.control
         queue = (await self.names(side_queue.group)).side_queue(side_queue.kind)
-        whole = side_queue.kind != "trial"
-        count = await (count_all(connection, queue) if whole else connection.count(queue))
+        whole, count = side_queue.kind != "trial", 0
+        if side_queue.kind != "dead" or not await self.is_lean(side_queue.group):
+            count = await (count_all(connection, queue) if whole else connection.count(queue))
         kind = JournalBrowser if side_queue.kind == "aside" else RabbitBrowser
         return kind(connection, await connection.channel(), queue, count, whole)
 
     async def stats(self, group: GroupSpec) -> Stats:
         connection, names = self.control, await self.names(group)
         ready = await gather_all(connection.count(names.queue(p)) for p in partitions(group.topic))
-        waiting = [] if group.topic.ordered else list(map(names.tier, TIERS))
+        lean = await self.is_lean(group)
+        waiting = [] if group.topic.ordered or lean else list(map(names.tier, TIERS))
         if await self.has_delayed_queue(group, names):
             waiting.insert(0, names.delayed)
         delayed = await gather_all(map(connection.count, waiting))
-        dead = await connection.count(names.side_queue("dead"))
+        dead = 0 if lean else await connection.count(names.side_queue("dead"))
         # AMQP shows a message's time only by delivering it, which would count against it.
         age = None if any(ready) else 0.0
         return Stats(ready=sum(ready), delayed=sum(delayed), dead=dead, oldest_age=age)

@@ -74,10 +74,10 @@ async def change_settings(cluster: Cluster, topic: str, changes: Mapping[str, st
     raise_for(code, doing, detail)
 
 
-async def add_partitions(cluster: Cluster, topic: str, total: int) -> None:
+async def add_partitions(cluster: Cluster, topic: str, total: int, *, dry: bool = False) -> None:
     async with cluster.admin(f'add partitions to the Kafka topic "{topic}"') as admin:
         with suppress(kafka.InvalidPartitionsError):  # Another process has.
-            await admin.create_partitions({topic: NewPartitions(total)})
+            await admin.create_partitions({topic: NewPartitions(total)}, validate_only=dry)
 
 
 async def cluster_size(cluster: Cluster) -> int | None:

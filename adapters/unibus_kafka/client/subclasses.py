@@ -36,6 +36,10 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
         """A consumer tells neither its member id nor its generation, and cannot rejoin."""
         return self._coordinator
 
+    async def refresh(self) -> None:
+        """Nor can it be made to read the metadata again."""
+        await self._client.force_metadata_update()
+
 
 class _Client(AIOKafkaClient):  # type: ignore[misc]
     tasks: ClientTasks

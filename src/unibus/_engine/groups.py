@@ -5,6 +5,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from unibus._api.topic import Topic
@@ -37,6 +38,8 @@ class Groups:
         self._settings = settings
         self.listed = settings.provision
         """Whether the groups that it declares are entered in the shared state."""
+        self.in_full = False
+        """Whether it declares for workers that may be unable to create anything later."""
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._preparing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._ready: dict[tuple[TopicSpec, tuple[str, ...] | None], TopicSpec] = {}
@@ -52,6 +55,7 @@ class Groups:
             wanted |= {group.name: group for group in own if not group.temporary}
             if not (new := [group for group in wanted.values() if not self._topology.has(group)]):
                 return []
+            new = [replace(group, in_full=self.in_full) for group in new]
             if not self._settings.provision:
                 self._topology.record(*new)
                 await self._warn_of_early(topic)

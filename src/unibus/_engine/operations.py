@@ -87,6 +87,7 @@ class Operations:
         self, subscriptions: Sequence[Subscription], topics: Mapping[str, Topic[Any]]
     ) -> None:
         runtime = self._runtime()
+        runtime.groups.in_full = True
         await runtime.declare(subscriptions, topics)
         for topic in topics.values():
             spec = await runtime.declare_topic(topic)

@@ -87,6 +87,9 @@ class GroupSpec:
     by_proxy: bool = field(default=False, compare=False, kw_only=True)
     """It is declared for another service, so its settings are guesses: change none that exist."""
 
+    in_full: bool = field(default=False, compare=False, kw_only=True)
+    """Declare all of its `plan`. Otherwise what only retries need may wait for the first."""
+
     @property
     def lifts_dead_retention(self) -> bool:
         """Whether declaring it removes an existing limit on its dead letters' age."""
