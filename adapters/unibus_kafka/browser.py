@@ -100,7 +100,7 @@ class KafkaBrowser(LogReader, Browser):
     def __init__(self, cluster: Cluster, sender: Sender, topic: str) -> None:
         super().__init__(cluster, topic)
         self._sender = sender
-        self._left: set[int] = set()
+        self.left: set[int] = set()
 
     async def start(self, known: Index | None, retention: _Retention | None) -> Index:
         index = await self.catch_up(known, values=False)
@@ -110,17 +110,17 @@ class KafkaBrowser(LogReader, Browser):
             index.entries = {
                 key: at for key, at in index.entries.items() if at[0] >= start and at[1] >= oldest
             }
-        self._left = {at[0] for at in index.entries.values()}
-        self._position = min(self._left, default=self._end)
+        self.left = {at[0] for at in index.entries.values()}
+        self._position = min(self.left, default=self._end)
         return index
 
     async def next(self, limit: int) -> Sequence[Delivery]:
         found: list[Delivery] = []
         with translating(self._doing), self._client_tasks.calling():
-            while self._left and not found and self._position < self._end:
+            while self.left and not found and self._position < self._end:
                 for record in await self._read(limit):
-                    if record.offset in self._left:
-                        self._left.remove(record.offset)
+                    if record.offset in self.left:
+                        self.left.remove(record.offset)
                         headers = decode_headers(record.headers, None)
                         name = f"{record.topic}/0/{record.offset}/{record.timestamp}"
                         found.append(Delivery(record.value, headers, 1, None, name, record.key))

@@ -6,10 +6,9 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from unibus.driver import (
-    Browser,
     Busy,
     Config,
     ConfigError,
@@ -65,7 +64,7 @@ class KafkaTransport(Topology):
                 )
         self._sender = Sender(self._cluster, self._options.compression)
         self.shared_state = self._state = KafkaState(self._cluster, self._names, self)
-        self._targets: dict[Destination, str] = {}
+        self._target = lru_cache(4096)(self._topic_for)
         self._turn = random.randrange(2**16)
         self._receivers: set[KafkaReceiver] = set()
         self._departed: dict[str, set[str]] = {}
@@ -97,7 +96,7 @@ class KafkaTransport(Topology):
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
     ) -> Sequence[UnibusError | None]:
-        topic = self._targets.get(destination) or self._target(destination)
+        topic = self._target(destination)
         build = partial(self._records, destination, topic, batch)
         try:
             results = await self._sender.send(topic, build)
@@ -132,16 +131,26 @@ class KafkaTransport(Topology):
                 return await self._join(group, window, lease, topics)
         return await self._join(group, window, allowed, topics)
 
-    async def browse(self, side_queue: SideQueue) -> Browser:
-        browser, _ = await self._browse(side_queue)
+    async def browse(self, side_queue: SideQueue) -> KafkaBrowser:
+        topic = self._target(side_queue)
+        await self._cluster.require(topic)
+        browser = KafkaBrowser(self._cluster, self._sender, topic)
+        try:
+            expires = side_queue.kind != "aside"
+            retention = partial(self.retention, topic) if expires else None
+            index = await browser.start(self._indexes.pop(topic, None), retention)
+        except BaseException:
+            await browser.close()
+            raise
+        self._indexes[topic] = index
         return browser
 
     async def stats(self, group: GroupSpec) -> Stats:
         names = self._names.group(group)
         counts = await backlog(self._cluster, names, self.config.clock)
-        browser, dead = await self._browse(SideQueue(group))
+        browser = await self.browse(SideQueue(group))
         await browser.close()
-        return replace(counts, dead=dead)
+        return replace(counts, dead=len(browser.left))
 
     def measure(self, envelope: Envelope) -> int:
         # The key travels twice: as a header and as the record's key.
@@ -165,17 +174,12 @@ class KafkaTransport(Topology):
         chosen = (own and own.partitioner) or self._options.partitioner
         return chosen == "crc32" and self.config.resource(topic) is not None
 
-    def _target(self, destination: Destination) -> str:
+    def _topic_for(self, destination: Destination) -> str:
         if isinstance(destination, TopicSpec):
-            topic = self._names.topic(destination.name)
-        elif isinstance(destination, GroupSpec):
-            topic = self._names.group(destination).retry_topic
-        else:
-            topic = self._names.group(destination.group).side_queue(destination.kind)
-        if len(self._targets) >= 4096:
-            self._targets.clear()
-        self._targets[destination] = topic
-        return topic
+            return self._names.topic(destination.name)
+        if isinstance(destination, GroupSpec):
+            return self._names.group(destination).retry_topic
+        return self._names.group(destination.group).side_queue(destination.kind)
 
     def _records(
         self, destination: Destination, topic: str, batch: Sequence[Envelope], layout: Layout
@@ -246,20 +250,6 @@ class KafkaTransport(Topology):
                     break
                 await asyncio.sleep(0.05)  # The coordinator is still loading.
             departed.discard(client)
-
-    async def _browse(self, side_queue: SideQueue) -> tuple[KafkaBrowser, int]:
-        topic = self._target(side_queue)
-        await self._cluster.require(topic)
-        browser = KafkaBrowser(self._cluster, self._sender, topic)
-        try:
-            expires = side_queue.kind != "aside"
-            retention = partial(self.retention, topic) if expires else None
-            index = await browser.start(self._indexes.pop(topic, None), retention)
-        except BaseException:
-            await browser.close()
-            raise
-        self._indexes[topic] = index
-        return browser, len(index.entries)
 
     def _forget(self, topics: list[str]) -> None:
         self._sender.forget(topics)

@@ -43,7 +43,7 @@ class ReconnectState:
 
     config: Config
     limits: Limits
-    floors: Floors = field(default_factory=dict)
+    floors: Floors
     stranded: dict[tuple[str, str], PullConsumer] = field(default_factory=dict)
     """Consumers that could not hand their messages back."""
     ended: dict[str, set[str]] = field(default_factory=dict)

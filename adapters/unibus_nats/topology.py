@@ -2,18 +2,179 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TypeAlias
 
-from unibus.driver import KEY_WINDOW, Busy, ConfigError, GroupSpec, NotFound, TopicSpec, Unsupported
+from unibus.driver import (
+    KEY_WINDOW,
+    AccessDenied,
+    Busy,
+    Config,
+    ConfigError,
+    Disconnected,
+    GroupSpec,
+    NotFound,
+    TopicSpec,
+    Transport,
+    Unsupported,
+    gather_all,
+    host_port,
+)
 from unibus_nats import errors, resources, wire
 from unibus_nats.client.connection import Connection
 from unibus_nats.errors import Json, checked, code
-from unibus_nats.names import FORMAT, GroupNames, TopicNames
+from unibus_nats.names import FORMAT, GroupNames, Names, TopicNames
 from unibus_nats.resources import EARLY, GROUP, START, STREAM_ID, metadata, partitions_of
 from unibus_nats.settings import NatsOptions
 
 Floors: TypeAlias = dict[tuple[str, str], int]
 """By a stream's identity and a consumer's name: a sequence up to which all is acknowledged."""
+
+
+class Topology(Transport):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._options = config.options_as(NatsOptions)
+        self._addresses = [host_port(*address) for address in config.url.addresses(4222)]
+        self._current: Connection | None = None
+        self._names = Names(config)
+        self._floors: Floors = {}
+
+    @property
+    def _connection(self) -> Connection:
+        if self._current is None or not self._current.max_payload:
+            raise Disconnected(f"Not connected to NATS at {', '.join(sorted(self._addresses))}.")
+        return self._current
+
+    async def describe(self, topic: str) -> TopicSpec | None:
+        names = self._names.topic(topic)
+        info = await find_stream(self._connection, names.stream)
+        return None if info is None else read_topic(names, info)
+
+    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
+        connection, names = self._connection, self._names.topic(topic.name)
+        info = await find_stream(connection, names.stream)
+        if info is None:
+            if names.bound:
+                raise NotFound(f'"{topic.name}" is bound to the missing stream "{names.stream}".')
+            config = resources.topic_stream(names, topic, self._options)
+            config["metadata"][STREAM_ID] = uuid.uuid4().hex
+            if topic.keeps_early:
+                config["metadata"][EARLY] = "true"
+            info = await create_stream(connection, config, self._options.replicas)
+        return read_topic(names, info)
+
+    async def update_topic(self, topic: TopicSpec) -> None:
+        connection, names = self._connection, self._names.topic(topic.name)
+        config = (await read_stream(connection, names.stream))["config"]
+        wanted = resources.topic_stream(names, topic, self._options)
+        config["metadata"] = config.get("metadata", {}) | wanted["metadata"]
+        config["max_age"] = wanted["max_age"]
+        config["duplicate_window"] = min(config["duplicate_window"], wanted["max_age"])
+        await _update_stream(connection, config)
+
+    async def count_early(self, topic: TopicSpec) -> int | None:
+        connection, names = self._connection, self._names.topic(topic.name)
+        info = None if names.bound else await find_stream(connection, names.stream)
+        return int(info["state"]["messages"]) if info and EARLY in metadata(info) else None
+
+    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
+        await gather_all(self.declare_group(replace(g, start=g.start or 0)) for g in groups)
+        connection, names = self._connection, self._names.topic(topic.name)
+        config = (await read_stream(connection, names.stream))["config"]
+        if config.get("metadata", {}).pop(EARLY, None):
+            await _update_stream(connection, config)
+
+    async def declare_group(self, group: GroupSpec) -> None:
+        connection, names = self._connection, self._names.group(group)
+        stream, options = names.topic.stream, self._options
+        topic = await read_stream(connection, stream)
+        stream_id = metadata(topic).get(STREAM_ID, topic["created"])
+        replicas = options.replicas or topic["config"]["num_replicas"]
+        wanted = resources.consumers_of(names, group)
+        consumers = await find_consumers(connection, wanted)
+        if names.bound and consumers[0] is None:
+            raise NotFound(f'"{group.name}" is bound to the missing consumer "{wanted[0][1]}".')
+        dead = await find_stream(connection, names.dead_stream)
+        retry = None if group.topic.ordered else await find_stream(connection, names.retry_stream)
+
+        record = resources.group_record(names, stream_id, topic["state"]["last_seq"] + 1)
+        if group.start is not None and not any([dead, retry, *consumers]):
+            record[START] = str(await sequence_at(connection, names, group, group.start))
+        record = _recorded([dead, retry, *consumers], record)
+        if group.topic.ordered:
+            aside = resources.aside_stream(names, group, options) | {"metadata": record}
+            for config in (resources.owners_stream(names, options, record), aside):
+                if await find_stream(connection, str(config["name"])) is None:
+                    await create_stream(connection, config, replicas)
+        if dead is None:
+            config = resources.dead_stream(names, group, options) | {"metadata": record}
+            # Of several first declarations, the one that creates this stream decides.
+            record = _recorded([await create_stream(connection, config, replicas)], record)
+        if not group.topic.ordered:
+            config = resources.retry_stream(names, options) | {"metadata": record}
+            retry = retry or await create_stream(connection, config, replicas)
+            if not retry["config"].get("allow_msg_schedules"):
+                raise _differs(f'stream "{names.retry_stream}"', "allow_msg_schedules", False, True)
+        if record[STREAM_ID] != stream_id:
+            # The topic's stream was made anew, so all of it is younger than the group.
+            record = {**record, STREAM_ID: stream_id, START: "1"}
+
+        changes = []
+        settings = {"ack_wait": resources.nanoseconds(group.lease)}
+        if group.topic.ordered:
+            # This also migrates a group of format 1, which had 1 here and no owners.
+            settings["max_ack_pending"] = KEY_WINDOW
+        for index, ((on, name), info) in enumerate(zip(wanted, consumers, strict=True)):
+            partition = index if group.topic.ordered else None
+            if info is not None:
+                if names.bound and on == stream:
+                    verify_consumer(info)
+                elif not (group.by_proxy or settings.items() <= info["config"].items()):
+                    verify_consumer(info)
+                    changes.append((on, "update", info["config"] | settings))
+                continue
+            if on == stream:
+                start = max(int(record[START]), self._floors.get((stream_id, name), 0) + 1)
+                config = resources.topic_consumer(names, group, partition)
+                config = starting_at(
+                    config | {"metadata": record}, start, topic["state"]["first_seq"]
+                )
+            else:
+                config = resources.retry_consumer(names, group) | {"metadata": record}
+            changes.append((on, "create", config))
+        await put_consumers(connection, changes)
+        if dead and dead["config"]["max_age"] and group.lifts_dead_retention:
+            with suppress(AccessDenied):  # `advise` names whatever is refused.
+                lifted = dead["config"] | {"max_age": 0}
+                await connection.call(f"STREAM.UPDATE.{names.dead_stream}", lifted)
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        names = GroupNames(self.config, self._names.topic(topic), group)
+        connection, stream = self._connection, names.topic.stream
+        if (info := await find_stream(connection, stream)) is not None:
+            spec = read_topic(names.topic, info)
+            if not names.bound:
+                consumers = [(stream, names.consumer(p)) for p in partitions_of(spec)]
+                await delete_consumers(connection, consumers)
+            if spec.ordered:
+                await purge(connection, stream, {"filter": names.redrive("*")})
+        # The streams go last: an interrupted `delete_topic` finds the group again by them.
+        for name in (
+            names.retry_stream,
+            names.dead_stream,
+            names.aside_stream,
+            names.owners_stream,
+        ):
+            await delete_stream(connection, name)
+
+    async def delete_topic(self, topic: str) -> None:
+        names = self._names.topic(topic)
+        for group in await list_groups(self._connection, names):
+            await self.delete_group(topic, group)
+        if not names.bound:
+            await delete_stream(self._connection, names.stream)
 
 
 def _found(answer: Json, what: str) -> Json | None:
@@ -83,110 +244,9 @@ def read_topic(names: TopicNames, info: Json) -> TopicSpec:
     return topic
 
 
-async def declare_topic(
-    connection: Connection, names: TopicNames, topic: TopicSpec, options: NatsOptions
-) -> TopicSpec:
-    info = await find_stream(connection, names.stream)
-    if info is None:
-        if names.bound:
-            raise NotFound(f'"{topic.name}" is bound to the missing stream "{names.stream}".')
-        config = resources.topic_stream(names, topic, options)
-        config["metadata"][STREAM_ID] = uuid.uuid4().hex
-        if topic.keeps_early:
-            config["metadata"][EARLY] = "true"
-        info = await create_stream(connection, config, options.replicas)
-    return read_topic(names, info)
-
-
-async def update_topic(
-    connection: Connection, names: TopicNames, topic: TopicSpec, options: NatsOptions
-) -> None:
-    config = (await read_stream(connection, names.stream))["config"]
-    wanted = resources.topic_stream(names, topic, options)
-    config["metadata"] = config.get("metadata", {}) | wanted["metadata"]
-    config["max_age"] = wanted["max_age"]
-    config["duplicate_window"] = min(config["duplicate_window"], wanted["max_age"])
-    await _update_stream(connection, config)
-
-
-async def count_early(connection: Connection, names: TopicNames) -> int | None:
-    info = None if names.bound else await find_stream(connection, names.stream)
-    return int(info["state"]["messages"]) if info and EARLY in metadata(info) else None
-
-
-async def end_early(connection: Connection, names: TopicNames) -> None:
-    config = (await read_stream(connection, names.stream))["config"]
-    if config.get("metadata", {}).pop(EARLY, None):
-        await _update_stream(connection, config)
-
-
 async def _update_stream(connection: Connection, config: Json) -> None:
     name = config["name"]
     checked(await connection.call(f"STREAM.UPDATE.{name}", config), f'stream "{name}"')
-
-
-async def declare_group(
-    connection: Connection,
-    names: GroupNames,
-    group: GroupSpec,
-    options: NatsOptions,
-    floors: Floors,
-) -> None:
-    stream = names.topic.stream
-    topic = await read_stream(connection, stream)
-    stream_id = metadata(topic).get(STREAM_ID, topic["created"])
-    replicas = options.replicas or topic["config"]["num_replicas"]
-    wanted = resources.consumers_of(names, group)
-    consumers = await find_consumers(connection, wanted)
-    if names.bound and consumers[0] is None:
-        raise NotFound(f'"{group.name}" is bound to the missing consumer "{wanted[0][1]}".')
-    dead = await find_stream(connection, names.dead_stream)
-    retry = None if group.topic.ordered else await find_stream(connection, names.retry_stream)
-
-    record = resources.group_record(names, stream_id, topic["state"]["last_seq"] + 1)
-    if group.start is not None and not any([dead, retry, *consumers]):
-        record[START] = str(await sequence_at(connection, names, group, group.start))
-    record = _recorded([dead, retry, *consumers], record)
-    if group.topic.ordered:
-        aside = resources.aside_stream(names, group, options) | {"metadata": record}
-        for config in (resources.owners_stream(names, options, record), aside):
-            if await find_stream(connection, str(config["name"])) is None:
-                await create_stream(connection, config, replicas)
-    if dead is None:
-        config = resources.dead_stream(names, group, options) | {"metadata": record}
-        # Of several first declarations, the one that creates this stream decides.
-        record = _recorded([await create_stream(connection, config, replicas)], record)
-    if not group.topic.ordered:
-        config = resources.retry_stream(names, options) | {"metadata": record}
-        retry = retry or await create_stream(connection, config, replicas)
-        if not retry["config"].get("allow_msg_schedules"):
-            raise _differs(f'stream "{names.retry_stream}"', "allow_msg_schedules", False, True)
-    if record[STREAM_ID] != stream_id:
-        # The topic's stream was made anew, so all of it is younger than the group.
-        record = {**record, STREAM_ID: stream_id, START: "1"}
-
-    changes = []
-    settings = {"ack_wait": resources.nanoseconds(group.lease)}
-    if group.topic.ordered:
-        # This also migrates a group of format 1, which had 1 here and no owners.
-        settings["max_ack_pending"] = KEY_WINDOW
-    for index, ((on, name), info) in enumerate(zip(wanted, consumers, strict=True)):
-        partition = index if group.topic.ordered else None
-        if info is not None:
-            if names.bound and on == stream:
-                verify_consumer(info)
-            elif not (group.by_proxy or settings.items() <= info["config"].items()):
-                verify_consumer(info)
-                changes.append((on, "update", info["config"] | settings))
-            continue
-        if on == stream:
-            start = max(int(record[START]), floors.get((stream_id, name), 0) + 1)
-            config = resources.topic_consumer(names, group, partition)
-            config = starting_at(config | {"metadata": record}, start, topic["state"]["first_seq"])
-        else:
-            config = resources.retry_consumer(names, group) | {"metadata": record}
-        changes.append((on, "create", config))
-    await put_consumers(connection, changes)
 
 
 def starting_at(config: Json, start: int, first: int) -> Json:
@@ -243,20 +303,6 @@ async def delete_consumers(connection: Connection, consumers: Sequence[tuple[str
     calls = [(f"CONSUMER.DELETE.{stream}.{name}", None) for stream, name in consumers]
     for (_, name), answer in zip(consumers, await connection.calls(calls), strict=True):
         _found(answer, f'consumer "{name}"')
-
-
-async def delete_group(connection: Connection, names: GroupNames) -> None:
-    stream = names.topic.stream
-    if (info := await find_stream(connection, stream)) is not None:
-        topic = read_topic(names.topic, info)
-        if not names.bound:
-            consumers = [(stream, names.consumer(p)) for p in partitions_of(topic)]
-            await delete_consumers(connection, consumers)
-        if topic.ordered:
-            await purge(connection, stream, {"filter": names.redrive("*")})
-    # The streams go last: an interrupted `delete_topic` finds the group again by them.
-    for name in (names.retry_stream, names.dead_stream, names.aside_stream, names.owners_stream):
-        await delete_stream(connection, name)
 
 
 async def delete_stream(connection: Connection, name: str) -> None:

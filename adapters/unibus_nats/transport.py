@@ -3,16 +3,12 @@
 import asyncio
 import random
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 
 from unibus.driver import (
-    AccessDenied,
     Browser,
     Config,
     ConfigError,
     Destination,
-    Disconnected,
     Envelope,
     GroupSpec,
     Receiver,
@@ -20,11 +16,8 @@ from unibus.driver import (
     SideQueue,
     Stats,
     TopicSpec,
-    Transport,
     UnibusError,
     first_reachable,
-    gather_all,
-    host_port,
     uninterrupted,
 )
 from unibus_nats import backlog, resources, topology, wire
@@ -33,27 +26,21 @@ from unibus_nats.client.connection import Connection
 from unibus_nats.client.login import login
 from unibus_nats.core_nats import CoreNatsReceiver
 from unibus_nats.limits import Limits
-from unibus_nats.names import GroupNames, Names
 from unibus_nats.owning_receiver import OwningReceiver
 from unibus_nats.receiver import NatsReceiver, ReconnectState
 from unibus_nats.replay import rewind
 from unibus_nats.sender import Sender
-from unibus_nats.settings import NatsOptions
 from unibus_nats.state import NatsState
 
 
-class NatsTransport(Transport):
+class NatsTransport(topology.Topology):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.url.path.strip("/"):
             raise ConfigError("A NATS URL has no path. To keep applications apart, set namespace.")
-        self._options = config.options_as(NatsOptions)
-        self._addresses = [host_port(*address) for address in config.url.addresses(4222)]
         random.shuffle(self._addresses)
-        self._current: Connection | None = None
-        self._names = Names(config)
         limits = Limits(config, self._names)
-        self._state = ReconnectState(config, limits)
+        self._state = ReconnectState(config, limits, self._floors)
         self._sender = Sender(config, self._names, limits)
         # A plan cannot ask the cluster for its size.
         self._copies = self._options.replicas or min(3, len(self._addresses))
@@ -84,47 +71,8 @@ class NatsTransport(Transport):
     async def check(self) -> None:
         await self._connection.ping()
 
-    async def describe(self, topic: str) -> TopicSpec | None:
-        names = self._names.topic(topic)
-        info = await topology.find_stream(self._connection, names.stream)
-        return None if info is None else topology.read_topic(names, info)
-
-    async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
-        names = self._names.topic(topic.name)
-        return await topology.declare_topic(self._connection, names, topic, self._options)
-
-    async def declare_group(self, group: GroupSpec) -> None:
-        connection, names = self._connection, self._names.group(group)
-        await topology.declare_group(connection, names, group, self._options, self._state.floors)
-        dead = (await topology.read_stream(connection, names.dead_stream))["config"]
-        if dead["max_age"] and group.lifts_dead_retention:
-            with suppress(AccessDenied):  # `advise` names whatever is refused.
-                await connection.call(f"STREAM.UPDATE.{names.dead_stream}", dead | {"max_age": 0})
-
-    async def update_topic(self, topic: TopicSpec) -> None:
-        names = self._names.topic(topic.name)
-        await topology.update_topic(self._connection, names, topic, self._options)
-
-    async def count_early(self, topic: TopicSpec) -> int | None:
-        return await topology.count_early(self._connection, self._names.topic(topic.name))
-
-    async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
-        await gather_all(self.declare_group(replace(g, start=g.start or 0)) for g in groups)
-        await topology.end_early(self._connection, self._names.topic(topic.name))
-
     async def rewind(self, group: GroupSpec, since: float) -> None:
-        await rewind(self._connection, self._names.group(group), group, since, self._state.floors)
-
-    async def delete_group(self, topic: str, group: str) -> None:
-        names = GroupNames(self.config, self._names.topic(topic), group)
-        await topology.delete_group(self._connection, names)
-
-    async def delete_topic(self, topic: str) -> None:
-        names = self._names.topic(topic)
-        for group in await topology.list_groups(self._connection, names):
-            await self.delete_group(topic, group)
-        if not names.bound:
-            await topology.delete_stream(self._connection, names.stream)
+        await rewind(self._connection, self._names.group(group), group, since, self._floors)
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         options, copies = self._options, self._copies
@@ -165,9 +113,3 @@ class NatsTransport(Transport):
 
     async def stats(self, group: GroupSpec) -> Stats:
         return await backlog.stats(self._connection, self._names.group(group), group)
-
-    @property
-    def _connection(self) -> Connection:
-        if self._current is None or not self._current.max_payload:
-            raise Disconnected(f"Not connected to NATS at {', '.join(sorted(self._addresses))}.")
-        return self._current

@@ -21,11 +21,10 @@ RETURN_TIMEOUT = 2.0
 
 async def count_all(connection: AmqpConnection, queue: str, own: int = 0) -> int:
     """Raises Busy if others hide entries: a cancelled consumer counts for as long as it has any."""
-    async with connection.borrow() as channel:
-        found = await channel.queue_declare(queue, passive=True)
-    if (found.consumer_count or 0) > own:
+    ready, consumers = await connection.look(queue)
+    if consumers > own:
         raise Busy(f'Another reader holds entries of "{queue}". Try again once it has ended.')
-    return found.message_count or 0
+    return ready
 
 
 class RabbitBrowser(Browser):
@@ -148,10 +147,9 @@ class JournalBrowser(RabbitBrowser):
         # A consumer with room takes each new entry, so the queue is seen empty while others write.
         async with self._consuming(wanted):
             await self._channel.basic_qos(prefetch_count=1)  # Waits until the queue has it.
-            async with connection.borrow() as channel:
-                found = await channel.queue_declare(self._queue, passive=True)
+            more, consumers = await connection.look(self._queue)
             # A queue that is slow to answer counts no consumer, and no entry either.
-            if found.consumer_count != own + 1 or not await self._take(min(wanted, ready)):
+            if consumers != own + 1 or not await self._take(min(wanted, ready)):
                 raise Busy(f'Another reader holds entries of "{self._queue}", or it is slow.')
-        if not found.message_count:
+        if not more:
             self._ended, self._left = True, 0

@@ -51,8 +51,7 @@ class HandOver:
                 await channel.queue_unbind(self.names.early, self.names.exchange, key)
         while await self._move():
             pass
-        async with self.locked.borrow() as channel:
-            await channel.queue_delete(self.names.early)
+        await self.locked.delete(self.names.early)
 
     async def _shut_gate(self) -> None:
         """Have publishes refused until the lock ends, so that no key's next message overtakes."""

@@ -60,7 +60,7 @@ def plan(config: Config, target: TopicSpec | GroupSpec) -> list[Resource]:
         *main_queues(config, target, names),
         *bindings(topic, target, names, diverted=diverted),
         _entry(topic, catalog.group_record(target), f'lists the group "{target.name}"'),
-        group_marker(topic, target),
+        marker(topic.group_marker(target.name), "the group as complete"),
     ]
 
 
@@ -69,7 +69,8 @@ def _plan_topic(config: Config, topic: TopicSpec) -> list[Resource]:
     resources = [catalog_queue(config, topic.name)]
     if not names.bound:
         entry = _entry(names, catalog.topic_record(topic), "the topic's settings")
-        resources = [topic_exchange(names), *resources, topic_marker(names, topic), entry]
+        marked = marker(names.marker(topic), "the settings")
+        resources = [topic_exchange(names), *resources, marked, entry]
     if diverts_delays(config, topic):
         resources += diversion(names)
     return resources + extras(config, topic)
@@ -221,16 +222,8 @@ def topic_exchange(topic: TopicNames) -> Resource:
     return _exchange(topic.exchange, "topic", "a copy for each group", {}, internal=False)
 
 
-def topic_marker(names: TopicNames, topic: TopicSpec) -> Resource:
-    return _exchange(names.marker(topic), "fanout", "marks the settings", {})
-
-
-def group_marker(topic: TopicNames, group: GroupSpec) -> Resource:
-    return _exchange(topic.group_marker(group.name), "fanout", "marks the group as complete", {})
-
-
-def lean_marker(topic: TopicNames, group: GroupSpec) -> Resource:
-    return _exchange(topic.lean_marker(group.name), "fanout", "marks the group as lean", {})
+def marker(name: str, what: str = "") -> Resource:
+    return _exchange(name, "fanout", f"marks {what}", {})
 
 
 def catalog_queue(config: Config, topic: str) -> Resource:

@@ -65,13 +65,12 @@ class TopicNames:
         settings = int(spec.ordered), spec.partitions, float(spec.retention), int(spec.durable)
         return f"{self.stem}/spec-{digest(*map(repr, settings))}"
 
-    def group_marker(self, group: str) -> str:
-        """Exists once all of a group's queues have been made in format 2. No policy removes it."""
-        return f"{self.stem}/group-{digest(group)}"
+    def group_marker(self, group: str, kind: str = "group") -> str:
+        """Exists once a group has been made in format 2. No policy removes it.
 
-    def lean_marker(self, group: str) -> str:
-        """Exists while a group's `late_queues` have yet to be made, so that none is missed."""
-        return f"{self.stem}/lean-{digest(group)}"
+        One of the kind "lean" exists until its `late_queues` are made, so that none is missed.
+        """
+        return f"{self.stem}/{kind}-{digest(group)}"
 
     def key(self, partition: int | None, route: str | None) -> str:
         """What a message is published with."""
@@ -100,6 +99,8 @@ class GroupNames:
         """Whether its partitions and dead letters have other names than in format 1."""
         self.delayed = f"{self.stem}/delayed"
         self.dropped = f"{self.stem}/dropped"
+        self.late_queues = [*map(self.tier, TIERS), self.side_queue("dead")]
+        """Those that an unordered group does without until a message fails or has to wait."""
         self.lock = f"{self.stem}/lock"
         self.starting = f"{self.stem}/starting"
         """Exists while a new group is being given its past."""
@@ -125,10 +126,6 @@ class GroupNames:
 
     def tier(self, seconds: float) -> str:
         return f"{self.stem}/wait-{seconds:g}s"
-
-    def late_queues(self) -> list[str]:
-        """Those that an unordered group can do without until a message fails or has to wait."""
-        return [*map(self.tier, TIERS), self.side_queue("dead")]
 
     def temporary(self, nonce: str, partition: int | None) -> str:
         return f"{self.stem}/temp-{nonce}" + ("" if partition is None else f"-{partition}")

@@ -67,8 +67,7 @@ class RabbitReceiver(BufferedReceiver):
     ) -> None:
         super().__init__(group)
         self.lease = 2.0 * heartbeat_for(group.lease)
-        if group.topic.ordered:
-            self.partition_window = PARTITION_WINDOW
+        self.partition_window = PARTITION_WINDOW if group.topic.ordered else None
         self._topology, self._config = topology, topology.config
         self._connection = connection
         self._topic = TopicNames(self._config, group.topic.name)
@@ -456,5 +455,4 @@ class RabbitReceiver(BufferedReceiver):
         feed.stopped = True
         await self._leave(feed)
         if self.group.temporary:
-            async with self._connection.borrow() as channel:
-                await channel.queue_delete(feed.queue)
+            await self._connection.delete(feed.queue)

@@ -57,9 +57,7 @@ class RabbitState(SharedState):
         # RabbitMQ may confirm a deletion before it cancels the consumers.
         for follower in self._followers.values():
             follower.stop()
-        async with self._topology.control.borrow() as channel:
-            for stream in self._streams:
-                await channel.queue_delete(stream.name)
+        await self._topology.control.delete(*(stream.name for stream in self._streams))
 
     async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
         self._require_streams()

@@ -79,9 +79,8 @@ class Topology(Transport):
         return GroupNames.of(self.config, group, format_1=format_1)
 
     async def is_complete(self, group: GroupSpec) -> bool:
-        """Whether all of a group's queues have been made in format 2."""
-        marker = TopicNames(self.config, group.topic.name).group_marker(group.name)
-        return await self.control.has_exchange(marker)
+        """Whether a group has been made in format 2."""
+        return await self.control.has_exchange(self._marker(group))
 
     async def has_delayed_queue(self, group: GroupSpec, names: GroupNames) -> bool:
         if layout.diverts_delays(self.config, group.topic) and not group.temporary:
@@ -144,7 +143,7 @@ class Topology(Transport):
             with suppress(AccessDenied):
                 await self.create(layout.early_queue(self.config, stored))
         # The exchange comes last, so that whoever sees it can read the rest.
-        await self.create(layout.topic_marker(names, stored), layout.topic_exchange(names))
+        await self.create(layout.marker(names.marker(stored)), layout.topic_exchange(names))
         await self._bind_early(names)
         # If someone deleted the exchange, its bindings went with it.
         for group in contents.groups:
@@ -215,9 +214,9 @@ class Topology(Transport):
             await catalog.enrol(group)
         if new and not (group.in_full or topic.ordered):
             with suppress(AccessDenied):  # An account whose rights name each resource of the plan.
-                await self.create(self._lean_marker(group))
+                await self.create(layout.marker(self._marker(group, "lean")))
         if marked := not topic.ordered and await self._is_marked(group):
-            side = [queue for queue in side if queue.name not in names.late_queues()]
+            side = [queue for queue in side if queue.name not in names.late_queues]
         if complete:
             await self._report_missing(group, main + side)
         await self.create(side[0])
@@ -228,17 +227,17 @@ class Topology(Transport):
             await self.grow(group, marked=True)
         return names, new
 
-    def _lean_marker(self, group: GroupSpec) -> Resource:
-        return layout.lean_marker(TopicNames(self.config, group.topic.name), group)
+    def _marker(self, group: GroupSpec, kind: str = "group") -> str:
+        return TopicNames(self.config, group.topic.name).group_marker(group.name, kind)
 
     async def _is_marked(self, group: GroupSpec) -> bool:
         with suppress(AccessDenied):
-            return await self.control.has_exchange(self._lean_marker(group).name)
+            return await self.control.has_exchange(self._marker(group, "lean"))
         return False
 
     async def is_lean(self, group: GroupSpec) -> bool:
         """Whether a group lacks its `late_queues` because it has never needed them."""
-        last = GroupNames.of(self.config, group).late_queues()[-1]
+        last = GroupNames.of(self.config, group).late_queues[-1]
         if group.topic.ordered or group.temporary or await self.control.has_queue(last):
             return False
         return await self._is_marked(group)
@@ -251,16 +250,15 @@ class Topology(Transport):
             raise NotFound(f'"{group.name}" has no queues for retries yet. Run "unibus declare".')
         names = GroupNames.of(self.config, group)
         queues = {queue.name: queue for queue in layout.side_queues(self.config, group, names)}
-        *waits, last = (queues[name] for name in names.late_queues())
+        *waits, last = (queues[name] for name in names.late_queues)
         await gather_all(map(self.create, waits))
         await self.create(last)
-        async with self.control.borrow() as channel:
-            await channel.exchange_delete(self._lean_marker(group).name)
+        await self.control.delete(exchanges=[self._marker(group, "lean")])
 
     async def _connect(self, group: GroupSpec, names: GroupNames, new: bool) -> None:
         await self._bind(group, names)
         if new:
-            await self.create(layout.group_marker(TopicNames(self.config, group.topic.name), group))
+            await self.create(layout.marker(self._marker(group)))
 
     async def _has_format_1(self, group: GroupSpec) -> bool:
         """`dropped` is made first and asked for last, or half a new group would pass for one."""
@@ -304,11 +302,11 @@ class Topology(Transport):
             if not await self._unstarted(group, names):
                 return
             await self.create(layout.starting_flag(names))
-            await gather_all(self._delete_queue(queue.name) for queue in main)
+            await gather_all(self.control.delete(queue.name) for queue in main)
             await gather_all(map(self.create, main))
             bind = partial(self._bind, group, names)
             await self.history(group).fill(names.queue, group.start or 0, bind)
-            await self._delete_queue(names.starting)
+            await self.control.delete(names.starting)
 
     @asynccontextmanager
     async def _locked(self, name: str) -> AsyncIterator[AmqpConnection]:
@@ -349,17 +347,12 @@ class Topology(Transport):
                 await self._delete_group(topic, group, count)
             if contents.topic is not None:
                 exchanges.append(names.marker(contents.topic))
-        async with self.control.borrow() as channel:
-            for exchange in exchanges:
-                await channel.exchange_delete(exchange)
-            await channel.queue_delete(names.early)
-            await channel.queue_delete(names.history)
-            await channel.queue_delete(names.catalog)
+        await self.control.delete(names.early, names.history, names.catalog, exchanges=exchanges)
         self._seen.pop(topic, None)
 
     async def _delete_group(self, topic: str, group: str, count: int) -> None:
-        # Never the queue that the user bound.
-        own = GroupNames(GroupNames.of(self.config, GroupSpec(TopicSpec(topic), group)).stem)
+        spec = GroupSpec(TopicSpec(topic), group)
+        own = GroupNames(GroupNames.of(self.config, spec).stem)  # Never a queue that is bound.
         queues = [own.side_queue("dead"), own.side_queue("trial"), own.starting]
         if count:
             v2 = replace(own, ordered=True)
@@ -367,15 +360,11 @@ class Topology(Transport):
             queues += [v2.side_queue("dead"), v2.side_queue("aside")]
         else:
             queues += [*map(own.tier, TIERS), own.delayed, own.queue(None)]
-        async with self.control.borrow() as channel:
-            await channel.exchange_delete(TopicNames(self.config, topic).group_marker(group))
-            await channel.exchange_delete(TopicNames(self.config, topic).lean_marker(group))
-        await gather_all(map(self._delete_queue, queues))
-        await self._delete_queue(own.dropped)
-
-    async def _delete_queue(self, queue: str) -> None:
-        async with self.control.borrow() as channel:
-            await channel.queue_delete(queue)
+        await self.control.delete(exchanges=[self._marker(spec)])
+        with suppress(AccessDenied):  # Then the group was never lean.
+            await self.control.delete(exchanges=[self._marker(spec, "lean")])
+        await gather_all(map(self.control.delete, queues))
+        await self.control.delete(own.dropped)
 
     async def create(self, *resources: Resource) -> None:
         """Make each in turn. One that exists stays as it is."""

@@ -187,15 +187,24 @@ class AmqpConnection:
         async with self.borrow() as channel:
             await channel.basic_qos(prefetch_count=1)
 
-    async def count(self, queue: str) -> int:
-        """The messages that are ready in a queue. Raises NotFound."""
+    async def look(self, queue: str) -> tuple[int, int]:
+        """A queue's ready messages and active consumers, or zeros if it is slow to answer."""
         async with self.borrow() as channel:
-            return (await channel.queue_declare(queue, passive=True)).message_count or 0
+            found = await channel.queue_declare(queue, passive=True)
+        return found.message_count or 0, found.consumer_count or 0
+
+    async def count(self, queue: str) -> int:
+        return (await self.look(queue))[0]
 
     async def consumers(self, queue: str) -> int:
-        """A queue's active consumers, or 0 if it is slow to answer. Raises NotFound."""
+        return (await self.look(queue))[1]
+
+    async def delete(self, *queues: str, exchanges: Iterable[str] = ()) -> None:
         async with self.borrow() as channel:
-            return (await channel.queue_declare(queue, passive=True)).consumer_count or 0
+            for exchange in exchanges:
+                await channel.exchange_delete(exchange)
+            for queue in queues:
+                await channel.queue_delete(queue)
 
     async def bind(self, bindings: Iterable[Resource]) -> None:
         async with self.borrow() as channel:
