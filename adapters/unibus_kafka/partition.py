@@ -44,10 +44,6 @@ class Fetched(Delivery):
     offset: int = 0
     due: float = -inf
 
-    def afresh(self) -> Fetched:
-        """A copy that has not been handed out."""
-        return replace(self, count=1, takeover=False)
-
 
 class Partition:
     """Does no I/O."""
@@ -201,7 +197,7 @@ class Partition:
 
     def put_back(self, deliveries: Sequence[Delivery]) -> None:
         if mine := self.withdraw(deliveries):
-            records = sorted(map(Fetched.afresh, mine), key=_offset)
+            records = sorted((replace(r, count=1, takeover=False) for r in mine), key=_offset)
             self.buffer = deque(merge(records, self.buffer, key=_offset))
             self.dirty = True
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from unibus.driver import Resource, SharedState, gather_all
+from unibus.driver import Resource, SharedState, Unsupported, gather_all
 from unibus_kafka.browser import Index, LogReader
 from unibus_kafka.client.cluster import Cluster
 from unibus_kafka.names import Names
@@ -25,7 +25,13 @@ class KafkaState(SharedState):
         return self._topology.wanted.state_resources()
 
     async def declare(self) -> None:
-        await self._topology.declare_state()
+        if not (wanted := self._topology.wanted.state()):
+            raise Unsupported(
+                f'With restricted=true unibus does not create its topic "{self._topic}". If the '
+                "service allows it, create that with two partitions, cleanup.policy=compact and "
+                "the shortest segment.ms."
+            )
+        await self._topology.create("", wanted)
 
     async def delete(self) -> None:
         await self.close()

@@ -54,17 +54,17 @@ class Topology(Transport):
         if (partitions := (await self._cluster.existing(name)).get(name)) is None:
             return None
         try:
-            settings = await self._settings(name)
+            settings = await admin.topic_settings(self._cluster, name, *plan.DESCRIBED)
         except NotFound:
             return None
         return plan.described(topic, partitions, settings)
 
     async def retention(self, name: str) -> float:
         """Seconds that a Kafka topic keeps records; for ever if the account may not ask."""
-        try:
-            return seconds((await self._settings(name))["retention.ms"])
-        except AccessDenied:
-            return math.inf
+        with suppress(AccessDenied):
+            found = await admin.topic_settings(self._cluster, name, "retention.ms")
+            return seconds(found["retention.ms"])
+        return math.inf
 
     async def declare_topic(self, topic: TopicSpec) -> TopicSpec:
         name = self._names.topic(topic.name)
@@ -76,7 +76,7 @@ class Topology(Transport):
             wanted = self.wanted.topic(topic)
             if topic.keeps_early and not self._options.restricted:
                 wanted[name][1][plan.EARLY] = "1"
-            if await self._create(topic.name, wanted):
+            if await self.create(topic.name, wanted):
                 found = topic
                 break
         await self._warn_of_replicas(topic, [name])
@@ -129,7 +129,7 @@ class Topology(Transport):
         try:
             await admin.change_settings(self._cluster, name, {plan.EARLY: None})
         except (AccessDenied, BrokerError, ConfigError):
-            await self._create(topic.name, {self._names.begun(topic.name): (1, {})})
+            await self.create(topic.name, {self._names.begun(topic.name): (1, {})})
 
         async def ended() -> bool:
             return not await self._keeps_early(topic.name)
@@ -150,7 +150,7 @@ class Topology(Transport):
         if lean and names.retry_topic not in existing and await self.can_grow(names):
             wanted[names.retry_topic] = (1, wanted[names.retry_topic][1])
         if missing := {name: spec for name, spec in wanted.items() if name not in existing}:
-            await self._create(group.topic.name, missing)
+            await self.create(group.topic.name, missing)
         check_retry_topic(names, counts | existing)
         if not lean and is_lean(names, existing):
             await self.grow(names)
@@ -179,15 +179,6 @@ class Topology(Transport):
         if self.config.provision and not await grown():
             await admin.add_partitions(self._cluster, names.retry_topic, RETRY_PARTITIONS)
             await _until(grown, f'The Kafka topic "{names.retry_topic}" was made anew at once')
-
-    async def declare_state(self) -> None:
-        if not (wanted := self.wanted.state()):
-            raise Unsupported(
-                f'With restricted=true unibus does not create its topic "{self._names.state}". If '
-                "the service allows it, create that with two partitions, cleanup.policy=compact "
-                "and the shortest segment.ms."
-            )
-        await self._create("", wanted)
 
     async def advise(self, target: TopicSpec | GroupSpec) -> list[str]:
         topics: Collection[str] = [self._names.topic(topic_of(target).name)]
@@ -288,7 +279,7 @@ class Topology(Transport):
                     if len(found) < len(partitions):
                         raise Busy(f"Cannot {doing}: it still has members.") from None
 
-    async def _create(self, topic: str, wanted: Wanted) -> bool:
+    async def create(self, topic: str, wanted: Wanted) -> bool:
         """Create topics, and return whether all of them were new."""
         pending, all_new = dict(wanted), True
         asked = self.wanted.replicas(topic)
@@ -317,9 +308,6 @@ class Topology(Transport):
 
         undone = "deleted" if exist else "created"
         await _until(settled, f'The Kafka topic "{min(topics)}" was {undone} again at once')
-
-    async def _settings(self, name: str) -> dict[str, str]:
-        return await admin.topic_settings(self._cluster, name, *plan.DESCRIBED)
 
 
 async def _until(shows: Callable[[], Awaitable[bool]], otherwise: str) -> None:

@@ -24,7 +24,8 @@ _REMEMBERED = 4 * KEY_WINDOW
 class OwnedPartition(PullConsumer):
     """`held` has what was passed on, until it is acknowledged or released."""
 
-    def prepare(self) -> None:
+    def __post_init__(self, info: Json) -> None:
+        super().__post_init__(info)
         self.owned = False
         self.draining = False
         """It passes nothing on, and stops once the core has settled what it has."""

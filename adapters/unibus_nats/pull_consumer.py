@@ -82,10 +82,6 @@ class PullConsumer:
         self.stale = False
         self._learn(info)
         self._first_lease = self.lease
-        self.prepare()
-
-    def prepare(self) -> None:
-        """For a subclass's own state."""
 
     def _learn(self, info: Json) -> None:
         config = info["config"]

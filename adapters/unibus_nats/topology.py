@@ -137,10 +137,8 @@ class Topology(Transport):
                 continue
             if on == stream:
                 start = max(int(record[START]), self._floors.get((stream_id, name), 0) + 1)
-                config = resources.topic_consumer(names, group, partition)
-                config = starting_at(
-                    config | {"metadata": record}, start, topic["state"]["first_seq"]
-                )
+                config = resources.topic_consumer(names, group, partition) | {"metadata": record}
+                config = starting_at(config, start, topic["state"]["first_seq"])
             else:
                 config = resources.retry_consumer(names, group) | {"metadata": record}
             changes.append((on, "create", config))
@@ -161,13 +159,8 @@ class Topology(Transport):
             if spec.ordered:
                 await purge(connection, stream, {"filter": names.redrive("*")})
         # The streams go last: an interrupted `delete_topic` finds the group again by them.
-        for name in (
-            names.retry_stream,
-            names.dead_stream,
-            names.aside_stream,
-            names.owners_stream,
-        ):
-            await delete_stream(connection, name)
+        for own in (names.retry_stream, names.dead_stream, names.aside_stream, names.owners_stream):
+            await delete_stream(connection, own)
 
     async def delete_topic(self, topic: str) -> None:
         names = self._names.topic(topic)

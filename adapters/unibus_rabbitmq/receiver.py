@@ -91,8 +91,7 @@ class RabbitReceiver(BufferedReceiver):
             return self._names.temporary(f"{self._position:05x}", partition)
         return self._names.queue(partition)
 
-    async def start(self, window: int, *, diverted: bool) -> None:
-        """`diverted`: publishes with a long delay reach the group through a queue of their own."""
+    async def start(self, window: int) -> None:
         group, version = self.group, versions.version_of(self._connection)
         if group.temporary:
             timed = versions.times_classic_queues(version)
@@ -110,7 +109,7 @@ class RabbitReceiver(BufferedReceiver):
         await gather_all(self._consume(partition, window) for partition in partitions(group.topic))
         if group.temporary:
             return
-        if diverted:
+        if await self._topology.has_delayed_queue(group, self._names):
             self._exchanges += self._topic.later, self._topic.now
             await self._subscribe(self._names.delayed, None, window, NO_TIMEOUT)
         if versions.has_one_active_worker(version, group.topic):

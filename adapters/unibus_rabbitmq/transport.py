@@ -196,12 +196,11 @@ class RabbitTransport(Topology):
         if not self.config.provision:
             await self.grow(group)  # Fails now, and not at the first retry.
         names = await self.names(group)
-        diverted = await self.has_delayed_queue(group, names)
         purpose = f"{group.topic.name}/{group.name}"
         connection = await self._dialer.connect(purpose, heartbeat_for(group.lease))
         receiver = RabbitReceiver(self, connection, group, names)
         try:
-            await receiver.start(window, diverted=diverted)
+            await receiver.start(window)
         except BaseException:
             await receiver.close()
             raise
