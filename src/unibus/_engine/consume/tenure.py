@@ -286,7 +286,7 @@ class Tenure:
             old, self.anchor = self.anchor, (orders or self._unacked)[-1]
             self._unacked.remove(self.anchor)
             self._unacked += filter(None, [old])
-            self.anchor.watcher = self._watch
+            self.anchor.anchor, self.anchor.watcher = True, self._watch
             if orders and self._renew_at == math.inf:
                 self._renew_at = time.monotonic() + _ANCHOR_AGE
             for key in self.spool.keys if old is None else ():
