@@ -162,7 +162,7 @@ class Topology(Transport):
 
     async def can_grow(self, names: GroupNames) -> bool:
         """Whether this bus may add partitions to a retry topic, which need not exist yet."""
-        if self._options.restricted or not self.config.provision:
+        if not self.config.provision:
             return False
         with suppress(AccessDenied, BrokerError, ConfigError):
             with suppress(NotFound):

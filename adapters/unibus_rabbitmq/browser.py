@@ -124,9 +124,11 @@ class RabbitBrowser(Browser):
                         return
                     expected = await connection.count(self._queue) + len(self._held)
                     await connection.close_channel(channel)
-                    # The queue learns of the close a moment later.
-                    while await connection.count(self._queue) < expected:
+                    # The queue learns of the close a moment later. Another pass may take them then.
+                    ready, consumers = await connection.look(self._queue)
+                    while ready < expected and consumers:
                         await asyncio.sleep(0.01)
+                        ready, consumers = await connection.look(self._queue)
         finally:
             self._held.clear()
             connection.discard(channel)

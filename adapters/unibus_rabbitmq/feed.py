@@ -154,7 +154,7 @@ class Prefetch:
         prefetch, allowance = self._feed.prefetch, self.allowance
         if not waiting and sum(tag > self._cancelled_at for tag in self._feed.held) >= prefetch:
             # The core has taken all that can come, and may have idle handlers.
-            return min(allowance, self._window - prefetch)
+            return max(0 if prefetch else 1, min(allowance, self._window - len(self._feed.held)))
         # Only in large steps, since each is a consumer.
         if prefetch and allowance >= min(2 * prefetch, self._window):
             return allowance - prefetch

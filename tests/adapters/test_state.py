@@ -5,6 +5,7 @@ import json
 import logging
 import uuid
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -122,7 +123,7 @@ async def test_deleting_the_last_topic_leaves_no_state(rig, backend):
 async def test_a_deployment_without_the_state_runs_quietly(rig, backend, caplog, why):
     options = {"rabbitmq": {"streams": False}, "kafka": {"restricted": True}}.get(backend)
     settings = {"options": options} if options and why == "options" else {"provision": False}
-    transport = await rig.declared(GROUP, **settings.get("options", {}))
+    transport = await rig.declared(replace(GROUP, in_full=True), **settings.get("options", {}))
     bus, seen = rig.bus(**settings), []
     bus.subscribe(GROUP.topic.name, group=GROUP.name)(lambda body: seen.append(body))
     async with bus.running():
@@ -225,8 +226,8 @@ async def test_on_sqs_an_exchange_takes_as_many_requests_for_any_fleet(rig, back
 async def test_a_state_with_no_place_apart_for_heartbeats_works_as_it_is(rig, backend, monkeypatch):
     maker = (await rig.declared(GROUP.topic)).shared_state
     if backend == "kafka":
-        ((name, (_, settings)),) = maker.wanted.state().items()
-        monkeypatch.setattr(maker.wanted, "state", lambda: {name: (1, settings)})
+        ((name, (_, settings)),) = maker._topology.wanted.state().items()
+        monkeypatch.setattr(maker._topology.wanted, "state", lambda: {name: (1, settings)})
     else:
         stream = maker._stream()
         monkeypatch.setattr(maker, "_stream", lambda: stream | {"subjects": stream["subjects"][:1]})

@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives import serialization
 
 from support.waiting import until
 from unibus import AccessDenied, PublishError, Retry, Topic
+from unibus._admin.application import Application, declare
 from unibus.driver import Disconnected, Envelope, GroupSpec, NotFound, TopicSpec
 
 pytestmark = pytest.mark.xdist_group("kafka-private")
@@ -258,8 +259,7 @@ async def test_an_account_that_may_only_send_and_receive_works(rig, secured):
 
         return bus
 
-    async with application(rig.url):
-        pass
+    await declare(Application(application(rig.url)))
     await allow(rig, secured, (TOPIC, READ), (TOPIC, WRITE), (CONSUMER_GROUP, READ))
     before, url = await rig.topics(), secured.sasl(f"app:{SECRET}@")
     async with application(url, provision=False).running() as bus:
@@ -273,6 +273,16 @@ async def test_an_account_that_may_only_send_and_receive_works(rig, secured):
     with pytest.raises(AccessDenied, match="ACL"):
         async with rig.bus(url) as bus:
             await bus.delete_topic("orders")
+
+
+async def test_an_account_that_may_not_add_partitions_creates_them_all_at_once(rig, secured):
+    create = 5
+    rights = [(TOPIC, right) for right in (READ, WRITE, DESCRIBE_CONFIGS, create)]
+    await allow(rig, secured, *rights, (CONSUMER_GROUP, READ))
+    transport = await rig.declared(GROUP, url=secured.sasl(f"app:{SECRET}@"))
+    receiver = await rig.join(transport, GROUP)
+    await rig.send(transport, GROUP, b"retry", not_before=time.time() + 0.3)
+    assert (await rig.take(receiver, 1))[0].body == b"retry"
 
 
 async def test_a_missing_right_to_write_refuses_the_publish(rig, secured):

@@ -121,9 +121,8 @@ async def test_a_stuck_key_does_not_hold_up_a_partition_that_moves(bus, claim):
         claim(1)
         async with second.running():
             await first.publish(ORDERS, 2, key="other")
-            await until(lambda: len(seen) == 3)
-            # Here, since the stuck key goes back to the first worker when the second stops.
-            assert sorted(seen) == [("first", 0), ("second", 0), ("second", 2)]
+            await until(lambda: len(seen) == 2)
+    assert seen == [("first", 0), ("second", 2)]
 
 
 async def test_a_partition_moves_only_after_its_running_handler_and_says_so(

@@ -52,7 +52,7 @@ async def test_the_catalog_holds_the_topic_and_its_groups(rig, plain, namespace)
 
 
 async def test_a_returned_copy_is_not_confused_with_another_of_the_same_id(rig, plain, namespace):
-    transport = await rig.declared(GROUP)
+    transport = await rig.declared(GroupSpec(TOPIC, "g", in_full=True))
     await plain.queue_delete(f"unibus:{namespace}:orders:g/wait-32s")
     same = {"ce-id": "same"}
     parked = [envelope("", same, not_before=time.time() + 100) for _ in range(2)]

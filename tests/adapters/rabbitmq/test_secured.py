@@ -25,6 +25,7 @@ from unibus import (
     Retry,
     Topic,
 )
+from unibus._admin.application import Application, declare
 from unibus.driver import GroupSpec, SideQueue, TopicSpec, UnibusError
 
 pytestmark = pytest.mark.xdist_group("rabbitmq-private")
@@ -185,7 +186,8 @@ async def test_an_account_that_may_only_send_and_receive_does_everything_else(se
     )
     record(admin, topic)
     seen = record(worker)
-    async with admin, worker.running(), sender:
+    await declare(Application(admin))
+    async with worker.running(), sender:
         await sender.publish_many(topic, [b"flaky", b"bad"])
         letters = worker.dead_letters("orders", "g")
         await until(letters.list)
@@ -212,7 +214,7 @@ async def test_deletion_and_temporary_groups_leave_nothing(secured):
         record(worker, topic, None)
     async with worker.running():
         made = await secured.resources("empty")
-    assert {"unibus:n:plain/history", "unibus:n:plain:g/wait-4s", "unibus:n:ordered:g/v2/1"} < made
+    assert {"unibus:n:plain/history", "unibus:n:plain:g/delayed", "unibus:n:ordered:g/v2/1"} < made
     assert sum("/temp-" in name for name in made) == 3
     async with Bus(url, namespace="n") as other:
         await other.delete_topic("plain")
