@@ -114,8 +114,9 @@ class MemoryTransport(Transport):
                 state.early.keep((Record(e, due, due + topic.retention) for e, due in times), now)
             for queue in queues:
                 queue.tidy(now)
-                queue.put([Record(e, due, due + topic.retention) for e, due in times], now)
-                queue.wake()
+                if own := [(e, due) for e, due in times if e.to in (None, queue.spec.name)]:
+                    queue.put([Record(e, due, due + topic.retention) for e, due in own], now)
+                    queue.wake()
         return [None] * len(batch)
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:

@@ -19,7 +19,8 @@ class CoreNatsReceiver(NatsReceiver):
 
     def __init__(self, connection: Connection, group: GroupSpec, state: ReconnectState) -> None:
         super().__init__(connection, group, state)
-        self._subjects = self.names.topic.subjects(None)
+        routes = None, group.name if group.addressed else ">"
+        self._subjects = [self.names.topic.routed(None, route) for route in routes]
         self._leaves: list[Callable[[], Awaitable[None]]] = []
         self._live: deque[Delivery] = deque()
         self._bytes = self._dropped = 0

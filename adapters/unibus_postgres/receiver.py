@@ -52,7 +52,7 @@ class PostgresReceiver(Receiver):
         # Two statements that change the same rows in another order would deadlock.
         self._settling = asyncio.Lock()
         self._news = asyncio.Event()
-        self.wakeups.waiters[self._news] = self._topic
+        self.wakeups.waiters[self._news] = str(self._topic), self.spec.name
         self.wakeups.wanted.set()
 
     async def receive(self, limit: int) -> Sequence[Delivery]:

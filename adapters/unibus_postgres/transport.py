@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from psycopg import sql
@@ -275,9 +275,12 @@ class PostgresTransport(Transport, Transactional):
         topic = topic_of(destination)
         group = destination.name if isinstance(destination, GroupSpec) else None
         hurry = "" if group or topic.durable else ", set_config('synchronous_commit', 'off', true)"
-        columns = to_columns(batch, self.config.clock.now())
-        id = await self._database.value(_SEND + hurry, self._namespace, topic.name, group, *columns)
-        self._wakeups.announce(id)
+        for to in {envelope.to for envelope in batch}:
+            columns = to_columns([e for e in batch if e.to == to], self.config.clock.now())
+            with suppress(NotFound) if to else nullcontext():
+                names = self._namespace, topic.name, to or group
+                id = await self._database.value(_SEND + hurry, *names, *columns)
+                self._wakeups.announce(to or id)
         return [None] * len(batch)
 
     def declare_within(self, execute: Execute, topic: TopicSpec, create: bool) -> TopicSpec | None:

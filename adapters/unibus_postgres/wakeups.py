@@ -11,22 +11,22 @@ from unibus_postgres.database import Database
 
 class Wakeups:
     def __init__(self, database: Database) -> None:
-        self.waiters: dict[asyncio.Event, int] = {}
-        """Each receiver's event, and the id of its topic."""
+        self.waiters: dict[asyncio.Event, tuple[str, str]] = {}
+        """Each receiver's event, with the id of its topic and the name of its group."""
         self.wanted = asyncio.Event()
         self.listening = False
         self._database = database
         self.channel = f"unibus:{database.schema}"
-        self._news: set[int] = set()
+        self._news: set[int | str] = set()
         self._has_news = asyncio.Event()
 
-    def wake(self, topic: int | None = None) -> None:
-        """Wake this transport's receivers of a topic, or all of them."""
+    def wake(self, topic: int | str | None = None) -> None:
+        """Wake this transport's receivers of a topic or of one named group, or all of them."""
         for event, own in self.waiters.items():
-            if topic in (own, None):
+            if topic is None or str(topic) in own:
                 event.set()
 
-    def announce(self, topic: int) -> None:
+    def announce(self, topic: int | str) -> None:
         self.wake(topic)
         self._news.add(topic)
         self._has_news.set()
@@ -52,8 +52,7 @@ class Wakeups:
                     self.listening = True
                     self.wake()
                     async for notification in connection.notifies():
-                        with suppress(ValueError):
-                            self.wake(int(notification.payload))
+                        self.wake(notification.payload)
                 finally:
                     self.listening = False
                     await connection.close()

@@ -213,8 +213,10 @@ def bindings(
     return [b for p in partitions(group.topic) for b in topic_bindings(topic, names.queue(p), p)]
 
 
-def topic_bindings(topic: TopicNames, queue: str, partition: int | None) -> list[Resource]:
-    keys = topic.keys(partition)
+def topic_bindings(
+    topic: TopicNames, queue: str, partition: int | None, *only: str
+) -> list[Resource]:
+    keys = topic.keys(partition) if topic.bound or not only else only
     return [_binding(topic.exchange, queue, key, topic.binding_arguments) for key in keys]
 
 

@@ -153,9 +153,10 @@ class RabbitReceiver(BufferedReceiver):
         return quiet
 
     async def _bind(self) -> None:
-        for partition in partitions(self.group.topic):
-            queue = self._queue(partition)
-            await self._connection.bind(layout.topic_bindings(self._topic, queue, partition))
+        only = ("", self.group.name) if self.group.addressed else ()
+        for p in partitions(self.group.topic):
+            bindings = layout.topic_bindings(self._topic, self._queue(p), p, *only)
+            await self._connection.bind(bindings)
 
     async def _consume(self, partition: int | None, window: int = 1) -> None:
         topic, queue, arguments = self.group.topic, self._queue(partition), {}

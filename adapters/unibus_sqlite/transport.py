@@ -267,7 +267,10 @@ class SqliteTransport(Transport, Transactional):
         if isinstance(destination, TopicSpec):
             topic = topology.get_topic(db, self._namespace, destination.name)
             topic = history.resize(db, topic, self._history)
-            written = queue.publish(db, topic, batch, now)
+            for e in batch:
+                if e.to and (to := topology.find_group(db, self._namespace, topic.spec.name, e.to)):
+                    queue.enqueue(db, to, [e], now)
+            written = queue.publish(db, topic, [e for e in batch if not e.to], now)
             history.trim(db, topic, written, len(batch))
             early.trim(db, topic, written)
             return topic.id

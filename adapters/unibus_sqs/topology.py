@@ -15,6 +15,7 @@ from unibus.driver import (
     Config,
     Disconnected,
     GroupSpec,
+    Header,
     NotFound,
     Resource,
     SideQueue,
@@ -336,6 +337,11 @@ class Topology(Transport):
             queue = Queue(aws, (await aws.sqs("create_queue", **params))["QueueUrl"])
             await self._await_new_queues()
             subscription = await self._subscribe(arn, name, None)
+            if group.addressed:
+                policy = json.dumps({Header.ROUTE: [{"exists": False}, group.name]})
+                given = {"SubscriptionArn": subscription, "AttributeName": "FilterPolicy"}
+                with suppress(UnibusError):  # Past SNS's quota of filters, it gets everything.
+                    await aws.sns("set_subscription_attributes", AttributeValue=policy, **given)
             with suppress(AccessDenied):
                 await probe.prove(queue)
             return queue, subscription

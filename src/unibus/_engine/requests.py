@@ -1,12 +1,13 @@
 """The asking side of request and reply.
 
 A topic's replies go to one short-lived topic beside it, which each asking process reads through a
-temporary subscription. So a process that dies leaves nothing, and a late reply is simply ignored.
+temporary group. A request's token names that group, so that the broker can spare the others.
 """
 
 import asyncio
-import functools
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from unibus._api.handlers import Handler
@@ -21,8 +22,6 @@ from unibus._engine.runtime import Consumer, Runtime, group_spec
 from unibus._util.text import printable
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import NotOpen, RequestTimeout, ResponderError
-
-_reply_name = functools.lru_cache(256)(lambda topic: reply_topic(topic).name)
 
 
 class _Labels:
@@ -42,7 +41,8 @@ class Requests:
         self._runtime = runtime
         self._pending: dict[str, asyncio.Future[Message[Any] | None]] = {}
         self._listeners: dict[str, asyncio.Task[Subscriber]] = {}
-        self._decoder = functools.lru_cache(256)(decoder_for)
+        self._decoder = lru_cache(256)(lambda m, name: decoder_for(m, None, reply_topic(name).name))
+        self._group = f"asker-{wire.new_id()}"
 
     async def ask(
         self, topic: str, send: Callable[[str], Awaitable[object]], model: Any, timeout: float
@@ -51,7 +51,7 @@ class Requests:
         self._runtime.connection.require(
             f'A request on "{topic}" needs a temporary group', lambda has: has.temporary_groups
         )
-        decode, token = self._decoder(model, None, _reply_name(topic)), wire.new_id()
+        decode, token = self._decoder(model, topic), f"{self._group}.{wire.new_id()}"
         self._pending[token] = future = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(timeout) as deadline:
@@ -108,6 +108,7 @@ class Requests:
         )
         runtime = self._runtime
         group = group_spec(await runtime.topology.topic(replies), subscription, runtime.settings)
+        group = replace(group, name=self._group, addressed=True)
         consumer = Consumer(runtime, subscription, Topic(replies.name, codec=_Labels()), group)
         subscriber = Subscriber(Dispatcher(consumer, Isolation(), None))
         try:

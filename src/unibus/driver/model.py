@@ -84,6 +84,8 @@ class GroupSpec:
     On an ordered topic, deliver no more of a partition while its unsettled deliveries have their
     share of this. The core cannot see to that, or one stuck key would stop every partition.
     """
+    addressed: bool = field(default=False, kw_only=True)
+    """It is temporary, and may be spared messages with a route that is not its name."""
     by_proxy: bool = field(default=False, compare=False, kw_only=True)
     """It is declared for another service, so its settings are guesses: change none that exist."""
 
@@ -166,6 +168,9 @@ class Envelope:
 
     priority: int = 0
     """With `Capabilities.priorities`: 0 to 9, and a higher one is delivered sooner."""
+
+    to: str | None = None
+    """The one temporary group that needs it, if that still exists. This is also its route."""
 
 
 @dataclass(slots=True, eq=False)

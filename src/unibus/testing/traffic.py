@@ -170,7 +170,7 @@ class Traffic:
 def _undelayed(envelope: Envelope) -> Envelope:
     """Hide a due time from the broker, which might wait for it in real time."""
     headers = _renamed(envelope.headers, Header.NOT_BEFORE, _VIRTUAL_DUE)
-    return dataclasses.replace(envelope, headers=headers)
+    return dataclasses.replace(envelope, headers=headers, to=None)  # Each group is owed it.
 
 
 def _renamed(headers: dict[str, str], old: str, new: str) -> dict[str, str]:

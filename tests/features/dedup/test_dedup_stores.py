@@ -15,8 +15,7 @@ import redis
 from support.claims import claim, complete, release
 from support.waiting import until
 from unibus import ConfigError
-from unibus._stores.dedup.store import Change
-from unibus._stores.dedup.watched import WatchedStore
+from unibus._stores.dedup.store import Change, WatchedStore
 from unibus._util.faults import Fault
 
 LONG, SHORT = 60, 0.05

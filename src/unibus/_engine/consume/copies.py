@@ -1,6 +1,7 @@
 """What an outcome sends: a copy that is parked for later, a dead letter, or a reply."""
 
 import asyncio
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ _MAX_ERROR = 2048
 _MAX_TRACEBACK = 6144
 _MAX_ENCRYPTED_TRACEBACK = 3840  # In Base64 and with the error, it takes as much room.
 _AFTER_REFUSAL = 5.0
+_ASKER = re.compile(r"asker-[0-9a-f]{32}(?=\.)")
 
 
 class CopyWriter:
@@ -115,8 +117,9 @@ class CopyWriter:
                 said = withheld_text(error) if topic.encrypted else error
                 headers[wire.REPLY_ERROR] = said
                 log.error("Request %r failed. %s", attempt.id, printable(said), extra=fields)
-            item = Outgoing(payload, id=reply.token, headers=headers)
+            item = Outgoing(payload, id=reply.token, headers=headers, route=asker)
             envelope = to_envelope(topic, runtime.settings.source, item, runtime.clock)
+            envelope.to = asker
             if topic.encrypted:
                 runtime.keys.encrypt(topic.name, envelope)
                 if error is not None:
@@ -126,6 +129,7 @@ class CopyWriter:
 
         runtime, fields = self._runtime, attempt.log_fields()
         topic = self._replies[attempt.confidential]
+        asker = found[0] if (found := _ASKER.match(reply.token)) else None
         try:
             try:
                 await send(reply.result, reply.error)

@@ -15,8 +15,7 @@ from typing import NamedTuple, TypeVar
 from unibus._codec import wire
 from unibus._engine.conditions import Conditions
 from unibus._stores.dedup import store_at, store_url
-from unibus._stores.dedup.store import Record
-from unibus._stores.dedup.watched import CALL_TIMEOUT, WatchedStore
+from unibus._stores.dedup.store import CALL_TIMEOUT, Record, WatchedStore
 from unibus._util.faults import Backoff
 from unibus.driver import Clock, Envelope, TopicSpec, cancel_and_wait, digest, spawn
 from unibus.errors import REFUSED, BrokerError, UnibusError

@@ -8,8 +8,7 @@ from unibus._engine.conditions import subject_of
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Outcome, Skip, Step, Wait
 from unibus._stores.dedup import Dedup, store_at, store_url
-from unibus._stores.dedup.store import Change
-from unibus._stores.dedup.watched import CALL_TIMEOUT, WatchedStore
+from unibus._stores.dedup.store import CALL_TIMEOUT, Change, WatchedStore
 from unibus._util.faults import Backoff
 from unibus.driver import GroupSpec, gather_or_cancel
 from unibus.errors import AccessDenied, ConfigError, UnibusError

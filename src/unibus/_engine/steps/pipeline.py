@@ -26,14 +26,13 @@ from unibus._engine.steps.breaker import BreakerState
 from unibus._engine.steps.decode import decode, load_blob
 from unibus._engine.steps.decrypt import conceal, decrypt
 from unibus._engine.steps.dedup import Deduplicator
-from unibus._engine.steps.django import own_connections
 from unibus._engine.steps.handler import call_handler
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.retry import reply, retry
 from unibus._engine.steps.screen import choose_handler, screen
 from unibus._engine.steps.slot import newest_of_slot
 from unibus._engine.steps.tenants import Tenants
-from unibus._engine.steps.threads import Threads
+from unibus._engine.steps.threads import Threads, own_connections
 from unibus._engine.steps.tracing import trace_attempt
 from unibus.driver import cancel_and_wait, spawn
 

@@ -1,10 +1,22 @@
-"""What a store does, for dedup and for slots."""
+"""What a store does, for dedup and for slots, and how it is called."""
 
+import asyncio
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from unibus.driver import Clock, Url
+from unibus._util.faults import Fault
+from unibus._util.text import describe_error
+from unibus.driver import Clock, Url, cancel_and_wait, spawn
+from unibus.errors import UnibusError
+
+T = TypeVar("T")
+Answer: TypeAlias = asyncio.Future[str | UnibusError | None]
+
+CALL_TIMEOUT = 5.0
+_SWEEP_INTERVAL = 60.0
+_MOST_CHANGES = 1000
 
 
 class Change(NamedTuple):
@@ -68,3 +80,76 @@ class Store(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Drop connections and stop threads, promptly. Never raises."""
+
+
+class WatchedStore:
+    """Calls a store with a deadline, and keeps its fault up to date."""
+
+    def __init__(self, store: Store, fault: Fault) -> None:
+        self.store = store
+        self.fault = fault
+        self._waiting: list[tuple[Change, Answer]] = []
+        self._writer: asyncio.Task[None] | None = None
+
+    async def call(self, call: Callable[[], Awaitable[T]], timeout: float = CALL_TIMEOUT) -> T:
+        """Try once. Raises only `UnibusError`."""
+        try:
+            async with asyncio.timeout(timeout):
+                result = await call()
+        except Exception as error:
+            late = isinstance(error, TimeoutError)
+            text = f"No answer within {timeout:g} s." if late else describe_error(error)
+            failure = error if isinstance(error, UnibusError) else UnibusError(text)
+            self.fault.report(failure)
+            raise failure from None
+        self.fault.clear()
+        return result
+
+    def write(self, change: Change) -> Answer:
+        """Try once. The answer is the store's, or the error. Cancel it to withdraw the change.
+
+        One round trip is under way at a time, and the next takes what has gathered meanwhile. An
+        entry's changes go in order, one in each, so no claim lands after its release.
+        """
+        self._waiting.append((change, answer := asyncio.get_running_loop().create_future()))
+        if self._writer is None or self._writer.done():
+            self._writer = spawn(self._write_waiting())
+        return answer
+
+    async def _write_waiting(self) -> None:
+        while self._waiting:
+            waiting, self._waiting, batch = self._waiting, [], dict[str, tuple[Change, Answer]]()
+            for change, answer in waiting:
+                if change.entry in batch or len(batch) == _MOST_CHANGES:
+                    self._waiting.append((change, answer))
+                elif not answer.cancelled():
+                    batch[change.entry] = change, answer
+            if batch:
+                await self._write(*zip(*batch.values(), strict=True))
+
+    async def _write(self, changes: Sequence[Change], answers: Sequence[Answer]) -> None:
+        results: Sequence[str | UnibusError | None]
+        try:
+            results = await self.call(lambda: self.store.write(changes))
+        except UnibusError as error:
+            results = [error] * len(changes)
+        for answer, result in zip(answers, results, strict=True):
+            if not answer.cancelled():
+                answer.set_result(result)
+
+    async def probe(self) -> None:
+        """Bring `fault` up to date."""
+        with contextlib.suppress(UnibusError):
+            await self.call(self.store.check)
+
+    async def keep_sweeping(self) -> None:
+        """Remove old entries, until cancelled."""
+        while True:
+            with contextlib.suppress(UnibusError):
+                await self.call(self.store.sweep, _SWEEP_INTERVAL)
+            await asyncio.sleep(_SWEEP_INTERVAL)
+
+    async def close(self) -> None:
+        await cancel_and_wait([self._writer])
+        self.fault.drop()
+        await self.store.close()
