@@ -81,7 +81,6 @@ class Ledger:
         await self.client.dead_letters("t", "g").redrive(where=mend)
 
     async def finish(self):
-        await self.start()
         deadline = time.monotonic() + 600
         while any((stats := await self.client.stats("t", "g")).counts().values()):
             assert time.monotonic() < deadline, (stats, self.runs)
@@ -141,6 +140,24 @@ def test_order_holds_with_its_writer_cut_off_between_any_two_steps(seconds):
         cut_at(step, seconds)
 
 
+def test_a_key_ends_on_its_newest_message_if_its_owner_dies_as_it_comes_back():
+    ledger = Ledger(0, partitions=1)
+
+    async def story():
+        host = await ledger.start()
+        await ledger.publish("a", 2)
+        await asyncio.sleep(3)
+        host.journal_lag = 10**6
+        await asyncio.sleep(4)
+        await ledger.publish("a", 0)
+        await asyncio.sleep(2)
+        assert ledger.runs["a"][-2:] == [(0, True), (1, True)]
+        host.back_at = math.inf
+        await ledger.start()
+
+    ledger.live(story)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("UNIBUS_TEST_SEEDS", 10))))
 def test_order_holds_through_a_day_of_dead_letters_deploys_kills_and_freezes(seed):
     ledger = Ledger(seed, partitions=3)
@@ -150,7 +167,7 @@ def test_order_holds_through_a_day_of_dead_letters_deploys_kills_and_freezes(see
         await ledger.start()
         for _ in range(60):
             up = [worker for worker in ledger.workers if not worker[0].cut]
-            match chance.choice("ppppphdrsjk"):
+            match chance.choice("ppppphdlrsjk"):
                 case "p":
                     fails = chance.choices([0, 1, 2, 9], [12, 2, 1, 1], k=chance.randint(1, 20))
                     await ledger.publish(f"k{chance.randrange(8)}", *fails)
@@ -158,6 +175,8 @@ def test_order_holds_through_a_day_of_dead_letters_deploys_kills_and_freezes(see
                     await ledger.publish("hot", *[0] * 50)
                 case "d":
                     await ledger.publish(f"k{chance.randrange(8)}", 0, delay=chance.randint(1, 30))
+                case "l" if up:
+                    chance.choice(up)[0].journal_lag = chance.choice([0, 0.3, 2])
                 case "r":
                     await ledger.redrive()
                 case "j" if len(up) < 3:
@@ -169,6 +188,7 @@ def test_order_holds_through_a_day_of_dead_letters_deploys_kills_and_freezes(see
                     host.cut_at = host.steps + chance.randint(1, 30)
                     host.cut_for = chance.choice([1, 2 * LEASE, 5 * LEASE, math.inf])
             await asyncio.sleep(chance.choice([0, 0.01, 0.3, 4]))
+        await ledger.start()
 
     ledger.live(story)
     assert len(ledger.broker.journal) <= 2 * 3, "The journal has not been swept."

@@ -7,6 +7,7 @@ Every call passes `Host.step` before and after its effect, where a test can cut 
 
 import asyncio
 import dataclasses
+import itertools
 import time
 from collections import defaultdict
 
@@ -32,14 +33,16 @@ class Host:
 
     def __init__(self, broker):
         self.broker, self.steps, self.cut_at, self.cut_for, self.back_at = broker, 0, None, 0, 0
+        self.journal_lag = 0
+        """For how long its entries are on their way, which holds up none of its other calls."""
 
     @property
     def cut(self):
         return time.monotonic() < self.back_at
 
-    async def step(self):
-        self.steps += 1
-        if self.steps == self.cut_at:
+    async def step(self, *, counts=True):
+        self.steps += counts
+        if counts and self.steps == self.cut_at:
             self.back_at = time.monotonic() + self.cut_for
         await asyncio.sleep(self.broker.random.uniform(0, 0.004))
         while self.cut:
@@ -103,8 +106,8 @@ class PartitionedReceiver(Receiver):
             if not delivery.recalled:
                 delivery.recall()
 
-    async def _check(self):
-        await self.host.step()
+    async def _check(self, *, idle=False):
+        await self.host.step(counts=not idle)
         self.broker.balance()
         if self not in self.broker.members:
             for delivery in list(self.out):
@@ -112,8 +115,8 @@ class PartitionedReceiver(Receiver):
             raise ConnectionError("Expelled.")
 
     async def receive(self, limit):
-        while True:
-            await self._check()
+        for look in itertools.count():
+            await self._check(idle=look > 0)
             found = []
             for partition in [p for p, owner in self.broker.owners.items() if owner is self]:
                 held = {d.handle for d in self.out if d.partition == partition}
@@ -131,8 +134,9 @@ class PartitionedReceiver(Receiver):
                         self.out[delivery] = held.add(token)
                         found.append(delivery)
             if found:
-                return found
-            await asyncio.sleep(0.2)
+                break
+            await asyncio.sleep(0.5)
+        return found
 
     async def ack(self, deliveries):
         await self._check()
@@ -197,6 +201,7 @@ class PartitionedTransport(MemoryTransport):
             if isinstance(destination, SideQueue) and destination.kind != "aside":
                 await MemoryTransport.send(self, destination, batch)
             elif isinstance(destination, SideQueue):
+                await asyncio.sleep(self.host.journal_lag)
                 self.broker.journal.update({envelope.token: envelope for envelope in batch})
             else:
                 assert topic_of(destination).ordered

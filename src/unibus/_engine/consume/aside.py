@@ -79,10 +79,8 @@ class Aside:
 
         async def then(first: Delivery) -> None:
             await store(dying.headers)
-            notes, connection = (
-                (dying.text(), dying.stored().text(), math.inf),
-                job.session.connection,
-            )
+            notes = dying.text(), dying.stored().text(), math.inf
+            connection = job.session.connection
             if job.session.journal is not None:
                 await job.session.journal.amend(first, *notes)
             else:

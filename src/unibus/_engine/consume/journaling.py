@@ -10,7 +10,6 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
-from unibus._codec import wire
 from unibus._engine.connection.connection import OPERATION_TIMEOUT, Connection
 from unibus._engine.consume.tenure import Tenure, key_of
 from unibus._engine.keys.journal import CLOSED, Entry, Reading
@@ -100,7 +99,7 @@ class JournalingReceiver(Receiver):
         if (tenure := self.tenures.get(partition)) is None or not tenure.originals:
             tenure = self._take_over(partition)
         for delivery in deliveries[self._tenure_of(first) is not None :]:
-            tenure.copy(delivery)
+            tenure.hold(delivery)
         tenure.out[key] = first
         if note:
             tenure.annotate(key, note, until)
@@ -116,7 +115,11 @@ class JournalingReceiver(Receiver):
             await tenure.confirmed()
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        await self.settle(self._take_back(deliveries, done=True), ack=True)
+        originals = self._take_back(deliveries, done=True) if self.tenures else deliveries
+        for tenure in [tenure for tenure in self.tenures.values() if tenure.emptied]:
+            if not tenure.emptied.keys().isdisjoint(map(key_of, originals)):
+                await tenure.confirmed()
+        await self.settle(originals, ack=True)
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
         await self.settle(self._take_back(deliveries, done=False), ack=False)
@@ -163,7 +166,7 @@ class JournalingReceiver(Receiver):
             partition, moved = delivery.partition or 0, delivery.takeover and not read
             tenure = self.tenures.get(partition)
             if tenure is None and partition in self._clear and not moved:
-                if wire.REQUIRES in delivery.headers and is_order(delivery):
+                if is_order(delivery):
                     self._start(functools.partial(self.settle, [delivery], ack=True))
                 else:
                     free.append(delivery)
@@ -186,8 +189,6 @@ class JournalingReceiver(Receiver):
 
     def _take_back(self, deliveries: Sequence[Delivery], *, done: bool) -> Sequence[Delivery]:
         """Returns the others, which are the broker's."""
-        if not self.tenures:
-            return deliveries
         others = []
         for delivery in deliveries:
             if (tenure := self._tenure_of(delivery)) is None:

@@ -5,7 +5,8 @@ Three rules keep a key's order through a kill or a freeze at any point:
 - An original is acknowledged only after the entry with its copy has been confirmed while this
   worker surely owned the partition. So every later owner reads that entry.
 - Earlier acknowledgements are made safe before each write, or a message that has run could come
-  again behind the later ones that the write sets aside.
+  again behind the later ones that the write sets aside. So too the other way round: the entry that
+  ends a key's time aside is confirmed before a later message of the key is acknowledged.
 - One delivery, the **anchor**, stays unacknowledged. Through it this worker hears that the
   partition moves, and the next owner gets a delivery although nothing new has been published.
 """
@@ -28,6 +29,8 @@ from unibus.errors import BrokerError
 
 _LINGER = 1.0
 """For how many seconds a journal with nothing aside stays open, since opening it takes a pass."""
+_BATCH = 0.05
+"""For how long changes that nobody waits for gather, since a write costs more than a message."""
 _ANCHOR_AGE = 60.0
 """An older anchor would show as the age of a backlog, and in the end run out by retention."""
 _MAX_BUSY_BYTES = 256 * 2**20
@@ -79,6 +82,8 @@ class Tenure:
         self.anchor: Delivery | None = None
         self.out: dict[str, Delivery] = {}
         """By key, the first message, while the dispatcher has it."""
+        self.emptied: dict[str, int] = {}
+        """Keys that have left the spool, each with the change that is yet to be confirmed."""
         self.changed = asyncio.Event()
         self._writer = writer
         self._lines: list[bytes] = []
@@ -116,12 +121,8 @@ class Tenure:
 
     def wants(self, delivery: Delivery) -> bool:
         """False if a new delivery is free to run."""
-        self._awaited, spool = max(0, self._awaited - 1), self.spool
-        return (
-            key_of(delivery) in spool.keys
-            or is_order(delivery)
-            or _identity(delivery) in spool.seen
-        )
+        self._awaited, keys, seen = max(0, self._awaited - 1), self.spool.keys, self.spool.seen
+        return key_of(delivery) in keys or is_order(delivery) or _identity(delivery) in seen
 
     def take(self, delivery: Delivery) -> None:
         key, spool = key_of(delivery), self.spool
@@ -133,17 +134,14 @@ class Tenure:
                 old = Note.parse(spool.note(key)) if spool.note(key) else None
                 if old and old.token == token and (old.holds or key not in self.out):
                     self.annotate(key, note.text(), note.due)
-        elif (identity := _identity(delivery)) not in spool.seen:
-            return self.copy(delivery, identity)
-        self._held.append(delivery)
-        return self.changed.set()
+        self.hold(delivery, copy=not is_order(delivery) and _identity(delivery) not in spool.seen)
 
-    def copy(self, delivery: Delivery, identity: str | None = None) -> None:
-        message = delivery.headers, base64.b64encode(delivery.body).decode(), delivery.broker_id
-        self._change(line("add", key_of(delivery), data=json.dumps(message)))
-        if identity := identity or _identity(delivery):
-            self._change(line("seen", identity))
+    def hold(self, delivery: Delivery, *, copy: bool = True) -> None:
+        if copy:
+            message = delivery.headers, base64.b64encode(delivery.body).decode(), delivery.broker_id
+            self._change(line("add", key_of(delivery), data=json.dumps(message)))
         self._held.append(delivery)
+        self.changed.set()
 
     def annotate(self, key: str, note: str, due: float) -> None:
         self._change(line("note", key, due, 1, 0, data=note))
@@ -161,14 +159,17 @@ class Tenure:
         del self.out[key]
         if done:
             self._change(line("done", key))
+        if key not in self.spool.keys:
+            self.emptied[key] = self._changes
         self._writer.queue(self, key)
-        self.changed.set()
+        if self.recalled:
+            self.changed.set()
 
     def _change(self, text: bytes) -> None:
-        self.spool.apply(text)
-        self._lines.append(text)
+        if not self._lines:
+            asyncio.get_running_loop().call_later(_BATCH, self.changed.set)
+        self._lines.append(self.spool.apply(text))
         self._changes += 1
-        self.changed.set()
 
     async def confirmed(self) -> None:
         """Return once every change so far is on the broker."""
@@ -176,6 +177,7 @@ class Tenure:
         while self._confirmed < changes:
             if self._over:
                 raise BrokerError(f"This worker no longer has partition {self.partition}.")
+            self.changed.set()
             self._progress.clear()
             await self._progress.wait()
 
@@ -195,8 +197,7 @@ class Tenure:
         elif tip.state == LEFT:
             await self._write([], OPEN)
         else:
-            found.apply(crash := line("crash", self._writer.now()))
-            await self._write([crash], OPEN)
+            await self._write([found.apply(line("crash", self._writer.now()))], OPEN)
         if not found.keys.keys().isdisjoint(self.spool.keys):
             raise BrokerError(f"Another worker has had partition {self.partition} meanwhile.")
         self._replace_spool(found)
@@ -243,13 +244,12 @@ class Tenure:
 
     async def _commit(self) -> None:
         lines, self._lines, spool, changes = self._lines, [], self.spool, self._changes
-        self._unacked, self._held = self._unacked + self._held, []
+        held, self._unacked, self._held = self._held, self._unacked + self._held, []
         self._choose_anchor()
         self._check()
         if lines:
-            if self.anchor is not None and (identity := _identity(self.anchor)):
-                spool.apply(seen := line("seen", identity))
-                lines.append(seen)
+            identities = map(_identity, filter(None, [*held, self.anchor]))
+            lines.append(spool.apply(line("seen", *filter(None, identities))))
             # A new owner reads every entry, so they are kept in proportion to the messages.
             many = self._entries > 200 + spool.messages // 8 + spool.weight // 2**16
             snapshot = spool.snapshot() if many or spool.size > 3 * spool.weight + 2**22 else None
@@ -261,6 +261,7 @@ class Tenure:
                 await self._write(map(fresh.apply, snapshot), OPEN, snapshot=True)
                 self._replace_spool(fresh)
         self._confirmed = changes
+        self.emptied = {key: change for key, change in self.emptied.items() if change > changes}
         self._progress.set()
         if self._unacked and not self.full:
             await self._writer.settle(self._unacked, ack=True)
