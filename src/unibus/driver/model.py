@@ -103,8 +103,8 @@ class SideQueue:
     """A queue of a group that is browsed and never consumed. Unordered on any topic.
 
     "dead" holds the dead letters. "trial" is nearly always empty: it holds the markers that say
-    which redelivered messages are running, to find one that kills workers. Both keep entries for
-    the group's `dead_retention`, however often they are browsed.
+    which redelivered messages are running, to find one that kills workers, and a migration's
+    receipts. Both keep entries for the group's `dead_retention`, however often they are browsed.
 
     "aside" is the core's journal of keys that are set aside. Only an ordered group has it, where
     `Capabilities.keys_aside` is "journal". Its entries never expire, and a pass either has all

@@ -10,6 +10,8 @@ from support import released
 from support.waiting import until
 from unibus import Bus, Disconnected, Message, Reject, Retry, Stats, Topic
 from unibus._codec import wire
+from unibus._engine.consume.holds import fence
+from unibus._engine.multi import order
 from unibus._engine.multi.order import Barrier
 from unibus.bus import engine_of
 from unibus.driver import GroupSpec, TopicSpec, partition_for
@@ -213,8 +215,10 @@ async def test_order_holds_for_a_backlog_on_both_sides_of_a_cutover(both, new, o
 @pytest.mark.backends("rabbitmq")
 @pytest.mark.parametrize("format_1", [True, False])
 async def test_order_holds_although_rabbitmq_cannot_count_what_is_in_flight(
-    new, url, namespace, format_1
+    new, url, namespace, format_1, monkeypatch
 ):
+    fences = []
+    monkeypatch.setattr(order, "fence", lambda *which: fences.append(which) or fence(*which))
     if format_1:
         await released.declare_format_1(url, namespace, GroupSpec(TopicSpec("t", True, 2), "g"))
     seen, go = [], asyncio.Event()
@@ -225,15 +229,12 @@ async def test_order_holds_although_rabbitmq_cannot_count_what_is_in_flight(
             await until(lambda: seen)
             async with bus.running():
                 await bus.publish(ORDERED, 2, key="k")
-
-                async def fenced():
-                    return (await other.stats("t", "g")).ready or len(seen) > 1
-
-                await until(fenced)
+                await until(lambda: fences or len(seen) > 1)
                 await asyncio.sleep(0.6)
                 assert seen == [1]
                 go.set()
                 await until(lambda: seen == [1, 2])
+            assert len(fences) < 10, "A flood of fences would pass for a backlog."
             assert not await other.dead_letters("t", "g").list()
     finally:
         async with bus:

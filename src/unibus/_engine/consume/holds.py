@@ -1,6 +1,7 @@
 """Holds: what can keep a job back between the head of its lane and the queue for a slot."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -8,7 +9,8 @@ from typing import NamedTuple
 from unibus._codec import wire
 from unibus._engine.consume.job import GONE, QUEUED, WAITING, Job, State
 from unibus._engine.steps.attempt import Outcome, Skip, Wait
-from unibus.driver import Clock, Delivery, Envelope, GroupSpec
+from unibus.driver import Clock, Delivery, Envelope, GroupSpec, SideQueue
+from unibus.errors import UnibusError
 
 DONE = Skip("done")
 """There is nothing to handle, and nothing to report."""
@@ -42,12 +44,12 @@ def until_due(group: GroupSpec, clock: Clock) -> Hold:
     return Hold(applies, wait)
 
 
-def fence(partition: int) -> Envelope:
+def fence(id: str, partition: int) -> Envelope:
     """A message that is acknowledged only after all before it in its partition.
 
-    It tells another process when those are finished.
+    Its receipt, an entry of that id in the side queue "trial", tells another process of that.
     """
-    headers = {wire.REQUIRES: _FENCE, wire.KEY: "unibus-fence"}
+    headers = {wire.REQUIRES: _FENCE, wire.KEY: "unibus-fence", wire.ID: id}
     return Envelope(b"fence", headers, wire.new_id(), headers[wire.KEY], partition)
 
 
@@ -62,6 +64,14 @@ async def _behind_partition(job: Job) -> Outcome:
             await asyncio.sleep(_FENCE_POLL)
         if other.abandoned:
             raise asyncio.CancelledError
+    journal = job.session.journal
+    if tenure := journal and journal.tenures.get(job.delivery.partition or 0):
+        await tenure.confirmed()  # No count shows a message that is on its way to the journal.
+    connection, queue = job.session.connection, SideQueue(job.consumer.group, "trial")
+    headers = {wire.ENTRY: job.attempt.id, wire.TIME: wire.format_time(job.received_at)}
+    receipt = Envelope(b"receipt", headers, wire.new_id())
+    with contextlib.suppress(UnibusError):  # A fence with no receipt is sent again.
+        await connection.call(lambda: connection.transport.send(queue, [receipt]))
     return DONE
 
 

@@ -9,6 +9,7 @@ may not have switched yet.
 import asyncio
 import functools
 import math
+import random
 from collections.abc import Sequence
 
 from unibus._codec import wire
@@ -19,10 +20,10 @@ from unibus._engine.consume.keeper import SessionKeeper
 from unibus._engine.multi.member import Member, named
 from unibus._engine.multi.sender import CLOCK_SKEW
 from unibus._util.faults import Fault
-from unibus.driver import KEY_WINDOW, GroupSpec, Stats, cancel_and_wait, gather_or_cancel, spawn
+from unibus.driver import GroupSpec, SideQueue, Stats, cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import Busy, Disconnected, UnibusError
 
-_POLL = 0.2
+_POLL, _RESEND = 0.2, 30.0
 
 
 def _published_by(job: Job) -> float:
@@ -100,25 +101,41 @@ class Barrier:
             await asyncio.sleep(poll)
 
     async def _fence(self, member: Member) -> float:
-        """Find out what a broker does not count: whether another worker still holds a message.
+        """Find out what a broker does not count: whether another worker still holds a message."""
+        now, group = member.backend.config.clock.now, self._group
+        when, resend_at, size = now(), 0.0, member.capabilities.max_batch
+        owed = {wire.new_id(): partition for partition in range(group.topic.partitions)}
 
-        Workers hold a fence until the messages before it are finished, so of enough fences one
-        stays ready until then.
-        """
-        when, topic = member.backend.config.clock.now(), self._group.topic
-        fences = [fence(number) for _ in range(KEY_WINDOW) for number in range(topic.partitions)]
-        size = member.capabilities.max_batch
-        for start in range(0, len(fences), size):
-            send = functools.partial(member.transport.send, self._group, fences[start:][:size])
-            for error in filter(None, await member.once(send)):
-                raise member.translate(error)
-        while True:
+        async def collect() -> None:
+            browser = await member.transport.browse(SideQueue(group, "trial"))
+            try:
+                while page := await browser.next(size):
+                    receipts = [d for d in page if owed.pop(d.headers.get(wire.ENTRY, ""), -1) >= 0]
+                    if receipts:
+                        await browser.remove(receipts)
+            finally:
+                await browser.close()
+
+        while owed:
+            if now() > resend_at:  # A purge may have taken them.
+                resend_at, fences = now() + _RESEND, [fence(*each) for each in owed.items()]
+                for batch in (fences[at : at + size] for at in range(0, len(fences), size)):
+                    send = functools.partial(member.transport.send, group, batch)
+                    for error in filter(None, await member.once(send)):
+                        raise member.translate(error)
+            await asyncio.sleep(_POLL * random.random())
+            await member.call(collect)
+        # What was ahead of a fence may have gone aside rather than be finished.
+        while (stats := await self._count(member)).ready != 0 or stats.keys_aside:
             await asyncio.sleep(_POLL)
-            if (stats := await self._count(member)).ready == 0 and not stats.keys_aside:
-                return when
+        return when
 
     async def _count(self, member: Member) -> Stats:
-        return await member.once(functools.partial(member.stats, self._group))
+        count = functools.partial(member.stats, self._group)
+        try:
+            return await member.once(count)
+        except Busy:  # Another worker is reading the journal, which is no fault.
+            return await member.call(count)
 
 
 class MemberKeeper(SessionKeeper):
