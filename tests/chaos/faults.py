@@ -22,11 +22,11 @@ def end_process(role, number, stage):
     victim.end(number)
     stage.fleet.start(role)
     stage.wait(lambda: victim.gone, f"{victim.name} to exit")
-    return {"victim": victim.name}
+    return {"victim": victim.name, "kills": victim.name if number == signal.SIGKILL else None}
 
 
 def kill_everything(stage):
-    victims = [member for member in stage.fleet.members if member.expected_exit is None]
+    victims = stage.fleet.serving("worker") + stage.fleet.serving("publisher")
     for victim in victims:
         victim.end(signal.SIGKILL)
     for victim in victims:
@@ -179,12 +179,12 @@ FAULTS = {
 }
 
 
-def plan(site, count, random, only=None):
+def plan(site, count, random, only=None, kinds=FAULTS):
     """`count` faults in a seeded order: each kind once, and the rest in proportion to weight."""
-    names = [name for name in only or FAULTS if FAULTS[name].applies(site)]
+    names = [name for name in only or kinds if kinds[name].applies(site)]
     if not names:
         raise ValueError(f"none of {', '.join(only)} applies to {site.label}")
-    weights = {name: FAULTS[name].weight or bool(only) for name in names}
+    weights = {name: kinds[name].weight or bool(only) for name in names}
     chosen = [name for name in names if weights[name] or count >= LONG_RUN]
     random.shuffle(chosen)
     del chosen[count:]

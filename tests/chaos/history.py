@@ -15,7 +15,8 @@ class Writer:
 
     def __init__(self, folder, name):
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        self._file = os.open(Path(folder, f"{name}.jsonl"), flags, 0o644)
+        self.folder = Path(folder)
+        self._file = os.open(self.folder / f"{name}.jsonl", flags, 0o644)
 
     def write(self, kind, /, **fields):
         line = json.dumps({"e": kind, "t": time.monotonic(), **fields}, separators=(",", ":"))

@@ -69,6 +69,11 @@ def worker(seat):
     application(seat.settings["lease"], seat.history).run()
 
 
+def operator(seat):
+    os.environ.update(seat.settings["environment"])
+    traffic.operator(seat, Bus())
+
+
 class _Intake:
     """Stands for the bus in `traffic`, and sends its messages to the start of the pipeline."""
 
@@ -98,7 +103,7 @@ def publisher(seat):
 def run(site, folder, options):
     began, problems, hops = time.monotonic(), [], []
     os.environ.update(localbrokers.AWS_ENV)
-    roles = {"publisher": publisher, "worker": worker}
+    roles = {"publisher": publisher, "worker": worker, "operator": operator}
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(Fleet(folder, roles, vars(options), PRELOAD))
         stage, old = Stage(site, fleet, folder, options), site.broker
@@ -121,13 +126,14 @@ def run(site, folder, options):
         "Backend": " > ".join([site.label, *ROUTE]),
         "Confirmed": verdict.outcomes["confirmed"],
         "Not confirmed": verdict.outcomes["refused"] + verdict.outcomes["unknown"],
-        "Restarts": len(fleet.members) - 2 * _PAIRS,
+        "Restarts": sum(m.role != "operator" for m in fleet.members) - 2 * _PAIRS,
         "Lost": len(verdict.lost),
         "Out of order": len(verdict.out_of_order),
         "Overlaps": len(verdict.overlaps),
         "Duplicates": verdict.duplicates,
         "Retries": verdict.retries,
         "Dead letters": verdict.dead_letters,
+        "Keys held": verdict.releases.total(),
         "Ordered backlog at cutovers": ", ".join(str(hop["backlog"]) for hop in hops),
         "Run, s": round(time.monotonic() - began),
     }
@@ -155,7 +161,12 @@ def _move(stage, old, new):
 
     def drained():
         command(both, "migrate", "dead-letters", *app, expect=0)
-        return command(both, "migrate", "check", *app) == (old.name == "rabbitmq") * CANNOT_TELL
+        try:
+            command(both, "migrate", "check", *app, expect=(old.name == "rabbitmq") * CANNOT_TELL)
+        except Stuck as not_yet:
+            stage.history.write("checked", output=str(not_yet))
+            return False
+        return True
 
     stage.say(f"{hop}: draining {len(waiting)} messages, {backlog} of them ordered")
     progress = stage.progress
@@ -177,6 +188,9 @@ def roll(stage, **settings):
     """Replace the processes in turn, and let traffic flow. Returns the seconds that it took."""
     began, progress = time.monotonic(), stage.progress
     before = [stage.fleet.serving(role) for role in ("worker", "publisher")]
+    operators = stage.fleet.serving("operator")
+    if "operator" in stage.fleet.roles:
+        stage.fleet.start("operator", **settings)
     for index in range(_PAIRS):
         worker, publisher = (stage.fleet.start(r, **settings) for r in ("worker", "publisher"))
         if before[0]:
@@ -185,12 +199,15 @@ def roll(stage, **settings):
                 f"{worker.name} and {publisher.name} to be at work",
             )
             stop(stage, [members[index] for members in before])
+    stop(stage, operators)
     done = time.monotonic()
     stage.wait(lambda: progress.confirmed and progress.carried_since(done), "traffic to flow")
     return done - began
 
 
 def stop(stage, members):
+    up = stage.progress.ready, stage.progress.working
+    stage.wait(lambda: all(m.name in set.union(*up) for m in members), "processes to be up")
     for member in members:
         member.end(signal.SIGTERM)
     stage.wait(lambda: all(member.gone for member in members), "processes to exit on SIGTERM")
@@ -211,6 +228,7 @@ def finish(stage, environment, topics=tuple(traffic.SHARES)):
             "the last messages",
             advance=lambda: len(progress.handled),
         )
+        stop(stage, stage.fleet.serving("operator"))
         stop(stage, [w for w in stage.fleet.serving("worker") if w.name in progress.working])
     finally:
         for entry in asyncio.run(dead_letters()):

@@ -54,7 +54,7 @@ class Fleet:
     """
 
     def __init__(self, folder, roles, settings, preload=None):
-        self._folder, self._roles, self._settings = folder, roles, settings
+        self._folder, self.roles, self._settings = folder, roles, settings
         self._context = multiprocessing.get_context("forkserver" if preload else "spawn")
         if preload:
             self._context.set_forkserver_preload(preload)
@@ -72,7 +72,7 @@ class Fleet:
     def start(self, role, **settings):
         self._started[role] += 1
         name = f"{role}{self._started[role]}"
-        arguments = self._roles[role], self._folder, name, self._settings | settings
+        arguments = self.roles[role], self._folder, name, self._settings | settings
         member = Member(name, role, self._context.Process(target=_main, args=arguments, name=name))
         member.process.start()
         self.members.append(member)

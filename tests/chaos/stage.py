@@ -26,7 +26,9 @@ class Progress:
         self.confirmed_at = self.active_at = 0.0
         self.ready, self.working, self.trapped = set(), set(), set()
         self.outcomes = set()
-        self.handled, self.given_up = set(), set()
+        self.owners = {}
+        """Who has last begun a message of each partition."""
+        self.handled, self.given_up, self.purged = set(), set(), set()
         self.unhandled = set()
         """The confirmed messages that no handler has finished."""
         self._sent, self._running = {}, {}
@@ -45,6 +47,7 @@ class Progress:
         elif kind == "start":
             self._running[by, event["run"]] = event["id"]
             self.working.add(by)
+            self.owners[event.get("partition")] = by
             self.active_at = max(self.active_at, at)
             topic, sent_at = self._sent.get(event["id"], (None, 0.0))
             self._started_at[topic] = max(self._started_at[topic], at)
@@ -57,6 +60,9 @@ class Progress:
                 self.unhandled.discard(id)
             elif event["outcome"] == "dead":
                 self.given_up.add(id)
+        elif kind == "buried":
+            self.given_up.add(event["id"])
+            self.purged.add(event["id"])
         elif kind in ("ready", "trapped"):
             getattr(self, kind).add(by)
 
@@ -115,15 +121,15 @@ class Stage:
         members = [member for member in self.fleet.serving(role) if member.name in up]
         return members[int(self.random.random() * len(members))]
 
-    def inject_faults(self):
+    def inject_faults(self, kinds=faults.FAULTS):
         """Spread the faults over the messages, and let traffic return after each."""
         options, progress = self.options, self.progress
-        names = faults.plan(self.site, options.faults, self.random, options.only)
+        names = faults.plan(self.site, options.faults, self.random, options.only, kinds)
         for number, name in enumerate(names, 1):
             self._await_traffic(options.messages * number // (len(names) + 1))
             began = time.monotonic()
             self.say(f"fault {number}/{len(names)} at {progress.confirmed} messages: {name}")
-            details = faults.FAULTS[name].inject(self) or {}
+            details = kinds[name].inject(self) or {}
             self.history.write("fault", kind=name, began=began, **details)
         self._await_traffic(options.messages)
 

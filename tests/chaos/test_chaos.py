@@ -39,10 +39,10 @@ class History:
             if outcome:
                 self.add(outcome, "p", ids=[id])
 
-    def start(self, id, by="w1"):
+    def start(self, id, by="w1", attempt=1):
         run = next(self._runs)
-        self.add("start", by, run=run, id=id)
-        return lambda outcome="ok": self.add("end", by, run=run, outcome=outcome)
+        self.add("start", by, run=run, id=id, attempt=attempt)
+        return lambda outcome="ok", **more: self.add("end", by, run=run, outcome=outcome, **more)
 
     def handle(self, ids, by="w1", outcome="ok"):
         for id in ids.split():
@@ -81,6 +81,43 @@ def test_a_dead_letter_is_not_lost_and_frees_its_key():
     history.add("buried", id="a2")
     verdict = history.check()
     assert (verdict.violations, verdict.dead_letters, verdict.blamed) == ({}, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "how", "after", "violations"),
+    [
+        ("", "redrive", "a1 a2", []),
+        ("", "purge", "a2", []),
+        ("", "redrive", "a2 a1 a2", ["out_of_order"]),
+        ("a1", "mend", "a2", ["unheld"]),
+        ("a2", "purge", "", ["out_of_order", "unheld"]),
+    ],
+)
+def test_a_key_that_is_held_waits_for_the_operator(before, how, after, violations):
+    history = History("a1 a2")
+    history.handle("a1", outcome="held")
+    history.add("holding", id="a1")
+    history.handle(before)
+    history.add("releasing", id="a1", how=how)
+    if how == "purge":
+        history.add("buried", id="a1")
+    history.handle(after)
+    verdict = history.check()
+    assert (list(verdict.violations), verdict.blamed) == (violations, 0)
+
+
+@pytest.mark.parametrize(
+    ("wait", "attempt", "killed_after", "allowed"),
+    [(4, 2, 3, True), (9, 2, 3, False), (4, 1, 3, False), (9, 1, 1, True)],
+)
+def test_a_long_retry_keeps_its_wait_and_attempt_once_stored(wait, attempt, killed_after, allowed):
+    history = History("a1 before after")
+    history.start("a1")("retry", wait=wait)
+    began = history.now - 1 + killed_after
+    history.handle("before")
+    history.fault(began, kills="w1")
+    history.start("a1", "w2", attempt)()
+    assert (not history.check().early) == allowed
 
 
 @pytest.mark.parametrize("outcome", ["unknown", None])

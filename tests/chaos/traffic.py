@@ -1,15 +1,18 @@
-"""A publisher and a worker that write down all they do, on a plain and an ordered topic."""
+"""A publisher, a worker and an operator that write down all they do."""
 
 import asyncio
 import contextlib
 import itertools
+import json
+import logging
 import random
 import signal
 import time
 
 from chaos import sabotage
 from chaos.stage import BRAKE
-from unibus import Bus, Message, Outgoing, PublishManyError, Reject, Retry, Topic
+from unibus import Bus, Message, Outgoing, PublishManyError, Reject, Retry, Topic, UnibusError
+from unibus.driver import partition_for
 
 PLAIN = Topic("plain")
 ORDERED = Topic("ordered", ordered=True)
@@ -17,11 +20,12 @@ SHARES = {PLAIN.name: 0.7, ORDERED.name: 0.3}
 GROUP = "checked"
 PUBLISHERS, WORKERS = 2, 3
 
-_KEYS = 16
+RELEASES = ("redrive", "mend", "purge")
+
+_KEYS, _PARTITIONS = 16, 8
 _TICK = 0.1
 _RETRY = Retry(attempts=3, delay=0.3)
-# An ordered retry holds back its partition.
-_RETRY_IN_PLACE = Retry(attempts=3, delay=0.02)
+_ORDERED_RETRY = Retry(attempts=3, delay=0.02)
 
 
 def new_bus(settings):
@@ -69,21 +73,20 @@ async def _publish(seat, bus, topic, stopped):
             key = f"{seat.name}.k{draw.randrange(_KEYS)}" if topic.ordered else None
             id = f"{key or seat.name}.{next(numbers)}"
             items.append(Outgoing(_script(draw, topic, seat.settings["rate"]), key=key, id=id))
-        if not items:
-            continue
-        ids, keys = [item.id for item in items], [item.key for item in items]
-        seat.history.write("send", topic=topic.name, ids=ids, keys=keys if topic.ordered else None)
-        try:
-            outcomes = {"confirmed": await bus.publish_many(topic, items)}
-        except PublishManyError as error:
-            outcomes = {
-                "confirmed": error.accepted,
-                "refused": error.refused,
-                "unknown": error.unknown,
-            }
-        for outcome, which in outcomes.items():
-            if which:
-                seat.history.write(outcome, ids=which)
+        if items:
+            await send(seat, bus, topic, items)
+
+
+async def send(seat, bus, topic, items, **more):
+    ids, keys = [item.id for item in items], [item.key for item in items] if topic.ordered else None
+    seat.history.write("send", topic=topic.name, ids=ids, keys=keys, **more)
+    try:
+        outcomes = {"confirmed": await bus.publish_many(topic, items)}
+    except PublishManyError as error:
+        outcomes = {"confirmed": error.accepted, "refused": error.refused, "unknown": error.unknown}
+    for outcome, which in outcomes.items():
+        if which:
+            seat.history.write(outcome, ids=which)
 
 
 def _script(draw, topic, rate):
@@ -91,16 +94,20 @@ def _script(draw, topic, rate):
     trouble = min(0.3, max(0.03, 10 / rate))
     failures = draw.choice((1, 1, 1, 1, 2, 2, 3, "reject")) if draw.random() < trouble else 0
     slow = 0.05 if topic.ordered else 0.5
-    return {"failures": failures, "seconds": slow if draw.random() < trouble / 2 else 0.002}
+    seconds = slow if draw.random() < trouble / 2 else 0.002
+    return {"failures": failures, "seconds": seconds, "release": draw.choice(RELEASES)}
 
 
-def subscribe(bus, lease, history=None, threads=False):
-    runs = itertools.count()
+def subscribe(bus, lease, history=None, threads=False, topics=(PLAIN, ORDERED), waits=None):
+    """`waits` are an ordered message's. Those of over 3 s have to outlast the worker."""
+    runs, ordered_retry = itertools.count(), Retry(delays=waits) if waits else _ORDERED_RETRY
 
     @contextlib.contextmanager
     def recorded(message):
         run, outcome, failures = next(runs), "lost", message.payload["failures"]
-        history.write("start", run=run, id=message.id, attempt=message.attempt)
+        id, attempt, more = message.edited_from or message.id, message.attempt, {}
+        partition = message.key and partition_for(message.key, _PARTITIONS)
+        history.write("start", run=run, id=id, attempt=attempt, partition=partition)
         try:
             yield message.payload["seconds"]
             if message.lost:
@@ -108,12 +115,15 @@ def subscribe(bus, lease, history=None, threads=False):
             if failures == "reject":
                 outcome = "dead"
                 raise Reject("as scripted")
-            if message.attempt <= failures:
-                outcome = "dead" if message.attempt >= _RETRY.attempts else "retry"
+            if attempt <= failures and not _repaired(history, id).exists():
+                last = "held" if message.topic == ORDERED.name else "dead"
+                outcome = last if attempt >= _RETRY.attempts else "retry"
+                if waits and outcome == "retry" and waits[attempt - 1] > 3:
+                    more["wait"] = waits[attempt - 1]
                 raise RuntimeError("as scripted")
             outcome = "ok"
         finally:
-            history.write("end", run=run, outcome=outcome)
+            history.write("end", run=run, outcome=outcome, **more)
 
     async def in_loop(message: Message[dict]):
         with recorded(message) as seconds:
@@ -123,7 +133,8 @@ def subscribe(bus, lease, history=None, threads=False):
         with recorded(message) as seconds:
             time.sleep(seconds)
 
-    for topic, retry in ((PLAIN, _RETRY), (ORDERED, _RETRY_IN_PLACE)):
+    for topic in topics:
+        retry = ordered_retry if topic.ordered else _RETRY
         register = bus.subscribe(topic, group=GROUP, retry=retry, lease=lease)
         register(in_thread if threads else in_loop)
     return bus
@@ -132,6 +143,56 @@ def subscribe(bus, lease, history=None, threads=False):
 def worker(seat):
     threads = random.Random(f"{seat.settings['seed']} {seat.name}").random() < 1 / 3
     subscribe(_prepare(seat), seat.settings["lease"], seat.history, threads).run()
+
+
+def _repaired(history, id):
+    """While this file exists, a message's handler no longer fails."""
+    return history.folder / f"{id}.repaired"
+
+
+def holds(entry):
+    return entry.topic == ORDERED.name and json.loads(entry.body)["failures"] != "reject"
+
+
+def operator(seat, bus=None):
+    """Leaves each dead letter that holds a key for a moment, and then does as its script says."""
+
+    def mend(entry):
+        return json.dumps(json.loads(entry.body) | {"failures": 0}).encode()
+
+    async def release(letters, entries):
+        chosen = {how: [] for how in RELEASES}
+        for entry in entries:
+            id, scripted = entry.edited_from or entry.id, "as scripted" in entry.error
+            how = json.loads(entry.body)["release"] if scripted else "purge"
+            chosen[how].append(entry.entry_id)
+            seat.history.write("releasing", id=id, how=how)
+            if how == "purge":
+                seat.history.write("buried", id=id, error=entry.error)
+            elif how == "redrive":
+                _repaired(seat.history, id).touch()
+        for how in filter(chosen.get, RELEASES):
+            if how == "purge":
+                await letters.purge(chosen[how])
+            else:
+                await letters.redrive(chosen[how], transform=mend if how == "mend" else None)
+
+    async def main():
+        async with bus or new_bus(seat.settings) as client:
+            stopped = asyncio.create_task(_until_sigterm(seat))
+            letters = client.dead_letters(ORDERED, GROUP)
+            while not stopped.done():
+                try:
+                    entries = [e async for e in letters if holds(e)]
+                    for entry in entries:
+                        seat.history.write("holding", id=entry.edited_from or entry.id)
+                    await asyncio.sleep(1)
+                    await release(letters, entries)
+                except UnibusError as error:
+                    logging.warning("The operator tries again: %r", error)
+                    await asyncio.sleep(1)
+
+    asyncio.run(main())
 
 
 def declare(settings):

@@ -3,8 +3,10 @@
 import signal
 import statistics
 import time
+from functools import partial
 
 from chaos import checker, inspection, sabotage, sites, traffic
+from chaos.faults import FAULTS
 from chaos.processes import Fleet
 from chaos.report import Result
 from chaos.stage import Stage, Stuck
@@ -16,15 +18,18 @@ BACKENDS = sites.BACKENDS
 _YOUNG_QUEUE = 2.0
 
 
-def run(site, folder, options):
+def run(site, folder, options, actors=traffic, kinds=FAULTS):
+    """`actors` is a module with a `publisher`, a `worker` and the number of `PUBLISHERS`."""
     began, problems = time.monotonic(), []
     settings = {"url": site.url} | vars(options)
-    roles = {"publisher": traffic.publisher, "worker": traffic.worker}
-    preload = [traffic.__name__, sabotage.transport_class(site.url).__module__]
+    roles = {"publisher": actors.publisher, "worker": actors.worker, "operator": traffic.operator}
+    preload = [actors.__name__, sabotage.transport_class(site.url).__module__]
     traffic.declare(settings)
     with Fleet(folder, roles, settings, preload) as fleet:
         stage = Stage(site, fleet, folder, options)
-        for step in (_disturb, _drain, _collect):
+        for role in ["worker"] * traffic.WORKERS + ["publisher"] * actors.PUBLISHERS + ["operator"]:
+            fleet.start(role)
+        for step in (partial(_disturb, kinds), _drain, _collect):
             try:
                 step(stage, settings)
             except (Stuck, UnibusError) as error:
@@ -39,14 +44,11 @@ def run(site, folder, options):
     return Result(_row(site, verdict, time.monotonic() - began), problems, vars(verdict))
 
 
-def _disturb(stage, settings):
-    for role, count in (("worker", traffic.WORKERS), ("publisher", traffic.PUBLISHERS)):
-        for _ in range(count):
-            stage.fleet.start(role)
+def _disturb(kinds, stage, settings):
     stage.wait(lambda: {"retry", "dead"} <= stage.progress.outcomes, "a retry and a dead letter")
     if stage.site.backend == "rabbitmq":
         time.sleep(_YOUNG_QUEUE)
-    stage.inject_faults()
+    stage.inject_faults(kinds)
 
 
 def _drain(stage, settings):
@@ -61,12 +63,16 @@ def _drain(stage, settings):
         nonlocal looked_at
         if time.monotonic() - max(progress.active_at, looked_at) < quiet:
             return False
-        buried.update(entry.id for entry in traffic.dead_letters(settings))
+        buried.update(e.id for e in traffic.dead_letters(settings) if not traffic.holds(e))
         looked_at = time.monotonic()
-        return progress.unhandled <= buried and not stage.read()
+        return progress.unhandled <= buried | progress.purged and not stage.read()
 
     stage.wait(drained, "the last messages", advance=lambda: len(progress.handled))
-    _stop(stage, [w for w in stage.fleet.serving("worker") if w.name in progress.working])
+    _stop(
+        stage,
+        stage.fleet.serving("operator")
+        + [w for w in stage.fleet.serving("worker") if w.name in progress.working],
+    )
 
 
 def _stop(stage, members):
@@ -95,6 +101,7 @@ def _row(site, verdict, seconds):
         "Duplicates": verdict.duplicates,
         "Retries": verdict.retries,
         "Dead letters": verdict.dead_letters,
+        "Keys held": verdict.releases.total(),
         "Blamed": verdict.blamed,
         "Run, s": round(seconds),
     }

@@ -50,7 +50,7 @@ async def _fill(settings, backlog):
             await bus.publish_many(settings["topic"], [_BODY] * min(_CHUNK, backlog - start))
 
 
-def _peak_mib(member):
+def peak_mib(member):
     status = Path(f"/proc/{member.process.pid}/status").read_text()
     return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) / 1024
 
@@ -75,7 +75,7 @@ def _measure(site, folder, options, backlog):
         first = fleet.start("worker", slow_after=share)
         if not work(first, share):
             return None, 0
-        peak = _peak_mib(first)
+        peak = peak_mib(first)
         second = fleet.start("worker")
         joined = work(second, 1)
         (folder / _RESUME).touch()
