@@ -1,0 +1,1 @@
+"""Delivers webhooks for many tenants."""
