@@ -127,6 +127,7 @@ class Aside:
             # Whether the broker has it is unknown, so nothing of its key may run here.
             cause = error if isinstance(error, Exception) else BrokerError("It was cancelled.")
             session.fail(session.connection.translate(cause))
+            job.attempt.abandoned = True  # Or this would be reported as a failed attempt.
             raise asyncio.CancelledError from None
         finally:
             self._retire([each for each, _, _ in reversed(moved)])
@@ -149,9 +150,8 @@ class Aside:
         if note.reason == DYING:
             return Dead("exhausted", note.error)
         if note.reason == GIVEN_UP:
-            return Dead(
-                "rejected", f"GivenUp: an operator ended its wait. {note.error}", holds=False
-            )
+            error = f"GivenUp: an operator ended its wait. {note.error}"
+            return Dead("rejected", error, holds=False)
         text = (
             f"The key {note.headers.get(wire.KEY, '')[:100]!r} goes on without the dead letter "
             f"{job.attempt.id[:100]!r}, since the broker can keep its messages no longer."

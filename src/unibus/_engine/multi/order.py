@@ -23,7 +23,7 @@ from unibus._util.faults import Fault
 from unibus.driver import GroupSpec, SideQueue, Stats, cancel_and_wait, gather_or_cancel, spawn
 from unibus.errors import Busy, Disconnected, UnibusError
 
-_POLL, _RESEND = 0.2, 30.0
+_POLL, _MAX_POLL, _RESEND = 0.2, 5.0, 30.0
 
 
 def _published_by(job: Job) -> float:
@@ -93,14 +93,16 @@ class Barrier:
             if stats.ready != 0 or stats.in_flight or stats.keys_aside:
                 empty_since = None
             elif stats.in_flight is None:
-                return await self._fence(member)
+                if (clear_until := await self._fence(member)) is not None:
+                    return clear_until
             else:
                 empty_since = empty_since or (began, when)
                 if began - empty_since[0] >= member.lag:
                     return empty_since[1]
-            await asyncio.sleep(poll)
+            # A count reads the journal, which on RabbitMQ keeps a partition's new owner out.
+            await asyncio.sleep(max(poll, min(3 * (loop.time() - began), _MAX_POLL)))
 
-    async def _fence(self, member: Member) -> float:
+    async def _fence(self, member: Member) -> float | None:
         """Find out what a broker does not count: whether another worker still holds a message."""
         now, group = member.backend.config.clock.now, self._group
         when, resend_at, size = now(), 0.0, member.capabilities.max_batch
@@ -126,9 +128,8 @@ class Barrier:
             await asyncio.sleep(_POLL * random.random())
             await member.call(collect)
         # What was ahead of a fence may have gone aside rather than be finished.
-        while (stats := await self._count(member)).ready != 0 or stats.keys_aside:
-            await asyncio.sleep(_POLL)
-        return when
+        stats = await self._count(member)
+        return None if stats.ready != 0 or stats.keys_aside else when
 
     async def _count(self, member: Member) -> Stats:
         count = functools.partial(member.stats, self._group)
