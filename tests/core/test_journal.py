@@ -123,7 +123,7 @@ def cut_at(step, seconds):
         await asyncio.sleep(4)
         hosts.append(host.steps)
         await ledger.start()
-        for _ in range(4):
+        for _ in range(1 if seconds == math.inf else 4):  # Until a frozen one has woken.
             await asyncio.sleep(LEASE)
             await ledger.publish("a", 0)
             await ledger.publish("b", 0)
