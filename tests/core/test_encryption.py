@@ -182,12 +182,31 @@ async def test_not_knowing_is_no_permission_to_publish_clear_text(memory_url, mo
     async def describe(name):
         raise error("No.")
 
-    async with Bus(memory_url, publish_timeout=0.2) as bus:
+    keys = [NEW] if error is AccessDenied else []
+    async with Bus(memory_url, publish_timeout=0.2, encryption_keys=keys) as bus:
         monkeypatch.setattr(engine_of(bus).runtime().connection.transport, "describe", describe)
         with pytest.raises(PublishRefused):
             await bus.publish(Topic("names", str), "name")
         if error is AccessDenied:
             assert await bus.publish(Topic("names", str, encrypted=False), "name")
+
+
+@pytest.mark.parametrize("stated", [None, False])
+async def test_an_account_that_may_only_send_does_so_unless_it_has_seen_encryption(
+    memory_url, monkeypatch, caplog, stated
+):
+    async def describe(name):
+        raise AccessDenied("No.")
+
+    monkeypatch.setattr(encryption, "LOOK_AGAIN", -1)
+    async with Bus(memory_url, encryption_keys=[NEW]) as owner, Bus(memory_url) as bus:
+        await owner.publish(Topic("secret", str, encrypted=True), "name")
+        for _ in ("may look", "may not"):
+            with pytest.raises(InvalidMessage, match="it is encrypted"):
+                await bus.publish(Topic("secret", str, encrypted=stated), "name")
+            monkeypatch.setattr(engine_of(bus).runtime().connection.transport, "describe", describe)
+        assert await bus.publish(Topic("plain", str, encrypted=stated), "name")
+    assert ('Cannot tell whether "plain" is encrypted' in caplog.text) == (stated is None)
 
 
 async def test_keys_are_checked_and_never_quoted(memory_url, monkeypatch):

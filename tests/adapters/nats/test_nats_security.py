@@ -276,14 +276,13 @@ async def test_an_account_that_only_sends_and_receives_is_enough(configure, name
 
 async def test_a_publisher_needs_only_its_subject_and_is_told_what_it_lacks(configure, namespace):
     address = configure(users([f"unibus.{namespace}.orders.msg"]))
-    orders, refunds = Topic("orders", encrypted=False), Topic("refunds", encrypted=False)
+    orders, refunds = Topic("orders"), Topic("refunds", encrypted=False)
     async with Bus(f"nats://admin:admin@{address}", namespace=namespace) as admin:
         await admin.publish(orders, b"")
         await admin.publish(refunds, b"")
     async with Bus(f"nats://app:app@{address}", namespace=namespace, provision=False) as bus:
-        with pytest.raises(PublishRefused, match="encrypted=False"):
-            await bus.publish(Topic("orders"), b"perhaps private")
         await bus.publish(orders, b"allowed")
+        assert "encrypted=False" in (await bus.health()).warnings["orders"]
         with pytest.raises(PublishRefused, match=f"unibus.{namespace}.refunds.msg"):
             await bus.publish(refunds, b"forbidden")
         assert (await bus.health()).ok

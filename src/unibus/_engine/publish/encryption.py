@@ -62,12 +62,16 @@ class Encryption:
         try:
             found = await connection.call(lambda: connection.transport.describe(record.name))
         except AccessDenied as error:
-            if stated is not None:
-                return bool(stated)
-            raise AccessDenied(
+            if (seen := self._known.get(name, (False,))[0]) or stated is not None:
+                return seen or bool(stated)
+            text = (
                 f'Cannot tell whether "{name}" is encrypted. Let this account look up the topic '
                 f'"{record.name}", or give the Topic encrypted=False. {error}'
-            ) from None
+            )
+            if self.keys:  # Without keys it is a plain sender, whose rights may end at sending.
+                raise AccessDenied(text) from None
+            connection.conditions.show(name, "encryption", text, 2 * LOOK_AGAIN)
+            return False
         if found is None:
             self._topology.forget(record.name)
         if stated:  # Even if it was found, since that may be on only one of several brokers.
