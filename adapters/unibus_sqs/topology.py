@@ -52,6 +52,8 @@ class Topology(Transport):
         self._lookup = Lookup(aws, config)
         self._bindings = self._lookup.bindings
         self._namespace, self._notices = config.namespace, config.notices
+        wait = aws.options.creation_wait
+        self._creation_wait = (0 if aws.options.endpoint else 1) if wait is None else wait
         self._sns_lag = 0 if aws.options.endpoint else 5
         """Seconds that SNS is given to act on a subscription, or deliver what it has accepted."""
 
@@ -224,7 +226,7 @@ class Topology(Transport):
             own = filter(None, map(names.group_of, heirs))
             await gather_all(self._subscribe(arn, g.queue(True), g.undelivered(True)) for g in own)
             await asyncio.sleep(self._sns_lag)
-        if subscription := (await lookup.subscriptions(arn)).get(aws.arn("sqs", kept.name)):
+        if subscription := await self._subscribe(arn, kept.name, None):  # A listing is throttled.
             with suppress(NotFound):
                 await aws.sns("unsubscribe", SubscriptionArn=subscription)
         await early.drain(kept, queues, self._sns_lag)
@@ -289,7 +291,7 @@ class Topology(Transport):
         """Make the queues that are missing. Returns the policy of each that `source` feeds."""
         found = await gather_all(self._ensure_queue(params, source) for params in wanted)
         if any(is_new for is_new, _ in found):
-            await self._await_new_queues()
+            await asyncio.sleep(self._creation_wait)
         return {p["QueueName"]: policy for p, (_, policy) in zip(wanted, found, strict=True)}
 
     async def _ensure_queue(self, params: Json, source: str | None) -> tuple[bool, str | None]:
@@ -311,11 +313,6 @@ class Topology(Transport):
                 await queue.call("set_queue_attributes", Attributes={"Policy": policy})
         return False, policy
 
-    async def _await_new_queues(self) -> None:
-        options = self._aws.options
-        default = 0 if options.endpoint else 1
-        await asyncio.sleep(default if options.creation_wait is None else options.creation_wait)
-
     async def _subscribe(self, topic_arn: str, queue: str, undelivered: str | None) -> str | None:
         params = plan.subscription(self._aws, topic_arn, queue, undelivered)
         with suppress(Exists):
@@ -335,7 +332,7 @@ class Topology(Transport):
         params["tags"] = aws.options.tags | {ALIVE: str(int(time.time()))}
         try:
             queue = Queue(aws, (await aws.sqs("create_queue", **params))["QueueUrl"])
-            await self._await_new_queues()
+            await asyncio.sleep(self._creation_wait)
             subscription = await self._subscribe(arn, name, None)
             if group.addressed:
                 policy = json.dumps({Header.ROUTE: [{"exists": False}, group.name]})

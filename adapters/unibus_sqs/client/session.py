@@ -31,13 +31,15 @@ CONNECT_SECONDS = 3
 RELOAD_SECONDS = 1
 CLOSE_SECONDS = 1
 IDLE_SECONDS = 60
+# Every session shares this one's data files, since parsing them is most of a client's cost.
+_data = cache(botocore.session.get_session)
 
 
 @cache
 def partition_of(region: str) -> str:
     """The second word of a region's ARNs. Reads botocore's data files, and makes no request."""
     try:
-        return botocore.session.get_session().get_partition_for_region(region)
+        return _data().get_partition_for_region(region)
     except UnknownRegionError:
         return "aws"
 
@@ -166,6 +168,7 @@ class Clients:
         if self._session is None:
             options.ssl_context()  # Only for its clear errors: boto3 reads the files itself.
             session = boto3.Session(region_name=self._region, profile_name=options.profile)
+            session._session.register_component("data_loader", _data().get_component("data_loader"))
             if credentials := session.get_credentials():
                 self._access_key = credentials.access_key
             self._session, self._loaded_at = session, time.monotonic()

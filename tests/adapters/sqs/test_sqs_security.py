@@ -180,7 +180,7 @@ async def test_a_failing_refresh_and_debug_logging_show_no_secret_and_do_not_flo
     async with Bus(moto.url, namespace=namespace, options={"profile": "app"}) as bus:
         current.unlink()
         for number in range(5):
-            await bus.publish(Topic("orders"), number)
+            await bus.publish(Topic("orders", groups=[]), number)
     assert "hunter2" not in caplog.text
     assert [r.name for r in caplog.records if r.levelno > logging.INFO] == ["botocore.credentials"]
 

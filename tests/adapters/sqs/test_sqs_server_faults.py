@@ -51,7 +51,9 @@ async def test_a_worker_starts_through_a_passing_fault(proxy, namespace, plain, 
         assert not faults
         await bus.publish("orders", b"x")
         await until(lambda: seen)
-        assert len(plain.subscriptions()) == 1
+        # Until the topic has a group, its early messages have a queue too.
+        early = [each["Endpoint"].endswith("-early") for each in plain.subscriptions()]
+        assert sorted(early) == ([False] if group else [False, True])
     assert seen == [b"x"]
 
 
