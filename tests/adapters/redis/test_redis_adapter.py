@@ -15,6 +15,7 @@ import redis
 from support.waiting import until
 from unibus import AccessDenied, Bus, ConfigError, Message, PublishRefused, Reject, Topic
 from unibus._engine.connection.backend import Backend
+from unibus.bus import engine_of
 from unibus.driver import Clock, Envelope, GroupSpec, TopicSpec
 from unibus.settings import load_settings
 from unibus.testing import contract
@@ -53,6 +54,14 @@ def test_it_passes_the_contract_suite_and_leaves_nothing(site, server, client):
     statuses = {verdict["promise"]: verdict["status"] for verdict in verdicts}
     assert statuses == dict.fromkeys(contract.PROMISES, "held") | {6: "unsupported"}
     assert set(client.keys()) - before == set()
+
+
+async def test_a_half_declared_state_goes_with_the_last_topic(address, namespace, client):
+    async with Bus(address, namespace=namespace) as bus:
+        await bus.publish("t", b"")
+        await engine_of(bus).runtime().connection.transport.declare_topic(TopicSpec("unibus-state"))
+        await bus.delete_topic("t")
+    assert client.keys(f"*{namespace}*") == []
 
 
 async def test_a_worker_past_its_lease_cannot_settle_what_another_holds(address, namespace):

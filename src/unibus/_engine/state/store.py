@@ -224,7 +224,7 @@ class StateStore:
                     snapshot = await self._exchange(dict.fromkeys(keys))
                 empty = all(key.startswith(WORKER) for key in snapshot.entries)
                 # Whatever another process has just listed, its workers will list again.
-                if empty and snapshot.declared and self._config.provision:
+                if empty and self._config.provision:  # Also what a cut-off declaration left.
                     await self._connection.once(self._require_port().delete)
                     self.snapshot = self.whole = Snapshot(None)
 
