@@ -107,6 +107,14 @@ async def rig(url, namespace):
         yield rig
 
 
+@pytest.fixture(autouse=True)
+def _own_settings():
+    """A command that runs in this process exports these for the application that it imports."""
+    yield
+    for name in ("UNIBUS_URL", "UNIBUS_NAMESPACE"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _aws_checker(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

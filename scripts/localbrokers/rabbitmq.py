@@ -13,6 +13,7 @@ from .ports import HOST
 VERSION = "4.2.5"
 
 _ERLANG_OPTIONS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+_ERLANG_OPTIONS += " +sbwt none +sbwtdcpu none +sbwtdio none"  # Idle schedulers would spin.
 _CONNECTION_START = b"\x00\x0a\x00\x0a"
 
 
@@ -103,7 +104,7 @@ class RabbitMQ(Broker):
             "RABBITMQ_SCHEDULER_BUSY_WAIT_THRESHOLD": "none",
             # Bound schedulers would put every node's first scheduler on the same core.
             "RABBITMQ_SCHEDULER_BIND_TYPE": "u",
-            "RABBITMQ_CTL_ERL_ARGS": f"{_ERLANG_OPTIONS} +sbwt none +sbwtdcpu none +sbwtdio none",
+            "RABBITMQ_CTL_ERL_ARGS": _ERLANG_OPTIONS,
             "RABBITMQ_CTL_DIST_PORT_MIN": "0",
             "RABBITMQ_CTL_DIST_PORT_MAX": "0",
             # Makes the start script exec the VM, so that signals reach the server itself.

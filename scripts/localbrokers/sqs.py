@@ -19,6 +19,7 @@ AWS_ENV = {
 }
 
 _SERVER = PROJECT / "src/unibus/testing/containers/moto_server.py"
+_QUICK = Path(__file__).with_name("quick_moto.py")
 
 
 class Moto(Broker):
@@ -43,7 +44,7 @@ class Moto(Broker):
 
     def _command(self, node: Node) -> Command:
         # -P keeps the script's neighbours from shadowing any package.
-        return [self._program, "-P", _SERVER, "-H", HOST, "-p", str(node.port)]
+        return [self._program, "-P", _QUICK, _SERVER, "-H", HOST, "-p", str(node.port)]
 
     def _probe(self, node: Node) -> bool:
         # moto loads a service on its first request, which takes seconds.

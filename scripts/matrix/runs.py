@@ -66,6 +66,7 @@ def under_loop(loop: str, backend: str, url: str, cases: Sequence[str] = ()) -> 
     variables = {
         f"UNIBUS_TEST_{backend.upper()}_URL": url,
         "UNIBUS_TEST_LOOP": loop,
+        "PYTHONDONTWRITEBYTECODE": "",  # Another Python has no use for what `make setup` compiled.
         "PYTHONPATH": f"{Path(__file__).with_name('loops')}{os.pathsep}{PROJECT / 'scripts'}",
     }
     return _child([python], backend, cases, variables)
@@ -82,7 +83,7 @@ def eager_python() -> Path:
             print(f"installing unibus in {venv}", file=sys.stderr)
             if not python.exists():
                 run([conda("python", PYTHON_VERSION) / "bin/python", "-m", "venv", "--clear", venv])
-            project = f"{PROJECT}[rabbitmq,kafka,nats,sqs]"
+            project = f"{PROJECT}[rabbitmq,kafka,nats,sqs,postgres]"
             run([python, "-m", "pip", "install", "--quiet", "--editable", project])
             ready.write_text(wanted)
     return python

@@ -1,7 +1,7 @@
 """A seeded day in the life of one group, with its features and its troubles drawn at random.
 
 It uses only the public API and the memory backend, so it also runs on a release:
-`python model.py FIRST LAST` prints the rules that those seeds break.
+`python model.py SEED...` prints the rules that those seeds break.
 """
 
 import asyncio
@@ -248,5 +248,5 @@ def broken_rules(seed):
 
 
 if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+    for seed in map(int, sys.argv[1:]):
         print(json.dumps({"seed": seed, **broken_rules(seed)}), flush=True)

@@ -21,6 +21,7 @@ def test_a_random_day_breaks_no_rule(seed):
 @pytest.mark.slow
 async def test_the_model_finds_the_faults_of_a_release_that_has_them():
     env = {**os.environ, "PYTHONPATH": str(MODEL.parents[1])}
-    output = await released.run(MODEL, 1, 15, env=env, commit=released.FORMAT_2)
+    # Each rule is broken by at least two of these seeds.
+    output = await released.run(MODEL, 23, 25, 28, 33, 43, env=env, commit=released.FORMAT_2)
     found = {rule for line in output.splitlines() for rule in json.loads(line)}
     assert found >= {"skipped", "pause", "rate", "starved"}

@@ -12,7 +12,8 @@ from unibus.testing import contract
 
 FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
 # No call asks for these, so there is none to refuse.
-REFUSABLE = [name for name in capabilities.FEATURES if name not in ("persistent", "early_messages")]
+UNASKED = ("persistent", "early_messages", "keys_aside")
+REFUSABLE = [name for name in capabilities.FEATURES if name not in UNASKED]
 
 
 def test_the_page_is_current():

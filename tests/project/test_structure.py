@@ -53,6 +53,25 @@ def borrowed_names(tree):
                     yield name, node.lineno
 
 
+def imported(tree, paths):
+    """Those of the paths that are, or lie in, what a module imports from."""
+    modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    stems = tuple(f"{module.replace('.', '/')}{end}" for module in modules for end in (".py", "/"))
+    return [path for path in paths if path.partition("/")[2].startswith(stems)]
+
+
+def inherited_names(tree, sources):
+    """What a class uses on `self` and has from a base class in one of the sources."""
+    classes = {c.name: c for source in sources for c in source.body if isinstance(c, ast.ClassDef)}
+    for child in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+        bases = filter(None, (classes.get(ast.unparse(base)) for base in child.bases))
+        names = {name for base in bases for name in defined_names(base)}
+        for node in ast.walk(child):
+            match node:
+                case ast.Attribute(value=ast.Name(id="self"), attr=name) if name in names:
+                    yield name, node.lineno
+
+
 def test_no_module_uses_a_private_name_of_another():
     trees = {
         path.relative_to(ROOT).as_posix(): ast.parse(path.read_bytes())
@@ -60,18 +79,18 @@ def test_no_module_uses_a_private_name_of_another():
         for path in (ROOT / folder).rglob("*.py")
     }
     del trees[MOTO_PATCHES]
-    ours = {
-        name
-        for path, tree in trees.items()
-        if not CLIENTS.fullmatch(path)
-        for name in defined_names(tree)
-    }
-    assert [
-        f"{path}:{line}: {name}"
-        for path, tree in trees.items()
-        for name, line in borrowed_names(tree)
-        if name in ours or not CLIENTS.fullmatch(path)
-    ] == []
+    found = []
+    for path, tree in trees.items():
+        if not (borrowed := set(borrowed_names(tree))):
+            continue
+        sources = [trees[each] for each in imported(tree, trees) if not CLIENTS.fullmatch(each)]
+        if CLIENTS.fullmatch(path):
+            ours = {name for source in sources for name in defined_names(source)}
+            borrowed = [(name, line) for name, line in borrowed if name in ours]
+        else:
+            borrowed -= set(inherited_names(tree, sources))
+        found += [f"{path}:{line}: {name}" for name, line in borrowed]
+    assert found == []
 
 
 def test_at_most_twelve_modules_lie_loose():

@@ -33,8 +33,6 @@ TOPICS = {
     "calls": Topic("calls", Job, partitions=1),
 }
 GROUP = "workers"
-# The second attempt comes at once, and later ones wait long enough to be left on the broker.
-RETRY = Retry(attempts=1000, delay=0.01, factor=100, max_delay=1, jitter=0)
 
 
 class Service:
@@ -44,9 +42,20 @@ class Service:
         self._version, self._journal = version, journal
         self._opened, self._running = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
 
-    async def open(self, url, *, topics=("jobs", "orders"), dedup=None, database=None, **settings):
+    async def open(
+        self,
+        url,
+        *,
+        topics=("jobs", "orders"),
+        attempts=1000,
+        dedup=None,
+        database=None,
+        **settings,
+    ):
         """Declare the groups. With `database`, there is an outbox and handlers use the inbox."""
         self._bus = Bus(url, **settings)
+        # The second attempt comes at once, and later ones wait long enough to stay on the broker.
+        retry = Retry(attempts=attempts, delay=0.01, factor=100, max_delay=1, jitter=0)
         handler = self._handle
         if database:
             handler = await self._open_database(database)
@@ -54,7 +63,7 @@ class Service:
             store = Dedup(dedup, window=600) if dedup else None
             # The first release has neither breakers nor `RetryLater`.
             flow = {"breaker": unibus.Breaker(failures=1, probe=0.2)} if name == "calls" else {}
-            self._bus.subscribe(TOPICS[name], group=GROUP, retry=RETRY, dedup=store, **flow)(
+            self._bus.subscribe(TOPICS[name], group=GROUP, retry=retry, dedup=store, **flow)(
                 handler
             )
         await self._opened.enter_async_context(self._bus)
@@ -115,11 +124,17 @@ class Service:
     async def retry_rows(self):
         await self._outbox.retry()
 
+    async def keys_aside(self, topic):
+        return (await self._bus.stats(topic, GROUP)).keys_aside
+
     async def dead_letters(self, topic):
         return _plain(await self._bus.dead_letters(topic, GROUP).list())
 
     async def redrive(self, topic):
         return await self._bus.dead_letters(topic, GROUP).redrive()
+
+    async def purge(self, topic):
+        return await self._bus.dead_letters(topic, GROUP).purge()
 
     async def _handle(self, message: Message[Job]):
         self._note("started", message)

@@ -153,6 +153,41 @@ async def test_messages_retries_delays_dead_letters_blobs_and_pauses(
         )
 
 
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+async def test_an_ordered_group_is_finished_and_then_holds_keys(old, new, broker, journal, backend):
+    settings = {**broker, "topics": ["orders"], "attempts": 2}
+    await old.open(**settings)
+    await old.start()
+    await old.publish("orders", job("a1"), key="a")
+    await until(lambda: old.dead_letters("orders"))
+    await old.stop()
+    for name in ("a2", "b1", "a3"):
+        await old.publish("orders", job(name), key=name[0])
+    await old.close()
+
+    await new.open(**settings)
+    await new.start()
+    await until(lambda: len(journal.done()) == 3)  # The release's dead letter holds nothing.
+    assert await new.redrive("orders") == 1
+    await until(lambda: "a1" in journal.done())
+    assert journal.done(key="a") == ["a2", "a3", "a1"]
+
+    await new.publish("orders", job("b2", fails_on="current"), key="b")
+    await new.publish("orders", job("b3"), key="b")
+    await until(lambda: new.dead_letters("orders"))
+    if backend == "sqs":  # The releases made message groups of partitions, which cannot be held.
+        await until(lambda: "b3" in journal.done())
+        assert any("no dead letter holds one" in warning for warning in await new.warnings())
+        return
+    await new.publish("orders", job("a4"), key="a")
+    await until(lambda: "a4" in journal.done())
+    await until(lambda: new.keys_aside("orders"))
+    assert not journal(name="b3")
+    assert await new.purge("orders") == 1
+    await until(lambda: "b3" in journal.done())
+    assert journal.done(key="b") == ["b1", "b3"]
+
+
 async def check_that_a_repeat_is_dropped(old, new, journal, **settings):
     await old.open(topics=["orders"], **settings)
     await old.start()

@@ -111,7 +111,9 @@ def command(*arguments, commit=FORMAT_1):
 
 def environment(base=os.environ, commit=FORMAT_1):
     path = [str(tree(commit) / part) for part in ("src", "adapters", "metadata")]
-    return {**base, "PYTHONPATH": os.pathsep.join(filter(None, [*path, base.get("PYTHONPATH")]))}
+    joined = os.pathsep.join(filter(None, [*path, base.get("PYTHONPATH")]))
+    # Without bytecode, every program would compile the whole release.
+    return {**base, "PYTHONPATH": joined, "PYTHONDONTWRITEBYTECODE": ""}
 
 
 async def start(*arguments, env=os.environ, commit=FORMAT_1, **options):

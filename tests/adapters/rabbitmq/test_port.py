@@ -153,7 +153,7 @@ async def test_a_receiver_buffers_by_bytes_and_still_fills_its_window_on_demand(
     receiver = await rig.join(transport, group, 50)
     await until(lambda: has_ready(transport, 96))
     await take(receiver, 50)
-    assert await has_ready(transport, 50)
+    await until(lambda: has_ready(transport, 50))  # A queue that is slow to answer counts as empty.
 
 
 async def test_a_receiver_takes_no_more_once_large_messages_have_followed_small_ones(rig):
