@@ -93,12 +93,13 @@ class Worker:
 
     async def stop(self, subscribers: Sequence[Subscriber], grace: float) -> None:
         """Stop those that are still running."""
+        following = [self._following.pop(id(each.subscription), None) for each in subscribers]
+        for task in filter(None, following):
+            task.cancel()
         try:
-            await cancel_and_wait(
-                [self._following.pop(id(s.subscription), None) for s in subscribers]
-            )
-        finally:
             await self._stop(subscribers, grace)
+        finally:
+            await cancel_and_wait(following)
 
     async def _stop(self, subscribers: Sequence[Subscriber], grace: float) -> None:
         subscribers = [subscriber for subscriber in subscribers if subscriber in self.subscribers]
