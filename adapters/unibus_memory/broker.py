@@ -187,11 +187,8 @@ class Broker:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-_brokers: dict[tuple[str, str], Broker] = {}
-
-
-def broker_for(url: str, namespace: str) -> Broker:
-    return _brokers.setdefault((url, namespace), Broker())
+BROKERS: dict[tuple[str, str], Broker] = {}
+"""By URL and namespace."""
 
 
 class MemoryState(SharedState):

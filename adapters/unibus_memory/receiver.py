@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from unibus.driver import (
     Browser,
@@ -131,14 +132,10 @@ class MemoryBrowser(Browser):
     def __init__(self, side_queue: dict[Record, None], lock: threading.Lock) -> None:
         self._side_queue = side_queue
         self._lock = lock
-        self._unseen = list(reversed(side_queue))
+        self._unseen = filter(side_queue.__contains__, list(side_queue))
 
     async def next(self, limit: int) -> Sequence[Delivery]:
-        page: list[Delivery] = []
-        while self._unseen and len(page) < limit:
-            if (record := self._unseen.pop()) in self._side_queue:
-                page.append(record.delivery())
-        return page
+        return [record.delivery() for record in islice(self._unseen, limit)]
 
     async def remove(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
@@ -146,4 +143,4 @@ class MemoryBrowser(Browser):
                 self._side_queue.pop(delivery.handle, None)
 
     async def close(self) -> None:
-        self._unseen.clear()
+        """A pass hides nothing."""

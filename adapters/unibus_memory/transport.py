@@ -21,14 +21,14 @@ from unibus.driver import (
     UnibusError,
     due_time,
 )
-from unibus_memory.broker import Early, MemoryState, Queue, Record, TopicState, broker_for
+from unibus_memory.broker import BROKERS, Broker, Early, MemoryState, Queue, Record, TopicState
 from unibus_memory.receiver import MemoryBrowser, MemoryReceiver
 
 
 class MemoryTransport(Transport):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._broker = broker_for(str(config.url), config.namespace)
+        self._broker = BROKERS.setdefault((str(config.url), config.namespace), Broker())
         self.shared_state = MemoryState(self._broker)
         self._lock = self._broker.lock
         self._receivers: set[MemoryReceiver] = set()
@@ -122,9 +122,7 @@ class MemoryTransport(Transport):
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:
         if group.temporary:
             await self.declare_group(group)
-        with self._lock:
-            queue = self._queue(group)
-        receiver = MemoryReceiver(queue, self._lock, self.config, window, self._forget)
+        receiver = MemoryReceiver(self._queue(group), self._lock, self.config, window, self._forget)
         self._receivers.add(receiver)
         return receiver
 

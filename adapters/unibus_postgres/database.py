@@ -7,6 +7,7 @@ stays on a connection that a pooler could hand to somebody else.
 import asyncio
 import os
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import resources
 from typing import Any
@@ -28,7 +29,7 @@ from unibus.driver import (
 from unibus_postgres.settings import PostgresOptions
 
 FORMAT = 1
-Rows = list[tuple[Any, ...]]
+Row = tuple[Any, ...]
 
 # libpq gives a failure to connect no code.
 _DENIALS = ("authentication failed", "password", "pg_hba", "certificate", "not exist", "sslmode")
@@ -41,6 +42,11 @@ _ERRORS: dict[tuple[str, ...], type[UnibusError]] = {
 }
 
 
+def array(numbers: Iterable[object]) -> str:
+    """An array's literal, which is several times cheaper to make than psycopg's from a list."""
+    return "{" + ",".join(map(str, numbers)) + "}"
+
+
 class Database:
     def __init__(self, config: Config) -> None:
         options = config.options_as(PostgresOptions)
@@ -51,7 +57,7 @@ class Database:
         self._parameters = options.for_libpq(config.url)
         self._slots = asyncio.Semaphore(options.connections)
         self._idle: list[AsyncConnection[Any]] = []
-        self._busy: dict[asyncio.Task[Rows], AsyncConnection[Any]] = {}
+        self._busy: dict[asyncio.Task[list[Row]], AsyncConnection[Any]] = {}
         self._open = False
 
     def qualify(self, statement: str) -> str:
@@ -97,13 +103,19 @@ class Database:
             denied = any(word in str(error) for word in _DENIALS)
             raise self._error(AccessDenied if denied else Disconnected, error) from None
 
-    async def rows(self, statement: str, *values: object) -> Rows:
+    async def rows(self, statement: str, *values: object) -> list[Row]:
         return await self._call(self.qualify(statement), values)
+
+    async def found(self, statement: str, *values: object) -> list[Row]:
+        """As `rows`, but none if the tables or the topic are missing."""
+        with suppress(NotFound):
+            return await self.rows(statement, *values)
+        return []
 
     async def value(self, statement: str, *values: object) -> Any:
         return (await self.rows(statement, *values))[0][0]
 
-    async def _call(self, statement: str, values: tuple[object, ...] | None) -> Rows:
+    async def _call(self, statement: str, values: tuple[object, ...] | None) -> list[Row]:
         await self._slots.acquire()
         try:
             if not self._open:
@@ -119,7 +131,7 @@ class Database:
         task.add_done_callback(self._done)
         return await asyncio.shield(task)
 
-    def _done(self, task: asyncio.Task[Rows]) -> None:
+    def _done(self, task: asyncio.Task[list[Row]]) -> None:
         del self._busy[task]
         self._slots.release()
         if not task.cancelled():
@@ -127,7 +139,7 @@ class Database:
 
     async def _execute(
         self, connection: AsyncConnection[Any], statement: str, values: Any, fresh: bool
-    ) -> Rows:
+    ) -> list[Row]:
         keep = False
         try:
             if fresh:

@@ -1,103 +1,107 @@
-"""One worker's leases on one group."""
+"""Leasing, and waking idle workers. They poll too, so a lost notification only costs time."""
 
 import asyncio
 import secrets
 import time
-from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+
+import psycopg
 
 from unibus.driver import (
     Busy,
-    Clock,
     Delivery,
     GroupSpec,
-    Receiver,
+    LeasingReceiver,
+    TableTransport,
     UnibusError,
-    cancel_and_wait,
     decode_headers,
-    spawn,
-    wait_for,
 )
-from unibus_postgres.database import Database
-from unibus_postgres.wakeups import Wakeups
-from unibus_postgres.wire import array
+from unibus_postgres.database import Database, Row, array
 
 _PRIORITIES = range(9, -1, -1)
+_FIRST_PAUSE = 0.02
 
 
-@dataclass(eq=False, repr=False)
-class PostgresReceiver(Receiver):
-    lease: float = field(init=False)
-    database: Database
-    clock: Clock
-    wakeups: Wakeups
-    spec: GroupSpec
-    ids: tuple[int, int]
-    window: int
-    on_close: Callable[[], Awaitable[None]]
+class Wakeups:
+    def __init__(self, database: Database, receivers: set["PostgresReceiver"]) -> None:
+        self.database, self._receivers = database, receivers
+        self.channel = f"unibus:{database.schema}"
+        self.wanted = asyncio.Event()
+        self.listening = False
+        self._news: set[str] = set()
+        self._has_news = asyncio.Event()
 
-    def __post_init__(self) -> None:
-        self.lease = self.spec.lease
-        self._topic, self._group = self.ids
-        self._ordered = self.spec.topic.ordered
-        self._partitions = deque(range(self.spec.topic.partitions))
-        self._partition_bytes = self.spec.prefetch_bytes / self.spec.topic.partitions
-        self._held: dict[int, Delivery] = {}
-        self._claiming: asyncio.Task[tuple[list[Delivery], float | None]] | None = None
+    def wake(self, topic: int | str | None = None) -> None:
+        """Wake this transport's receivers of a topic or of one named group, or all of them."""
+        for receiver in self._receivers:
+            if topic is None or str(topic) in (str(receiver.topic), receiver.group.name):
+                receiver.news.set()
+
+    def announce(self, topic: int | str) -> None:
+        self.wake(topic)
+        self._news.add(str(topic))
+        self._has_news.set()
+
+    async def keep_announcing(self) -> None:
+        # Apart from the publish: a commit that notifies holds a lock of the whole cluster until it
+        # is on disk. One that does nothing else does not wait for the disk.
+        while await self._has_news.wait():
+            self._has_news.clear()
+            topics, self._news = list(self._news), set()
+            with suppress(UnibusError):
+                notify = "SELECT count(pg_notify(%s, topic)) FROM unnest(%s::text[]) topic"
+                await self.database.rows(notify, self.channel, topics)
+            await asyncio.sleep(0.005)
+
+    async def keep_listening(self) -> None:
+        # Through a pooler, LISTEN would stay on a connection that goes to other clients.
+        while await self.wanted.wait() and not self.database.pooled:
+            with suppress(UnibusError, psycopg.Error):
+                connection = await self.database.connect()
+                try:
+                    await connection.execute(f'LISTEN "{self.channel}"')
+                    self.listening = True
+                    self.wake()
+                    async for notification in connection.notifies():
+                        self.wake(notification.payload)
+                finally:
+                    self.listening = False
+                    await connection.close()
+            await asyncio.sleep(1)
+
+
+class PostgresReceiver(LeasingReceiver):
+    def __init__(
+        self, owner: TableTransport, wakeups: Wakeups, group: GroupSpec, window: int, ids: Row
+    ) -> None:
+        id, self.topic = ids
+        super().__init__(owner, group, id, window)
+        self._wakeups, self._database = wakeups, wakeups.database
+        self._partitions = deque(range(group.topic.partitions))
         self._seen: str | None = None
         self._floors: str | None = None
-        self._floors_until = 0.0
-        # Two statements that change the same rows in another order would deadlock.
-        self._settling = asyncio.Lock()
-        self._news = asyncio.Event()
-        self.wakeups.waiters[self._news] = str(self._topic), self.spec.name
-        self.wakeups.wanted.set()
+        self._floors_until, self._pause = 0.0, _FIRST_PAUSE
+        wakeups.wanted.set()
 
-    async def receive(self, limit: int) -> Sequence[Delivery]:
-        pause = 0.02
-        while True:
-            self._news.clear()
-            # Shielded, so that `close` can hand back what a cancelled call had leased.
-            self._claiming = self._claiming or spawn(self._claim(limit))
-            deliveries, wait = await asyncio.shield(self._claiming)
-            self._claiming = None
-            for delivery in deliveries:
-                earlier = self._held.get(delivery.handle[1])
-                self._held[delivery.handle[1]] = delivery
-                if earlier is not None and not earlier.lost:
-                    earlier.lose()
-            if deliveries:
-                return deliveries
-            await wait_for(self._news, pause if wait is None else min(pause, max(wait, 0.002)))
-            pause = min(pause * 2, 0.5 if self.wakeups.listening else 0.1)
-
-    def _room(self, limit: int) -> dict[int, int]:
-        """How many to take from each lane, in the order in which to look."""
-        if not self._ordered:
-            return dict.fromkeys(_PRIORITIES, limit)
+    async def claim(self, limit: int) -> tuple[list[Delivery], float | None]:
+        ordered, token, began = self.group.topic.ordered, secrets.randbits(62), time.monotonic()
         self._partitions.rotate()
-        room, weight = dict.fromkeys(self._partitions, self.window), Counter[int]()
-        for delivery in self._held.values():
-            if not delivery.lost and (lane := delivery.partition) in room:
-                room[lane] -= 1
-                weight[lane] += len(delivery.body)
-        return {p: n for p, n in room.items() if n > 0 and weight[p] < self._partition_bytes}
-
-    async def _claim(self, limit: int) -> tuple[list[Delivery], float | None]:
-        room, token, began = self._room(limit), secrets.randbits(62), time.monotonic()
+        room = self.room(self._partitions) if ordered else dict.fromkeys(_PRIORITIES, limit)
         # An entry that was slow to commit can lie below the floors, so look there now and then.
         floors = self._floors if began < self._floors_until else None
         try:
-            first, *rows = await self.database.rows(
+            first, *rows = await self._database.rows(
                 "SELECT * FROM unibus_claim(%s, %s, %s, %s, %s, %s, %s, %s)",
-                *(self._group, limit, self.lease, token, array(room), array(room.values())),
+                *(self.id, limit, self.lease, token, array(room), array(room.values())),
                 *(self._seen, floors),
             )
         except Busy:
-            return [], None
+            return [], self._pause
         self._seen, self._floors, wait = first[-3:]
+        pause, longest = self._pause, 0.5 if self._wakeups.listening else 0.1
+        self._pause = _FIRST_PAUSE if rows else min(pause * 2, longest)
         if floors is None:
             self._floors_until = began + min(max(1, 20 * (time.monotonic() - began)), 10)
         return [
@@ -106,75 +110,24 @@ class PostgresReceiver(Receiver):
                 body or b"",
                 decode_headers(headers or ""),
                 count,
-                lane if self._ordered else None,
-                f"{self._topic}-{message}",
-                (message, id, token),
+                lane if ordered else None,
+                f"{self.topic}-{message}",
+                (id, message, token),
                 holds_back=followed,
                 note=note or "",
             )
             for message, id, count, lane, headers, body, followed, note, _, _, _ in rows
-        ], wait
+        ], pause if wait is None else min(pause, max(wait, 0.002))
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        await self._settle("ack", deliveries)
-        if self._ordered:
-            self._news.set()
-
-    async def release(self, deliveries: Sequence[Delivery]) -> None:
-        await self._settle("release", deliveries)
-        self.wakeups.announce(self._topic)
-
-    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
-        await self._settle("aside", deliveries, max(0.0, until - self.clock.now()), note)
-        self._news.set()
-
-    async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        await self._settle("extend", deliveries, self.lease)
-
-    async def _settle(
-        self, action: str, deliveries: Sequence[Delivery], wait: float = 0, note: str | None = None
-    ) -> None:
-        """Apply an action to the deliveries that are still ours, and lose the others."""
-        async with self._settling:
-            # One that was settled while this call waited is gone, but not lost.
-            live = [d for d in deliveries if not d.lost and self._held.get(d.handle[1]) is d]
-            kept = await self._apply(action, live, wait, note)
-            for delivery in live:
-                id = delivery.handle[1]
-                if (action != "extend" or id not in kept) and self._held.get(id) is delivery:
-                    del self._held[id]
-                if id not in kept and not delivery.lost:
-                    delivery.lose()
-                    self._news.set()
-
-    async def _apply(
-        self, action: str, deliveries: Sequence[Delivery], wait: float = 0, note: str | None = None
-    ) -> set[int]:
-        while deliveries:
-            try:
-                kept = await self.database.value(
-                    "SELECT unibus_settle(%s, %s, %s, %s, %s, %s, %s, %s, %s)::text",
-                    *(self._topic, self._group, self._ordered, action, float(wait), note),
-                    *map(array, zip(*(d.handle for d in deliveries), strict=True)),
-                )
-                return {int(id) for id in kept[1:-1].split(",") if id}
-            except Busy:
-                await asyncio.sleep(0.1)
-        return set()
-
-    async def close(self) -> None:
-        self.wakeups.waiters.pop(self._news, None)
-        held, self._held = list(self._held.values()), {}
-        claiming, self._claiming = self._claiming, None
-        # Whatever cannot be done now happens when the leases expire.
-        try:
-            with suppress(UnibusError, TimeoutError):
-                async with asyncio.timeout(2):
-                    unseen = (await claiming)[0] if claiming else []
-                    await self._apply("release", unseen)
-                    await self._apply("abandon", held)
-                    if unseen or held:
-                        self.wakeups.announce(self._topic)
-        finally:
-            await cancel_and_wait([claiming])
-            await self.on_close()
+    async def apply(
+        self, action: str, deliveries: Sequence[Delivery], wait: float, note: str | None
+    ) -> list[int]:
+        ids, messages, tokens = map(array, zip(*(d.handle for d in deliveries), strict=True))
+        kept: list[int] = await self._database.value(
+            "SELECT unibus_settle(%s, %s, %s, %s, %s, %s, %s, %s, %s)",
+            *(self.topic, self.id, self.group.topic.ordered, action, float(wait), note),
+            *(messages, ids, tokens),
+        )
+        if action in ("release", "abandon"):
+            self._wakeups.announce(self.topic)
+        return kept

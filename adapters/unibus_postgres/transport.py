@@ -1,9 +1,12 @@
 """The port, as calls of the functions in schema.sql."""
 
 import asyncio
+import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from psycopg import sql
@@ -19,40 +22,34 @@ from unibus.driver import (
     GroupSpec,
     KeyAside,
     NotFound,
-    Receiver,
+    PagedBrowser,
     Resource,
+    SharedState,
     SideQueue,
     Stats,
+    TableTransport,
     TopicSpec,
-    Transactional,
-    Transport,
     UnibusError,
-    cancel_and_wait,
+    due_time,
     encode_headers,
-    spawn,
     topic_of,
     uninterrupted,
 )
-from unibus_postgres.database import Database
-from unibus_postgres.receiver import PostgresReceiver
+from unibus_postgres.database import Database, array
+from unibus_postgres.receiver import PostgresReceiver, Wakeups
 from unibus_postgres.settings import PostgresOptions
-from unibus_postgres.tables import PostgresBrowser, PostgresState
-from unibus_postgres.wakeups import Wakeups
-from unibus_postgres.wire import array, to_columns
 
-SWEEP_INTERVAL = 2.0
-TEMPORARY_LIFE = 60.0
-"""Seconds for which a temporary group outlives its process's last sign of life."""
 OLD_SNAPSHOT = 60.0
 """Seconds after which a transaction that holds back vacuum is worth naming."""
 
-_SEND = "SELECT unibus_send(%s, %s, %s, %s, %s, %s, %b, %b)"
+_SEND = "SELECT unibus_send(%s, %s, %s, %s, %s, %s, string_to_array(%s, chr(10)), %b)"
 _NAMED = "namespace = %s AND name = %s"
 _TOPIC = f"SELECT name, ordered, partitions, retention, durable FROM unibus_topics WHERE {_NAMED}"
 _EARLY = f"""SELECT (SELECT count(*) FROM unibus_messages WHERE topic = t.id)
     FROM unibus_topics t WHERE {_NAMED} AND early IS NOT NULL"""
 _SEND_WITHIN = """SELECT unibus_send(
-    ?, ?, NULL, ?::text::float8[], ?::text::integer[], ?::text::text[], ?::text[], ?::bytea[])"""
+    ?, ?, NULL, ?::text::float8[], ?::text::integer[], ?::text::text[],
+    string_to_array(?, chr(10)), ?::bytea[])"""
 # Tables that another role had made would be closed to the bus's own.
 _ACCESS = """
     SELECT count(*) > 0, coalesce(bool_and(has_schema_privilege(n.oid, 'USAGE')
@@ -111,45 +108,34 @@ _HOLDERS = """
 """
 
 
-class PostgresTransport(Transport, Transactional):
+class PostgresTransport(TableTransport):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._database = Database(config)
         self._namespace = config.namespace
         self._history = config.options_as(PostgresOptions).history_bytes
-        self._wakeups = Wakeups(self._database)
+        self._wakeups = Wakeups(self._database, self.joined)
         self.shared_state = PostgresState(self._database, config.namespace)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._joined: dict[object, tuple[int, GroupSpec]] = {}
-        """The group of each open receiver, and its id."""
 
     async def open(self) -> None:
         await self._database.open()
-        if not self._tasks:
-            wakeups = self._wakeups.keep_announcing, self._wakeups.keep_listening
-            jobs = *wakeups, self._keep_sweeping, self._keep_groups
-            self._tasks = [spawn(job()) for job in jobs]
+        self.start(self._wakeups.keep_announcing, self._wakeups.keep_listening, self._keep_sweeping)
 
     async def close(self) -> None:
-        tasks, self._tasks = self._tasks, []
-        try:
-            await uninterrupted(self._database.close())
-        finally:
-            self._wakeups.wake()
-            await uninterrupted(cancel_and_wait(tasks, timeout=1))
+        await self.stop(uninterrupted(self._database.close()))
 
     async def check(self) -> None:
         await self._database.rows("SELECT 1")
 
     async def _keep_sweeping(self) -> None:
-        pause = SWEEP_INTERVAL
+        pause = self.sweep_interval
         while True:
             await asyncio.sleep(pause)
             try:
                 began = time.monotonic()
                 topics = await self._database.rows(_UNTIDY, self._namespace)
                 # Under a held snapshot the search grows slow, and sweeping frees nothing.
-                pause = min(max(SWEEP_INTERVAL, 50 * (time.monotonic() - began)), 30)
+                pause = min(max(self.sweep_interval, 50 * (time.monotonic() - began)), 30)
                 for (topic,) in topics:
                     await self._sweep(topic)
                 self.config.notices.clear(None, "sweep")
@@ -162,33 +148,20 @@ class PostgresTransport(Transport, Transactional):
         while await self._database.value("SELECT unibus_sweep(%s)", topic):
             pass
 
-    async def _keep_groups(self) -> None:
-        # A task of its own, because a sweep of a huge backlog can take longer than a group lives.
-        while True:
-            await asyncio.sleep(SWEEP_INTERVAL)
-            if self._joined:
-                with suppress(UnibusError):  # If a group expires meanwhile, its receiver says so.
-                    await self._tend(dict(self._joined.values()))
-
-    async def _tend(self, groups: dict[int, GroupSpec]) -> None:
-        """Keep temporary groups alive, and report what retention has taken from any."""
+    async def tend(self, groups: dict[int, GroupSpec]) -> None:
         rows = await self._database.rows(
             "UPDATE unibus_groups g SET lost = 0, expires = g.expires * 0 + unibus_now() + %s"
             " FROM (SELECT id, lost FROM unibus_groups WHERE id = ANY (%s) AND name IS NOT NULL"
             "  AND (lost > 0 OR expires < unibus_now() + %s) FOR NO KEY UPDATE SKIP LOCKED) was"
             " WHERE g.id = was.id RETURNING g.id, was.lost",
-            *(TEMPORARY_LIFE, array(groups), TEMPORARY_LIFE * 0.75),
+            *(self.temporary_life, array(groups), self.temporary_life * 0.75),
         )
         for id, count in rows:
-            if count:
-                reason = f"they outlived the retention of {groups[id].topic.retention:g} s"
-                self.config.notices.lost(groups[id], count, reason)
+            self.report_expired(groups[id], count)
 
     async def describe(self, topic: str) -> TopicSpec | None:
-        with suppress(NotFound):
-            for row in await self._database.rows(_TOPIC, self._namespace, topic):
-                return TopicSpec(*row)
-        return None
+        rows = await self._database.found(_TOPIC, self._namespace, topic)
+        return TopicSpec(*rows[0]) if rows else None
 
     def _names(self, group: GroupSpec) -> tuple[str, str, str]:
         return self._namespace, group.topic.name, group.name
@@ -202,7 +175,7 @@ class PostgresTransport(Transport, Transactional):
             return statement, self._namespace, target.name, *shape, *kept
         names = [group.name for group in (target, *others)]
         starts = array("NULL" if g.start is None else g.start for g in (target, *others))
-        life = TEMPORARY_LIFE if target.temporary else None
+        life = self.temporary_life if target.temporary else None
         statement = "SELECT unibus_declare_groups(%s, %s, %s, %s, %s)"
         return statement, self._namespace, target.topic.name, names, starts, life
 
@@ -223,10 +196,8 @@ class PostgresTransport(Transport, Transactional):
         )
 
     async def count_early(self, topic: TopicSpec) -> int | None:
-        with suppress(NotFound):
-            for (count,) in await self._database.rows(_EARLY, self._namespace, topic.name):
-                return int(count)
-        return None
+        rows = await self._database.found(_EARLY, self._namespace, topic.name)
+        return rows[0][0] if rows else None
 
     async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
         lost = await self._database.value(*self._declaration(*groups))
@@ -276,7 +247,7 @@ class PostgresTransport(Transport, Transactional):
         group = destination.name if isinstance(destination, GroupSpec) else None
         hurry = "" if group or topic.durable else ", set_config('synchronous_commit', 'off', true)"
         for to in {envelope.to for envelope in batch}:
-            columns = to_columns([e for e in batch if e.to == to], self.config.clock.now())
+            columns = _columns([e for e in batch if e.to == to], self.config.clock.now())
             with suppress(NotFound) if to else nullcontext():
                 names = self._namespace, topic.name, to or group
                 id = await self._database.value(_SEND + hurry, *names, *columns)
@@ -299,35 +270,17 @@ class PostgresTransport(Transport, Transactional):
         return None if row is None else TopicSpec(*row)
 
     def send_within(self, execute: Execute, topic: TopicSpec, envelope: Envelope) -> list[str]:
-        columns = to_columns([envelope], self.config.clock.now())
+        columns = _columns([envelope], self.config.clock.now())
         values = self._namespace, topic.name, *columns
         (id,) = execute(self._database.qualify(_SEND_WITHIN), values).fetchone()
         return [f"NOTIFY \"{self._wakeups.channel}\", '{id}'"]
 
-    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
-        key = object()
-
-        async def leave() -> None:
-            self._joined.pop(key, None)
-            if group.temporary:
-                with suppress(UnibusError, TimeoutError):  # Failing this, it expires.
-                    async with asyncio.timeout(1):
-                        await self.delete_group(group.topic.name, group.name)
-
-        try:
-            if group.temporary:
-                await self.declare_group(group)
-            ((id, topic),) = await self._database.rows(
-                "SELECT unibus_group(namespace, name, %s), id FROM unibus_topic(%s, %s)",
-                *(group.name, self._namespace, group.topic.name),
-            )
-            await self._tend({id: group})
-        except BaseException:
-            await uninterrupted(leave())
-            raise
-        self._joined[key] = id, group
-        clock, wakeups = self.config.clock, self._wakeups
-        return PostgresReceiver(self._database, clock, wakeups, group, (topic, id), window, leave)
+    async def join(self, group: GroupSpec, window: int) -> PostgresReceiver:
+        (ids,) = await self._database.rows(
+            "SELECT unibus_group(namespace, name, %s), id FROM unibus_topic(%s, %s)",
+            *(group.name, self._namespace, group.topic.name),
+        )
+        return PostgresReceiver(self, self._wakeups, group, window, ids)
 
     async def browse(self, side_queue: SideQueue) -> Browser:
         ((id, last),) = await self._database.rows(
@@ -335,7 +288,13 @@ class PostgresTransport(Transport, Transactional):
             " WHERE grp = g.id AND kind = %s) FROM g",
             *(*self._names(side_queue.group), side_queue.kind),
         )
-        return PostgresBrowser(self._database, id, side_queue.kind, last)
+        rows, own = self._database.rows, "FROM unibus_side_queues WHERE grp = %s AND kind = %s"
+        page = f"SELECT id, headers, body {own} AND id <= %s AND id > %s ORDER BY id LIMIT %s"
+        return PagedBrowser(
+            "side",
+            partial(rows, page, id, side_queue.kind, last),
+            lambda ids: rows(f"DELETE {own} AND id = ANY (%s)", id, side_queue.kind, array(ids)),
+        )
 
     async def stats(self, group: GroupSpec) -> Stats:
         ((*counts, aside),) = await self._database.rows(_STATS, *self._names(group))
@@ -359,3 +318,60 @@ class PostgresTransport(Transport, Transactional):
             for (holder,) in await self._database.rows(_HOLDERS, OLD_SNAPSHOT)
             if isinstance(target, TopicSpec)
         ]
+
+
+def _columns(batch: Sequence[Envelope], now: float) -> tuple[object, ...]:
+    """Delays, lanes, keys, headers and bodies. A delay is a length, since clocks differ."""
+    return (
+        array(max(0, (e.not_before or due_time(e.headers, now)) - now) for e in batch),
+        array(e.priority if e.partition is None else e.partition for e in batch),
+        "{" + ",".join(map(_key, batch)) + "}",
+        "\n".join([encode_headers(e.headers) for e in batch]),
+        [e.body for e in batch],
+    )
+
+
+def _key(envelope: Envelope) -> str:
+    # A key can be too long for an index, and hold what `text` cannot.
+    if envelope.partition is None or envelope.key is None:
+        return "NULL"
+    return hashlib.blake2b(envelope.key.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+
+
+_WRITE_STATE = """
+    WITH changes AS (SELECT * FROM unnest(%s::text[], %s::text[]) c (key, value)), removed AS (
+        DELETE FROM unibus_state s USING changes c
+        WHERE namespace = %s AND s.key = c.key AND c.value IS NULL)
+    INSERT INTO unibus_state SELECT %s, key, value FROM changes WHERE value IS NOT NULL
+    ORDER BY key ON CONFLICT (namespace, key) DO UPDATE SET value = excluded.value"""
+
+
+@dataclass
+class PostgresState(SharedState):
+    _database: Database
+    _namespace: str
+
+    def plan(self) -> Sequence[Resource]:
+        return []
+
+    async def declare(self) -> None:
+        await self._database.create_tables()
+
+    async def delete(self) -> None:
+        heartbeats = "DELETE FROM unibus_state WHERE namespace = %s AND starts_with(key, %s)"
+        await self._database.found(heartbeats, self._namespace, self.HEARTBEAT)
+
+    async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
+        namespace, rows = self._namespace, self._database.rows
+        if changes:
+            await rows(_WRITE_STATE, list(changes), list(changes.values()), namespace, namespace)
+        found = await rows("SELECT key, value FROM unibus_state WHERE namespace = %s", namespace)
+        return dict(found)
+
+    async def topics(self) -> Mapping[str, Sequence[str]]:
+        query = (
+            "SELECT name, ARRAY(SELECT name FROM unibus_groups"
+            " WHERE topic = t.id AND expires IS NULL AND name IS NOT NULL)"
+            " FROM unibus_topics t WHERE namespace = %s AND name IS NOT NULL"
+        )
+        return dict(await self._database.found(query, self._namespace))

@@ -7,13 +7,12 @@ time: that is the end of a backoff or of a lease, and NULL behind an older entry
 
 import json
 import math
+import secrets
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
-from unibus.driver import Delivery, Envelope, Stats, decode_headers, due_time
-from unibus_sqlite import notes
-from unibus_sqlite.schema import encode
-from unibus_sqlite.topology import PRIORITIES, Group, Topic, missing
+from unibus.driver import Delivery, Envelope, KeyAside, Stats, decode_headers, due_time
+from unibus_sqlite.topology import PRIORITIES, Group, Topic, encode, missing
 
 # On an ordered topic, any number of the next messages may wait behind a key that is out.
 _LOOKAHEAD = 256
@@ -31,6 +30,12 @@ _UNREAD = (
     " AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp AND name IS NOT NULL)"
 )
 _LANE_DUE = "(SELECT min(due) FROM unibus_entries WHERE grp = :grp AND lane = lanes.value)"
+# What is handed back goes to the front.
+_CHANGES = {
+    "extend": "due = :due",
+    "abandon": "due = 0, token = NULL",
+    "release": "due = 0, token = NULL, count = count - 1",
+}
 
 
 def publish(db: Connection, topic: Topic, batch: Sequence[Envelope], now: float) -> int:
@@ -69,6 +74,13 @@ def enqueue(db: Connection, group: Group, batch: Sequence[Envelope], now: float)
         )
 
 
+def shelve(db: Connection, group: int, kind: str, batch: Sequence[Envelope], end: float) -> None:
+    db.executemany(
+        "INSERT INTO unibus_shelved (grp, kind, expires, headers, body) VALUES (?, ?, ?, ?, ?)",
+        [(group, kind, end, encode(e.headers), e.body) for e in batch],
+    )
+
+
 def _columns(topic: Topic, envelope: Envelope) -> tuple[int, str | None, str, bytes]:
     headers = encode(envelope.headers)
     if not topic.spec.ordered:
@@ -93,35 +105,25 @@ def next_due(db: Connection, group: Group, lanes: str) -> float:
     return math.inf if row[0] is None else float(row[0])
 
 
-def newest_urgent(db: Connection, group: Group) -> int | None:
-    """An id that no message with a priority is beyond, or None if the topic never had one."""
-    row = db.execute("SELECT urgent FROM unibus_topics WHERE id = ?", (group.topic.id,)).fetchone()
-    return None if row is None else row[0]
-
-
 def catch_up(db: Connection, group: Group, message: int, now: float) -> bool:
     """Move the cursor a step towards a message, and say whether it is there.
 
     Priorities are compared among entries, so the backlog before an urgent message has to become
     entries first. That is no extra work: each message would have become one anyway.
     """
-    behind = "SELECT 1 FROM unibus_groups WHERE id = ? AND cursor < ?"
-    values = (group.id, message)
-    return not (
-        db.execute(behind, values).fetchone()
-        and _advance(db, group, _CATCH_UP, now)
-        and db.execute(behind, values).fetchone()
-    )
+    behind = "SELECT 1 FROM unibus_groups WHERE id = ? AND cursor < ?", (group.id, message)
+    moved = db.execute(*behind).fetchone() and _advance(db, group, _CATCH_UP, now)
+    return not (moved and db.execute(*behind).fetchone())
+
+
+def newest_urgent(db: Connection, group: Group) -> int | None:
+    """An id that no message with a priority is beyond, or None if the topic never had one."""
+    row = db.execute("SELECT urgent FROM unibus_topics WHERE id = ?", (group.topic.id,)).fetchone()
+    return None if row is None else row[0]
 
 
 def lease(
-    db: Connection,
-    group: Group,
-    room: Mapping[int, int],
-    limit: int,
-    token: int,
-    now: float,
-    until: float,
+    db: Connection, group: Group, room: Mapping[int, int], limit: int, now: float, until: float
 ) -> list[Delivery]:
     """Lease up to `limit` entries, and no more from a lane than its `room`."""
     ordered = group.topic.spec.ordered
@@ -134,7 +136,7 @@ def lease(
             break
     if not ids:
         return []
-    values = {"ids": encode(ids), "token": token, "until": until}
+    values = {"ids": encode(ids), "token": (token := secrets.randbits(47)), "until": until}
     db.execute(
         "UPDATE unibus_entries SET due = :until, token = :token, count = count + 1"
         f" WHERE id IN {_IDS}",
@@ -143,7 +145,7 @@ def lease(
     rows = db.execute(
         "SELECT e.id, e.count, e.lane, m.id, m.headers, CAST(m.body AS BLOB), e.key IS NOT NULL"
         " AND EXISTS (SELECT 1 FROM unibus_entries WHERE grp = e.grp AND key = e.key AND id > e.id)"
-        f", (SELECT body FROM {notes.row_of('e.grp', 'e.key')} AND s.headers = e.id)"
+        f", (SELECT body FROM {note_row('e.grp', 'e.key')} AND s.headers = e.id)"
         " FROM unibus_entries AS e LEFT JOIN unibus_messages AS m ON m.id = e.message"
         f" WHERE e.id IN {_IDS}",
         values,
@@ -232,29 +234,25 @@ def _promote(db: Connection, keys: Sequence[tuple[int, str]], now: float) -> Non
     )
 
 
-def owned(db: Connection, deliveries: Sequence[Delivery]) -> str:
-    """The ids, as a JSON array, of the deliveries whose entries still bear their token."""
+def settle(
+    db: Connection, topic: int, action: str, handles: str, due: float, note: str | None
+) -> list[int]:
+    """As `LeasingReceiver.apply`. `handles` has the token of each entry's lease, by its id."""
     (ids,) = db.execute(
         "SELECT json_group_array(e.id) FROM json_each(?) AS held CROSS JOIN unibus_entries AS e"
         " ON e.id = CAST(held.key AS INTEGER) AND e.token = held.value",
-        (encode(dict(delivery.handle for delivery in deliveries)),),
+        (handles,),
     ).fetchone()
-    return str(ids)
-
-
-def extend(db: Connection, ids: str, until: float) -> None:
-    db.execute(
-        f"UPDATE unibus_entries SET due = :until WHERE id IN {_IDS}", {"ids": ids, "until": until}
-    )
-
-
-def release(db: Connection, ids: str, *, clean: bool = True) -> None:
-    """Put entries back at the front. A clean release does not count as a delivery."""
-    db.execute(
-        "UPDATE unibus_entries SET due = 0, token = NULL, count = count - :clean"
-        f" WHERE id IN {_IDS}",
-        {"ids": ids, "clean": clean},
-    )
+    kept: list[int] = json.loads(ids)
+    if action == "ack":
+        finish(db, topic, ids, due)
+    elif note is not None:
+        for entry in kept:
+            write_note(db, entry, note, due)
+    else:
+        change = f"UPDATE unibus_entries SET {_CHANGES[action]} WHERE id IN {_IDS}"
+        db.execute(change, {"ids": ids, "due": due})
+    return kept
 
 
 def finish(db: Connection, topic: int, ids: str, now: float) -> None:
@@ -262,7 +260,13 @@ def finish(db: Connection, topic: int, ids: str, now: float) -> None:
     (messages,) = db.execute(
         f"SELECT json_group_array(message) FROM unibus_entries WHERE id IN {_IDS}", {"ids": ids}
     ).fetchone()
-    notes.end(db, topic, ids, now)
+    db.execute(  # Their notes end.
+        "UPDATE unibus_shelved SET body = '',"
+        " expires = ? + coalesce((SELECT retention FROM unibus_topics WHERE id = ?), 0)"
+        " WHERE id IN (SELECT s.id FROM json_each(?) AS ids CROSS JOIN unibus_entries AS e"
+        f"  ON e.id = ids.value CROSS JOIN {note_row('e.grp', 'e.key')} AND +s.expires = 9e999)",
+        (now, topic, ids),
+    )
     remove_entries(db, ids, now)
     collect(db, topic, messages)
 
@@ -291,7 +295,7 @@ def collect(db: Connection, topic: int, ids: str) -> None:
 def stats(db: Connection, group: Group, now: float) -> Stats:
     # One statement, so that the counts are of one moment.
     entries, in_flight, delayed, unread, aside, dead = db.execute(
-        f"WITH aside AS (SELECT key FROM {notes.NOTED} WHERE due > :now AND token IS NULL)"
+        f"WITH aside AS (SELECT key FROM {NOTED} WHERE due > :now AND token IS NULL)"
         " SELECT count(*), total(due > :now AND token IS NOT NULL),"
         " total(due > :now AND token IS NULL OR key IN aside) + CASE WHEN EXISTS"
         f"  (SELECT 1 FROM aside) THEN (SELECT count(*) {_UNREAD} AND key IN aside) ELSE 0 END,"
@@ -311,7 +315,7 @@ def _oldest_age(db: Connection, group: Group, now: float) -> float:
     # One of a key that was set aside falls due with the key.
     expires = (
         "max(m.expires, coalesce((SELECT coalesce((SELECT due + :horizon - :now FROM unibus_entries"
-        f" WHERE id = CAST(s.headers AS INTEGER)), expires) FROM {notes.row_of(':grp', 'm.key')}),"
+        f" WHERE id = CAST(s.headers AS INTEGER)), expires) FROM {note_row(':grp', 'm.key')}),"
         " 0)) AS ends"
     )
     (soonest,) = db.execute(
@@ -323,3 +327,53 @@ def _oldest_age(db: Connection, group: Group, now: float) -> float:
         {"grp": group.id, "topic": group.topic.id, "now": now, "horizon": horizon},
     ).fetchone()
     return 0.0 if soonest is None else max(0.0, float(horizon - soonest))
+
+
+# Keys that are set aside. The key's first entry is due at the note's time. The note is a row of
+# `unibus_shelved` whose `headers` is that entry's id. Retention spares a key that has such a row,
+# and the row outlasts its entry by one retention, so that the key's old messages get their turn.
+
+NOTED = (
+    "unibus_shelved AS s CROSS JOIN unibus_entries AS head ON head.id = CAST(s.headers AS INTEGER)"
+    " AND s.grp = :grp AND s.kind GLOB 'key/*'"
+)
+"""The notes of a group, each with its entry."""
+
+
+def note_row(group: str, key: str) -> str:
+    """The row of a key, given as SQL, if it has one."""
+    return f"unibus_shelved AS s WHERE s.grp = {group} AND s.kind = 'key/' || {key}"
+
+
+def write_note(db: Connection, entry: int, note: str, due: float) -> None:
+    query = "SELECT grp, 'key/' || key FROM unibus_entries WHERE id = ?"
+    row = db.execute(query, (entry,)).fetchone()
+    db.execute("DELETE FROM unibus_shelved WHERE grp = ? AND kind = ?", row)
+    db.execute("INSERT INTO unibus_shelved VALUES (NULL, ?, ?, 9e999, ?, ?)", (*row, entry, note))
+    db.execute(
+        "UPDATE unibus_entries SET due = ?, token = NULL, count = 0 WHERE id = ?", (due, entry)
+    )
+
+
+def keys_aside(db: Connection, group: Group) -> list[KeyAside]:
+    rows = db.execute(
+        "SELECT head.key, s.body, coalesce(unread.n, 0)"
+        " + (SELECT count(*) FROM unibus_entries WHERE grp = :grp AND key = head.key)"
+        f" FROM {NOTED} LEFT JOIN (SELECT key, count(*) AS n FROM unibus_messages"
+        "  WHERE topic = :topic AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp)"
+        "  GROUP BY key) AS unread ON unread.key = head.key",
+        {"grp": group.id, "topic": group.topic.id},
+    )
+    return [KeyAside(*row) for row in rows]
+
+
+def amend(db: Connection, group: Group, old: KeyAside, note: str, until: float, now: float) -> bool:
+    row = db.execute(
+        f"SELECT head.id FROM unibus_entries AS head, {note_row(':grp', ':key')}"
+        " AND head.id = CAST(s.headers AS INTEGER) AND s.body = :note"
+        " AND (head.token IS NULL OR head.due <= :now)",
+        {"grp": group.id, "key": old.key, "note": old.note, "now": now},
+    ).fetchone()
+    if row is not None:
+        write_note(db, row[0], note, max(until, now))
+    return row is not None

@@ -1,182 +1,150 @@
-"""One worker's leases on one group."""
+"""Leasing, and waking idle receivers: directly within a process, and by polling across them."""
 
 import asyncio
-import json
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from sqlite3 import Connection
+from weakref import WeakValueDictionary
 
-from unibus.driver import Busy, Clock, Delivery, GroupSpec, Receiver, SqliteFile, UnibusError
-from unibus_sqlite import notes, queue, topology, upkeep
-from unibus_sqlite.schema import encode, new_id
-from unibus_sqlite.wakeups import Poller, Waiter, wake
+from unibus.driver import (
+    Busy,
+    Delivery,
+    GroupSpec,
+    LeasingReceiver,
+    NotFound,
+    SqliteFile,
+    TableTransport,
+    UnibusError,
+)
+from unibus_sqlite import queue
+from unibus_sqlite.topology import PRIORITIES, Group, encode
+
+# Waking the loop and the thread is the whole cost of idling, so a quiet file is polled less.
+_QUIET_POLLS = 100
+_QUIET_FACTOR = 5
+
+# By the id of a topic and of a group. Buses on other threads' event loops are in here too.
+_waiting: WeakValueDictionary[int, set["SqliteReceiver"]] = WeakValueDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_waiting.clear)
 
 
-@dataclass(eq=False, repr=False)
-class SqliteReceiver(Receiver):
-    lease: float = field(init=False)
-    file: SqliteFile
-    clock: Clock
-    poller: Poller
-    spec: GroupSpec
-    group: topology.Group
-    window: int
-    on_close: Callable[[], object]
+def wake(id: int) -> None:
+    """Wake this process's receivers of a topic or a group."""
+    loop = asyncio.get_running_loop()
+    for receiver in _waiting.get(id, set()).copy():
+        if receiver.loop is loop:
+            receiver.news.set()
+        else:
+            with suppress(RuntimeError):  # Its loop has closed.
+                receiver.loop.call_soon_threadsafe(receiver.news.set)
 
-    def __post_init__(self) -> None:
-        self.lease = self.spec.lease
-        self._ordered = self.group.topic.spec.ordered
-        self._lane_bytes = self.spec.prefetch_bytes / self.group.topic.spec.partitions
-        self._waiter = Waiter(self.group)
+
+class Poller:
+    """Watches a file for all the waiting receivers of one transport."""
+
+    def __init__(self, file: SqliteFile, interval: float) -> None:
+        self.file, self._interval = file, interval
+        self.waiting: set[SqliteReceiver] = set()
+        self.needed = asyncio.Event()
+        self._seen: object = None
+        self._unchanged = 0
+
+    async def run(self) -> None:
+        while True:
+            if not self.waiting:
+                self.needed = asyncio.Event()
+                await self.needed.wait()
+            quiet = self._unchanged >= _QUIET_POLLS
+            await asyncio.sleep(self._interval * (_QUIET_FACTOR if quiet else 1))
+            try:
+                changes = await self.file.read(self._look)
+            except UnibusError:
+                changes = dict.fromkeys(self.waiting, 0)  # Each meets the error itself.
+            for each in self.waiting:
+                # The second test is for a clock that has jumped past the receiver's timer.
+                if changes.get(each, math.inf) < each.due or each.due <= each.clock.now():
+                    each.news.set()
+
+    def _look(self, db: Connection) -> "dict[SqliteReceiver, float]":
+        # data_version is read from shared memory, and tells of other connections' commits only.
+        version = (db, db.execute("PRAGMA data_version").fetchone()[0], db.total_changes)
+        if version == self._seen:
+            self._unchanged += 1
+            return {}
+        changes = dict.fromkeys(self.waiting.copy(), 0.0)
+        for receiver in changes:
+            with suppress(NotFound):
+                changes[receiver] = queue.next_due(db, receiver.row, receiver.lanes)
+        self._seen, self._unchanged = version, 0
+        return changes
+
+
+class SqliteReceiver(LeasingReceiver):
+    close_timeout = 1.0
+
+    def __init__(
+        self, transport: TableTransport, poller: Poller, group: GroupSpec, row: Group, window: int
+    ) -> None:
+        super().__init__(transport, group, row.id, window)
+        self.row, self.loop = row, asyncio.get_running_loop()
+        self.lanes, self.due = "[]", math.inf
+        """Where it has room, and when it expects work there."""
+        self._poller, self._file = poller, poller.file
+        self._peers = [_waiting.setdefault(id, set()) for id in (row.id, row.topic.id)]
         self._urgent: int | None = None
-        self._held: dict[int, Delivery] = {}
-        # Set on the connection's thread, which finishes a lease even if `receive` was cancelled.
-        self._unseen: list[Delivery] = []
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
-        waiter = self._waiter
-        self.poller.add(waiter)
+        # Before looking for work, so that no change falls between the two.
+        for waiting in (places := (self._poller.waiting, *self._peers)):
+            waiting.add(self)
+        self._poller.needed.set()
         try:
-            while True:
-                waiter.event.clear()
-                room = self._room(limit)
-                waiter.lanes, waiter.due = encode(list(room)), math.inf
-                try:
-                    due = await self.file.read(self._take, room, waiter.lanes, limit)
-                except Busy:
-                    due = self.clock.now() + 0.1
-                if self._unseen:
-                    return self._hand_over()
-                waiter.due = due
-                if (wait := due - self.clock.now()) > 0:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(wait if wait < math.inf else None):
-                            await waiter.event.wait()
+            return await super().receive(limit)
         finally:
-            self.poller.remove(waiter)
+            for waiting in places:
+                waiting.discard(self)
 
-    def _room(self, limit: int) -> dict[int, int]:
-        if not self._ordered:
-            return dict.fromkeys(self.group.lanes, limit)
-        room, weight = dict.fromkeys(self.group.lanes, self.window), Counter[int]()
-        for delivery in self._held.values():
-            if not delivery.lost and (lane := delivery.partition) in room:
-                room[lane] -= 1
-                weight[lane] += len(delivery.body)
-        return {lane: n for lane, n in room.items() if n > 0 and weight[lane] < self._lane_bytes}
+    async def claim(self, limit: int) -> tuple[list[Delivery], float | None]:
+        topic, taken = self.row.topic.spec, list[Delivery]()
+        room = dict.fromkeys(range(PRIORITIES), limit)
+        if topic.ordered:
+            room = self.room(range(topic.partitions))
+        self.lanes, self.due = encode(list(room)), math.inf
+        try:
+            taken, self.due = await self._file.read(self._take, room, limit)
+        except Busy:
+            self.due = self.clock.now() + 0.1
+        return taken, self.due - self.clock.now() if self.due < math.inf else None
 
-    def _take(self, db: Connection, room: dict[int, int], lanes: str, limit: int) -> float:
-        due = queue.next_due(db, self.group, lanes)
-        if due <= self.clock.now():
-            # A lease need not outlive a power cut, since its holder does not.
-            with self.file.transaction(db, sync=False):
-                taken = self._lease(db, room, limit)
-            self._unseen = taken
-        return due
+    def _take(
+        self, db: Connection, room: dict[int, int], limit: int
+    ) -> tuple[list[Delivery], float]:
+        if (due := queue.next_due(db, self.row, self.lanes)) > self.clock.now():
+            return [], due
+        # A lease need not outlive a power cut, since its holder does not.
+        with self._file.transaction(db, sync=False):
+            now = self.clock.now()
+            if not self.row.topic.spec.ordered:
+                # The aim stays put between steps, or busy publishers could keep it out of reach.
+                self._urgent = self._urgent or queue.newest_urgent(db, self.row)
+                if self._urgent is None:
+                    room = {0: limit}
+                elif not queue.catch_up(db, self.row, self._urgent, now):
+                    return [], due
+                self._urgent = None
+            return queue.lease(db, self.row, room, limit, now, now + self.lease), due
 
-    def _lease(self, db: Connection, room: dict[int, int], limit: int) -> list[Delivery]:
-        now = self.clock.now()
-        if not self._ordered:
-            # The aim stays put between steps, so that busy publishers cannot keep it out of reach.
-            self._urgent = self._urgent or queue.newest_urgent(db, self.group)
-            if self._urgent is None:
-                room = {0: limit}
-            elif not queue.catch_up(db, self.group, self._urgent, now):
-                return []
-            self._urgent = None
-        return queue.lease(db, self.group, room, limit, new_id(), now, now + self.lease)
-
-    def _hand_over(self) -> list[Delivery]:
-        deliveries, self._unseen = self._unseen, []
-        for delivery in deliveries:
-            earlier = self._held.get(delivery.handle[0])
-            self._held[delivery.handle[0]] = delivery
-            if earlier is not None and not earlier.lost:
-                earlier.lose()
-        return deliveries
-
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        def finish(db: Connection, ids: str) -> None:
-            queue.finish(db, self.group.topic.id, ids, self.clock.now())
-
-        await self._change(deliveries, finish, sync=True)
-        self._forget(deliveries)
-        if self._ordered:
-            wake(self.group.id)
-
-    async def release(self, deliveries: Sequence[Delivery]) -> None:
-        await self._change(deliveries, queue.release)
-        self._forget(deliveries)
-        wake(self.group.id)
-
-    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
-        def write(db: Connection, ids: str) -> None:
-            for entry in json.loads(ids):
-                notes.write(db, entry, note, max(until, self.clock.now()))
-
-        await self._change(deliveries, write, sync=True)
-        self._forget(deliveries)
-        wake(self.group.id)
-
-    async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        await self._change(
-            deliveries, lambda db, ids: queue.extend(db, ids, self.clock.now() + self.lease)
+    async def apply(
+        self, action: str, deliveries: Sequence[Delivery], wait: float, note: str | None
+    ) -> list[int]:
+        topic, handles = self.row.topic, encode(dict(delivery.handle for delivery in deliveries))
+        kept = await self._file.write(
+            lambda db: queue.settle(db, topic.id, action, handles, self.clock.now() + wait, note),
+            sync=action in ("ack", "aside"),
         )
-
-    async def _change(
-        self,
-        deliveries: Sequence[Delivery],
-        change: Callable[[Connection, str], None],
-        *,
-        sync: bool = False,
-    ) -> None:
-        """Apply a change to the deliveries that are still ours, and lose the others."""
-        live = [delivery for delivery in deliveries if not delivery.lost]
-
-        def job(db: Connection) -> str:
-            ids = queue.owned(db, live)
-            change(db, ids)
-            return ids
-
-        while live:
-            try:
-                kept = set(json.loads(await self.file.write(job, sync=sync)))
-            except Busy:
-                await asyncio.sleep(0.1)
-                continue
-            # One that was settled while this call waited is gone, but not lost.
-            gone = [d for d in live if d.handle[0] not in kept and self._held.get(d.handle[0]) is d]
-            if gone:
-                self._forget(gone)
-                self._waiter.event.set()
-                for delivery in gone:
-                    delivery.lose()
-            return
-
-    def _forget(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in deliveries:
-            if self._held.get(delivery.handle[0]) is delivery:
-                del self._held[delivery.handle[0]]
-
-    async def close(self) -> None:
-        self.on_close()
-        held, self._held = list(self._held.values()), {}
-        # Whatever cannot be done now happens when the leases, or the temporary group, expire.
-        with suppress(UnibusError, TimeoutError):
-            async with asyncio.timeout(1):
-                if self.spec.temporary:
-                    await self.file.write(topology.retire_group, self.group.id, sync=False)
-                    await upkeep.clear(self.file, [self.group.id])
-                else:
-                    await self.file.read(self._hand_back, held)
-                    wake(self.group.id)
-
-    def _hand_back(self, db: Connection, held: list[Delivery]) -> None:
-        if held or self._unseen:
-            with self.file.transaction(db, sync=False):
-                queue.release(db, queue.owned(db, self._unseen))
-                queue.release(db, queue.owned(db, held), clean=False)
-            self._unseen = []
+        if action != "extend" and (action != "ack" or topic.spec.ordered):
+            wake(self.id)
+        return kept

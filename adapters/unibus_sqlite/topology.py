@@ -1,13 +1,89 @@
-"""Topics and groups as rows: made on the connection's thread, or planned for any client."""
+"""The tables, which docs/backends/sqlite.md describes, and the rows of topics and groups."""
 
-from pathlib import Path
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from unibus.driver import GroupSpec, NotFound, Resource, TopicSpec
-from unibus_sqlite.schema import SCHEMA, new_id
+from unibus.driver import GroupSpec, NotFound, Resource, SqliteSchema, TopicSpec, encode_headers
+
+# AUTOINCREMENT keeps an id from being used twice, which cursors, key order and browsing rely on.
+# Bodies come last, so that reading the other columns never walks their overflow pages.
+SCHEMA = SqliteSchema(
+    "bus",
+    1,
+    (
+        """CREATE TABLE unibus_topics (
+            id INTEGER PRIMARY KEY,
+            namespace TEXT NOT NULL,
+            name TEXT NOT NULL,
+            ordered INTEGER NOT NULL,
+            partitions INTEGER NOT NULL,
+            retention REAL NOT NULL,
+            durable INTEGER NOT NULL,
+            history INTEGER NOT NULL DEFAULT 1048576,
+            written INTEGER NOT NULL DEFAULT 0,
+            horizon INTEGER NOT NULL DEFAULT 0,
+            cut REAL NOT NULL DEFAULT 0,
+            urgent INTEGER
+        )""",
+        "CREATE UNIQUE INDEX unibus_topics_name ON unibus_topics (namespace, name)",
+        """CREATE TABLE unibus_groups (
+            id INTEGER PRIMARY KEY,
+            topic INTEGER NOT NULL,
+            name TEXT,
+            cursor INTEGER NOT NULL,
+            expires REAL
+        )""",
+        "CREATE UNIQUE INDEX unibus_groups_name ON unibus_groups (topic, name)",
+        "CREATE INDEX unibus_groups_cursor ON unibus_groups (topic, cursor)",
+        "CREATE INDEX unibus_groups_expires ON unibus_groups (expires) WHERE expires IS NOT NULL",
+        """CREATE TABLE unibus_messages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            topic INTEGER,
+            position INTEGER,
+            stored REAL NOT NULL,
+            expires REAL NOT NULL,
+            lane INTEGER NOT NULL,
+            key TEXT,
+            headers TEXT NOT NULL,
+            body BLOB NOT NULL
+        )""",
+        "CREATE INDEX unibus_messages_topic ON unibus_messages (topic) WHERE topic IS NOT NULL",
+        "CREATE INDEX unibus_messages_expires ON unibus_messages (expires)",
+        """CREATE TABLE unibus_entries (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            grp INTEGER NOT NULL,
+            message INTEGER NOT NULL,
+            lane INTEGER NOT NULL,
+            key TEXT,
+            due REAL,
+            token INTEGER,
+            count INTEGER NOT NULL DEFAULT 0
+        )""",
+        "CREATE INDEX unibus_entries_due ON unibus_entries (grp, lane, due)",
+        "CREATE INDEX unibus_entries_key ON unibus_entries (grp, key) WHERE key IS NOT NULL",
+        "CREATE INDEX unibus_entries_message ON unibus_entries (message)",
+        """CREATE TABLE unibus_shelved (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            grp INTEGER NOT NULL,
+            kind TEXT NOT NULL,
+            expires REAL NOT NULL,
+            headers TEXT NOT NULL,
+            body BLOB NOT NULL
+        )""",
+        "CREATE INDEX unibus_shelved_kind ON unibus_shelved (grp, kind)",
+        "CREATE INDEX unibus_shelved_expires ON unibus_shelved (expires)",
+    ),
+)
+
+
+# Lists go to SQLite as one JSON parameter. A statement for each id would give up the GIL, and
+# wait for it, once for each.
+encode = encode_headers
+
 
 PRIORITIES = 10
+# Random, so that an id remembered from a deleted group or a replaced file matches nothing.
+_NEW_ID = f"random() & {2**47 - 1}"
 
 
 class Topic(NamedTuple):
@@ -26,12 +102,6 @@ class Group(NamedTuple):
     name: str
     topic: Topic
 
-    @property
-    def lanes(self) -> range:
-        """The queues within the group: its partitions, or its priorities."""
-        spec = self.topic.spec
-        return range(spec.partitions if spec.ordered else PRIORITIES)
-
 
 def find_topic(db: Connection, namespace: str, name: str) -> Topic | None:
     row = db.execute(
@@ -48,16 +118,6 @@ def get_topic(db: Connection, namespace: str, name: str) -> Topic:
     if (topic := find_topic(db, namespace, name)) is None:
         raise NotFound(f'There is no topic "{name}" in the namespace "{namespace}".')
     return topic
-
-
-def add_topic(db: Connection, namespace: str, spec: TopicSpec) -> Topic:
-    shape = spec.ordered, spec.partitions, spec.retention, spec.durable
-    db.execute(
-        "INSERT INTO unibus_topics (id, namespace, name, ordered, partitions, retention, durable)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (namespace, name) DO NOTHING",
-        (new_id(), namespace, spec.name, *shape),
-    )
-    return get_topic(db, namespace, spec.name)
 
 
 def update_topic(db: Connection, namespace: str, spec: TopicSpec) -> None:
@@ -89,14 +149,9 @@ def get_group(db: Connection, namespace: str, spec: GroupSpec) -> Group:
     return group
 
 
-def add_group(
-    db: Connection, topic: Topic, name: str | None, cursor: int, expires: float | None
-) -> int:
-    db.execute(
-        "INSERT INTO unibus_groups (id, topic, name, cursor, expires) VALUES (?, ?, ?, ?, ?)",
-        (id := new_id(), topic.id, name, cursor, expires),
-    )
-    return id
+def add_group(db: Connection, topic: Topic, name: str | None, cursor: int) -> None:
+    values = topic.id, name, cursor
+    db.execute(f"INSERT INTO unibus_groups VALUES ({_NEW_ID}, ?, ?, ?, NULL)", values)
 
 
 def retire_group(db: Connection, group: int) -> None:
@@ -107,10 +162,9 @@ def retire_group(db: Connection, group: int) -> None:
 def retire_topic(db: Connection, topic: Topic) -> list[int]:
     """Delete a topic, and retire and return its groups."""
     # Clearing a group that is owed the whole log clears the history too.
-    add_group(db, topic, None, 0, 0)
+    add_group(db, topic, None, 0)
     rows = db.execute("SELECT id FROM unibus_groups WHERE topic = ?", (topic.id,)).fetchall()
-    for (group,) in rows:
-        retire_group(db, group)
+    db.execute("UPDATE unibus_groups SET name = NULL, expires = 0 WHERE topic = ?", (topic.id,))
     db.execute("DELETE FROM unibus_topics WHERE id = ?", (topic.id,))
     return [group for (group,) in rows]
 
@@ -119,8 +173,6 @@ def missing(topic: str, group: str) -> NotFound:
     return NotFound(f'There is no group "{group}" on the topic "{topic}".')
 
 
-# The plan. Ids are as from `schema.new_id`.
-_NEW_ID = f"random() & {2**47 - 1}"
 _TOPIC = (
     "INSERT OR IGNORE INTO unibus_topics"
     " (id, namespace, name, ordered, partitions, retention, durable)"
@@ -140,29 +192,18 @@ _GROUP = (
 )
 
 
-def plan_topic(path: Path, namespace: str, topic: TopicSpec, history: int | None) -> list[Resource]:
-    tables = {"statements": SCHEMA.script(), "parameters": {}}
-    row = {
-        "statements": [_TOPIC] if history is None else [_TOPIC, _HISTORY],
-        "parameters": {
-            "namespace": namespace,
-            "topic": topic.name,
-            "ordered": topic.ordered,
-            "partitions": topic.partitions,
-            "retention": topic.retention,
-            "durable": topic.durable,
-            **({} if history is None else {"history": history}),
-        },
-    }
-    return [
-        Resource("file", str(path), "the tables, which all topics share", tables),
-        Resource("row", f"unibus_topics: {namespace}/{topic.name}", "the topic", row),
-    ]
+def plan_topic(namespace: str, topic: TopicSpec, history: int | None) -> Resource:
+    shape = ("ordered", "partitions", "retention", "durable")
+    values = {"namespace": namespace, "topic": topic.name} | {n: getattr(topic, n) for n in shape}
+    row = {"statements": [_TOPIC], "parameters": values}
+    if history is not None:
+        row = {"statements": [_TOPIC, _HISTORY], "parameters": values | {"history": history}}
+    return Resource("row", f"unibus_topics: {namespace}/{topic.name}", "the topic", row)
 
 
-def plan_group(namespace: str, group: GroupSpec) -> list[Resource]:
+def plan_group(namespace: str, group: GroupSpec) -> Resource:
     topic = group.topic.name
     values = {"namespace": namespace, "topic": topic, "group": group.name, "start": group.start}
     name = f"unibus_groups: {namespace}/{topic}/{group.name}"
     row = {"statements": [_GROUP], "parameters": values}
-    return [Resource("row", name, "the group, its retries and its dead letters", row)]
+    return Resource("row", name, "the group, its retries and its dead letters", row)

@@ -1,11 +1,13 @@
 """The port, over one connection to one file."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from sqlite3 import Connection
 from types import SimpleNamespace
-from typing import TypeVar, cast
+from typing import Any, cast
 
 from unibus.driver import (
     EARLY_LOSS,
@@ -17,34 +19,29 @@ from unibus.driver import (
     Execute,
     GroupSpec,
     KeyAside,
-    Receiver,
+    NotFound,
+    PagedBrowser,
     Resource,
+    SharedState,
     SideQueue,
     SqliteFile,
     Stats,
+    TableTransport,
     TopicSpec,
-    Transactional,
-    Transport,
     UnibusError,
-    cancel_and_wait,
-    spawn,
     uninterrupted,
 )
-from unibus_sqlite import early, history, losses, notes, queue, topology, upkeep
-from unibus_sqlite.browser import SqliteBrowser, shelve
-from unibus_sqlite.receiver import SqliteReceiver
-from unibus_sqlite.schema import SCHEMA
+from unibus_sqlite import queue, retention, topology
+from unibus_sqlite.receiver import Poller, SqliteReceiver, wake
 from unibus_sqlite.settings import SqliteOptions
-from unibus_sqlite.state import SqliteState
-from unibus_sqlite.wakeups import Poller, wake
-
-T = TypeVar("T")
+from unibus_sqlite.topology import SCHEMA
 
 # Generous for headers and index entries, which are not worth measuring.
 _ROW_BYTES = 1024
-SWEEP_INTERVAL = 2.0
-TEMPORARY_LIFE = 60.0
-"""Seconds for which a temporary group outlives its process's last sign of life."""
+
+
+def _rows(db: Connection, statement: str, *values: object) -> list[Any]:
+    return db.execute(statement, values).fetchall()
 
 
 def _borrowed(execute: Execute) -> Connection:
@@ -56,7 +53,7 @@ def _borrowed(execute: Execute) -> Connection:
     return cast(Connection, methods)
 
 
-class SqliteTransport(Transport, Transactional):
+class SqliteTransport(TableTransport):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         options = config.options_as(SqliteOptions)
@@ -71,28 +68,17 @@ class SqliteTransport(Transport, Transactional):
         self._namespace = config.namespace
         self._clock = config.clock
         self._history = options.history_bytes if config.provision else None
-        self._poller = Poller(self._file, config.clock, options.poll_interval)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._temporary: set[int] = set()
-        self._joined: dict[object, tuple[int, GroupSpec]] = {}
-        """The group of each open receiver, and its id."""
+        self._poller = Poller(self._file, options.poll_interval)
         self._renewed = self._clock.now()
         self._sweep_error: UnibusError | None = None
 
     async def open(self) -> None:
         await self._file.open()
         self._sweep_error = None
-        if not self._tasks:
-            jobs = (self._poller.run(), self._keep_sweeping(), self._keep_temporary_groups())
-            self._tasks = [spawn(job) for job in jobs]
+        self.start(self._poller.run, self._keep_sweeping)
 
     async def close(self) -> None:
-        tasks, self._tasks = self._tasks, []
-        self._poller.wake_all()
-        try:
-            await self._file.close()
-        finally:
-            await uninterrupted(cancel_and_wait(tasks))
+        await self.stop(self._file.close())
 
     async def check(self) -> None:
         await self._file.check()
@@ -103,39 +89,30 @@ class SqliteTransport(Transport, Transactional):
         while True:
             try:
                 await self._renew()  # After a jump of the clock, our own groups look dead.
-                await upkeep.sweep(self._file, self._clock)
-                await self._report_losses(dict(self._joined.values()))
+                await retention.sweep(self._file, self._clock)
                 self._sweep_error = None
             except Busy:
                 self._sweep_error = None  # The file's own check reports this, while it lasts.
             except UnibusError as error:
                 self._sweep_error = error
-            await asyncio.sleep(SWEEP_INTERVAL)
+            await asyncio.sleep(self.sweep_interval)
 
-    async def _report_losses(self, groups: dict[int, GroupSpec]) -> None:
+    async def tend(self, groups: dict[int, GroupSpec]) -> None:
         async def claim() -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    counts = await self._file.write(losses.claim, groups, sync=False)
+                    counts = await self._file.write(retention.claim_lost, groups, sync=False)
                 for id, count in counts.items():
-                    reason = f"they outlived the retention of {groups[id].topic.retention:g} s"
-                    self.config.notices.lost(groups[id], count, reason)
+                    self.report_expired(groups[id], count)
 
-        if await self._file.read(losses.unreported, groups):
+        await self._renew()
+        if await self._file.read(retention.unreported, groups):
             await uninterrupted(claim())  # Once claimed, a count is nowhere else.
 
-    async def _keep_temporary_groups(self) -> None:
-        # A task of its own, because a sweep of a huge backlog can take longer than a group lives.
-        while True:
-            await asyncio.sleep(SWEEP_INTERVAL)
-            with suppress(UnibusError):  # If a group expires meanwhile, its receiver says so.
-                await self._renew()
-
     async def _renew(self) -> None:
-        now = self._clock.now()
-        if self._temporary and abs(now - self._renewed) >= TEMPORARY_LIFE / 4:
-            groups = list(self._temporary)
-            await self._file.write(upkeep.renew, groups, now + TEMPORARY_LIFE, sync=False)
+        now, groups = self._clock.now(), [each.id for each in self.joined if each.group.temporary]
+        if groups and abs(now - self._renewed) >= self.temporary_life / 4:
+            await self._file.write(retention.renew, groups, now + self.temporary_life, sync=False)
             self._renewed = now
 
     async def describe(self, topic: str) -> TopicSpec | None:
@@ -152,10 +129,11 @@ class SqliteTransport(Transport, Transactional):
         await self._file.write(topology.update_topic, self._namespace, topic)
 
     async def count_early(self, topic: TopicSpec) -> int | None:
-        return await self._file.read(early.count, self._namespace, topic.name)
+        return await self._file.read(retention.count_early, self._namespace, topic.name)
 
     async def hand_over(self, topic: TopicSpec, groups: Sequence[GroupSpec]) -> None:
-        lost = await self._file.write(early.hand_over, self._namespace, groups, self._clock.now())
+        now = self._clock.now()
+        lost = await self._file.write(retention.hand_over, self._namespace, groups, now)
         for group in groups:
             await self.declare_group(group)
             if lost:
@@ -163,10 +141,13 @@ class SqliteTransport(Transport, Transactional):
 
     def _add_topic(self, db: Connection, topic: TopicSpec) -> topology.Topic:
         is_new = topology.find_topic(db, self._namespace, topic.name) is None
-        added = topology.add_topic(db, self._namespace, topic)
+        row = topology.plan_topic(self._namespace, topic, self._history).settings
+        for statement in row["statements"]:
+            db.execute(statement, row["parameters"])
+        added = topology.get_topic(db, self._namespace, topic.name)
         if is_new and topic.keeps_early:
-            early.begin(db, added, self._clock.now())
-        return history.resize(db, added, self._history)
+            topology.add_group(db, added, "", retention.cursor_at(db, added, None, 0))
+        return added
 
     def declare_within(self, execute: Execute, topic: TopicSpec, create: bool) -> TopicSpec | None:
         db = _borrowed(execute)
@@ -186,44 +167,33 @@ class SqliteTransport(Transport, Transactional):
         return []
 
     async def declare_group(self, group: GroupSpec) -> None:
-        if (found := await self._find_group(group.topic.name, group.name)) is None:
+        found = await self._find_group(group.topic.name, group.name)
+        if found is None or group.temporary:
             await self._file.write(self._add_group, group)
         elif group.lifts_dead_retention:
-            await upkeep.keep_dead_letters(self._file, found.id)
+            await retention.keep_dead_letters(self._file, found.id)
 
-    def _add_group(self, db: Connection, spec: GroupSpec) -> topology.Group:
-        now = self._clock.now()
-        group = topology.find_group(db, self._namespace, spec.topic.name, spec.name)
-        if group is None:
-            topic = topology.get_topic(db, self._namespace, spec.topic.name)
-            cursor = history.cursor_at(db, topic, spec.start, now)
-            id = topology.add_group(db, topic, spec.name, cursor, None)
-            group = topology.Group(id, spec.name, topic)
+    def _add_group(self, db: Connection, spec: GroupSpec) -> None:
+        now, topic = self._clock.now(), topology.get_topic(db, self._namespace, spec.topic.name)
+        if topology.find_group(db, self._namespace, spec.topic.name, spec.name) is None:
+            cursor = retention.cursor_at(db, topic, spec.start, now)
+            topology.add_group(db, topic, spec.name, cursor)
         if spec.temporary:
-            upkeep.renew(db, [group.id], now + TEMPORARY_LIFE)
-        return group
+            group = topology.get_group(db, self._namespace, spec)
+            retention.renew(db, [group.id], now + self.temporary_life)
 
     async def rewind(self, group: GroupSpec, since: float) -> None:
-        await self._change(group, lambda db, g: history.rewind(db, g, since, self._clock.now()))
+        now = self._clock.now()
+        wake(await self._file.write(retention.rewind, self._namespace, group, since, now))
 
     async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
-        now = self._clock.now
-        return await self._change(group, lambda db, g: notes.amend(db, g, old, note, until, now()))
+        row = await self._group(group)
+        changed = await self._file.write(queue.amend, row, old, note, until, self._clock.now())
+        wake(row.id)
+        return changed
 
-    async def _change(self, spec: GroupSpec, job: Callable[[Connection, topology.Group], T]) -> T:
-        """Write to a group, and wake its receivers."""
-
-        def change(db: Connection) -> tuple[int, T]:
-            group = topology.get_group(db, self._namespace, spec)
-            return group.id, job(db, group)
-
-        id, result = await self._file.write(change)
-        wake(id)
-        return result
-
-    async def _read(self, spec: GroupSpec, job: Callable[[Connection, topology.Group], T]) -> T:
-        namespace = self._namespace
-        return await self._file.read(lambda db: job(db, topology.get_group(db, namespace, spec)))
+    async def _group(self, group: GroupSpec) -> topology.Group:
+        return await self._file.read(topology.get_group, self._namespace, group)
 
     async def _find_group(self, topic: str, group: str) -> topology.Group | None:
         return await self._file.read(topology.find_group, self._namespace, topic, group)
@@ -232,19 +202,21 @@ class SqliteTransport(Transport, Transactional):
         if (found := await self._find_group(topic, group)) is not None:
             await self._file.write(topology.retire_group, found.id)
             wake(found.id)
-            await upkeep.clear(self._file, [found.id])
+            await retention.clear(self._file, [found.id])
 
     async def delete_topic(self, topic: str) -> None:
         found = await self._file.read(topology.find_topic, self._namespace, topic)
         if found is not None:
             groups = await self._file.write(topology.retire_topic, found)
             wake(found.id)
-            await upkeep.clear(self._file, groups)
+            await retention.clear(self._file, groups)
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
-        if isinstance(target, TopicSpec):
-            return topology.plan_topic(self._file.path, self._namespace, target, self._history)
-        return topology.plan_group(self._namespace, target)
+        if isinstance(target, GroupSpec):
+            return [topology.plan_group(self._namespace, target)]
+        tables = {"statements": SCHEMA.script(), "parameters": {}}
+        file = Resource("file", str(self._file.path), "the tables, which all topics share", tables)
+        return [file, topology.plan_topic(self._namespace, target, self._history)]
 
     async def send(
         self, destination: Destination, batch: Sequence[Envelope]
@@ -255,64 +227,109 @@ class SqliteTransport(Transport, Transactional):
         readers = await self._file.store(
             size, self._store, destination, batch, sync=sync, urgent=copies
         )
-        if readers is not None:
-            wake(readers)
+        wake(readers)
         return [None] * len(batch)
 
-    def _store(
-        self, db: Connection, destination: Destination, batch: Sequence[Envelope]
-    ) -> int | None:
-        """Store a batch, and return the id of the topic or group that has news."""
+    def _store(self, db: Connection, destination: Destination, batch: Sequence[Envelope]) -> int:
+        """Store a batch, and return the id of the topic or group that has news, or else 0."""
         now = self._clock.now()
         if isinstance(destination, TopicSpec):
             topic = topology.get_topic(db, self._namespace, destination.name)
-            topic = history.resize(db, topic, self._history)
+            topic = retention.resize_history(db, topic, self._history)
             for e in batch:
                 if e.to and (to := topology.find_group(db, self._namespace, topic.spec.name, e.to)):
                     queue.enqueue(db, to, [e], now)
             written = queue.publish(db, topic, [e for e in batch if not e.to], now)
-            history.trim(db, topic, written, len(batch))
-            early.trim(db, topic, written)
+            retention.trim_history(db, topic, written, len(batch))
+            retention.trim_early(db, topic, written)
             return topic.id
         if isinstance(destination, GroupSpec):
             group = topology.get_group(db, self._namespace, destination)
             queue.enqueue(db, group, batch, now)
             return group.id
         group = topology.get_group(db, self._namespace, destination.group)
-        shelve(db, group.id, destination, batch, now)
-        return None
+        queue.shelve(db, group.id, destination.kind, batch, now + destination.group.dead_retention)
+        return 0
 
-    async def receiver(self, group: GroupSpec, window: int) -> Receiver:
-        if group.temporary:
-            try:
-                found = await self._file.write(self._add_group, group)
-            except asyncio.CancelledError:
-                await uninterrupted(self._abandon(group))
-                raise
-            self._temporary.add(found.id)
-        else:
-            found = await self._file.read(topology.get_group, self._namespace, group)
-            with suppress(Busy):  # The next sweep will.
-                await self._report_losses({found.id: group})
-        self._joined[key := object()] = (found.id, group)
-
-        def leave() -> None:
-            self._temporary.discard(found.id)
-            self._joined.pop(key, None)
-
-        return SqliteReceiver(self._file, self._clock, self._poller, group, found, window, leave)
-
-    async def _abandon(self, group: GroupSpec) -> None:
-        """Delete a temporary group that may have been added. Failing that, it expires."""
-        with suppress(UnibusError, TimeoutError):
-            async with asyncio.timeout(1):
-                await self.delete_group(group.topic.name, group.name)
+    async def join(self, group: GroupSpec, window: int) -> SqliteReceiver:
+        return SqliteReceiver(self, self._poller, group, await self._group(group), window)
 
     async def browse(self, side_queue: SideQueue) -> Browser:
-        return await self._file.read(SqliteBrowser, self._file, self._namespace, side_queue)
+        file, group = self._file, await self._group(side_queue.group)
+        ((last,),) = await file.read(_rows, "SELECT coalesce(max(id), 0) FROM unibus_shelved")
+        page = (
+            "SELECT id, headers, CAST(body AS BLOB) FROM unibus_shelved"
+            " WHERE grp = ? AND kind = ? AND id <= ? AND id > ? ORDER BY id LIMIT ?"
+        )
+        own = "+grp = ? AND id IN (SELECT value FROM json_each(?))"
+        delete = f"DELETE FROM unibus_shelved WHERE {own}"
+        return PagedBrowser(
+            f"{group.id:x}",
+            partial(file.read, _rows, page, group.id, side_queue.kind, last),
+            lambda ids: file.write(_rows, delete, group.id, topology.encode(ids)),
+        )
 
     async def stats(self, group: GroupSpec) -> Stats:
-        return await self._read(group, lambda db, found: queue.stats(db, found, self._clock.now()))
+        return await self._file.read(queue.stats, await self._group(group), self._clock.now())
 
     async def keys_aside(self, group: GroupSpec) -> Sequence[KeyAside]:
-        return await self._read(group, notes.listed)
+        return await self._file.read(queue.keys_aside, await self._group(group))
+
+
+_STATE = (
+    "CREATE TABLE IF NOT EXISTS unibus_state (namespace TEXT NOT NULL, key TEXT NOT NULL,"
+    " value TEXT NOT NULL, PRIMARY KEY (namespace, key))"
+)
+_HAS_STATE = "SELECT 1 FROM sqlite_master WHERE name = 'unibus_state'"
+
+
+@dataclass
+class SqliteState(SharedState):
+    """One more table, which all namespaces share."""
+
+    _file: SqliteFile
+    _namespace: str
+
+    def plan(self) -> Sequence[Resource]:
+        settings = {"statements": [_STATE], "parameters": {}}
+        return [Resource("table", "unibus_state", "groups, pauses and workers", settings)]
+
+    async def declare(self) -> None:
+        await self._file.write(_rows, _STATE)
+
+    async def delete(self) -> None:
+        # Other namespaces share the table. Rows that were just added by others may stay.
+        if await self._file.read(_rows, _HAS_STATE):
+            heartbeats = "DELETE FROM unibus_state WHERE namespace = ? AND key LIKE ?"
+            await self._file.write(_rows, heartbeats, self._namespace, f"{self.HEARTBEAT}%")
+
+    async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
+        if not changes:
+            return await self._file.read(self._exchange, changes)
+        lasting = not all(key.startswith(self.HEARTBEAT) for key in changes)
+        return await self._file.write(self._exchange, changes, sync=lasting)
+
+    def _exchange(self, db: Connection, changes: Mapping[str, str | None]) -> dict[str, str]:
+        if not db.execute(_HAS_STATE).fetchall():
+            raise NotFound(f"{self._file.path} has no table unibus_state.")
+        for key, text in changes.items():
+            row = self._namespace, key
+            if text is None:
+                db.execute("DELETE FROM unibus_state WHERE namespace = ? AND key = ?", row)
+            else:
+                db.execute("REPLACE INTO unibus_state VALUES (?, ?, ?)", (*row, text))
+        query = "SELECT key, value FROM unibus_state WHERE namespace = :namespace"
+        if not self.whole:  # Two ranges of the index, on either side of the heartbeats.
+            query = f"{query} AND key < :beat UNION ALL {query} AND key > :beat || char(1114111)"
+        values = {"namespace": self._namespace, "beat": self.HEARTBEAT}
+        return dict(db.execute(query, values).fetchall())
+
+    async def topics(self) -> Mapping[str, Sequence[str]]:
+        query = (
+            "SELECT t.name, g.name FROM unibus_topics AS t LEFT JOIN unibus_groups AS g"
+            " ON g.topic = t.id AND g.expires IS NULL WHERE t.namespace = ?"
+        )
+        found: dict[str, list[str]] = {}
+        for topic, group in await self._file.read(_rows, query, self._namespace):
+            found.setdefault(topic, []).extend([group] if group else [])
+        return found

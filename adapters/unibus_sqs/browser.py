@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,11 +12,13 @@ from unibus.driver import (
     Busy,
     Delivery,
     Disconnected,
+    Notices,
+    SideQueue,
     UnibusError,
     cancel_and_wait,
 )
 from unibus_sqs import wire
-from unibus_sqs.client.queues import HIDDEN, READY, Queue
+from unibus_sqs.client.aws import HIDDEN, READY, Queue
 from unibus_sqs.limits import BATCH, IN_FLIGHT
 
 # Entries are hidden for as long as the pass has lasted, within these bounds: a short pass that dies
@@ -27,19 +29,20 @@ MAX_HIDE = 3600
 PATIENCE = 5
 EMPTY_POLLS = 4
 RENEWED_AT_ONCE = 20 * BATCH
+_UNLISTED = (
+    "The FIFO queue {} shows at most ten entries of one message group at a time, so some were "
+    "left out. Redrive or purge those shown to reach the rest."
+)
 
 
 class SqsBrowser(Browser):
-    """`on_end` is told whether the pass had to leave entries out.
-
-    With `whole`, it raises rather than end while another reader hides entries.
-    """
+    """Of dead letters, it raises rather than end while another reader hides some."""
 
     def __init__(
-        self, queue: Queue, ready: int, hidden: int, on_end: Callable[[bool], None], *, whole: bool
+        self, queue: Queue, side_queue: SideQueue, ready: int, hidden: int, notices: Notices
     ) -> None:
-        self._whole = whole
-        self._on_end = on_end
+        self._whole = side_queue.kind == "dead"
+        self._group, self._notices = side_queue.group, notices
         self._queue, self._aws = queue, queue.aws
         self._began = time.time()
         self._expected, self._at_start = ready, ready + hidden
@@ -82,8 +85,10 @@ class SqsBrowser(Browser):
                         f"{self._queue.name}. They return by themselves: try again later."
                     )
                 self._ended = empty == EMPTY_POLLS or not (left or withheld)
-                if self._ended and self._queue.fifo:
-                    self._on_end(left > 0 and len(self._seen) < self._expected)
+                if self._ended and self._queue.fifo and left and len(self._seen) < self._expected:
+                    self._notices.warn(self._group, "unlisted", _UNLISTED.format(self._queue.name))
+                elif self._ended and self._queue.fifo:
+                    self._notices.clear(self._group, "unlisted")
         return []
 
     async def _poll(self, count: int) -> list[Delivery] | None:

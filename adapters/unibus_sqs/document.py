@@ -1,4 +1,4 @@
-"""Text by key, as one message in a FIFO queue.
+"""Documents, such as the shared state: text by key, as one message in a FIFO queue.
 
 A reader receives it without hiding it. A writer hides it, which keeps other writers out, sends its
 successor, and only then deletes it. If a writer dies or is late there are several messages for a
@@ -14,9 +14,11 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from unibus.driver import Busy, PublishRefused, SharedState
-from unibus_sqs import limits
-from unibus_sqs.client.queues import Queue
+from unibus.driver import Busy, NotFound, PublishRefused, Resource, SharedState
+from unibus_sqs import limits, names, plan
+from unibus_sqs.client.aws import Queue
+from unibus_sqs.client.errors import Exists
+from unibus_sqs.lookup import Lookup
 from unibus_sqs.wire import Json
 
 _HIDE_SECONDS = 5
@@ -71,9 +73,56 @@ async def read(queue: Queue, *, lock: bool = False) -> Document:
         answer = await queue.call("receive_message", VisibilityTimeout=_HIDE_SECONDS * lock, **ask)
         if messages := answer.get("Messages"):
             return Document(queue, messages)
-        if not is_first or any((await queue.counts()).values()):
+        if not is_first or await queue.size():
             break
         # The counts lag, so none is no proof that the queue is empty. An empty document is
         # harmless, and the queue gives it out only behind any that a writer is holding.
         await Document(queue).save({})
     raise Busy(f"Another process is writing to the queue {queue.name}.")
+
+
+async def create_queue(lookup: Lookup, params: Json) -> bool:
+    """Make a queue, with an empty document if it is for one. False if it has other settings."""
+    with suppress(Exists):
+        made = await lookup.aws.sqs("create_queue", **params)
+        queue = lookup.remember(params["QueueName"], made["QueueUrl"])
+        if params["Attributes"].get("VisibilityTimeout") == "0":  # An empty one makes readers wait.
+            await Document(queue).save({})
+        return True
+    return False
+
+
+class SqsState(SharedState):
+    # A read is one request and a write three: at most eleven in any minute.
+    interval = 12.0
+    write_interval = 24.0
+
+    def __init__(self, lookup: Lookup, namespace: str) -> None:
+        self._lookup, self._namespace = lookup, namespace
+        self._name = names.state_queue(namespace)
+        self._settings = plan.document_queue(lookup.aws, self._name)
+
+    def plan(self) -> Sequence[Resource]:
+        return [Resource("SQS queue", self._name, "groups, pauses and workers", self._settings)]
+
+    async def declare(self) -> None:
+        await create_queue(self._lookup, self._settings)
+
+    async def delete(self) -> None:
+        with suppress(NotFound):
+            await (await self._lookup.queue(self._name)).call("delete_queue")
+        self._lookup.forget(self._name)
+
+    async def exchange(self, changes: Mapping[str, str | None]) -> Mapping[str, str]:
+        state = await read(await self._lookup.queue(self._name), lock=bool(changes))
+        if changes:
+            await state.save(changes)
+            await state.unlock()
+        return state.texts()
+
+    async def topics(self) -> Mapping[str, Sequence[str]]:
+        found: dict[str, list[str]] = {}
+        for queue in await self._lookup.queues_named(names.namespace_prefix(self._namespace)):
+            if owner := names.owner_of(self._namespace, queue):
+                found.setdefault(owner[0], []).append(owner[1])
+        return found

@@ -3,16 +3,18 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from unibus.driver import AccessDenied, Config, GroupSpec, NotFound, SideQueue, TopicSpec
 from unibus_sqs import names, plan
 from unibus_sqs.bindings import Address, Bindings
-from unibus_sqs.client.aws import Aws
-from unibus_sqs.client.queues import Queue
+from unibus_sqs.client.aws import Aws, Queue
 from unibus_sqs.names import FIFO
 
 T = TypeVar("T")
+Where = Address | GroupSpec | SideQueue | str
+"""A queue: by its address, by what it is for, or by its name in the own account."""
 
 RETENTION = "MessageRetentionPeriod"
 _DECLARE = '"unibus declare" creates it, and with --plan lists it.'
@@ -21,7 +23,7 @@ _DECLARE = '"unibus declare" creates it, and with --plan lists it.'
 class Lookup:
     def __init__(self, aws: Aws, config: Config) -> None:
         self.bindings = Bindings(config, aws.region)
-        self._aws, self._namespace = aws, config.namespace
+        self.aws, self._namespace = aws, config.namespace
         self._queues: dict[Address, Queue] = {}
         self.seen_by_key: dict[str, bool] = {}
 
@@ -32,22 +34,22 @@ class Lookup:
         """Whether an ordered topic's message groups are its keys: as last seen, or as asked for."""
         if bound := self.bindings.topic(topic):
             return bound.by_key
-        return self.seen_by_key.get(topic, self._aws.options.message_group == "key")
+        return self.seen_by_key.get(topic, self.aws.options.message_group == "key")
 
     def planned_arn(self, topic: str, ordered: bool, by_key: bool | None = None) -> str:
         """A topic's ARN, with a placeholder for the account while that is not known."""
         if bound := self.bindings.topic(topic):
-            return self._aws.arn("sns", bound.name, bound.region, bound.account)
+            return self.aws.arn("sns", bound.name, bound.region, bound.account)
         by_key = self.by_key(topic) if by_key is None else by_key
-        return self._aws.arn("sns", names.topic_name(self._namespace, topic, ordered, by_key))
+        return self.aws.arn("sns", names.topic_name(self._namespace, topic, ordered, by_key))
 
     async def topic_arn(self, topic: str, ordered: bool) -> str:
-        await self._aws.identify()
+        await self.aws.identify()
         return self.planned_arn(topic, ordered)
 
     async def possible_arns(self, topic: str) -> dict[str, bool]:
         """Where a topic's SNS topic can be, each with whether that means groups by key."""
-        await self._aws.identify()
+        await self.aws.identify()
         shapes = (False, False), (True, False), (True, True)
         return {self.planned_arn(topic, ordered, by_key): by_key for ordered, by_key in shapes}
 
@@ -73,45 +75,50 @@ class Lookup:
         if topic.ordered and not self.bindings.topic(topic.name):
             try:
                 await self.on_topic(
-                    topic, lambda arn, _: self._aws.sns("get_topic_attributes", TopicArn=arn)
+                    topic, lambda arn, _: self.aws.sns("get_topic_attributes", TopicArn=arn)
                 )
             except (AccessDenied, NotFound):
                 if not self.bindings.group(group):
-                    queue = await self.queue(self.group_address(group))
-                    policy = (await queue.attributes("Policy")).get("Policy")
+                    policy = await (await self.queue(group)).policy()
                     return plan.allows(policy, self.planned_arn(topic.name, True, True))
         return self.by_key(topic.name)
 
-    async def queue(self, where: Address | str) -> Queue:
+    async def queue(self, where: Where) -> Queue:
         """A queue that is, or once was, there. Its URL is the same if it is made again."""
-        address = self._address(where)
+        address = self.address(where)
         if (queue := self._queues.get(address)) is None:
             url = await self._url(address)
-            queue = self._queues[address] = Queue(self._aws, url, address.region)
+            queue = self._queues[address] = Queue(self.aws, url, address.region)
         return queue
 
-    def remember(self, name: str, url: str) -> None:
-        self._queues[self._address(name)] = Queue(self._aws, url)
+    def remember(self, name: str, url: str) -> Queue:
+        queue = self._queues[self.address(name)] = Queue(self.aws, url)
+        return queue
 
-    def forget(self, where: Address | str) -> None:
-        self._queues.pop(self._address(where), None)
+    def forget(self, where: Where) -> None:
+        self._queues.pop(self.address(where), None)
 
-    def _address(self, where: Address | str) -> Address:
-        return Address("sqs", self._aws.region, None, where) if isinstance(where, str) else where
+    def address(self, where: Where) -> Address:
+        if isinstance(where, GroupSpec):
+            where = self.bindings.group(where) or self.names_of(where).queue(where.topic.ordered)
+        elif isinstance(where, SideQueue):
+            bound = self.bindings.dead_letters(where.group) if where.kind == "dead" else None
+            where = bound or self.names_of(where.group).side_queue(where.kind)
+        return Address("sqs", self.aws.region, None, where) if isinstance(where, str) else where
 
     async def _url(self, address: Address) -> str:
         if address.account:
             # Policies often leave GetQueueUrl out, and AWS then says that there is no such queue.
-            return f"{await self._aws.sqs_url(address.region)}/{address.account}/{address.name}"
+            return f"{await self.aws.sqs_url(address.region)}/{address.account}/{address.name}"
         try:
-            found = await self._aws.sqs("get_queue_url", address.region, QueueName=address.name)
+            found = await self.aws.sqs("get_queue_url", address.region, QueueName=address.name)
         except NotFound as error:
             raise _missing(address, "sqs:GetQueueUrl", error) from None
         return str(found["QueueUrl"])
 
-    async def existing(self, where: Address | str) -> Queue:
+    async def existing(self, where: Where) -> Queue:
         """A queue that is there now."""
-        self.forget(address := self._address(where))
+        self.forget(address := self.address(where))
         queue = await self.queue(address)
         if address.account:
             try:
@@ -121,18 +128,10 @@ class Lookup:
                 raise _missing(address, "sqs:GetQueueAttributes", error) from None
         return queue
 
-    def group_address(self, group: GroupSpec) -> Address:
-        bound = self.bindings.group(group)
-        return bound or self._address(self.names_of(group).queue(group.topic.ordered))
-
-    def side_address(self, side_queue: SideQueue) -> Address | str:
-        bound = self.bindings.dead_letters(side_queue.group) if side_queue.kind == "dead" else None
-        return bound or self.names_of(side_queue.group).side_queue(side_queue.kind)
-
     async def undelivered(self, group: GroupSpec) -> Queue | None:
         """Where SNS puts what it cannot deliver, if that is not among the dead letters."""
         name = self.names_of(group).undelivered(group.topic.ordered)
-        if not self.bindings.group(group) and name != self.side_address(SideQueue(group)):
+        if not self.bindings.group(group) and self.address(name) != self.address(SideQueue(group)):
             with suppress(NotFound):
                 return await self.queue(name)
         return None
@@ -158,37 +157,25 @@ class Lookup:
 
     async def label(self, arn: str) -> str | None:
         try:
-            found = await self._aws.sns("get_topic_attributes", TopicArn=arn)
+            found = await self.aws.sns("get_topic_attributes", TopicArn=arn)
         except NotFound:
             return None
         return found["Attributes"].get("DisplayName") or ""
 
     async def subscriptions(self, topic_arn: str) -> dict[str, str]:
         """Subscription ARNs by the ARN of their queue. An account gets 30 such calls a second."""
-        found: dict[str, str] = {}
-        page = {"TopicArn": topic_arn}
-        while True:
-            response = await self._aws.sns("list_subscriptions_by_topic", **page)
-            for entry in response.get("Subscriptions", ()):
-                if entry["SubscriptionArn"].startswith("arn:"):  # Not "Deleted" or pending.
-                    found[entry["Endpoint"]] = entry["SubscriptionArn"]
-            if not response.get("NextToken"):
-                return found
-            page["NextToken"] = response["NextToken"]
+        ask = partial(self.aws.sns, "list_subscriptions_by_topic", TopicArn=topic_arn)
+        found = await self.aws.pages(ask, "Subscriptions")
+        # Not those that are "Deleted" or pending.
+        return {s["Endpoint"]: arn for s in found if (arn := s["SubscriptionArn"])[:4] == "arn:"}
 
     async def queues_of(self, topic: str) -> list[str]:
         """The names of a topic's queues. SQS may leave out those of the last minute."""
         return await self.queues_named(names.topic_stem(self._namespace, topic) + "-")
 
     async def queues_named(self, prefix: str) -> list[str]:
-        found: list[str] = []
-        page = {"QueueNamePrefix": prefix}
-        while True:
-            response = await self._aws.sqs("list_queues", MaxResults=1000, **page)
-            found += [url.rpartition("/")[2] for url in response.get("QueueUrls", ())]
-            if not response.get("NextToken"):
-                return found
-            page["NextToken"] = response["NextToken"]
+        ask = partial(self.aws.sqs, "list_queues", MaxResults=1000, QueueNamePrefix=prefix)
+        return [url.rpartition("/")[2] for url in await self.aws.pages(ask, "QueueUrls")]
 
 
 def _missing(address: Address, permission: str, error: NotFound) -> NotFound:

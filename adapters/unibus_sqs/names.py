@@ -14,9 +14,7 @@ from unibus.driver import TopicSpec, digest
 FIFO = ".fifo"
 NOTES = "-note.fifo"
 
-# A version that knows only format 1 ignores a label that it does not recognise, and would create
-# a second topic. It does recognise one with this before the retention, fails to read the number,
-# and so stops before it has created or sent anything.
+# Before the retention, where a release that knows only format 1 fails to read it, and stops.
 _FORMAT_2 = "2__"
 _LABEL = re.compile(
     r"unibus 1 (?P<kind>ordered|plain|transient) partitions (?P<partitions>[0-9]+) "

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from unibus.driver import AccessDenied, Delivery, KeyAside, NotFound, Unsupported, gather_all
 from unibus_sqs import document, limits, wire
-from unibus_sqs.client.queues import Queue
+from unibus_sqs.client.aws import Queue
 from unibus_sqs.lookup import RETENTION, Lookup
 from unibus_sqs.wire import Json
 
@@ -99,7 +99,7 @@ class Notes:
 
     async def listed(self) -> dict[KeyAside, Note]:
         notes = await self._read()
-        if notes and not any((await self.queue.counts()).values()):
+        if notes and not await self.queue.size():
             # Its worker died after deleting the message. The counts lag, so they prove no more.
             notes = {key: note for key, note in notes.items() if note.receipts}
         return {KeyAside(key.removeprefix(_KEY), n.text, None): n for key, n in notes.items()}
@@ -151,8 +151,7 @@ class Notes:
         if hidden and self.owned and 3600 <= self._retention < limits.MAX_RETENTION:
             # Not from less than an hour: a message could expire before the change takes effect.
             with suppress(AccessDenied):
-                ceiling = {RETENTION: str(limits.MAX_RETENTION)}
-                await self.queue.call("set_queue_attributes", Attributes=ceiling)
+                await self.queue.set(MessageRetentionPeriod=str(limits.MAX_RETENTION))
 
     def _due(self, note: Note) -> float:
         """SQS cannot keep a message past its retention, so no wait may last that long."""

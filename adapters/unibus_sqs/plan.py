@@ -3,11 +3,14 @@
 import json
 import math
 
-from unibus.driver import GroupSpec, TopicSpec, digest
-from unibus_sqs import limits, names
+from unibus.driver import GroupSpec, Resource, TopicSpec, digest
+from unibus_sqs import limits
 from unibus_sqs.client.aws import Aws
-from unibus_sqs.names import FIFO
+from unibus_sqs.names import FIFO, GroupNames
 from unibus_sqs.wire import Json
+
+QUEUE = "SQS queue"
+Plan = list[Resource]
 
 
 def queue_retention(topic: TopicSpec) -> float:
@@ -64,6 +67,10 @@ def queue(aws: Aws, name: str, retention: float, *sources: str) -> Json:
     return params
 
 
+def topic_queue(aws: Aws, name: str, topic: TopicSpec, *sources: str) -> Json:
+    return queue(aws, name, queue_retention(topic), *sources)
+
+
 def document_queue(aws: Aws, name: str) -> Json:
     params = queue(aws, name, limits.MAX_RETENTION)
     params["Attributes"]["VisibilityTimeout"] = "0"
@@ -80,27 +87,28 @@ def subscription(aws: Aws, topic_arn: str, name: str, undelivered: str | None = 
     return {"TopicArn": topic_arn, "Protocol": "sqs", "Endpoint": arn, "Attributes": attributes}
 
 
-def side_queues(
-    aws: Aws, group: GroupSpec, queues: names.GroupNames, source: str | None, has_dead: bool
-) -> dict[str, tuple[Json, str]]:
-    """A group's queues but the main one, by name, each with its purpose.
+def group(aws: Aws, spec: GroupSpec, own: GroupNames, source: str | None, has_dead: bool) -> Plan:
+    """A group's resources, in an order in which they can be created.
 
-    `source` is the topic that feeds the group, unless the group is bound. With `has_dead`, its
-    dead letters are.
+    `source` is the topic that feeds it, unless it is bound. With `has_dead`, its dead letters are.
     """
-    purposes = {queues.side_queue("trial"): "markers of messages suspected of crashes"}
-    undelivered = queues.undelivered(group.topic.ordered)
+    main, undelivered = own.queue(spec.topic.ordered), own.undelivered(spec.topic.ordered)
+    purposes = {own.side_queue("trial"): "markers of messages suspected of crashes"}
     if source:
         purposes[undelivered] = "what SNS cannot deliver"
     if not has_dead:
-        purposes[queues.side_queue("dead")] = "dead letters"
-    found = {}
+        purposes[own.side_queue("dead")] = "dead letters"
+    found = []
     for name, purpose in sorted(purposes.items()):
         sources = [source] if source and name == undelivered else []
-        found[name] = queue(aws, name, group.dead_retention, *sources), purpose
-    if group.topic.ordered:
-        found[queues.notes] = document_queue(aws, queues.notes), "why keys are set aside"
-    return found
+        found.append((name, purpose, queue(aws, name, spec.dead_retention, *sources)))
+    if spec.topic.ordered:
+        found.append((own.notes, "why keys are set aside", document_queue(aws, own.notes)))
+    if source is None:
+        return [Resource(QUEUE, *each) for each in found]
+    found.insert(0, (main, "messages and retries", topic_queue(aws, main, spec.topic, source)))
+    feed = "raw delivery, with redrive", subscription(aws, source, main, undelivered)
+    return [*(Resource(QUEUE, *each) for each in found), Resource("SNS subscription", main, *feed)]
 
 
 def allows(policy: str | None, topic_arn: str) -> bool:
@@ -118,11 +126,12 @@ def allowing(policy: str | None, topic_arn: str, queue_arn: str) -> str:
         "Resource": queue_arn,
         "Condition": {"ArnEquals": {"aws:SourceArn": topic_arn}},
     }
-    return _with(policy, [*_statements(policy), ours])
+    return json.dumps(_document(policy) | {"Statement": [*_statements(policy), ours]})
 
 
 def no_longer_allowing(policy: str | None, topic_arn: str) -> str:
-    return _with(policy, [s for s in _statements(policy) if not _is_for(s, topic_arn)])
+    others = [s for s in _statements(policy) if not _is_for(s, topic_arn)]
+    return json.dumps(_document(policy) | {"Statement": others})
 
 
 def _is_for(statement: Json, topic_arn: str) -> bool:
@@ -133,10 +142,9 @@ def _is_for(statement: Json, topic_arn: str) -> bool:
 
 
 def _statements(policy: str | None) -> list[Json]:
-    statements = json.loads(policy or "{}").get("Statement", [])
+    statements = _document(policy).get("Statement", [])
     return [statements] if isinstance(statements, dict) else list(statements)
 
 
-def _with(policy: str | None, statements: list[Json]) -> str:
-    document = json.loads(policy) if policy else {"Version": "2012-10-17"}
-    return json.dumps(document | {"Statement": statements})
+def _document(policy: str | None) -> Json:
+    return json.loads(policy) if policy else {"Version": "2012-10-17"}

@@ -1,4 +1,4 @@
-"""Proving that SNS can deliver to a new queue.
+"""Connecting SNS to a new queue, and proving that it can deliver.
 
 SNS confirms a publish before it delivers. A new subscription or policy can drop messages for some
 seconds, and a wrong KMS key policy drops all of them, without a sign.
@@ -12,14 +12,15 @@ that topic, and loses it once a message has arrived: until then every declaratio
 import asyncio
 import time
 import uuid
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from unibus.driver import BrokerError, NotFound, UnibusError, gather_all, uninterrupted
 from unibus_sqs import names, plan, wire
-from unibus_sqs.client.aws import Aws
-from unibus_sqs.client.queues import Queue
-from unibus_sqs.errors import Exists
+from unibus_sqs.client.aws import Aws, Queue
+from unibus_sqs.client.errors import Exists
 from unibus_sqs.limits import BATCH
 from unibus_sqs.wire import Json
 
@@ -41,19 +42,19 @@ async def prove(queue: Queue) -> None:
         while True:
             try:
                 if not connected:
-                    await _connect(queue, arn)
+                    await create_topic(aws, names.probe_name(queue.name), None)
+                    await subscribe(aws, arn, queue.name)
                 connected = True
                 arrived = await _round(queue, arn, first=not sent)
                 sent += 1
             except NotFound:  # A rival has removed the topic.
                 arrived, connected = [], False
                 await asyncio.sleep(0.1)
-            policy = (await queue.attributes("Policy")).get("Policy")
+            policy = await queue.policy()
             if not plan.allows(policy, arn):
                 break
             if arrived:
-                proven = plan.no_longer_allowing(policy, arn)
-                await queue.call("set_queue_attributes", Attributes={"Policy": proven})
+                await queue.set(Policy=plan.no_longer_allowing(policy, arn))
                 break
             if time.monotonic() > until:
                 raise BrokerError(
@@ -65,30 +66,32 @@ async def prove(queue: Queue) -> None:
         if arrived:
             await _remove_late_probes(queue, arrived, sent)
     finally:
-        await uninterrupted(remove_topic(aws, queue.name))
+        await remove_topic(aws, queue.name)
 
 
-async def _connect(queue: Queue, arn: str) -> None:
-    aws = queue.aws
+async def create_topic(aws: Aws, name: str, label: str | None) -> None:
     with suppress(Exists):
-        await aws.sns("create_topic", **plan.topic(aws, names.probe_name(queue.name), None))
+        await aws.sns("create_topic", **plan.topic(aws, name, label))
+
+
+async def subscribe(aws: Aws, arn: str, queue: str, undelivered: str | None = None) -> str | None:
+    params = plan.subscription(aws, arn, queue, undelivered)
     with suppress(Exists):
-        await aws.sns("subscribe", **plan.subscription(aws, arn, queue.name))
+        response = await aws.sns("subscribe", **params, ReturnSubscriptionArn=True)
+        return str(response["SubscriptionArn"])
+    return None
 
 
 async def _round(queue: Queue, arn: str, first: bool) -> list[Json]:
     """Send a probe, and return what has reached the queue. A real message is proof too."""
-
-    async def publish() -> list[Json]:
-        await queue.aws.sns("publish", **wire.probe(arn, uuid.uuid4().hex))
-        return []
-
+    publish = queue.aws.sns("publish", **wire.probe(arn, uuid.uuid4().hex))
     poll = partial(_poll, queue)
     if first:
-        await publish()
+        await publish
         return await queue.aws.run(poll)
     # A worker that did not wait for the proof may be polling, and would always be first.
-    return (await gather_all([queue.aws.run(poll), publish()]))[0]
+    both: list[Any] = await gather_all([queue.aws.run(poll), publish])
+    return list(both[0])
 
 
 async def _remove_late_probes(queue: Queue, arrived: list[Json], sent: int) -> None:
@@ -107,8 +110,11 @@ def _poll(queue: Queue) -> list[Json]:
 
 
 async def remove_topic(aws: Aws, queue: str) -> None:
-    # Nothing publishes to a topic that stays, so it does no harm.
+    if not aws.closed:  # Nothing publishes to a topic that stays, so it does no harm.
+        await clean_up(aws.sns("delete_topic", TopicArn=topic_arn(aws, queue)))
+
+
+async def clean_up(call: Awaitable[object]) -> None:
+    """Try it for a moment, even if the caller is cancelled."""
     with suppress(UnibusError, TimeoutError):
-        async with asyncio.timeout(CLEAN_UP_SECONDS):
-            if not aws.closed:
-                await aws.sns("delete_topic", TopicArn=topic_arn(aws, queue))
+        await uninterrupted(asyncio.wait_for(call, CLEAN_UP_SECONDS))

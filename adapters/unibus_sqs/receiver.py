@@ -26,7 +26,7 @@ from typing import TypeVar
 
 from unibus.driver import Delivery, GroupSpec, PublishRefused, Receiver, UnibusError, Unsupported
 from unibus_sqs import wire
-from unibus_sqs.client.queues import Queue
+from unibus_sqs.client.aws import Queue
 from unibus_sqs.limits import BATCH, IN_FLIGHT, MAX_VISIBILITY
 from unibus_sqs.notes import Notes
 from unibus_sqs.wire import Json
@@ -55,6 +55,7 @@ def _finish_brief_polls() -> None:
 class Handle:
     message: Json
     """As it was received, without its content."""
+    receipt: str
     group: str | None
     """Its message group, in a FIFO queue."""
     order: int
@@ -64,10 +65,6 @@ class Handle:
     """When SQS stops hiding the message, however often it is asked."""
     settled: bool = False
     admitted: bool = False
-
-    @property
-    def receipt(self) -> str:
-        return str(self.message["ReceiptHandle"])
 
 
 class SqsReceiver(Receiver):
@@ -107,7 +104,7 @@ class SqsReceiver(Receiver):
         """What the core holds of a FIFO queue."""
         self._returning: list[Delivery] = []
         """What is released, and still hidden."""
-        # The polls' threads share these three.
+        # The polls' threads share these three. Change the buffer under the lock, and read a copy.
         self._lock = threading.Lock()
         self._stopped = False
         self._buffer: dict[Delivery, float] = {}
@@ -170,9 +167,9 @@ class SqsReceiver(Receiver):
             ceiling = started + MAX_VISIBILITY - 5
             for message, delivery in zip(messages, deliveries, strict=True):
                 group = message["Attributes"]["MessageGroupId"] if self._queue.fifo else None
-                order = next(self._arrivals)
+                receipt, order = message["ReceiptHandle"], next(self._arrivals)
                 message.update(Body="", MessageAttributes={})
-                delivery.handle = Handle(message, group, order, expires, ceiling)
+                delivery.handle = Handle(message, receipt, group, order, expires, ceiling)
                 # A full poll may have left some of the group behind.
                 delivery.holds_back = self._queue.fifo and len(polled) == count
             with self._lock:
@@ -189,7 +186,7 @@ class SqsReceiver(Receiver):
 
     async def _take(self, limit: int) -> list[Delivery]:
         """Hand over messages that have a whole lease ahead of them."""
-        buffered = self._buffered()
+        buffered = self._buffer.copy()
         await self._renew_short()
         if self._notes and self._queue.fifo:
             new = [d for d in buffered if d in self._buffer and not d.handle.admitted]
@@ -209,7 +206,7 @@ class SqsReceiver(Receiver):
     async def _renew_short(self) -> None:
         needed = time.monotonic() + self.lease
         # Also those past the limit: one that came back into view would open its FIFO group.
-        if short := [delivery for delivery, hidden in self._buffered().items() if hidden < needed]:
+        if short := [d for d, hidden in self._buffer.copy().items() if hidden < needed]:
             await self._renew(short)
 
     def _drop(self, deliveries: Iterable[Delivery]) -> None:
@@ -217,10 +214,6 @@ class SqsReceiver(Receiver):
             for delivery in deliveries:
                 delivery.handle.settled = True
                 self._buffer.pop(delivery, None)
-
-    def _buffered(self) -> dict[Delivery, float]:
-        with self._lock:
-            return self._buffer.copy()
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         if self._queue.fifo:
@@ -243,7 +236,7 @@ class SqsReceiver(Receiver):
             _lose_expired([first])
             if first.lost:
                 return
-            here = {*self._out, *self._returning, *self._buffered()}
+            here = {*self._out, *self._returning, *self._buffer.copy()}
             key = _settling(_in_order(d for d in here if d.handle.group == first.handle.group))
         try:
             writing = self._notes.set_aside([d.handle.message for d in key], note, until)
@@ -270,7 +263,7 @@ class SqsReceiver(Receiver):
             return
         async with self._changing_visibility:
             self._out = {delivery for delivery in self._out if not delivery.lost}
-            busy = {d.handle.group for d in (*self._out, *self._buffered())} - {None}
+            busy = {d.handle.group for d in (*self._out, *self._buffer.copy())} - {None}
             free = [d for d in self._returning if d.handle.group not in busy]
             self._returning = [d for d in self._returning if d.handle.group in busy]
             now = time.monotonic()
@@ -283,7 +276,7 @@ class SqsReceiver(Receiver):
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         started = time.monotonic()
-        await self._renew([*deliveries, *self._returning, *self._buffered()])
+        await self._renew([*deliveries, *self._returning, *self._buffer.copy()])
         self._held_until = started + self.lease
         if self._leave is not None:
             # A full worker does not receive, and its temporary queue must not look abandoned.

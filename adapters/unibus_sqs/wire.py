@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -116,22 +115,6 @@ def encode(
     return entry, size
 
 
-def batches(sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
-    """The indices of entries, in runs that fit one request. One that is too large goes in none."""
-    batch: list[int] = []
-    total = 0
-    for index, size in enumerate(sizes):
-        if size > limit:
-            continue
-        if len(batch) == limits.BATCH or total + size > limit:
-            yield batch
-            batch, total = [], 0
-        batch.append(index)
-        total += size
-    if batch:
-        yield batch
-
-
 def probe(topic_arn: str, token: str) -> Json:
     """A Publish request. It has expired, so that a worker that knows no probes drops it too."""
     headers = {Header.ID: token, PROBE: "1", "unibus-expires": "2000-01-01T00:00:00Z"}
@@ -207,3 +190,19 @@ def _notification(text: str) -> tuple[str, str, dict[str, str]] | None:
             headers = {h: outer[n] for n, h in added.items() if isinstance(outer.get(n), str)}
             return body, id, headers | {n: str(value["Value"]) for n, value in attributes.items()}
     return None
+
+
+def from_event(entry: Json) -> Json:
+    """A record of an AWS Lambda event, as ReceiveMessage would have given it."""
+    # A binary value is Base64 text already, which is what a header would get.
+    attributes = {
+        name: {"StringValue": value.get("stringValue") or value.get("binaryValue") or ""}
+        for name, value in (entry.get("messageAttributes") or {}).items()
+    }
+    return {
+        "MessageId": entry["messageId"],
+        "ReceiptHandle": entry["receiptHandle"],
+        "Body": entry["body"],
+        "Attributes": entry["attributes"],
+        "MessageAttributes": attributes,
+    }

@@ -7,21 +7,29 @@ import concurrent.futures
 import contextlib
 import pkgutil
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from opentelemetry import metrics, trace
 
+from unibus._codec import wire
 from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.dispatcher import Dispatcher
-from unibus._engine.consume.event_receiver import EventReceiver
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.injection import Injector
 from unibus._util.logs import log
 from unibus.bus import Bus, engine_of
-from unibus.driver import DaemonExecutor, GroupSpec, gather_or_cancel, spawn
+from unibus.driver import (
+    BufferedReceiver,
+    DaemonExecutor,
+    Delivery,
+    GroupSpec,
+    gather_or_cancel,
+    spawn,
+)
 from unibus.driver.invocation import Invocable, Record
 from unibus.errors import ConfigError, UnibusError, Unsupported
 
@@ -174,9 +182,8 @@ class LambdaHandler:
                 topic = subscription.definition(registry.topics)
                 receiver = EventReceiver(transport, own, subscription.retry.attempts)
                 consumer = Consumer(runtime, subscription, topic, group)
-                found[Subscriber(Dispatcher(consumer, isolation, self._injector), receiver)] = (
-                    receiver
-                )
+                dispatcher = Dispatcher(consumer, isolation, self._injector)
+                found[Subscriber(dispatcher, receiver)] = receiver
         return found
 
     def _export(self, until: float) -> None:
@@ -189,3 +196,76 @@ class LambdaHandler:
                 # In a thread, as not every exporter keeps to the timeout.
                 threads = DaemonExecutor("unibus export", idle=0)
                 concurrent.futures.wait([threads.submit(flush, millis)], millis / 1000)
+
+
+class EventReceiver(BufferedReceiver):
+    """Gives out one record of a sequence at a time, and none after one that was handed back."""
+
+    def __init__(self, transport: Invocable, records: Sequence[Record], attempts: int) -> None:
+        super().__init__(records[0].group)
+        self.unfinished = {record.delivery: record for record in records}
+        self._transport = transport
+        self._behind: dict[str, deque[Delivery]] = {}
+        self._open: set[Delivery] = set()
+        self._acked: list[Record] = []
+        self._flushing = asyncio.Lock()
+        self._attempts = attempts
+
+    async def admit(self) -> None:
+        """Call this first. Records of keys that still have to wait stay unfinished."""
+        for record in await self._transport.admit(list(self.unfinished.values())):
+            delivery = record.delivery
+            if record.sequence in self._behind:
+                self._behind[record.sequence].append(delivery)
+                continue
+            self._offer(delivery)
+            if record.sequence is not None:
+                self._behind[record.sequence] = deque()
+                # With no note, the count of its retries ends with the invocation. If they do
+                # not fit into one, only this keeps them from going on for ever.
+                if record.shared and delivery.count > 1:
+                    delivery.headers[wire.ATTEMPT] = str(min(delivery.count, self._attempts))
+
+    def _offer(self, delivery: Delivery) -> None:
+        self._open.add(delivery)
+        self.put(delivery)
+
+    @property
+    def busy(self) -> bool:
+        """Whether any record can still be finished."""
+        return bool(self._open or self._flushing.locked())
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            self._open.discard(delivery)
+            self._acked.append(record := self.unfinished.pop(delivery))
+            if record.sequence is not None and (behind := self._behind[record.sequence]):
+                self._offer(behind.popleft())
+        if any(delivery.note for delivery in deliveries):
+            await self.flush()  # The platform would remove the message, and leave its note.
+
+    async def set_aside(self, deliveries: Sequence[Delivery], note: str, until: float) -> None:
+        await self.flush()  # The note has to be on the sequence's first message.
+        rest = [deliveries[0], *self._behind[self.unfinished[deliveries[0]].sequence or ""]]
+        await self._transport.set_aside([self.unfinished[each] for each in rest], note, until)
+        self._open.difference_update(deliveries)
+
+    async def flush(self) -> None:
+        async with self._flushing:
+            removing, self._acked = self._acked, []
+            try:
+                if removing:
+                    await self._transport.remove(removing)
+            except BaseException:
+                # At-most-once messages are acknowledged first, so these may not have run.
+                self.unfinished.update({record.delivery: record for record in removing})
+                raise
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        self._open.difference_update(deliveries)
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        """The platform hides the messages for as long as the invocation can last."""
+
+    async def disconnect(self) -> None:
+        self._open.clear()

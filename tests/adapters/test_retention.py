@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-import unibus_sqlite.transport
 from support.waiting import until
 from unibus._codec.wire import format_time
-from unibus.driver import Clock, GroupSpec, Header, SideQueue, TopicSpec
+from unibus.driver import Clock, GroupSpec, Header, SideQueue, TableTransport, TopicSpec
 
 pytestmark = pytest.mark.backends("memory", "sqlite")
 
@@ -26,7 +25,7 @@ class StillClock(Clock):
 
 @pytest.fixture
 def clock(rig, monkeypatch):
-    monkeypatch.setattr(unibus_sqlite.transport, "SWEEP_INTERVAL", 0.02)
+    monkeypatch.setattr(TableTransport, "sweep_interval", 0.02)
     rig.clock = StillClock()
     return rig.clock
 

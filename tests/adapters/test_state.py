@@ -213,7 +213,9 @@ async def test_on_sqs_an_exchange_takes_as_many_requests_for_any_fleet(rig, back
     state = (transport := await rig.declared(GROUP.topic)).shared_state
     await state.declare()
     request, asked, costs = transport._aws.request, [], []
-    monkeypatch.setattr(transport._aws, "request", lambda *a: asked.append(a) or request(*a))
+    monkeypatch.setattr(
+        transport._aws, "request", lambda *a, **k: asked.append(a) or request(*a, **k)
+    )
     for size in (20, 200):
         await exchange(state, beats(size))
         asked.clear()

@@ -61,7 +61,7 @@ async def test_buses_that_may_not_provision_lose_none(url, namespace):
 
 
 async def test_past_their_size_the_oldest_go_and_are_counted(url, namespace, monkeypatch):
-    for module in ("unibus_memory.broker", "unibus_sqlite.early"):
+    for module in ("unibus_memory.broker", "unibus_sqlite.retention"):
         monkeypatch.setattr(f"{module}.EARLY_BYTES", 3000)
     await publish(Bus(url, namespace=namespace), range(50))
     seen = service(worker := Bus(url, namespace=namespace), "a")["a"]

@@ -1,6 +1,8 @@
-"""The boto3 clients, their credentials and the threads that they run on."""
+"""The boto3 clients, their credentials, their threads, and what they may log and trace."""
 
 import asyncio
+import contextvars
+import logging
 import math
 import threading
 import time
@@ -14,12 +16,19 @@ import boto3
 import botocore.config
 import botocore.session
 from botocore.exceptions import UnknownRegionError
+from opentelemetry import context
 
-from unibus.driver import Busy, DaemonExecutor, Disconnected, cancel_and_wait, spawn
-from unibus_sqs.client import logs
-from unibus_sqs.client.exceptions import translate
-from unibus_sqs.client.tracing import end_chain, untraced
-from unibus_sqs.errors import BadCredentials, ServerFault
+from unibus.driver import (
+    BrokerError,
+    Busy,
+    DaemonExecutor,
+    Disconnected,
+    Header,
+    cancel_and_wait,
+    filter_client_logs,
+    spawn,
+)
+from unibus_sqs.client.errors import BadCredentials, ServerFault, translate
 from unibus_sqs.settings import AwsOptions
 
 T = TypeVar("T")
@@ -31,6 +40,14 @@ CONNECT_SECONDS = 3
 RELOAD_SECONDS = 1
 CLOSE_SECONDS = 1
 IDLE_SECONDS = 60
+QUIET_SECONDS = 60
+FIRST_PAUSE = 0.05
+THREAD_NAME = "unibus-sqs"
+
+_warned_at: dict[str, float] = {}
+# OpenTelemetry's instrumentation of botocore would make a trace of every poll, and overwrite
+# `traceparent` in each entry of a batch with one span of its own. This key keeps it away.
+_UNTRACED = context.set_value("suppress_instrumentation", True, context.Context())
 # Every session shares this one's data files, since parsing them is most of a client's cost.
 _data = cache(botocore.session.get_session)
 
@@ -50,7 +67,7 @@ class Clients:
     def __init__(self, region: str | None, options: AwsOptions, read_timeout: float) -> None:
         self.closed = True
         self._region, self._options, self._read_timeout = region, options, read_timeout
-        self._requests = self._polls = DaemonExecutor(logs.THREAD_NAME)
+        self._requests = self._polls = DaemonExecutor(THREAD_NAME)
         self._answers: dict[Future[Any], asyncio.Future[Any]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._clients: dict[Endpoint, Any] = {}
@@ -63,10 +80,11 @@ class Clients:
         """Get ready, for the first time or after `close`. Other clients are made on first use."""
         if self.closed:
             self.closed = False
-            self._requests = DaemonExecutor(logs.THREAD_NAME, idle=IDLE_SECONDS)
-            self._polls = DaemonExecutor(logs.THREAD_NAME, idle=IDLE_SECONDS)
+            self._requests = DaemonExecutor(THREAD_NAME, idle=IDLE_SECONDS)
+            self._polls = DaemonExecutor(THREAD_NAME, idle=IDLE_SECONDS)
         if not self._clients:
-            logs.install()
+            filter_client_logs("botocore", _keep)
+            filter_client_logs("urllib3", _keep)
             await self.run(partial(self._prepare, services))
 
     async def close(self) -> None:
@@ -92,10 +110,11 @@ class Clients:
         """Start a call, also after `close`. Cancelling the future leaves the call running."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if self.closed:
-            executor = DaemonExecutor(logs.THREAD_NAME, idle=0)
+            executor = DaemonExecutor(THREAD_NAME, idle=0)
         else:
             executor = self._polls if is_poll else self._requests
-        call = executor.submit(untraced, function)
+        (untraced := contextvars.Context()).run(context.attach, _UNTRACED)
+        call = executor.submit(untraced.run, function)
         self._answers[call] = answer
         call.add_done_callback(self._finished)
         return answer
@@ -110,12 +129,15 @@ class Clients:
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], until: float) -> T:
         """Repeat a call through passing faults."""
-        pause = 0.05
+        pause = FIRST_PAUSE
         while True:
             try:
                 return await attempt()
-            except (Busy, Disconnected, ServerFault):
+            except (Busy, Disconnected) as error:
                 if self.closed or time.monotonic() + pause > until:
+                    # AWS answers, so nothing else would report a fault that lasts.
+                    if isinstance(error, ServerFault) and pause > FIRST_PAUSE:
+                        raise BrokerError(str(error)) from None
                     raise
                 await asyncio.sleep(pause)
                 if self.closed:
@@ -187,7 +209,7 @@ class Clients:
         client = self._session.client(
             service, region, endpoint_url=options.endpoint, verify=verify, config=config
         )
-        client.meta.events.register_last("before-sign.sqs.SendMessageBatch", end_chain)
+        client.meta.events.register_last("before-sign.sqs.SendMessageBatch", _end_chain)
         return client
 
     def _finished(self, call: Future[Any]) -> None:
@@ -209,3 +231,25 @@ def _pass_on(call: Future[T], answer: asyncio.Future[T]) -> None:
         answer.set_exception(error)
     else:
         answer.set_result(call.result())
+
+
+def _keep(record: logging.LogRecord) -> bool:
+    """At DEBUG botocore quotes signed requests and STS's answers. At WARNING it speaks up on every
+    request while a credential refresh or a certificate check fails. It has no setting for either.
+    """
+    if threading.current_thread().name != THREAD_NAME:
+        return True
+    if logging.getLogger("botocore").level == logging.DEBUG:  # Asked for by name.
+        return True
+    quiet_until = _warned_at.get(record.name, -math.inf) + QUIET_SECONDS
+    if record.levelno < logging.WARNING or time.monotonic() < quiet_until:
+        return False
+    _warned_at[record.name] = time.monotonic()
+    record.exc_info = None  # It holds whatever a credential process printed.
+    return True
+
+
+def _end_chain(request: Any, **_: object) -> None:
+    """Lambda drops a chain of about 16 invocations, which a long delay or some retries make."""
+    if Header.NOT_BEFORE.encode() in request.body:
+        del request.headers["X-Amzn-Trace-Id"]  # In Lambda, botocore adds it to every request.

@@ -49,6 +49,9 @@ from unibus.driver.model import TopicSpec as TopicSpec
 from unibus.driver.model import digest as digest
 from unibus.driver.model import partition_for as partition_for
 from unibus.driver.model import topic_of as topic_of
+from unibus.driver.tables import LeasingReceiver as LeasingReceiver
+from unibus.driver.tables import PagedBrowser as PagedBrowser
+from unibus.driver.tables import TableTransport as TableTransport
 from unibus.driver.tasks import DaemonExecutor as DaemonExecutor
 from unibus.driver.tasks import cancel_and_wait as cancel_and_wait
 from unibus.driver.tasks import gather_all as gather_all

@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 
+from pydantic import TypeAdapter
+
 FOLDED = "unibus-folded"
 """The header that holds, as a JSON object in ASCII, the headers that a broker cannot carry."""
 
 MAX_ROUTE = 128
 WORD = r"[A-Za-z0-9_-]+"
 _ROUTE = re.compile(rf"{WORD}(\.{WORD})*")
+_HEADERS = TypeAdapter(dict[str, str])
 
 
 class Header:
@@ -96,6 +99,10 @@ def unfold_headers(headers: dict[str, str]) -> dict[str, str]:
 
 def decode_headers(text: str) -> dict[str, str]:
     """The headers of a row. One that was edited into nonsense must not block its group."""
+    try:
+        return _HEADERS.validate_json(text)
+    except ValueError:  # It also refuses lone surrogates, which a header may have.
+        pass
     try:
         headers = json.loads(text)
         return {name: v if type(v) is str else encode_headers(v) for name, v in headers.items()}

@@ -235,20 +235,21 @@ async def test_many_groups_share_a_few_connections(rig, connect, namespace):
     assert connect().execute(sessions, [namespace]).rowcount <= 4
 
 
-async def flow(rig, transport, receiver, rounds):
-    for _ in range(rounds):
-        await rig.send(transport, PLAIN.topic, *["x" * 200] * 250)
-        await receiver.ack(await rig.take(receiver, 250))
+async def flow(rig, transport, receiver, count):
+    batch = [rig.envelope("x" * 200)] * 500
+    for _ in range(count // len(batch)):
+        await transport.send(PLAIN.topic, batch)
+        await receiver.ack(await rig.take(receiver, len(batch)))
 
 
 async def test_tables_stay_flat_under_a_steady_flow(rig, connect, namespace, monkeypatch):
-    monkeypatch.setattr(adapter, "SWEEP_INTERVAL", 0.02)
+    monkeypatch.setattr(adapter.PostgresTransport, "sweep_interval", 0.02)
     transport = await rig.declared(PLAIN, schema=namespace, history_bytes=0)
     receiver, admin = await rig.join(transport, PLAIN), connect(autocommit=True)
     tables = [f"{namespace}.unibus_{name}" for name in ("messages", "entries", "incoming")]
     rows = " UNION ALL ".join(f"SELECT FROM {table}" for table in tables)
     for _ in range(2):
-        await flow(rig, transport, receiver, 4)
+        await flow(rig, transport, receiver, 1000)
         await until(lambda: admin.execute(rows).rowcount == 0)
 
 
@@ -259,21 +260,29 @@ async def test_a_held_snapshot_slows_no_claim_and_doctor_names_it(
     holder, admin = connect(application_name="report"), connect(autocommit=True)
     holder.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     holder.execute("SELECT 1")
-    await flow(rig, transport, await rig.join(transport, PLAIN), 40)
+    ten_minutes = 600 * 100
+    await flow(rig, transport, await rig.join(transport, PLAIN), ten_minutes)
     (group,) = admin.execute(f"SELECT id FROM {namespace}.unibus_groups").fetchone()
     claim = f"SELECT seen, floors FROM {namespace}.unibus_claim"
     claim += "(%s, 1, 30, 1, '{0}', '{1}', %s, %s)"
 
-    def pages(*hints):
+    def pages(*hints, leased=0):
         explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {claim}"
         plan = admin.execute(explain, [group, *hints]).fetchone()[0][0]["Plan"]
+        assert plan["Actual Rows"] == 1 + leased
         return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
 
     def hints():
         return admin.execute(claim, [group, None, None]).fetchone()
 
-    await until(lambda: pages(*hints()) < 60)
-    assert pages(None, None) > 200
+    # Twenty lanes, each a descent through three levels of an index.
+    await until(lambda: pages(*hints()) < 100)
+    assert pages(None, None) > 1000
+    # The first of these also plans the statements that lease.
+    for most in (math.inf, 250):
+        before = hints()
+        await rig.send(transport, PLAIN.topic, "one")
+        assert pages(*before, leased=1) < most
 
     monkeypatch.setattr(adapter, "OLD_SNAPSHOT", 0.0)
     named = f'pid {holder.info.backend_pid} (user postgres, application "report")'
@@ -312,7 +321,7 @@ async def test_keys_that_are_aside_slow_no_claim(rig, connect, namespace):
 
 
 async def test_retention_counts_what_it_takes_and_spares_what_is_held(rig, monkeypatch):
-    monkeypatch.setattr(adapter, "SWEEP_INTERVAL", 0.05)
+    monkeypatch.setattr(adapter.PostgresTransport, "sweep_interval", 0.05)
     group = replace(KEYED, topic=replace(KEYED.topic, retention=1))
     transport = await rig.declared(group)
     receiver = await rig.join(transport, group)
@@ -324,7 +333,7 @@ async def test_retention_counts_what_it_takes_and_spares_what_is_held(rig, monke
 
 
 async def test_early_messages_beyond_the_bound_go_oldest_first_and_are_counted(rig, monkeypatch):
-    monkeypatch.setattr(adapter, "SWEEP_INTERVAL", 0.02)
+    monkeypatch.setattr(adapter.PostgresTransport, "sweep_interval", 0.02)
     topic = replace(PLAIN.topic, keeps_early=True)
     transport = await rig.declared(topic)
     await rig.send(transport, topic, "oldest")

@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-import unibus_sqlite.transport
 from support.rig import Rig
-from unibus.driver import Clock, GroupSpec, TopicSpec
+from unibus.driver import Clock, GroupSpec, TableTransport, TopicSpec
 
 
 class MovableClock(Clock):
@@ -41,6 +40,6 @@ class FileRig(Rig):
 
 @pytest.fixture
 async def rig(tmp_path, monkeypatch):
-    monkeypatch.setattr(unibus_sqlite.transport, "SWEEP_INTERVAL", 0.05)
+    monkeypatch.setattr(TableTransport, "sweep_interval", 0.05)
     async with FileRig(tmp_path / "bus.db") as rig:
         yield rig

@@ -62,7 +62,8 @@ async def test_a_cancelled_receive_hands_back_what_it_had_leased(rig):
     await rig.send(transport, group.topic, *[b"a"])
     receiver = await transport.receiver(group, 10)
     receiving = asyncio.create_task(receiver.receive(1))
-    await asyncio.sleep(0)
+    for _ in range(2):  # It starts, and then so does its claim.
+        await asyncio.sleep(0)
     while not rig.rows("entries"):  # Blocks the loop, so the task cannot see its result.
         pass
     receiving.cancel()
@@ -73,7 +74,7 @@ async def test_a_cancelled_receive_hands_back_what_it_had_leased(rig):
 
 async def test_waking_within_a_process_needs_no_polling(rig):
     worker, publisher = await rig.open(), await rig.open()
-    worker._tasks[0].cancel()  # The poller.
+    worker.tasks[0].cancel()  # The poller.
     group = await rig.group(worker)
     receiver = await worker.receiver(group, 10)
     waiting = asyncio.create_task(rig.take(receiver, 2))

@@ -185,7 +185,7 @@ async def test_no_statement_scans_a_table(rig):
 async def steps(rig, name, size):
     """SQLite's instructions for `exercise`, beside `size` of everything that could slow it."""
     transport = await rig.open(f"sqlite:///{rig.path.with_name(name)}", history_bytes=size * 51)
-    for task in transport._tasks:
+    for task in transport.tasks:
         task.cancel()
     plain = await rig.group(transport)
     ordered = await rig.group(transport, "g", "o", ordered=True, partitions=1)

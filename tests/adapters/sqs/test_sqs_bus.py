@@ -18,7 +18,7 @@ from support.fault_proxy import FaultProxy, Refuse
 from support.waiting import until
 from unibus import Bus, Outgoing, Reject, Retry, Topic
 from unibus._engine.control import presence
-from unibus_sqs.state import SqsState
+from unibus_sqs.document import SqsState
 
 pytestmark = pytest.mark.backends("sqs")
 

@@ -10,7 +10,7 @@ import pytest
 
 from adapters.test_keys_in_place import GROUP, TOPIC, drain, held, publish
 from support.waiting import until
-from unibus._engine.consume.event_receiver import EventReceiver
+from unibus.aws import EventReceiver
 from unibus.driver import Busy, PublishRefused, Unsupported
 from unibus.driver.invocation import Record
 from unibus_sqs import document, limits, notes, wire
@@ -50,7 +50,7 @@ async def test_a_wait_ends_before_the_message_would_expire(rig, monkeypatch):
 
 async def test_the_first_key_aside_raises_the_retention(rig):
     transport, _ = await held(rig)
-    found = await (await transport._queue(GROUP)).attributes("MessageRetentionPeriod")
+    found = await (await transport._lookup.queue(GROUP)).attributes("MessageRetentionPeriod")
     assert int(found["MessageRetentionPeriod"]) == limits.MAX_RETENTION
 
 
@@ -109,7 +109,7 @@ async def test_a_key_that_cannot_go_aside_is_still_held(rig, lacking):
 
 async def test_an_invocation_sets_a_key_aside_and_a_later_one_gets_its_note(rig, monkeypatch):
     transport = await rig.declared(GROUP)
-    queue = await transport._queue(GROUP)
+    queue = await transport._lookup.queue(GROUP)
 
     async def invoke():
         messages = await asyncio.to_thread(queue.poll, 10, 10, 30)

@@ -28,9 +28,9 @@ TWICE = Retry(attempts=2, delay=0.05)
 def _asks_sqs_alone(url, monkeypatch):  # After `url`, which may skip the test.
     services, request = set(), Aws.request
 
-    def recorded(self, endpoint, *args):
+    def recorded(self, endpoint, *args, **params):
         services.add(endpoint[0])
-        return request(self, endpoint, *args)
+        return request(self, endpoint, *args, **params)
 
     monkeypatch.setattr(Aws, "request", recorded)
     yield

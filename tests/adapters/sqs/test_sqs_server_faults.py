@@ -7,7 +7,7 @@ from support.fault_proxy import Refuse
 from support.rig import send
 from support.waiting import until
 from unibus import Bus, Disconnected
-from unibus_sqs.client.queues import DELAYED, HIDDEN, READY
+from unibus_sqs.client.aws import DELAYED, HIDDEN, READY
 
 pytestmark = pytest.mark.backends("sqs")
 
