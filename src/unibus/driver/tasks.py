@@ -96,15 +96,18 @@ class DaemonExecutor(ThreadPoolExecutor):
 
     def __init__(self, name: str, limit: int | None = None, idle: float | None = None) -> None:
         super().__init__()
-        self._name = name
-        self._limit = limit
-        self._idle = idle
+        self._name, self._limit, self._idle = name, limit, idle
         self._calls: SimpleQueue[Work | None] = SimpleQueue()
         self._workers: list[threading.Thread] = []
         self._lock = threading.RLock()
         self._closed = False
-        self.busy = 0
+        # No counter, whose lock the threads would queue for, switching at every call.
+        self._unfinished: list[None] = []
+
+    @property
+    def busy(self) -> int:
         """Calls that are running or waiting."""
+        return len(self._unfinished)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -129,7 +132,7 @@ class DaemonExecutor(ThreadPoolExecutor):
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
                 self._workers.append(thread)
-            self.busy += 1
+            self._unfinished.append(None)
             self._calls.put(work)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -146,8 +149,7 @@ class DaemonExecutor(ThreadPoolExecutor):
         while (work := self._next()) is not None:
             report = work()
             # First, so that whoever hears of the result finds this thread free.
-            with self._lock:
-                self.busy -= 1
+            self._unfinished.pop()
             report()
             del work, report
 
