@@ -28,10 +28,16 @@ from unibus.driver import (
     spawn,
 )
 from unibus_kafka.assignment import Assignment
-from unibus_kafka.assignor import Assignor
 from unibus_kafka.client import admin, consumer
 from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.consumer import Listener, Member, offsets_at, partitions_of, pattern
+from unibus_kafka.client.consumer import (
+    Assignor,
+    Listener,
+    Member,
+    offsets_at,
+    partitions_of,
+    pattern,
+)
 from unibus_kafka.client.identity import Found, counts_of, succeeds
 from unibus_kafka.client.tasks import outside
 from unibus_kafka.errors import translate, translating

@@ -9,8 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from unibus.driver import BrokerError, Busy, Disconnected, UnibusError, gather_all
-from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.producer import Layout, Producer
+from unibus_kafka.client.cluster import Cluster, Layout, Producer
 from unibus_kafka.client.tasks import ignore_errors
 from unibus_kafka.errors import REFUSED_FOR_ONE, send_failure, translating
 from unibus_kafka.wire import Headers

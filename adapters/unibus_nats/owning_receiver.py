@@ -22,8 +22,7 @@ from unibus.driver import (
 from unibus_nats.client.connection import Connection, no_responders
 from unibus_nats.errors import Full
 from unibus_nats.owners import FRESH, RENEW, Member, OwnerRecord
-from unibus_nats.partition import OwnedPartition
-from unibus_nats.pull_consumer import ACK, ELECTION_SECONDS, REST_SECONDS
+from unibus_nats.pull_consumer import ACK, ELECTION_SECONDS, REST_SECONDS, OwnedPartition
 from unibus_nats.receiver import NatsReceiver, ReconnectState
 
 # How often the record is read: at rest, and while partitions are on the move.

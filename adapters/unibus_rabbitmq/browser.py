@@ -9,8 +9,8 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from unibus.driver import Browser, Busy, Delivery, UnibusError
-from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
+from unibus_rabbitmq.client.errors import translating
 from unibus_rabbitmq.layout import NO_TIMEOUT
 from unibus_rabbitmq.wire import decode
 

@@ -13,8 +13,8 @@ from typing import NoReturn
 from aiormq.abc import DeliveredMessage
 
 from unibus.driver import Envelope, GroupSpec, Header, NotFound, UnibusError
-from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
+from unibus_rabbitmq.client.errors import translating
 from unibus_rabbitmq.layout import NO_TIMEOUT
 from unibus_rabbitmq.names import GroupNames
 from unibus_rabbitmq.sender import publish

@@ -12,8 +12,7 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from unibus.driver import Delivery
-from unibus_rabbitmq.client.calls import translating
-from unibus_rabbitmq.errors import Peer
+from unibus_rabbitmq.client.errors import Peer, translating
 from unibus_rabbitmq.layout import NO_TIMEOUT
 
 # Amazon MQ closes the connection at a channel's eleventh consumer.

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -27,21 +27,23 @@ from unibus.driver import (
     wait_for,
 )
 from unibus_rabbitmq import layout, versions
-from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import CLOSE_TIMEOUT, AmqpConnection
+from unibus_rabbitmq.client.errors import refuses_argument, translate, translating
 from unibus_rabbitmq.dropped import DroppedMessages
-from unibus_rabbitmq.errors import refuses_argument, translate
 from unibus_rabbitmq.feed import Feed, Prefetch
 from unibus_rabbitmq.layout import CONSUMER_TIMEOUT, NO_TIMEOUT, PARTITION_WINDOW, options_of
 from unibus_rabbitmq.names import GroupNames, TopicNames, partitions
 from unibus_rabbitmq.sender import publish
 from unibus_rabbitmq.settings import RabbitOptions
 from unibus_rabbitmq.topology import Topology
-from unibus_rabbitmq.watching import watch_claims, watch_queues
 from unibus_rabbitmq.wire import EARLIER, decode, uncounted
 
 PROBE_TIMEOUT = 5.0
 SLOW_HAND_BACK = 5.0
+CLAIM_INTERVAL = 1.0
+QUEUE_INTERVAL = 4.0
+# The broker also counts no consumer during an election, and when the queue is slow to answer.
+STRIKES = 3
 MAX_PREFETCH = 65535
 RING = 2**20
 
@@ -116,13 +118,11 @@ class RabbitReceiver(BufferedReceiver):
             self._config.notices.warn(group, "partitions", versions.ONE_ACTIVE_WORKER)
         else:
             self._config.notices.clear(group, "partitions")
-        self._keep_running(partial(watch_queues, self._connection, self._quiet_queues))
+        self._keep_running(self._watch_queues)
         if group.topic.ordered:
             # Every worker consumes `dropped`, and this one is about to.
-            roll = self._names.dropped
-            workers = await self._connection.consumers(roll) + 1
-            views = self._feeds.values, self._backed_up, partial(self._hand_back, staying=True)
-            self._keep_running(partial(watch_claims, self._connection, roll, workers, *views))
+            workers = await self._connection.consumers(self._names.dropped) + 1
+            self._keep_running(partial(self._watch_claims, workers))
         # An account whose rights name each queue of format 1 may not even ask.
         with suppress(AccessDenied):
             if await self._connection.has_queue(self._names.dropped):
@@ -143,14 +143,59 @@ class RabbitReceiver(BufferedReceiver):
             self.fail(error)
 
     def _backed_up(self) -> set[Feed]:
+        """The feeds with messages that this worker has had no room for."""
         return {delivery.handle[0] for delivery in self.buffer}
 
-    def _quiet_queues(self) -> list[str]:
-        feeds = self._feeds.values()
-        quiet = [f.queue for f in feeds if f.prefetch and not (f.delivered or f.stopped)]
-        for feed in feeds:
-            feed.delivered = False
-        return quiet
+    async def _watch_claims(self, workers: int) -> None:
+        """Hand back each partition that another worker may be waiting for.
+
+        When a worker with a better claim joins, the broker sends the owner no more, and moves the
+        partition once the owner holds nothing. With a large window, that could take hours.
+        """
+        starved: dict[Feed, int] = {}
+        contested: dict[Feed, int] = {}
+        """The latest delivery of each feed when a worker joined. A later one shows it stays."""
+        while True:
+            await asyncio.sleep(CLAIM_INTERVAL)
+            earlier, starved = starved, {}
+            holding = [feed for feed in self._feeds.values() if feed.held and not feed.stopped]
+            for feed in holding:
+                # It has room, the queue has messages, and twice in a row none has come.
+                latest = feed.latest
+                if len(feed.held) < PARTITION_WINDOW and await self._connection.count(feed.queue):
+                    starved[feed] = latest
+                    if earlier.get(feed) == feed.latest:
+                        self._hand_back(feed, staying=True)
+            # That sign is missing if this worker holds a full window, or all that there is.
+            if holding:
+                before = workers
+                workers = await self._connection.consumers(self._names.dropped) or workers
+                for feed, latest in contested.items():
+                    if feed.latest == latest and feed.held and not feed.busy:
+                        # It holds only an anchor, which nothing else would end.
+                        self._hand_back(feed, staying=True)
+                if workers > before:
+                    contested = {feed: feed.latest for feed in holding}
+                    for feed in self._backed_up():
+                        self._hand_back(feed, staying=True)
+
+    async def _watch_queues(self) -> None:
+        """Raise once a quiet queue keeps saying that it has no consumer. No consumer is told."""
+        strikes: Counter[str] = Counter()
+        while True:
+            await asyncio.sleep(QUEUE_INTERVAL)
+            earlier, strikes, feeds = strikes, Counter(), self._feeds.values()
+            quiet = [f.queue for f in feeds if f.prefetch and not (f.delivered or f.stopped)]
+            for feed in feeds:
+                feed.delivered = False
+            for queue in quiet:
+                if not await self._connection.consumers(queue):
+                    strikes[queue] = earlier[queue] + 1
+                if strikes[queue] >= STRIKES:
+                    raise BrokerError(
+                        f'The queue "{queue}" on {self._connection.peer} is not running: it has '
+                        "crashed, or lost most of its replicas. See the broker's log."
+                    )
 
     async def _bind(self) -> None:
         only = ("", self.group.name) if self.group.addressed else ()

@@ -6,9 +6,8 @@ from typing import Any
 from aiormq import spec
 
 from unibus.driver import Busy, Envelope, PublishRefused, UnibusError, headers_size
-from unibus_rabbitmq.client.confirms import confirms
-from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.errors import translate_publish
+from unibus_rabbitmq.client.connection import AmqpConnection, confirms
+from unibus_rabbitmq.client.errors import translate_publish
 from unibus_rabbitmq.wire import PERSISTENT, TRANSIENT, encode
 
 _PROPERTY_ROOM = 1536

@@ -24,8 +24,8 @@ from unibus.driver import (
     wait_for,
 )
 from unibus_rabbitmq.catalog import CONTENT_TYPE
-from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
+from unibus_rabbitmq.client.errors import translating
 from unibus_rabbitmq.layout import state_streams
 from unibus_rabbitmq.streams import OFFSET, PREFETCH, SILENCE, append
 from unibus_rabbitmq.topology import Topology

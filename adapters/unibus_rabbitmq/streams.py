@@ -13,9 +13,8 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from unibus.driver import BrokerError, Envelope
-from unibus_rabbitmq.client.calls import translating
 from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.errors import refuses_argument
+from unibus_rabbitmq.client.errors import refuses_argument, translating
 from unibus_rabbitmq.sender import publish
 
 PREFETCH = 256

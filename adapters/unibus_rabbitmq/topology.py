@@ -24,12 +24,10 @@ from unibus.driver import (
 )
 from unibus_rabbitmq import layout
 from unibus_rabbitmq.catalog import Catalog
-from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.client.login import Dialer
-from unibus_rabbitmq.early import HandOver
-from unibus_rabbitmq.errors import differing_argument
+from unibus_rabbitmq.client.connection import AmqpConnection, Dialer
+from unibus_rabbitmq.client.errors import differing_argument
 from unibus_rabbitmq.names import TIERS, GroupNames, TopicNames, partitions
-from unibus_rabbitmq.replay import History
+from unibus_rabbitmq.replay import HandOver, History
 from unibus_rabbitmq.versions import fault_of, times_classic_queues, version_of
 
 LOCK_HEARTBEAT = 5

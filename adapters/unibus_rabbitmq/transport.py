@@ -33,7 +33,7 @@ from unibus.driver import (
 from unibus_rabbitmq import versions
 from unibus_rabbitmq.browser import JournalBrowser, RabbitBrowser, count_all
 from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.errors import Nacked
+from unibus_rabbitmq.client.errors import Nacked
 from unibus_rabbitmq.layout import options_of, plan
 from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, TopicNames, partitions
 from unibus_rabbitmq.receiver import RabbitReceiver, heartbeat_for

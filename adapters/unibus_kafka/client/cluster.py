@@ -7,9 +7,9 @@ listing all of them. Those requests go over a bare connection of aiokafka's.
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import create_conn
 from aiokafka.errors import KafkaConnectionError, KafkaError
@@ -26,11 +26,10 @@ from unibus.driver import (
     host_port,
     uninterrupted,
 )
-from unibus_kafka.client import hooks
 from unibus_kafka.client.identity import Found, LookUp, counts_of, topics_in
 from unibus_kafka.client.login import Login
 from unibus_kafka.client.subclasses import Consumer, correct
-from unibus_kafka.client.tasks import ClientTasks
+from unibus_kafka.client.tasks import ClientTasks, install_hooks
 from unibus_kafka.errors import connect_failure, raise_for, translate, translating
 from unibus_kafka.settings import DEFAULT_PORT, FETCH_BYTES, FETCH_WAIT, KafkaOptions
 
@@ -53,7 +52,7 @@ class Cluster:
         self._open = False
 
     async def open(self) -> None:
-        hooks.install()
+        install_hooks()
         if not self._open:
             self._client_tasks = ClientTasks()
         self._open = True
@@ -234,3 +233,48 @@ class Cluster:
     def _must_be_open(self) -> None:
         if not self._open:
             raise Disconnected("The connection to Kafka is closed.")
+
+
+class Layout(NamedTuple):
+    """A topic's partitions, as a producer last heard of them."""
+
+    partitions: int
+    available: Sequence[int]
+    """Those that have a leader, or else all."""
+
+
+class Producer:
+    """One producer id. A failed batch leaves a gap in its sequence numbers, which ends it.
+
+    aiokafka's `partitions_for` does not say which partitions have a leader, and cannot be made to
+    look again. So this reads and writes the client's own copy of the metadata.
+    """
+
+    def __init__(self, cluster: Cluster, compression: str | None) -> None:
+        self.client, self.tasks = cluster.client(
+            AIOKafkaProducer,
+            enable_idempotence=True,
+            acks="all",
+            compression_type=compression,
+            max_batch_size=FETCH_BYTES,
+            request_timeout_ms=5000,
+        )
+        self.sends = 0
+        self.ended = False
+        self._metadata = self.client.client.cluster
+        self._layouts: dict[str, Layout] = {}
+        self._metadata.add_listener(lambda _: self._layouts.clear())
+
+    def layout(self, topic: str) -> Layout | None:
+        """None if the client does not know the topic."""
+        if topic not in self._layouts:
+            if not (count := len(self._metadata.partitions_for_topic(topic) or ())):
+                return None
+            available = sorted(self._metadata.available_partitions_for_topic(topic))
+            self._layouts[topic] = Layout(count, available or range(count))
+        return self._layouts[topic]
+
+    def learn(self, metadata: Any) -> None:
+        """Replace what the client knows with an answer of `Cluster.metadata`."""
+        with self.tasks.calling():
+            self._metadata.update_metadata(metadata)

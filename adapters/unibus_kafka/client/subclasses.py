@@ -1,6 +1,6 @@
 """Corrections to the parts of unibus's clients. aiokafka takes no class, so each part is recast."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer
@@ -12,10 +12,12 @@ from aiokafka.errors import KafkaConnectionError, KafkaError
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import _DefaultRecordBatchPy
+from aiokafka.record.memory_records import _MemoryRecordsPy
 
-from unibus_kafka.client.records import unpack
 from unibus_kafka.client.tasks import ClientTasks
 from unibus_kafka.errors import INVALID_RECORD, InvalidRecordError
+from unibus_kafka.wire import Escaped
 
 
 def correct(client: Any, tasks: ClientTasks, brokers: Callable[[], Awaitable[Any]]) -> None:
@@ -122,3 +124,36 @@ class _Records(PartitionRecords):  # type: ignore[misc]
             return bool(super()._contains_abort_marker(batch))
         except KafkaError:
             return False
+
+
+def unpack(original: Callable[[Any], Any], fetch: Any, raw: bytes) -> Iterator[Any]:
+    """aiokafka would stop for good at a header name that is not UTF-8. Its slow parser goes on."""
+    aborted = list(fetch._aborted_transactions)
+    try:
+        yield from original(fetch)
+    except UnicodeDecodeError:
+        start, fetch._records = fetch.next_fetch_offset, _Batches(raw)
+        fetch._aborted_transactions, fetch._aborted_producers = aborted, set()
+        yield from (record for record in original(fetch) if record.offset >= start)
+
+
+class _Batches(_MemoryRecordsPy):  # type: ignore[misc]
+    def next_batch(self) -> Any:
+        raw, batch = bytes(self._next_slice), super().next_batch()
+        if raw[self.MAGIC_OFFSET] >= 2:  # Older formats have no headers.
+            fast, batch = batch, _DefaultRecordBatchPy(raw)
+            batch.validate_crc = fast.validate_crc
+            batch._maybe_uncompress()
+            batch._buffer = _Lenient(batch._buffer)
+        return batch
+
+
+class _Lenient(bytes):
+    def __getitem__(self, at: Any) -> Any:
+        return _Lenient(super().__getitem__(at)) if type(at) is slice else super().__getitem__(at)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        try:
+            return super().decode()
+        except UnicodeDecodeError:
+            return Escaped(super().decode(errors="backslashreplace"))

@@ -3,24 +3,30 @@
 An aiokafka client can only be stopped politely: an idempotent producer with an unsent batch waits
 for the broker for ever, and a start that is cancelled drops its connection unclosed. So every call
 into a client is made in a context that names an owner. The client's tasks inherit that context,
-and `hooks` hands the owner each task that is made in it.
+and a hook hands the owner each task that is made in it.
 """
 
 from __future__ import annotations
 
 import asyncio
+import logging
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from aiokafka.errors import KafkaConnectionError
+from aiokafka.util import create_task
 
-from unibus.driver import spawn
+from unibus.driver import filter_client_logs, spawn
 
 T = TypeVar("T")
 
 _owner: ContextVar[ClientTasks | None] = ContextVar("unibus_kafka_owner", default=None)
+"""Whose call this is. None in the application's own use of aiokafka."""
+
+_log = logging.getLogger("unibus.kafka")
 
 
 class _Calling:
@@ -95,11 +101,6 @@ class ClientTasks:
             await asyncio.wait([*self._tasks, *closing], timeout=0.01)
 
 
-def owner() -> ClientTasks | None:
-    """Whose call this is. None in the application's own use of aiokafka."""
-    return _owner.get()
-
-
 def outside() -> _Calling:
     """For calls into the core or the application, whose use of aiokafka is their own."""
     return _Calling(None)
@@ -109,3 +110,30 @@ def ignore_errors(future: asyncio.Future[Any]) -> None:
     """Keep asyncio from logging the failure of something that was given up."""
     if not future.cancelled():
         future.exception()
+
+
+def install_hooks() -> None:
+    """The one correction that no argument or subclass can make, and the logging. Safe to repeat.
+
+    aiokafka starts tasks in constructors and loops, through `create_task`. That name is replaced,
+    and acts only in calls that have an owner. The application's own clients get the original.
+    """
+    for name, module in list(sys.modules.items()):
+        if name.startswith("aiokafka.") and vars(module).get("create_task") is create_task:
+            vars(module)["create_task"] = _create_task
+    filter_client_logs("aiokafka", _keep)
+
+
+def _create_task(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    # Besides needing an owner, a group's task reads attributes that are set after it is made, so
+    # it fails under an eager task factory.
+    return tasks.spawn(coroutine) if (tasks := _owner.get()) else create_task(coroutine)
+
+
+def _keep(record: logging.LogRecord) -> bool:
+    if _owner.get() is None:
+        return True
+    # aiokafka logs an error for each of its retries, and at DEBUG the password and the payloads.
+    if record.levelno >= logging.WARNING:
+        _log.debug("%s: %s", record.name, record.getMessage())
+    return False

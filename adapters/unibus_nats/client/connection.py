@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
+import nats.errors
 from nats.aio.msg import Msg
 
 from unibus.driver import (
@@ -17,11 +19,11 @@ from unibus.driver import (
     UnibusError,
     Unsupported,
     spawn,
+    tls_failure,
     uninterrupted,
 )
 from unibus_nats import errors
-from unibus_nats.client import failures, internals
-from unibus_nats.client.failures import CLIENT_ERRORS
+from unibus_nats.client import internals
 from unibus_nats.errors import Json
 from unibus_nats.settings import NatsOptions
 
@@ -34,6 +36,11 @@ API_PATIENCE = (1.0, 2.0, 4.0)
 Request: TypeAlias = tuple[str, bytes, dict[str, str] | None]
 Answer: TypeAlias = Msg | UnibusError | None
 Message: TypeAlias = Msg
+
+CLIENT_ERRORS = (nats.errors.Error, OSError)
+
+# The client gives the server's refusals only as text.
+_VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(.*?)"', re.I)
 
 
 class Listener(Protocol):
@@ -122,7 +129,7 @@ class Connection:
                 raise AccessDenied(
                     f"NATS at {self.address} wants a client certificate. Give tls_cert and tls_key."
                 ) from None
-            raise failures.of_connecting(error, self.address, self.who) from None
+            raise of_connecting(error, self.address, self.who) from None
         self.max_payload = min(client.max_payload, self._options.max_payload or client.max_payload)
 
     async def _connect(self, login: dict[str, Any]) -> None:
@@ -149,7 +156,7 @@ class Connection:
             )
 
     async def close(self) -> None:
-        self._fail(failures.of_connection(None, self.address))
+        self._fail(of_connection(None, self.address))
         await uninterrupted(self._close())
 
     async def _close(self) -> None:
@@ -305,9 +312,9 @@ class Connection:
         if asyncio.current_task() is self._connecting:
             # Otherwise the client tries the same host again and again.
             raise error
-        if (violation := failures.violation(error)) is None:
+        if (forbidden := violation(error)) is None:
             return
-        action, subject = violation
+        action, subject = forbidden
         if action == "subscription" and subject.startswith(self._options.inbox_prefix.lower()):
             self._fail(errors.denied(self.who, "subscribe", f"{self._options.inbox_prefix}.>"))
             return
@@ -330,8 +337,8 @@ class Connection:
         self._broken(self._client.last_error or error)
 
     def _broken(self, cause: BaseException | None) -> Disconnected:
-        self._fail(failures.of_connection(cause, self.address))
-        return failures.of_connection(cause, self.address)
+        self._fail(of_connection(cause, self.address))
+        return of_connection(cause, self.address)
 
     def _fail(self, error: UnibusError) -> None:
         if self.failure is not None:
@@ -343,3 +350,26 @@ class Connection:
                 exchange.answer(index, type(error)(*error.args))
         for listener in list(self.listeners):
             listener.on_lost(error)
+
+
+def of_connecting(error: Exception, address: str, who: str) -> UnibusError:
+    where = f"NATS at {address}"
+    text = str(error).lower()
+    if denied := tls_failure(error, where):
+        return denied
+    if isinstance(error, nats.errors.SecureConnWantedError):
+        return AccessDenied(f"{where} does not offer TLS, which the options ask for.")
+    if "authorization violation" in text or re.search("authentication (expired|revoked)", text):
+        return AccessDenied(f"{where} rejected {who}. Check the credentials.")
+    return Disconnected(f"Cannot connect to {where}: {str(error) or 'no answer'}")
+
+
+def of_connection(error: BaseException | None, address: str) -> Disconnected:
+    reason = f": {error}" if error and str(error) else "."
+    return Disconnected(f"The connection to NATS at {address} is closed{reason}")
+
+
+def violation(error: Exception) -> tuple[str, str] | None:
+    """The action and the subject that the server forbade, both in lower case."""
+    match = _VIOLATION.search(str(error))
+    return (match[1].lower(), match[2].lower()) if match else None

@@ -1,28 +1,37 @@
-"""A connection that never reconnects by itself, and its channels."""
+"""Logging in, a connection that never reconnects by itself, and its channels."""
 
 from __future__ import annotations
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
+from urllib.parse import quote, urlencode
 
 import aiormq
 
 from unibus.driver import (
+    AccessDenied,
     BrokerError,
+    Config,
+    ConfigError,
     Disconnected,
     NotFound,
     Resource,
     UnibusError,
     cancel_and_wait,
+    first_reachable,
+    gather_all,
+    host_port,
     spawn,
+    tls_failure,
     uninterrupted,
 )
-from unibus_rabbitmq.client.calls import translating
+from unibus_rabbitmq.client.errors import Peer, quiet_logs, translating
 from unibus_rabbitmq.client.sockets import Socket
-from unibus_rabbitmq.errors import Peer
+from unibus_rabbitmq.settings import RabbitOptions, addresses
 
 CONNECT_TIMEOUT = 4.0
 CLOSE_TIMEOUT = 0.7
@@ -30,6 +39,10 @@ POOL_SIZE = 64
 # The client's `close` returns ahead of some tasks of its own, which it gives no handle on. With
 # the socket gone they wait for nothing but each other.
 _TURNS_TO_END = 16
+
+ALARM_POLL = 0.25
+
+_Publish: TypeAlias = Coroutine[Any, Any, Any]
 
 
 class HandshakeFailed(Exception):
@@ -250,3 +263,130 @@ class AmqpConnection:
         for _ in range(_TURNS_TO_END):
             await asyncio.sleep(0)
         self._on_closed(self)
+
+
+async def confirms(connection: AmqpConnection, calls: list[_Publish]) -> list[BaseException | None]:
+    """Run the publishes, and return how each ended. Gives up if an alarm begins."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    # The client has no callback for an alarm, and a publish would just wait until it is over.
+    def look_for_alarm() -> None:
+        nonlocal timer
+        if connection.blocked:
+            alarm.reschedule(loop.time())
+        else:
+            timer = loop.call_later(ALARM_POLL, look_for_alarm)
+
+    timer = loop.call_later(ALARM_POLL, look_for_alarm)
+    try:
+        async with asyncio.timeout(None) as alarm:
+            with translating(connection.peer) as block:
+                if len(calls) != 1:
+                    return await _in_tasks(loop, calls)
+                try:
+                    await calls[0]
+                except (Exception, asyncio.CancelledError) as error:
+                    if block.cancelled:
+                        raise
+                    return [error]
+                return [None]
+    except TimeoutError:
+        # Not Busy: the broker will read these messages when the alarm ends.
+        raise BrokerError(connection.peer.blocked()) from None
+    finally:
+        timer.cancel()
+
+
+async def _in_tasks(
+    loop: asyncio.AbstractEventLoop, calls: list[_Publish]
+) -> list[BaseException | None]:
+    # The client has no publish that returns before its confirm, so each needs a task.
+    tasks = [asyncio.Task(call, loop=loop) for call in calls]
+    try:
+        # The last is usually confirmed last, so a batch shares one wait.
+        for task in reversed(tasks):
+            if not task.done():
+                await asyncio.wait([task])
+    except BaseException:
+        await cancel_and_wait(tasks)
+        for task in tasks:
+            if task.done() and not task.cancelled():
+                task.exception()  # Or asyncio would log that nobody looked at it.
+        raise
+    return [asyncio.CancelledError() if task.cancelled() else task.exception() for task in tasks]
+
+
+class Dialer:
+    """Opens connections to the first of the URL's hosts that answers, and owns them all."""
+
+    def __init__(self, config: Config) -> None:
+        url = config.url
+        self._options = options = config.options_as(RabbitOptions)
+        self._amqps = url.scheme == "amqps"
+        self._addresses = addresses(config)
+        self._tls: ssl.SSLContext | None = None
+        self._repair = False
+        self._connections: set[AmqpConnection] = set()
+        if options.auth == "external" and not options.tls_cert:
+            raise ConfigError("The option auth=external needs a client certificate: set tls_cert.")
+        username = url.username or "guest"
+        self._user = f'the user "{username}"'
+        if options.auth == "external":
+            self._user = f"the user named by {options.tls_cert}"
+        login = f"{quote(username, safe='')}:{quote(url.password or 'guest', safe='')}"
+        # The host here is never dialled: `Socket` has the real one.
+        self._url = f"amqp://{login}@broker/{quote(url.path[1:], safe='')}"
+        self._name = f"{options.connection_name} {config.namespace}"
+
+    async def prepare(self) -> None:
+        """Read the TLS files again, so that the next connection uses a renewed certificate."""
+        quiet_logs()
+        self._tls = await asyncio.to_thread(self._options.ssl_context, required=self._amqps)
+
+    def demote(self, connection: AmqpConnection) -> None:
+        """Try this connection's host last."""
+        self._addresses.sort(key=lambda address: host_port(*address) == connection.peer.address)
+
+    async def connect(self, purpose: str, heartbeat: int) -> AmqpConnection:
+        name = f"{self._name} {purpose}"
+        query = {"heartbeat": heartbeat, "auth": self._options.auth, "name": name}
+        url = f"{self._url}?{urlencode(query)}"
+        return await first_reachable(self._addresses, partial(self._connect, url))
+
+    async def close(self) -> None:
+        """Close every connection, also one that is being opened or closed."""
+        await gather_all([connection.close() for connection in self._connections])
+
+    async def _connect(self, url: str, address: tuple[str, int]) -> AmqpConnection:
+        peer, socket = Peer(host_port(*address)), Socket(*address, self._tls, self._repair)
+        connection = AmqpConnection(url, socket, peer, self._connections.discard)
+        self._connections.add(connection)
+        connection.client.closing.add_done_callback(self._on_closed)
+        try:
+            await connection.open()
+        except HandshakeFailed as failure:
+            error = self._explain(failure.cause, peer, socket.refusal())
+        else:
+            return connection
+        raise error
+
+    def _explain(self, error: BaseException, peer: Peer, reply: str) -> UnibusError:
+        """`reply` is the text with which the broker ended the handshake, if it did."""
+        if isinstance(error, aiormq.ProbableAuthenticationError):
+            return AccessDenied(f"{peer} rejected the credentials of {self._user}.")
+        if isinstance(error, aiormq.AuthenticationError):
+            offered = error.args[0]
+            return AccessDenied(f"{peer} only offers {offered} logins. Check the option auth.")
+        if reply.startswith("NOT_ALLOWED") and "limit" not in reply.rpartition("'")[2]:
+            return AccessDenied(f"{peer} does not admit {self._user}: {reply}")
+        if isinstance(error, TimeoutError):
+            return Disconnected(f"{peer} does not answer.")
+        return tls_failure(error, str(peer)) or Disconnected(
+            f"{peer}: {reply or str(error) or 'the connection was closed'}"
+        )
+
+    def _on_closed(self, closing: asyncio.Future[object]) -> None:
+        error = None if closing.cancelled() else closing.exception()
+        if isinstance(error, aiormq.InvalidFrameError | OverflowError | RecursionError):
+            self._repair = True

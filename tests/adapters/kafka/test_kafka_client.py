@@ -29,8 +29,8 @@ from aiokafka.record.memory_records import MemoryRecords
 from support.waiting import until
 from unibus.driver import Busy, GroupSpec, TopicSpec
 from unibus_kafka.client import admin
+from unibus_kafka.client.cluster import Layout, Producer
 from unibus_kafka.client.consumer import Poller, positions_in
-from unibus_kafka.client.producer import Layout, Producer
 
 on_kafka = pytest.mark.backends("kafka")
 

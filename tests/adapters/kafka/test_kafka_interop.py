@@ -71,7 +71,7 @@ async def test_bare_compressed_and_null_records_are_handled(rig, name, inbox):
     assert len({message.id for message in inbox}) == 5
 
 
-async def test_a_tombstone_does_not_block_a_typed_subscription(rig, name):
+async def test_a_tombstone_that_a_handler_cannot_take_holds_its_key_and_no_other(rig, name):
     bus, seen = rig.bus(), []
 
     @bus.subscribe(Topic("orders", ordered=True, key=str), group="g")
@@ -80,10 +80,13 @@ async def test_a_tombstone_does_not_block_a_typed_subscription(rig, name):
 
     async with bus.running():
         plain = await rig.producer()
-        for value in (None, b"7"):
-            await plain.send_and_wait(name, value, b"key")
-        assert await until(lambda: seen) == [7]
-        assert [entry.body for entry in await bus.dead_letters("orders", "g").list()] == [b""]
+        for value, key in ((None, b"key"), (b"7", b"key"), (b"8", b"other")):
+            await plain.send_and_wait(name, value, key, partition=0)
+        dead = bus.dead_letters("orders", "g")
+        assert [entry.body for entry in await until(dead.list)] == [b""]
+        assert await until(lambda: seen) == [8]
+        await dead.purge()
+        await until(lambda: seen == [8, 7])
 
 
 async def test_a_full_size_record_without_an_id_fails_over_three_workers_once(rig, name):

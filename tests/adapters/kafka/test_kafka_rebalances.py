@@ -11,8 +11,8 @@ from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from support.waiting import until
 from unibus import Topic
 from unibus.driver import ConfigError, GroupSpec, Header, TopicSpec
-from unibus_kafka.assignor import Assignor
 from unibus_kafka.client import admin
+from unibus_kafka.client.consumer import Assignor
 
 on_kafka = pytest.mark.backends("kafka")
 

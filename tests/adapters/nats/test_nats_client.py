@@ -17,7 +17,8 @@ from nats.aio.client import Client
 from support.waiting import until
 from unibus.driver import Unsupported
 from unibus_nats import wire
-from unibus_nats.client import failures, internals
+from unibus_nats.client import internals
+from unibus_nats.client.connection import of_connecting, violation
 from unibus_nats.client.internals import QuickClient
 
 pytestmark = pytest.mark.backends("nats")
@@ -172,7 +173,7 @@ async def test_a_refused_login_is_known_only_by_its_text(client, script):
     with pytest.raises(nats.errors.Error) as caught:
         await client.connect(script.url, allow_reconnect=False, error_cb=ignore)
     assert type(caught.value) is nats.errors.Error
-    assert "rejected me" in str(failures.of_connecting(caught.value, "here", "me"))
+    assert "rejected me" in str(of_connecting(caught.value, "here", "me"))
 
 
 async def test_a_missing_permission_is_known_only_by_its_text_in_lower_case(client, script):
@@ -181,7 +182,7 @@ async def test_a_missing_permission_is_known_only_by_its_text_in_lower_case(clie
     script.writers[0].write(b"""-ERR 'Permissions Violation for Publish to "$JS.A"'\r\n""")
     error = await asyncio.wait_for(errors.get(), 20)
     assert type(error) is nats.errors.Error and "$js.a" in str(error)
-    assert failures.violation(error) == ("publish", "$js.a")
+    assert violation(error) == ("publish", "$js.a")
 
 
 def test_the_client_takes_no_public_key_and_signs_with_another_package():

@@ -20,7 +20,7 @@ import localbrokers
 from support.rig import envelope
 from support.waiting import until
 from unibus.driver import Disconnected, GroupSpec, SideQueue, TopicSpec, UnibusError
-from unibus_rabbitmq.client.login import Dialer
+from unibus_rabbitmq.client.connection import Dialer
 from unibus_rabbitmq.client.sockets import PacedReader, Repairer, Socket
 
 pytestmark = pytest.mark.backends("rabbitmq")

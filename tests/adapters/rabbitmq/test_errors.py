@@ -3,7 +3,7 @@
 import aiormq
 
 from unibus.driver import Busy
-from unibus_rabbitmq.errors import Peer, translate
+from unibus_rabbitmq.client.errors import Peer, translate
 
 
 def refusal(text):

@@ -4,12 +4,7 @@ import pytest
 
 from unibus.driver import Config, Envelope, GroupSpec, TopicSpec, Url
 from unibus_rabbitmq import wire
-from unibus_rabbitmq.layout import (
-    PARTITION_WINDOW,
-    main_queues,
-    plan,
-    side_queues,
-)
+from unibus_rabbitmq.layout import PARTITION_WINDOW, main_queues, plan, side_queues
 from unibus_rabbitmq.names import LATER, GroupNames, TopicNames
 from unibus_rabbitmq.receiver import RING, priority
 from unibus_rabbitmq.settings import RabbitOptions

@@ -12,7 +12,6 @@ from support.waiting import until
 from unibus import Message, Retry, Topic
 from unibus.driver import GroupSpec, TopicSpec
 from unibus_rabbitmq import receiver as receiver_module
-from unibus_rabbitmq import watching
 
 pytestmark = pytest.mark.backends("rabbitmq")
 
@@ -23,7 +22,7 @@ ORDERS = Topic("orders", int, ordered=True, partitions=1)
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(watching, "CLAIM_INTERVAL", 0.2)
+    monkeypatch.setattr(receiver_module, "CLAIM_INTERVAL", 0.2)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from support.rig import Rig, envelope, send, take
 from support.waiting import until
 from unibus import Message, PublishUnknown
 from unibus.driver import BrokerError, Busy, GroupSpec, Header, SideQueue, TopicSpec
+from unibus_rabbitmq import receiver as receiver_module
 from unibus_rabbitmq import transport as transport_module
-from unibus_rabbitmq import watching
 
 pytestmark = pytest.mark.xdist_group("rabbitmq-private")
 
@@ -218,7 +218,7 @@ async def test_the_manuals_policy_protects_queues_of_format_1(rig):
 
 
 async def test_a_queue_that_has_stopped_makes_health_false(rig, broker, monkeypatch):
-    monkeypatch.setattr(watching, "QUEUE_INTERVAL", 0.2)
+    monkeypatch.setattr(receiver_module, "QUEUE_INTERVAL", 0.2)
     bus, seen = rig.bus(), []
     rig.delete_later("orders")
     member = f"quorum_queues, {{'%2F_unibus:{rig.namespace}:orders:g', node()}}"
