@@ -79,6 +79,8 @@ class Day:
         self.problems, self.events = [], []
         self.unfinished = {kind: set() for kind in KINDS}
         self.supplying = True
+        self._after_killer = {}
+        """By kind, the first number that was published after its killer."""
         self._reader = Reader(folder)
         self._numbers = itertools.count()
         self._started = defaultdict(set)
@@ -178,6 +180,7 @@ class Day:
     async def killer(self, kind):
         """Returns how many workers it killed, and the bystanders' longest wait meanwhile."""
         await self.bus.publish(KINDS[kind], b"", id=f"killer-{kind}", key="k0")
+        self._after_killer[kind] = next(self._numbers)
         verdict, wait = f"message 'killer-{kind}' is dead-lettered", 0.0
         for deaths in range(2 * _MOST_DEATHS[kind]):
             member = self.fleet.start("worker")
@@ -199,6 +202,17 @@ class Day:
             await self.pause(self.options.lease + 0.5)
         raise Stuck(f"the {kind} killer was never dead-lettered")
 
+    async def _purge_killer(self, kind, blamed):
+        """Its dead letter holds its key, and no other, until it is purged."""
+        unfinished, behind = self.unfinished[kind], str(48 * next(self._numbers))
+        unfinished.add(await self.bus.publish(KINDS[kind], b"", id=behind, key="k0"))
+        later = range(self._after_killer[kind], int(behind) + 1)
+        held = {str(number) for number in later if number % 48 == 0}
+        await self.wait(lambda: unfinished <= held or blamed, "the keys that are not held")
+        if any(event["kind_of"] == kind and held & {*event["ids"]} for event in self.of("start")):
+            self.problems.append(f"the {kind} killer's dead letter did not hold its key")
+        await self.bus.dead_letters(KINDS[kind], GROUP).purge()
+
     async def finish(self):
         """Drain, and judge the dead letters and the order."""
         self.supplying, blamed = False, set()
@@ -209,6 +223,8 @@ class Day:
             blamed |= dead - {f"killer-{kind}"}
         self.problems += [f"the healthy message {id} was dead-lettered" for id in sorted(blamed)]
         member = self.fleet.start("worker")
+        for kind in [kind for kind in KINDS if KINDS[kind].ordered]:
+            await self._purge_killer(kind, blamed)
         await self.wait(lambda: all(ids <= blamed for ids in self.unfinished.values()), "the drain")
         await self.end(member, signal.SIGTERM)
         seen, latest = set(), defaultdict(int)
