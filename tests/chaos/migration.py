@@ -206,8 +206,8 @@ def roll(stage, **settings):
 
 
 def stop(stage, members):
-    up = stage.progress.ready, stage.progress.working
-    stage.wait(lambda: all(m.name in set.union(*up) for m in members), "processes to be up")
+    operators = {member.name for member in members if member.role == "operator"}
+    stage.wait(lambda: operators <= stage.progress.ready, "the operator to be up")
     for member in members:
         member.end(signal.SIGTERM)
     stage.wait(lambda: all(member.gone for member in members), "processes to exit on SIGTERM")
