@@ -46,6 +46,31 @@ async def test_long_backoffs_are_skipped_on_every_backend(app, url):
     assert (app.url, app.namespace) == ("amqp://127.0.0.1:1", "production")
 
 
+async def test_held_keys_and_ordered_delays_work_on_every_backend(url):
+    bus, orders, seen = Bus("memory://"), Topic("orders", str, ordered=True, partitions=1), []
+    broken = {"held 1"}
+
+    @bus.subscribe(orders, group="g", retry=Retry(attempts=2, delay=600))
+    async def handle(name: str):
+        if name in broken:
+            raise OSError
+        seen.append(name)
+
+    async with BusTest(bus, url=url) as test:
+        await bus.publish(orders, "late 1", key="late", delay="1d")
+        for name in ("held 1", "held 2", "late 2", "free 1"):
+            await bus.publish(orders, name, key=name.split()[0])
+        await test.advance("23h")
+        assert seen == ["free 1"]
+        await test.idle()
+        assert seen == ["free 1", "late 1", "late 2"]
+        assert [entry.key for entry in await test.dead()] == ["held"]
+        broken.clear()
+        await bus.dead_letters(orders, "g").redrive()
+        await test.idle()
+        assert seen[3:] == ["held 1", "held 2"]
+
+
 async def test_time_can_be_advanced_step_by_step(app, bus_test):
     async with bus_test(app) as test:
         await app.publish(app.placed, Order(order_id="a", failures=1))

@@ -399,8 +399,10 @@ class Dispatcher:
         starting = (self._queue or self._front) and not self.gates.shut
         journals = filter(None, (session.journal for session in self.sessions.values()))
         aside = any(each.working or (each.has_due and self.window.has_room) for each in journals)
+        held = (job for job in self.jobs if job.state is QUEUED and job.attempt.task)
+        asking = (not job.due or job.due <= job.consumer.runtime.clock.monotonic() for job in held)
         moving = self._hooks.running or sum(self.window.jobs[STARTING:GONE])
-        return bool(starting or aside or moving)
+        return bool(starting or aside or moving or any(asking))
 
     async def drained(self) -> None:
         while self.jobs:
