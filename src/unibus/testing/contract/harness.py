@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from unibus import Bus, DeadLetter, Message, Outgoing, Reject, Stats, Topic, UnibusError
 from unibus.bus import engine_of
+from unibus.driver.tasks import wait_for
 from unibus.testing.contract import checks
 from unibus.testing.contract.checks import Broken, check, equal, same_items, show
 from unibus.testing.contract.history import SENTINEL, History, Process
@@ -39,19 +40,17 @@ class Worker:
     def __init__(self, bus: Bus, groups: list[str] | None) -> None:
         self.bus = bus
         self.started = asyncio.Event()
-        self._stop = asyncio.Event()
+        self.stopping = asyncio.Event()
         self.task = asyncio.create_task(self._run(groups))
+        self.task.add_done_callback(lambda _: self.started.set())
 
     async def _run(self, groups: list[str] | None) -> None:
         async with self.bus.running(groups=groups):
             self.started.set()
-            await self._stop.wait()
-
-    def ask_to_stop(self) -> None:
-        self._stop.set()
+            await self.stopping.wait()
 
     async def stop(self) -> None:
-        self.ask_to_stop()
+        self.stopping.set()
         await self.task
 
 
@@ -185,7 +184,7 @@ class Harness:
         """Run a bus's handlers until the worker is stopped or the case ends."""
         worker = Worker(bus, groups)
         self._workers.append(worker)
-        await self.until(lambda: worker.started.is_set() or worker.task.done(), "a bus to start")
+        await self.until(worker.started.is_set, "a bus to start")
         if worker.task.done():
             self._workers.remove(worker)
             await worker.task
@@ -438,10 +437,9 @@ class Harness:
             await process.kill()
         # Workers go first, or they would restore what is deleted.
         for worker in self._workers:
-            worker.ask_to_stop()
+            worker.stopping.set()
         # One that is still declaring is not cancelled, for the same reason as the case itself.
-        if starting := [worker.task for worker in self._workers if not worker.started.is_set()]:
-            await asyncio.wait(starting, timeout=self.patience)
+        await asyncio.gather(*(wait_for(each.started, self.patience) for each in self._workers))
         if tasks := [worker.task for worker in self._workers]:
             for seconds in (1, max(self.patience, 10)):
                 _, pending = await asyncio.wait(tasks, timeout=seconds)

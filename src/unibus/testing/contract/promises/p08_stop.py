@@ -17,7 +17,7 @@ async def stop_finishes_what_runs_and_hands_back_the_rest_at_once(h: Harness) ->
     worker, before = await h.work(topic, held_by(gate), concurrency=2, prefetch=4, lease=h.for_ever)
     await h.until(lambda: len(before.running) == 2, "two handlers to start")
     running = before.running
-    worker.ask_to_stop()
+    worker.stopping.set()
     await asyncio.sleep(0.3)  # Its chance to cancel the handlers, which it must not take.
     check(not worker.task.done(), "The worker stopped while its handlers were running.")
     gate.set()
@@ -56,7 +56,7 @@ async def cancelling_the_task_that_runs_a_bus_loses_nothing(h: Harness) -> None:
 async def a_poll_under_way_at_stop_keeps_no_message(h: Harness) -> None:
     worker, history = await h.work(topic := h.topic(), lease=h.for_ever)
     await h.settle(topic, history)
-    worker.ask_to_stop()
+    worker.stopping.set()
     ids = await h.send(topic, *numbered("during", 3))
     await h.until(worker.task.done, "the idle worker to stop")
     ids += await h.send(topic, *numbered("after", 3))
