@@ -30,7 +30,7 @@ check: lint
 test: lint
 	-$(BIN)/python scripts/brokers install rabbitmq kafka nats postgres redis
 	-PYTHONPATH=scripts $(BIN)/python -m matrix install
-	$(BIN)/pytest -n 6 --dist loadgroup -ra --backend-summary $(ARGS)
+	$(BIN)/pytest -n 6 --dist loadgroup --no-loadscope-reorder -ra --backend-summary $(ARGS)
 
 test-versions: setup
 	@PYTHONPATH=scripts $(BIN)/python -m matrix versions $(ARGS)

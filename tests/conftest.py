@@ -1,13 +1,14 @@
 """Backends for tests.
 
 A test that takes `url` runs on all seven backends, or on those that `@pytest.mark.backends(...)`
-names. Each broker starts once, in the one test process that runs that backend's tests.
+names. Each real broker starts once, in the one test process that runs that backend's tests.
 """
 
 import contextlib
 import gc
 import os
 import uuid
+import zlib
 
 import pytest
 
@@ -18,6 +19,7 @@ from support.rig import Rig
 from support.summary import BackendSummary
 
 BACKENDS = ("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
+LONGEST_GROUPS = {"rabbitmq", "kafka", "nats", "sqs-0", "sqs-1", "sqs-2"}
 
 os.environ.update(localbrokers.AWS_ENV)
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # The default URL is refused there.
@@ -39,7 +41,16 @@ def pytest_configure(config):
         config.pluginmanager.register(BackendSummary(BACKENDS))
 
 
+def longest_first(item):
+    """What is long and starts late leaves the other processes idle at the end."""
+    if marker := item.get_closest_marker("xdist_group"):
+        return 0 if marker.args[0] in LONGEST_GROUPS else 1
+    return 2 if item.path.parent.name in ("chaos", "project") else 3
+
+
 def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=longest_first)
     if config.getoption("quick"):
         for item in items:
             if item.get_closest_marker("slow"):
@@ -56,7 +67,10 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backends")
         names = marker.args if marker else BACKENDS
-        params = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
+        # The emulator is quick to start, and its tests mostly wait, so three processes share them.
+        shard = zlib.crc32(metafunc.definition.name.encode()) % 3
+        groups = {name: f"sqs-{shard}" if name == "sqs" else name for name in names}
+        params = [pytest.param(n, marks=pytest.mark.xdist_group(g)) for n, g in groups.items()]
         metafunc.parametrize("backend", params)
 
 

@@ -16,7 +16,7 @@ def pairs():
         capabilities = importlib.import_module(f"unibus_{name}").ADAPTER.capabilities
         for number, case in enumerate(contract.cases(capabilities)):
             # SQS counts in whole seconds, so its cases mostly wait. Three processes share them.
-            group = f"sqs-contract-{number % 3}" if name == "sqs" else name
+            group = f"sqs-{number % 3}" if name == "sqs" else name
             marks = [pytest.mark.xdist_group(group)]
             # Memory runs the same cases sooner, apart from those that outlast leases.
             if name == "sqlite" or "lease" in case.name:
