@@ -7,17 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import (
-    Any,
-    Concatenate,
-    Literal,
-    ParamSpec,
-    Protocol,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from pydantic import AwareDatetime
 
@@ -26,7 +16,7 @@ from unibus._api.message import Batch, Message
 from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.schedule import Schedule, schedule_topic
-from unibus._api.subscription import Subscription
+from unibus._api.subscription import GroupOptions, ScheduleOptions, Subscription
 from unibus._api.topic import Topic, types_of
 from unibus._stores.dedup import Dedup
 from unibus._util.text import suggest
@@ -78,34 +68,6 @@ class Sink(Protocol):
     def add(self, subscription: Subscription) -> None: ...
 
     def is_running(self) -> bool: ...
-
-
-class ScheduleOptions(TypedDict, total=False):
-    """The options of `subscribe` that `every` takes, for type checkers."""
-
-    retry: Retry | None
-    breaker: Breaker | None
-    timeout: Duration | None
-    lease: Duration
-    max_lease: Duration
-    max_crashes: int
-    middleware: Iterable[Middleware | HandleFunction]
-
-
-class GroupOptions(ScheduleOptions, total=False):
-    """The options of `subscribe` that `group` takes, for type checkers."""
-
-    concurrency: int | None
-    prefetch: int | None
-    prefetch_bytes: int
-    dedup: Dedup | bool | None
-    route: str | Iterable[str] | None
-    where: Mapping[str, str | Iterable[str]] | None
-    delivery: Literal["at-least-once", "at-most-once"]
-    start: Literal["earliest"] | datetime | None
-    on_dead: Literal["hold", "continue"]
-    rate: str | None
-    per: Callable[[Message[Any]], str] | None
 
 
 class Group:

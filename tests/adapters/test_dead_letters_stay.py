@@ -10,7 +10,7 @@ from aiokafka import AIOKafkaProducer
 from adapters.sqs.support import client, endpoint_of
 from support.waiting import until
 from unibus import Reject
-from unibus._engine.consume import renewal
+from unibus._engine.consume import monitor
 from unibus.driver import Busy, GroupSpec, SideQueue, TopicSpec
 
 GROUP = GroupSpec(TopicSpec("orders"), "g")
@@ -30,8 +30,8 @@ def rejecting(bus):
 
 @pytest.fixture
 def soon(monkeypatch):
-    monkeypatch.setattr(renewal, "SOON", 0.1)
-    monkeypatch.setattr(renewal, "INTERVAL", 0.5)
+    monkeypatch.setattr(monitor, "RENEW_SOON", 0.1)
+    monkeypatch.setattr(monitor, "RENEW_INTERVAL", 0.5)
 
 
 @pytest.mark.backends("kafka", "nats")
@@ -72,11 +72,11 @@ async def test_a_worker_renews_an_entry_and_its_object(rig, request, url, namesp
     def written():
         return s3.list_objects_v2(Bucket=namespace)["Contents"][0]["LastModified"]
 
-    async def note(runtime, queue, browser, copies, replace=renewal._replace):
+    async def note(runtime, queue, browser, copies, replace=monitor._replace):
         stored.extend(delivery.broker_id for delivery in copies)
         await replace(runtime, queue, browser, copies)
 
-    monkeypatch.setattr(renewal, "_replace", note)
+    monkeypatch.setattr(monitor, "_replace", note)
     async with bus.running():
         await bus.publish("orders", b"large")
         first, before = written(), await until(dead.list)

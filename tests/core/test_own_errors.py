@@ -211,7 +211,7 @@ async def test_redelivered_messages_drain_from_a_broker_that_stores_nothing(
         return deliveries
 
     monkeypatch.setattr(MemoryReceiver, "receive", redeliver)
-    monkeypatch.setattr("unibus._engine.consume.markers._WRITE_TIMEOUT", 0.05)
+    monkeypatch.setattr("unibus._engine.consume.crashes._WRITE_TIMEOUT", 0.05)
     bus.subscribe("t", group="g")(runs.append)
     async with bus:
         await bus.publish("t", 1)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from support.waiting import until
 from unibus import Bus, ConfigError, Topic, Unsupported, event
 from unibus._engine.control import presence
-from unibus._engine.control.pacing import Pacer
+from unibus._engine.control.gates import Pacer
 from unibus._engine.state import store
 from unibus.bus import engine_of
 from unibus.driver import AccessDenied, Busy, Clock

@@ -19,7 +19,7 @@ from support.virtual_time import World
 from support.waiting import until
 from unibus import Batch, Breaker, Bus, Busy, ConfigError, Message, Outgoing, Retry, Router, Topic
 from unibus._engine.consume.copies import CopyWriter
-from unibus._engine.control.pacing import TenantPacer, from_sketch, to_sketch
+from unibus._engine.control.gates import TenantPacer, from_sketch, to_sketch
 from unibus._engine.steps import tenants
 from unibus.bus import engine_of
 from unibus.driver import Clock, digest

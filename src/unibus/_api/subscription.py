@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 from unibus._api.handlers import Handler, HandlersByType
 from unibus._api.message import Batch, Message
-from unibus._api.middleware import Middleware
+from unibus._api.middleware import HandleFunction, Middleware, checked_middleware
 from unibus._api.retry import Breaker, Retry
 from unibus._api.routing import Filter, filter_for
 from unibus._api.schedule import Schedule
@@ -26,6 +26,34 @@ from unibus.errors import ConfigError
 ONCE = Retry(attempts=1)
 _ON_DEAD = ("hold", "continue")
 _DELIVERIES = ("at-least-once", "at-most-once")
+
+
+class ScheduleOptions(TypedDict, total=False):
+    """The options of `subscribe` that `every` takes, for type checkers."""
+
+    retry: Retry | None
+    breaker: Breaker | None
+    timeout: Duration | None
+    lease: Duration
+    max_lease: Duration
+    max_crashes: int
+    middleware: Iterable[Middleware | HandleFunction]
+
+
+class GroupOptions(ScheduleOptions, total=False):
+    """The options of `subscribe` that `group` takes, for type checkers."""
+
+    concurrency: int | None
+    prefetch: int | None
+    prefetch_bytes: int
+    dedup: Dedup | bool | None
+    route: str | Iterable[str] | None
+    where: Mapping[str, str | Iterable[str]] | None
+    delivery: Literal["at-least-once", "at-most-once"]
+    start: Literal["earliest"] | datetime | None
+    on_dead: Literal["hold", "continue"]
+    rate: str | None
+    per: Callable[[Message[Any]], str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,45 +97,33 @@ class Subscription:
         *,
         topic: Topic[Any] | str,
         group: str | None,
-        middleware: tuple[Middleware, ...],
-        concurrency: int | None = None,
-        prefetch: int | None = None,
-        prefetch_bytes: int = prefetch_bytes,
-        retry: Retry | None = None,
-        breaker: Breaker | None = None,
-        timeout: Duration | None = None,
-        dedup: Dedup | bool | None = None,
-        lease: Duration = lease,
-        max_lease: Duration = max_lease,
-        max_crashes: int = max_crashes,
-        route: str | Iterable[str] | None = None,
-        where: Mapping[str, str | Iterable[str]] | None = None,
         batch_size: int | None = None,
         batch_wait: Duration | None = None,
-        delivery: str = "at-least-once",
-        start: str | datetime | None = None,
         responds: bool = False,
-        on_dead: str = "hold",
-        rate: str | None = None,
-        per: Callable[[Message[Any]], str] | None = None,
+        **options: Unpack[GroupOptions],
     ) -> Subscription:
         """A subscription from what a user passed, with the defaults filled in.
 
         With no handler yet, this only checks the options.
         """
+        for option in sorted(options.keys() - (known := GroupOptions.__annotations__).keys()):
+            raise TypeError(f"There is no option {option!r}.{suggest(option, known)}")
         if handler is None:
             single = batch_size is None and batch_wait is None
             handler = Handler(print, False, None if single else Batch, None)
-        if isinstance(dedup, bool):
+        retry, breaker = options.get("retry"), options.get("breaker")
+        timeout, prefetch = options.get("timeout"), options.get("prefetch")
+        rate, per, start = options.get("rate"), options.get("per"), options.get("start")
+        if isinstance(dedup := options.get("dedup"), bool):
             dedup = Dedup() if dedup else None
         policies = ("retry", retry, Retry), ("breaker", breaker, Breaker), ("dedup", dedup, Dedup)
         for name, value, kind in policies:
             if not (value is None or isinstance(value, kind)):
                 raise ConfigError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
-        if delivery not in _DELIVERIES:
+        if (delivery := options.get("delivery", "at-least-once")) not in _DELIVERIES:
             hint = suggest(str(delivery), _DELIVERIES)
             raise ConfigError(f"Unknown delivery {delivery!r}.{hint}")
-        if on_dead not in _ON_DEAD:
+        if (on_dead := options.get("on_dead", "hold")) not in _ON_DEAD:
             raise ConfigError(f'on_dead must be "hold" or "continue", not {on_dead!r}.')
         at_most_once, batches = delivery == "at-most-once", handler.wants is Batch
         if at_most_once and retry is not None and retry.attempts > 1:
@@ -127,29 +143,30 @@ class Subscription:
             raise ConfigError(f"The responder {handler.name} must take one request, not a Batch.")
         if not batches and not (batch_size is None and batch_wait is None):
             raise ConfigError(f"batch_size and batch_wait need {handler.name} to take a Batch[T].")
-        if concurrency is None:
+        if (concurrency := options.get("concurrency")) is None:
             concurrency = 2 if batches else 16
         if batch_size is None:
             batch_size = 100 if batches else 1
-        count(concurrency, "concurrency")
         return cls(
             topic=topic if isinstance(topic, Topic) else checked_name(topic, "topic"),
             group=None if group is None else checked_name(group, "group"),
             handler=handler,
-            concurrency=concurrency,
+            concurrency=count(concurrency, "concurrency"),
             batch_size=count(batch_size, "batch_size"),
             batch_wait=0.1 if batch_wait is None else seconds(batch_wait, "batch_wait", zero=True),
             prefetch=concurrency if prefetch is None else count(prefetch, "prefetch", least=0),
-            prefetch_bytes=count(prefetch_bytes, "prefetch_bytes"),
+            prefetch_bytes=count(
+                options.get("prefetch_bytes", cls.prefetch_bytes), "prefetch_bytes"
+            ),
             retry=retry or (ONCE if at_most_once or responds else Retry()),
             breaker=breaker,
             timeout=None if timeout is None else seconds(timeout, "timeout"),
             dedup=dedup,
-            lease=seconds(lease, "lease"),
-            max_lease=seconds(max_lease, "max_lease"),
-            max_crashes=count(max_crashes, "max_crashes"),
-            middleware=middleware,
-            accepts=filter_for(route, where),
+            lease=seconds(options.get("lease", cls.lease), "lease"),
+            max_lease=seconds(options.get("max_lease", cls.max_lease), "max_lease"),
+            max_crashes=count(options.get("max_crashes", cls.max_crashes), "max_crashes"),
+            middleware=checked_middleware(options.get("middleware", ())),
+            accepts=filter_for(options.get("route"), options.get("where")),
             at_most_once=at_most_once,
             start=None if start is None else since(start, "start"),
             responds=responds,

@@ -18,7 +18,7 @@ from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, encodes_async
 from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
-from unibus._engine.consume.keeper import SeveralBrokers
+from unibus._engine.consume.subscriber import SeveralBrokers
 from unibus._engine.consume.worker import Worker
 from unibus._engine.control.strays import log_strays
 from unibus._engine.lifespan import LifespanTask

@@ -9,9 +9,8 @@ from typing import Any
 
 from unibus._codec import wire
 from unibus._engine.conditions import RECENT
-from unibus._engine.consume.holds import DONE, Hold, is_fence
+from unibus._engine.consume.holds import DONE, Hold, Lanes, is_fence
 from unibus._engine.consume.job import QUEUED, SETTLING, STORING, Job, State
-from unibus._engine.consume.lanes import Lanes
 from unibus._engine.consume.window import Window
 from unibus._engine.control.gates import Gates
 from unibus._engine.keys.notes import DEAD, DROPPED, DYING, GIVEN_UP, amend

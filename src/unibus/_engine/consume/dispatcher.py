@@ -11,22 +11,8 @@ from typing import Any
 from unibus._engine.consume.aside import Aside
 from unibus._engine.consume.copies import CopyWriter
 from unibus._engine.consume.crashes import CrashDetector, Isolation
-from unibus._engine.consume.finished import FinishedLate
-from unibus._engine.consume.holds import DONE, FENCES, is_fence, until_due
-from unibus._engine.consume.hooks import DeadLetterHooks
-from unibus._engine.consume.job import (
-    GONE,
-    PASSING,
-    QUEUED,
-    RUNNING,
-    SETTLING,
-    STARTING,
-    STORING,
-    WAITING,
-    Job,
-    State,
-)
-from unibus._engine.consume.lanes import Lanes
+from unibus._engine.consume.holds import DONE, FENCES, FinishedLate, Lanes, is_fence, until_due
+from unibus._engine.consume.job import GONE, QUEUED, RUNNING, SETTLING, STARTING, WAITING, Job
 from unibus._engine.consume.reports import Reporter
 from unibus._engine.consume.session import ReceiverSession
 from unibus._engine.consume.window import Window
@@ -66,6 +52,7 @@ class Dispatcher:
         self.filters = Filters(subscription, topic)
         self.gates = Gates(subscription.batch_size, clock, self._wake)
         self.window = Window(subscription, self.gates)
+        self.room: Callable[[int], Coroutine[Any, Any, int]] = self.window.room
         self.lanes = Lanes() if ordered else None
         self.steps = Pipeline(consumer, injector, self.gates, self.filters, self._begin)
         self._finished = FinishedLate(ordered=ordered)
@@ -73,7 +60,6 @@ class Dispatcher:
         self.holds = [FENCES, self._aside.decided] * ordered
         self.holds += until_due(group, clock), self._finished.hold, *self.crashes.holds
         self._reporter = Reporter(runtime, subscription)
-        self._hooks = DeadLetterHooks(runtime, subscription)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         """Each task gets a copy, so nothing that one handler sets can reach another."""
@@ -120,10 +106,10 @@ class Dispatcher:
 
     def _join_lane(self, lanes: Lanes, job: Job) -> bool:
         """Say whether a job is the first of its key."""
-        first = lanes.join(job)
-        if first is not job or job.delivery.holds_back or lanes.fills_partition(job):
-            self.steps.holds_back(first.attempt)
-            self.steps.holds_back(job.attempt)
+        first, batcher = lanes.join(job), self.steps.batcher
+        if batcher and (first is not job or job.delivery.holds_back or lanes.fills_partition(job)):
+            batcher.holds_back(first.attempt)
+            batcher.holds_back(job.attempt)
         if first is not job:
             self.window.move(job, WAITING)
             self._aside.watch(job)
@@ -194,12 +180,6 @@ class Dispatcher:
         finally:
             self._giving_slots = False
 
-    def _move(self, job: Job, state: State) -> None:
-        """Move a job that may have a slot, which then goes to the next."""
-        self.window.move(job, state)
-        if self._queue or self._front:
-            self._give_slots()
-
     async def _guarded(self, job: Job, work: Callable[[Job], Coroutine[Any, Any, None]]) -> None:
         """A job's task. Whatever happens in it, the job moves on."""
         if job.abandoned:
@@ -267,10 +247,12 @@ class Dispatcher:
         return True
 
     async def _carry_out(self, job: Job, outcome: Outcome) -> None:
-        attempt, early = job.attempt, isinstance(outcome, Wait) and outcome.reason == "due"
+        attempt = job.attempt
         if attempt.context is not None:
             await pause(in_batch=False)
-        self._move(job, PASSING if early else STORING)
+        self.window.move(job, job.state_for(outcome))
+        if self._queue or self._front:
+            self._give_slots()
         if isinstance(outcome, Wait):
             self._reporter.waits(attempt, outcome)
             turned_back = outcome.reason == "gate"
@@ -286,7 +268,8 @@ class Dispatcher:
         elif isinstance(outcome, Dead) and self.subscription.keeps_failures:
 
             async def store(headers: dict[str, str]) -> None:
-                self._hooks.call(await self.copies.dead_letter(job, headers), attempt.confidential)
+                entry = await self.copies.dead_letter(job, headers)
+                self._reporter.call_hooks(entry, attempt.confidential)
 
             await self._aside.die(job, outcome, self.copies.dead_headers(job, outcome), store)
             if self.steps.died is not None:
@@ -401,14 +384,15 @@ class Dispatcher:
         aside = any(each.working or (each.has_due and self.window.has_room) for each in journals)
         held = (job for job in self.jobs if job.state is QUEUED and job.attempt.task)
         asking = (not job.due or job.due <= job.consumer.runtime.clock.monotonic() for job in held)
-        moving = self._hooks.running or sum(self.window.jobs[STARTING:GONE])
+        moving = self._reporter.hooks or sum(self.window.jobs[STARTING:GONE])
         return bool(starting or aside or moving or any(asking))
 
     async def drained(self) -> None:
         while self.jobs:
             self._empty.clear()
             await self._empty.wait()
-        await self._hooks.drained()
+        if self._reporter.hooks:
+            await asyncio.wait(self._reporter.hooks)
 
     async def abort(self) -> None:
         """Cancel what still runs, and hand it back."""
@@ -419,7 +403,7 @@ class Dispatcher:
                     job.attempt.interrupt()
                 self.abandon(job)
         await self.gates.close()
-        await self._hooks.close()
+        await cancel_and_wait(self._reporter.hooks, 0.1)
         self._empty.clear()
         if self.jobs and not await wait_for(self._empty, _UNWIND_TIMEOUT):
             # These ignore cancellation, or the broker does not answer.

@@ -11,7 +11,7 @@ from unibus._codec import wire
 from unibus._engine.consume.session import ReceiverSession
 from unibus._engine.keys.notes import Note
 from unibus._engine.runtime import Consumer
-from unibus._engine.steps.attempt import Attempt, Wait
+from unibus._engine.steps.attempt import Attempt, Outcome, Wait
 from unibus._util.text import describe_error
 from unibus.driver import Delivery, digest
 
@@ -96,6 +96,10 @@ class Job:
     def unpack(self) -> None:
         delivery, limit = self.delivery, self.consumer.runtime.settings.max_body_bytes
         _, self.attempt.body = wire.unwrapped(delivery.headers, delivery.body, limit)
+
+    @staticmethod
+    def state_for(outcome: Outcome) -> State:
+        return PASSING if isinstance(outcome, Wait) and outcome.reason == "due" else STORING
 
     def copy_headers(self, wait: Wait | None = None) -> dict[str, str]:
         """The headers of a copy that is to come back after a wait, or of a dead letter."""

@@ -1,23 +1,29 @@
-"""Telling the operator what became of a message: in the log, the metrics and the warnings."""
+"""Telling what became of a message: in the log, metrics, warnings and `Middleware.dead_letter`."""
 
 import asyncio
+import contextvars
+import inspect
 import logging
 import math
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from unibus._api.dead_letter import DeadLetter
+from unibus._api.middleware import Middleware, overriding
 from unibus._api.subscription import Subscription
 from unibus._codec import wire
 from unibus._engine.conditions import RECENT
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import LONGEST_DELAY, Attempt, Dead, Skip, Wait
 from unibus._util.logs import log
-from unibus._util.text import describe_error, printable
+from unibus._util.text import describe_error, printable, withheld
+from unibus.driver import spawn
 
 _MAX_LOGGED = 500
 _MANY_DEAD = 10
+_HOOK_TIMEOUT = 30.0
 _CANCELLED_BECAUSE = {
     "lost": "the broker took the message back, as after a rebalance or a cut connection",
     "stopped": "the worker is stopping, and its grace has run out",
@@ -28,6 +34,8 @@ class Reporter:
     """Speaks for one subscription."""
 
     def __init__(self, runtime: Runtime, subscription: Subscription) -> None:
+        self.hooks: set[asyncio.Task[None]] = set()
+        self._middleware = overriding(subscription.middleware, "dead_letter")
         self._runtime = runtime
         self._names = subscription.topic_name, subscription.group
         self._fate = "is dead-lettered" if subscription.keeps_failures else "is dropped"
@@ -98,18 +106,36 @@ class Reporter:
         if dead.reason == "exhausted" and dead.cause is not None and not self._hinted:
             self._hint_at_breaker(type(dead.cause))
 
+    def call_hooks(self, entry: Callable[[], DeadLetter], confidential: bool) -> None:
+        """Each call has a task, so a slow one holds up neither an acknowledgement nor a key."""
+        for middleware in self._middleware:
+            task = spawn(self._hook(middleware, entry(), confidential), contextvars.copy_context())
+            self.hooks.add(task)
+            task.add_done_callback(self.hooks.discard)
+
+    async def _hook(self, middleware: Middleware, entry: DeadLetter, confidential: bool) -> None:
+        try:
+            async with asyncio.timeout(_HOOK_TIMEOUT):
+                if inspect.isawaitable(result := middleware.dead_letter(entry)):
+                    await result
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            error = withheld(raised) if confidential else raised
+            text = (
+                f"{type(middleware).__name__}.dead_letter did not finish for message "
+                f"{entry.id!r}, which is stored all the same. {describe_error(error)[:_MAX_LOGGED]}"
+            )
+            self._warn("dead_letter", text, error)
+
     def skipped(self, attempt: Attempt, skip: Skip) -> None:
         if self._waiting:
             self._stops_waiting(attempt)
-        expired = skip.reason == "expired"
         self.debug(attempt, f"is not handled: {skip.reason}")
-        if expired:
-            text = "%s: message %r is not handled: expired."
-            log.info(text, self._label, attempt.id, extra=self._fields(attempt))
         self._runtime.telemetry.skipped(*self._names, skip.reason)
         if skip.warning is not None:
             self._warn(skip.reason, skip.warning)
-        if expired:
+        if skip.reason == "expired":
+            text = "%s: message %r is not handled: expired."
+            log.info(text, self._label, attempt.id, extra=self._fields(attempt))
             self._warn(
                 "expired",
                 f"Messages are dropped unhandled because their ttl has run out, such as "
@@ -150,7 +176,7 @@ class Reporter:
             f"An error outside the handler counts as a failed attempt of message {attempt.id!r}. "
             f"{describe_error(error)[:_MAX_LOGGED]}"
         )
-        self._runtime.conditions.show(self._label, "error", text, RECENT, error)
+        self._warn("error", text, error)
 
     def _if_new(self, outcome: str, error: BaseException | None) -> BaseException | None:
         """An error, unless the log has lately had the traceback of one from the same place."""
@@ -178,8 +204,8 @@ class Reporter:
                 *(self._label, _MANY_DEAD, cause.__name__, cause.__name__),
             )
 
-    def _warn(self, cause: str, text: str) -> None:
-        self._runtime.conditions.show(self._label, cause, text, RECENT)
+    def _warn(self, cause: str, text: str, error: BaseException | None = None) -> None:
+        self._runtime.conditions.show(self._label, cause, text, RECENT, error)
 
     def _fields(self, attempt: Attempt) -> dict[str, Any]:
         fields = attempt.log_fields()

@@ -7,8 +7,9 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import InitVar, dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 from unibus._api.subscription import Subscription
 from unibus._engine.connection.connection import Connection
@@ -27,18 +28,12 @@ class _Job(Protocol):
 Job = TypeVar("Job", bound=_Job)
 
 
-class Room(Protocol):
-    async def room(self, least: int) -> int: ...
-
-
 class Owner(Protocol[Job]):
     """What a session needs of the dispatcher, which describes each."""
 
     subscription: Subscription
     group: GroupSpec
-
-    @property
-    def window(self) -> Room: ...
+    room: Callable[[int], Coroutine[Any, Any, int]]
 
     def admit(self, session: ReceiverSession[Job], deliveries: Sequence[Delivery]) -> None: ...
 
@@ -49,20 +44,19 @@ class Owner(Protocol[Job]):
     def lapsed(self, session: ReceiverSession[Job], lease: float) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class ReceiverSession(Generic[Job]):
     """Moves deliveries between one receiver, on one broker, and the dispatcher."""
 
-    def __init__(
-        self,
-        owner: Owner[Job],
-        connection: Connection,
-        receiver: Receiver,
-        window: int,
-        origin: str | None = None,
-    ) -> None:
-        self.owner = owner
-        self.origin = origin
-        """The broker's label, if the bus has several."""
+    owner: Owner[Job]
+    connection: Connection
+    receiver: Receiver
+    window: InitVar[int]
+    origin: str | None = None
+    """The broker's label, if the bus has several."""
+
+    def __post_init__(self, window: int) -> None:
+        connection, receiver, group = self.connection, self.receiver, self.owner.group
         self.partition_window = receiver.partition_window or window
         self.jobs: dict[Job, None] = {}
         """Every job whose delivery the broker still counts as ours."""
@@ -70,13 +64,11 @@ class ReceiverSession(Generic[Job]):
         self.failed = asyncio.Event()
         self.valid_until = time.monotonic() + (receiver.lease or math.inf)
         """Until when every delivery is surely still ours."""
-        self.connection, group = connection, owner.group
         way = connection.capabilities.keys_aside if group.topic.ordered else None
         self.sets_aside = way is not None and not group.temporary
         self.journal: JournalingReceiver | None = None
         if self.sets_aside and way == "journal":
-            receiver = self.journal = JournalingReceiver(receiver, self, connection, group)
-        self.receiver = receiver
+            self.receiver = self.journal = JournalingReceiver(receiver, self, connection, group)
         self._max_batch = connection.capabilities.max_batch
         self._min_batch = connection.capabilities.min_batch
         self._linger = connection.capabilities.linger
@@ -187,7 +179,7 @@ class ReceiverSession(Generic[Job]):
         owner = self.owner
         least = max(1, min(self._min_batch, owner.subscription.prefetch))
         while True:
-            if deliveries := await self.receiver.receive(await owner.window.room(least)):
+            if deliveries := await self.receiver.receive(await owner.room(least)):
                 if owner.subscription.at_most_once:
                     await self.connection.once(functools.partial(self._ack_first, deliveries))
                 owner.admit(self, deliveries)
@@ -197,7 +189,7 @@ class ReceiverSession(Generic[Job]):
     async def _fetch_due(self) -> None:
         while self.journal is not None:
             await self.journal.until_due()
-            if deliveries := self.journal.take_due(await self.owner.window.room(1)):
+            if deliveries := self.journal.take_due(await self.owner.room(1)):
                 self.admit(deliveries)
             await asyncio.sleep(0)
 

@@ -11,8 +11,7 @@ from unibus._engine.consume.crashes import Isolation
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.subscriber import Subscriber
 from unibus._engine.consume.ticker import Ticker
-from unibus._engine.control.controls import Controls
-from unibus._engine.control.presence import Presence
+from unibus._engine.control.presence import Controls, Presence
 from unibus._engine.runtime import Consumer, Runtime
 from unibus._engine.steps.injection import Injector
 from unibus.driver import cancel_and_wait, gather_or_cancel, spawn, uninterrupted

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from unibus._codec import wire
-from unibus._engine.control.controls import Controls
-from unibus._engine.control.peers import Peers
-from unibus._engine.runtime import Runtime
-from unibus._engine.state.entries import GROUP, WORKER, Heartbeat, Snapshot
+from unibus._engine.control.filters import Filters
+from unibus._engine.control.gates import Gate, Gates, Pacer, from_sketch
+from unibus._engine.runtime import Consumer, Runtime
+from unibus._engine.state.entries import GROUP, PROVISIONAL, WORKER, Heartbeat, Role, Snapshot
 from unibus._engine.state.store import Changes, needs_state
 from unibus._util.logs import log
 from unibus.driver import cancel_and_wait, spawn, wait_for
@@ -28,6 +28,180 @@ _WHEN_LACKING = 60.0
 _WHEN_STARTING = 1.0
 _TROUBLE_AFTER = 30.0
 _MAX_TEXT = 500
+MISSED_BEATS = 4
+_WATCHERS = 3
+
+
+class Peers:
+    """Which other workers are alive, judged by this worker's own monotonic clock.
+
+    A missing heartbeat counts only while this worker's own get through. Otherwise an alarm or an
+    outage, which stops them all, would leave each worker believing that it is the only one.
+    """
+
+    def __init__(self, own_key: str, heartbeat: float) -> None:
+        self.life = heartbeat * MISSED_BEATS
+        self.live: dict[str, Heartbeat] = {}
+        self.own: Heartbeat | None = None
+        """This worker's entry, as the others see it."""
+        self.skews: dict[str, float] = {}
+        """By how many seconds each one's wall clock seems to be ahead."""
+        self.rests_until = -math.inf
+        """Till then this worker may leave it to others to compare clocks and remove the dead."""
+        self._own_key, self._heartbeat = own_key, heartbeat
+        self._heard: dict[str, tuple[Heartbeat, float]] = {}
+        self._own_at = time.monotonic()
+        self._in_touch_since = self._read_at = -math.inf
+
+    @property
+    def in_touch_for(self) -> float:
+        """For how many more seconds it may assume that heartbeats get through."""
+        return self._own_at + self.life / 2 - time.monotonic() if self.own else 0.0
+
+    @property
+    def sure(self) -> bool:
+        """Whether every live worker has had the time to say so."""
+        return self.in_touch_for > 0 and time.monotonic() - self._in_touch_since > self.life
+
+    def long_dead(self) -> list[str]:
+        limit = time.monotonic() - 2 * self.life
+        return [key for key, (_, at) in self._heard.items() if at < limit] if self.sure else []
+
+    def update(self, snapshot: Snapshot) -> None:
+        now, beats = time.monotonic(), dict(snapshot.workers)
+        if not snapshot.whole:
+            # Whoever was not listened to must not be taken for dead.
+            self.live, self.skews, self._heard = {}, {}, {}
+            self._in_touch_since, self._read_at = now, -math.inf
+            return
+        self._rest(beats)
+        if (own := beats.pop(self._own_key, None)) not in (None, self.own):
+            if now - self._own_at > self.life / 2:
+                self._in_touch_since = now
+            self.own, self._own_at = own, now
+        for key, beat in beats.items():
+            if key not in self._heard or self._heard[key][0] != beat:
+                ahead = beat.until - self.life - time.time()
+                # The first read has only the writer's clock to go by.
+                self._heard[key] = beat, now + (min(0, ahead) if self._read_at < 0 else 0)
+                self.live[key] = beat
+                self.skews[key] = ahead if now - self._read_at < self.life / 2 else 0.0
+        self._read_at = now
+        for key, (_, at) in list(self._heard.items()) if self.sure else ():
+            if key not in beats or now - at > self.life:
+                self.live.pop(key, None)
+                self.skews.pop(key, None)
+            if key not in beats:
+                del self._heard[key]
+
+    def _rest(self, beats: dict[str, Heartbeat]) -> None:
+        """The first few by key watch the others. If all did, the cost would be their square."""
+        now, self.rests_until = time.time(), -math.inf
+        rank = sum(key < self._own_key and beat.until > now for key, beat in beats.items())
+        if rank >= _WATCHERS and self._own_key in beats:
+            # The next in line look again soonest, and all together at a rate that has a bound.
+            self.rests_until = time.monotonic() + self._heartbeat * min(rank**2, 12 * len(beats))
+
+
+class _Shut(Gate):
+    fetching = whole_batches = False
+
+    def opens_at(self, ahead: int) -> float:
+        return math.inf
+
+
+class Controls:
+    """What the shared state tells one subscription to do."""
+
+    def __init__(
+        self, consumer: Consumer, gates: Gates, filters: Filters, finished: Callable[[], int]
+    ) -> None:
+        runtime, subscription, _, _ = consumer
+        self.label = subscription.label
+        self.filters = filters
+        self.rate = rate = subscription.rate
+        self.pacer = Pacer(rate, runtime.clock) if rate and not subscription.per else None
+        self.joined = False
+        """The group has been found on the broker."""
+        self.informed = False
+        """The state has been read, or this deployment is known to have none."""
+        self.awaited = False
+        """Another worker may still skip what this one wants, as it has not heard of it yet."""
+        self.last_tick = 0.0
+        """Of a schedule: the latest that this worker knows to be finished."""
+        self._conditions = runtime.conditions
+        self._gates = gates
+        self._finished = finished
+        self._counted: tuple[float, int] | None = None
+        self._pause, self._unread = _Shut(), _Shut()
+        if self.pacer is not None:
+            gates.add(self.pacer)
+
+    def hold(self) -> None:
+        """Start nothing until `release`, since the group may be paused."""
+        self.filters.sure_until = -math.inf
+        self._gates.add(self._unread)
+
+    def release(self) -> None:
+        if self.informed:
+            self._gates.remove(self._unread)
+
+    def do_without(self) -> None:
+        """This deployment has no state, so it has no pause and no other filter."""
+        if not self.informed:
+            self.informed, self.filters.sure_until = True, math.inf
+
+    def role(self) -> Role:
+        demand = self.pacer.demand() if self.pacer else 0.0
+        wants, knows, tick = self.filters.own, sorted(self.filters.others), self.last_tick
+        tenants = self._gates.sketch()
+        return Role(wants=wants, knows=knows, demand=demand, tenants=tenants, last_tick=tick)
+
+    def throughput(self, now: float) -> float | None:
+        """Messages finished in a second, since the previous call."""
+        before, self._counted = self._counted, (now, self._finished())
+        if before is None or now <= before[0]:
+            return None
+        return round((self._counted[1] - before[1]) / (now - before[0]), 3)
+
+    def settles(self, snapshot: Snapshot) -> dict[str, str | None]:
+        """A topic that has had a message keeps its settings."""
+        key = PROVISIONAL + self.label.partition("/")[0]
+        return {key: None} if key in snapshot.entries and self._finished() else {}
+
+    def needs_workers(self, snapshot: Snapshot) -> bool:
+        """Whether heartbeats matter: to a rate, a schedule, or a group with several filters."""
+        alone = self.filters.recorded(snapshot) and len(snapshot.filters[self.label]) == 1
+        return bool(self.rate or self.awaited or self.label in snapshot.schedules or not alone)
+
+    def apply(self, snapshot: Snapshot, peers: Peers, sure_until: float) -> None:
+        label, wants = self.label, self.filters.own
+        roles = [beat.roles[label] for beat in peers.live.values() if label in beat.roles]
+        self.filters.learn(snapshot, (role.wants for role in roles), sure_until)
+        self.awaited = not self.filters.recorded(snapshot) or any(
+            role.wants.selective and role.wants != wants and wants.digest() not in role.knows
+            for role in roles
+        )
+        own = peers.own and peers.own.roles.get(label)
+        if self.pacer is not None:
+            demands = [role.demand for role in roles]
+            if self.pacer.divide(own.demand if own else None, demands, peers.in_touch_for):
+                self._gates.changed()
+        elif self.rate:
+            self._gates.sketches = [from_sketch(r.tenants if r else "") for r in (own, *roles)]
+        self.last_tick = max(self.last_tick, snapshot.last_tick(label))
+        if snapshot.paused(label):
+            self._gates.add(self._pause)
+            text = f'The group is paused, until "unibus resume {label.replace("/", " ")}".'
+            self._conditions.show(label, "paused", text)
+        else:
+            self._gates.remove(self._pause)
+            if self._conditions.hide(label, "paused"):
+                log.info("%s is resumed.", label)
+        self.informed = True
+
+    def close(self) -> None:
+        self._conditions.hide(self.label, "paused")
 
 
 class Presence:

@@ -16,7 +16,7 @@ from unibus._codec import wire
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.consume.holds import Hold, fence
 from unibus._engine.consume.job import WAITING, Job, State
-from unibus._engine.consume.keeper import SessionKeeper
+from unibus._engine.consume.subscriber import SessionKeeper
 from unibus._engine.multi.member import Member, named
 from unibus._engine.multi.sender import CLOCK_SKEW
 from unibus._util.faults import Fault

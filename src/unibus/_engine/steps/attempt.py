@@ -217,10 +217,6 @@ class Attempt:
         }
 
 
-async def decided(outcome: Outcome) -> Outcome:
-    return outcome
-
-
 @types.coroutine
 def pause(*, in_batch: bool) -> Generator[bool, None, None]:
     """Stop an attempt that has no task: until its batch ends, or else to go on in a task."""

@@ -47,7 +47,7 @@ class _BatchCall:
 class Batcher:
     def __init__(self, consumer: Consumer, gates: Gates, begin: Begin, inner: CallStep) -> None:
         subscription = consumer.subscription
-        self.wait = subscription.batch_wait
+        self._wait = subscription.batch_wait
         self._gates = gates
         self._begin = begin
         self._subscription = subscription
@@ -78,11 +78,21 @@ class Batcher:
         attempt.completed = call.completed
         return None
 
-    def cut_short(self, attempt: Attempt) -> None:
-        """If an attempt is in the batch that is gathering, that does not wait to fill."""
+    def holds_back(self, attempt: Attempt) -> None:
+        """Other messages wait for this one, so its batch must not wait to fill."""
+        attempt.holds_back = True
+        self._cut_short(attempt)
+
+    def _cut_short(self, attempt: Attempt) -> None:
         call = self._gathering.get(attempt.isolated)
         if call and attempt in call.attempts and not (call.cut_short or call.full.is_set()):
             call.cut_short = asyncio.get_running_loop().call_later(_LINGER, call.full.set)
+
+    async def stop_gathering(self) -> None:
+        """Let the batch that is gathering begin, if it can at once, and have no other wait."""
+        self._wait = 0.0
+        self.flush()
+        await asyncio.sleep(0)
 
     def flush(self) -> None:
         for call in self._gathering.values():
@@ -106,7 +116,7 @@ class Batcher:
         elif self._gates.active and not self._gates.whole_batches:
             call.full.set()
         elif attempt.holds_back or attempt.isolated:
-            self.cut_short(attempt)
+            self._cut_short(attempt)
         return call
 
     async def _leave(self, call: _BatchCall, attempt: Attempt) -> None:
@@ -129,7 +139,7 @@ class Batcher:
 
     async def _run(self, call: _BatchCall, key: int) -> None:
         try:
-            await wait_for(call.full, self.wait)
+            await wait_for(call.full, self._wait)
             if call.cut_short is not None:
                 call.cut_short.cancel()
             async with self._slots:

@@ -5,8 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from unibus._api.retry import Breaker
-from unibus._engine.control.gates import Gate, Gates
-from unibus._engine.control.pacing import TenantPacer
+from unibus._engine.control.gates import Gate, Gates, TenantPacer
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Attempt, Outcome, Step, Wait
 from unibus._util.logs import log

@@ -11,26 +11,15 @@ from unibus._codec import wire
 from unibus._engine.control.filters import Filters
 from unibus._engine.control.gates import Gates
 from unibus._engine.runtime import Consumer
-from unibus._engine.steps.attempt import (
-    AT_GATE,
-    Attempt,
-    Begin,
-    Call,
-    CallStep,
-    Outcome,
-    Step,
-    decided,
-)
+from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, Call, CallStep, Outcome, Step
 from unibus._engine.steps.batch import Batcher
 from unibus._engine.steps.breaker import BreakerState
-from unibus._engine.steps.decode import decode, load_blob
-from unibus._engine.steps.decrypt import conceal, decrypt
+from unibus._engine.steps.decode import conceal, decided, decode, decrypt, load_blob
 from unibus._engine.steps.dedup import Deduplicator
 from unibus._engine.steps.handler import call_handler
 from unibus._engine.steps.injection import Injector
 from unibus._engine.steps.retry import reply, retry
-from unibus._engine.steps.screen import choose_handler, screen
-from unibus._engine.steps.slot import newest_of_slot
+from unibus._engine.steps.screen import choose_handler, newest_of_slot, screen
 from unibus._engine.steps.tenants import Tenants
 from unibus._engine.steps.threads import Threads, own_connections
 from unibus._engine.steps.tracing import trace_attempt
@@ -53,7 +42,7 @@ class Pipeline:
         runtime, subscription, topic, group = self._consumer = consumer
         self._injector, self._gates, self._begin = injector, gates, begin
         self._threads = Threads(f"unibus {subscription.label}")
-        self._batcher: Batcher | None = None
+        self.batcher: Batcher | None = None
         self.tenants = None if subscription.per is None else Tenants(consumer, gates, begin)
         self._breaker = self._dedup = None
         if subscription.breaker is not None and self.tenants is None:
@@ -68,7 +57,7 @@ class Pipeline:
             step = choose_handler(filters, by_type, steps)
         decoder = subscription.decoder(topic, runtime.settings.max_body_bytes)
         step = decode(decoder, runtime, step)
-        self.gathers = bool(self._batcher) and not (self._dedup or iscoroutinefunction(decoder))
+        self.gathers = bool(self.batcher) and not (self._dedup or iscoroutinefunction(decoder))
         """Unless `may_wait` says so, an attempt waits for nothing but its batch."""
         if runtime.keys or runtime.observes or topic.encrypted:
             step = decrypt(runtime, topic, step)
@@ -102,8 +91,8 @@ class Pipeline:
         tenants, per = self.tenants, subscription.per
         step: Step = tenants.gate(per, call) if tenants and per else single
         if handler.wants is Batch:
-            self._batcher = Batcher(self._consumer, self._gates, begin, call)
-            step = self._batcher.step
+            self.batcher = Batcher(self._consumer, self._gates, begin, call)
+            step = self.batcher.step
         return step if self._dedup is None else self._dedup.wrap(step)
 
     def may_wait(self, attempt: Attempt) -> bool:
@@ -120,27 +109,14 @@ class Pipeline:
         if self._dedup is not None:
             await self._dedup.watched.probe()
 
-    def holds_back(self, attempt: Attempt) -> None:
-        """Other messages wait for this one, so its batch must not wait to fill."""
-        if self._batcher is not None:
-            attempt.holds_back = True
-            self._batcher.cut_short(attempt)
-
     def flush_batch(self) -> None:
         """Let the batch that is gathering go."""
-        if self._batcher is not None:
-            self._batcher.flush()
-
-    async def stop_gathering(self) -> None:
-        """Let the batch that is gathering begin, if it can at once, and have no other wait."""
-        if self._batcher is not None:
-            self._batcher.wait = 0.0
-            self._batcher.flush()
-            await asyncio.sleep(0)
+        if self.batcher is not None:
+            self.batcher.flush()
 
     async def close(self) -> None:
-        if self._batcher is not None:
-            await self._batcher.close()
+        if self.batcher is not None:
+            await self.batcher.close()
         if limits := self._breaker or self.tenants:
             limits.close()
         await cancel_and_wait([self._upkeep])

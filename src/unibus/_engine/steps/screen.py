@@ -1,12 +1,16 @@
 """Decide by its headers whether a message is for this worker, for another, or for none."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Awaitable, Mapping
 
 from unibus._api.handlers import HandlersByType
 from unibus._codec import wire
 from unibus._codec.events import NoClass
 from unibus._engine.control.filters import Filters, type_name
+from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Skip, Step, Wait
+from unibus.driver import TopicSpec
+from unibus.errors import UnibusError
 
 FILTERED = Skip("filtered")
 _FOR_ANOTHER = Wait(
@@ -62,3 +66,26 @@ def choose_handler(filters: Filters, by_type: HandlersByType, steps: Mapping[typ
 def _unwanted(filters: Filters, attempt: Attempt, cls: type) -> Outcome:
     elsewhere = filters.another_handles(attempt.headers, type_name(cls))
     return _FOR_ANOTHER if elsewhere else Skip("unwanted")
+
+
+def newest_of_slot(runtime: Runtime, topic: TopicSpec, inner: Step) -> Step:
+    """Skip a message that a newer one of its slot has replaced, or that has been cancelled."""
+    slots, clock = runtime.slots, runtime.clock
+
+    async def checked(attempt: Attempt) -> Outcome:
+        try:
+            if await slots.is_superseded(topic, attempt.headers):
+                return Skip("superseded")
+        except UnibusError as error:
+            warning = f"Messages with a slot wait, and spend no attempt, for the store. {error}"
+            return Wait("store", warning=warning).timed(attempt, clock.now())
+        outcome = await inner(attempt)
+        if isinstance(outcome, Wait) and outcome.reason != "gate":
+            with contextlib.suppress(UnibusError):  # At worst, an older message runs too.
+                await slots.prolong(topic, attempt.headers, outcome.delay or 0.0)
+        return outcome
+
+    def step(attempt: Attempt) -> Awaitable[Outcome]:
+        return checked(attempt) if wire.SLOT in attempt.headers else inner(attempt)
+
+    return step

@@ -4,8 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from itertools import islice
 
-from unibus._engine.control.gates import Gates
-from unibus._engine.control.pacing import TenantPacer, from_sketch, to_sketch
+from unibus._engine.control.gates import Gates, TenantPacer, from_sketch, to_sketch
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import AT_GATE, Attempt, Begin, Dead, Outcome, Step, Wait
 from unibus._engine.steps.breaker import Tenant
