@@ -22,7 +22,7 @@ from unibus.driver import (
     first_reachable,
     uninterrupted,
 )
-from unibus_nats import backlog, resources, topology, wire
+from unibus_nats import backlog, resources, wire
 from unibus_nats.backlog import rewind
 from unibus_nats.client.connection import Connection
 from unibus_nats.client.login import login
@@ -32,12 +32,13 @@ from unibus_nats.owning_receiver import OwningReceiver
 from unibus_nats.receiver import CoreNatsReceiver, NatsReceiver, ReconnectState
 from unibus_nats.sender import Sender
 from unibus_nats.state import NatsState
+from unibus_nats.topology import Topology, get_messages, read_stream
 
 # Answers are as large as the entries, and the server drops a client that falls far behind.
 READ_AHEAD = 32
 
 
-class NatsTransport(topology.Topology):
+class NatsTransport(Topology):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.url.path.strip("/"):
@@ -104,13 +105,13 @@ class NatsTransport(topology.Topology):
     async def browse(self, side_queue: SideQueue) -> Browser:
         connection, names = self._connection, self._names.group(side_queue.group)
         stream, subject = names.side_stream(side_queue.kind), names.side_queue(side_queue.kind)
-        info = await topology.read_stream(connection, stream)
+        info = await read_stream(connection, stream)
         return NatsBrowser(connection, stream, subject, info["state"]["last_seq"])
 
     async def advise(self, target: TopicSpec | GroupSpec) -> Sequence[str]:
         if isinstance(target, GroupSpec) and not target.temporary:
             stream = self._names.group(target).dead_stream
-            kept = (await topology.read_stream(self._connection, stream))["config"]["max_age"] / 1e9
+            kept = (await read_stream(self._connection, stream))["config"]["max_age"] / 1e9
             if 0 < kept < target.dead_retention - 1:
                 return [f'Dead letters expire after {kept:,.0f} s. Raise max_age of "{stream}".']
         return []
@@ -162,5 +163,5 @@ class NatsBrowser(Browser):
         """Nothing is held."""
 
     async def _get(self, requests: Sequence[Json]) -> list[Json]:
-        found = await topology.get_messages(self._connection, self._stream, *requests)
+        found = await get_messages(self._connection, self._stream, *requests)
         return [entry for entry in found if entry["subject"] == self._subject]

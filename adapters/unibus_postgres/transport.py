@@ -57,6 +57,7 @@ _ACCESS = """
     FROM pg_namespace n JOIN pg_class c ON relnamespace = n.oid
     WHERE nspname = ? AND relname = 'unibus_messages'
 """
+# It raises for a missing group only if it is read, which a search of an empty table would not do.
 _GROUP = "WITH g AS MATERIALIZED (SELECT unibus_group(%s, %s, %s) AS id) "
 _UNTIDY = """
     SELECT id FROM unibus_topics t, date_part('epoch', now()) now
@@ -82,16 +83,16 @@ _STATS = f"""{_GROUP}, clock (now) AS MATERIALIZED (SELECT unibus_now()),
     FROM clock, (SELECT *, key IN (TABLE aside) AS held FROM (
         SELECT since, due, token, key FROM unibus_entries WHERE grp = (TABLE g)
         UNION ALL SELECT due, CASE WHEN key IS NULL THEN due ELSE 0 END, NULL, key
-        FROM {_INCOMING}) owed) marked
+        FROM {_INCOMING}) owed) marked WHERE (TABLE g) > 0
 """
 _KEYS_ASIDE = f"""{_GROUP} SELECT key, max(note), count(*) FROM (
         SELECT key, note FROM unibus_entries WHERE grp = (TABLE g)
         UNION ALL SELECT key, NULL FROM {_INCOMING}) owed
-    GROUP BY key HAVING count(note) > 0
+    WHERE (TABLE g) > 0 GROUP BY key HAVING count(note) > 0
 """
 _AMEND = f"""{_GROUP} UPDATE unibus_entries SET note = %s, token = NULL, due = later, since = later
     FROM (SELECT unibus_now() + %s) time (later) WHERE grp = (TABLE g) AND key = %s AND note = %s
-    AND (token IS NULL OR due <= unibus_now())
+    AND (token IS NULL OR due <= unibus_now()) AND (TABLE g) > 0
     RETURNING (SELECT topic FROM unibus_groups WHERE id = grp)
 """
 # Only a privileged role sees when another's transaction began, so its age in writes counts too.

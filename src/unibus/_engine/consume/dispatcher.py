@@ -271,6 +271,9 @@ class Dispatcher:
                 entry = await self.copies.dead_letter(job, headers)
                 self._reporter.call_hooks(entry, attempt.confidential)
 
+            if self.lanes is not None:
+                # A cancellation that the handler left must not strike while its key is set aside.
+                await asyncio.sleep(0)
             await self._aside.die(job, outcome, self.copies.dead_headers(job, outcome), store)
             if self.steps.died is not None:
                 await self.steps.died(attempt)
