@@ -78,11 +78,7 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
 
     async def main() -> T:
         task = asyncio.ensure_future(work)
-
-        def cancel() -> None:
-            task.cancel()
-
-        with on_signals(cancel):
+        with on_signals(task.cancel):
             return await task
 
     try:
@@ -113,18 +109,15 @@ def find(
             f"Name the application as MODULE:NAME, such as app:bus, not {reference!r}."
         )
     module = import_module(where, report)
-    found: object = module
     try:
-        for part in name.split("."):
-            found = getattr(found, part)
+        found = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise CommandError(f'The module "{where}" has no "{name}". {_buses(module)}') from None
     if inspect.isroutine(found) or isinstance(found, functools.partial):
         found = _call_factory(f"{where}:{name}", found, report)
     if not isinstance(found, Bus):
-        raise CommandError(
-            f"{where}:{name} is a {type(found).__name__}, not a Bus. {_buses(module)}"
-        )
+        kind = type(found).__name__
+        raise CommandError(f"{where}:{name} is a {kind}, not a Bus. {_buses(module)}")
     operations(found).reconfigure(url=joined(url), namespace=namespace)
     return Application(found, module.__name__, _topics(module))
 
@@ -195,9 +188,8 @@ def _users_code(report: Callable[[str], None], module: str = "") -> Iterator[Non
             ) from None
         theirs = [f for f in traceback.extract_tb(error.__traceback__) if not _is_ours(f.filename)]
         if isinstance(error, UnibusError) and theirs:
-            raise CommandError(
-                f"{theirs[-1].filename}, line {theirs[-1].lineno}: {error}"
-            ) from None
+            last = theirs[-1]
+            raise CommandError(f"{last.filename}, line {last.lineno}: {error}") from None
         report(traceback_of(error).rstrip())
         raise typer.Exit(1) from None
 

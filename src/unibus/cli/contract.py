@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
-from typing import Annotated
+from typing import Annotated, Any
 from unittest import mock
 
 import typer
@@ -53,9 +52,7 @@ def contract(
     if container:
         if target or url:
             raise CommandError("Give a URL or --container, not both.")
-        suite = functools.partial(check, options)
-        held = check_containers(container, image, keep, options.as_json, suite)
-        raise typer.Exit(0 if held else 1)
+        raise typer.Exit(0 if check_containers(options, container, image, keep) else 1)
     if image or keep:
         raise CommandError("--image and --keep need --container.")
     if target and url:
@@ -82,15 +79,9 @@ def check(options: Options, url: str, about: Mapping[str, object]) -> bool:
             failures.append(result)
 
     async def run() -> list[Verdict]:
+        how: dict[str, Any] = {"namespace": namespace, "jobs": jobs, "patience": patience}
         suite = asyncio.create_task(
-            verify(
-                url,
-                promises=promises or None,
-                namespace=namespace,
-                jobs=jobs,
-                patience=patience,
-                on_result=advance,
-            )
+            verify(url, promises=promises or None, on_result=advance, **how)
         )
         try:
             return await asyncio.shield(suite)
@@ -137,34 +128,20 @@ def _row(verdict: Verdict) -> tuple[object, ...]:
 
 
 def _fields(verdict: Verdict) -> dict[str, object]:
-    return {
-        "promise": verdict.promise,
-        "title": verdict.title,
-        "status": verdict.status,
-        "cases": [
-            {
-                "id": result.case.id,
-                "seconds": round(result.seconds, 2),
-                "error": result.error,
-                "unsupported": result.unsupported,
-                "skipped": bool(result.case.skipped),
-            }
-            for result in verdict.results
-        ],
-    }
+    found = [
+        {"id": each.case.id, "seconds": round(each.seconds, 2), "error": each.error}
+        | {"unsupported": each.unsupported, "skipped": bool(each.case.skipped)}
+        for each in verdict.results
+    ]
+    fields = {name: getattr(verdict, name) for name in ("promise", "title", "status")}
+    return fields | {"cases": found}
 
 
 def _failure(result: Result) -> str:
     return "\n  ".join([f"\n{result.case.id}", *(result.error or "").split("\n")])
 
 
-Suite = Callable[[str, Mapping[str, object]], bool]
-"""Checks a URL, adds the fields to its JSON, and returns whether nothing failed."""
-
-
-def check_containers(
-    asked: Sequence[str], image: str | None, keep: bool, as_json: bool, suite: Suite
-) -> bool:
+def check_containers(options: Options, asked: Sequence[str], image: str | None, keep: bool) -> bool:
     """Check each broker one by one, also after one has failed, and return whether none did."""
     names = [name for word in asked for name in (IMAGES if word == "all" else [word])]
     images = {name: choose_image(name, image) for name in names}
@@ -174,7 +151,7 @@ def check_containers(
     with _interruptible():
         for name, chosen in images.items():
             try:
-                held = _check(name, chosen, keep, as_json, suite)
+                held = _check(options, name, chosen, keep)
             except NoEngine:
                 raise
             except (ContainerError, BrokerError) as error:
@@ -187,7 +164,7 @@ def check_containers(
     return not failed
 
 
-def _check(name: str, image: str, keep: bool, as_json: bool, suite: Suite) -> bool:
+def _check(options: Options, name: str, image: str, keep: bool) -> bool:
     with (
         start(name, image=image, keep=keep, on_progress=err) as broker,
         _aws_identity(broker.environment),
@@ -196,8 +173,8 @@ def _check(name: str, image: str, keep: bool, as_json: bool, suite: Suite) -> bo
         if keep:
             about |= {"container": broker.name, "url": broker.url}
             err(f"{broker.name} stays at {broker.url} until: docker rm -fv {broker.name}")
-        held = suite(broker.url, about)
-        if not as_json:
+        held = check(options, broker.url, about)
+        if not options.as_json:
             out(f"Image: {broker.image}" + (f", {broker.caveat}\n" if broker.caveat else "\n"))
         return held
 

@@ -38,7 +38,7 @@ from unibus.cli.options import (
     flag,
     option,
 )
-from unibus.cli.output import CommandError, cell, emit, err, out, report, shortened, span, table
+from unibus.cli.output import CommandError, cell, emit, err, out, place, report, span, table
 
 dlq = options.Commands(help="List, show, export, redrive or purge a group's dead letters.")
 
@@ -161,14 +161,8 @@ class Chosen:
                 fields = {name: value for name, value in vars(cause).items() if name != "words"}
                 emit({"cause": cause.text, **fields, "topic": self.topic, "group": self.group})
         elif found:
-            rows = [
-                (
-                    c.count,
-                    *(span(self._age(t)) for t in (c.first_failed_at, c.last_failed_at)),
-                    c.text,
-                )
-                for c in found
-            ]
+            ages = [map(self._age, (c.first_failed_at, c.last_failed_at)) for c in found]
+            rows = [(c.count, *map(span, age), c.text) for c, age in zip(found, ages, strict=True)]
             table(("COUNT", "OLDEST", "NEWEST", "CAUSE"), rows, title)
         return bool(found)
 
@@ -182,7 +176,7 @@ class Chosen:
             rows: list[list[object]] = []
             typed = any(entry.type not in (None, self.topic) for entry in entries)
             for e in entries:
-                age, error = span(self._age(e.failed_at)), shortened(e.error, 120)
+                age, error = span(self._age(e.failed_at)), output.shortened(e.error, 120)
                 key = (e.key or "-") + " (held)" * (e.entry_id in self.held)
                 rows.append([e.id, *[e.type or "-"] * typed, key, age, e.attempts, error])
             table(["ID", *["TYPE"] * typed, "KEY", "AGE", "ATTEMPTS", "ERROR"], rows, title)
@@ -320,9 +314,8 @@ def redrive(
     elif dry_run:
         chosen.rehearse("redrive")
     else:
-        work = functools.partial(
-            chosen.letters.redrive, chosen.ids or None, where=chosen.picks, rate=rate
-        )
+        ids = chosen.ids or None
+        work = functools.partial(chosen.letters.redrive, ids, where=chosen.picks, rate=rate)
         chosen.report("Redrove", chosen.target.run(work))
 
 
@@ -341,13 +334,9 @@ def purge(chosen: Chosen, dry_run: DryRun = False, yes: options.Yes = False) -> 
             number, bus = counted(len(doomed), "dead letter"), chosen.bus
             if held := len(doomed & chosen.held):
                 err(f"{counted(held, 'held key')} will go on without the deleted message.")
-            output.confirm(
-                f"Delete {number} of {chosen.label} on {bus.url}, namespace {bus.namespace}, "
-                "for good?"
-            )
-    chosen.report(
-        "Purged", chosen.target.run(lambda: chosen.letters.purge(doomed, where=chosen.picks))
-    )
+            output.confirm(f"Delete {number} of {chosen.label} on {place(bus)}, for good?")
+    purged = chosen.target.run(lambda: chosen.letters.purge(doomed, where=chosen.picks))
+    chosen.report("Purged", purged)
 
 
 def _redrive_file(chosen: Chosen, file: Path, rate: float | None, dry_run: bool) -> None:

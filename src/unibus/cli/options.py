@@ -56,9 +56,7 @@ def flag(name: str, help: str) -> Any:
 
 def joined(urls: Url) -> str | None:
     """The values of --url as one text, as the setting and its variable take it."""
-    if not urls:
-        return None
-    return urls[0] if len(urls) == 1 else json.dumps(urls)
+    return (urls[0] if len(urls) == 1 else json.dumps(urls)) if urls else None
 
 
 def replay_start(text: str, name: str) -> datetime | Literal["earliest"]:
@@ -97,9 +95,8 @@ def _expanded(function: Callable[..., None]) -> Callable[..., None]:
     # In the help, where the broker is and --json come last.
     last = {"app": 1, "url": 1, "namespace": 1, "as_json": 2}
     flat = sorted(_parameters(function), key=lambda p: last.get(p.name, 0))
-    vars(command)["__signature__"] = inspect.Signature(
-        [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
-    )
+    by_name = [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
+    vars(command)["__signature__"] = inspect.Signature(by_name)
     command.__annotations__ = {p.name: p.annotation for p in flat}
     command.__name__, command.__doc__ = function.__name__, function.__doc__
     return command

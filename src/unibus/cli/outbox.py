@@ -32,18 +32,14 @@ outbox = Commands(rich_markup_mode=None, help="Relay an outbox, and mend its fai
 App = Annotated[
     str | None, typer.Argument(metavar="[APP]", help="The application's outbox, as MODULE:NAME.")
 ]
-Ids = Annotated[
-    list[str] | None, typer.Option("--id", metavar="ID", help="A message's id. Can be repeated.")
-]
+Ids = Annotated[list[str] | None, typer.Option("--id", metavar="ID", help="An id. Repeatable.")]
 
 
 @dataclasses.dataclass
 class Source:
     app: App = None
     database: str | None = option(
-        "--database URL",
-        "Without APP: the database's SQLAlchemy URL.",
-        envvar="OUTBOX_DATABASE_URL",
+        "--database URL", "Without APP: a SQLAlchemy URL.", envvar="OUTBOX_DATABASE_URL"
     )
     url: Url = None
     namespace: Namespace = None

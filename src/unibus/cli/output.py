@@ -14,8 +14,8 @@ from typing import TextIO
 
 import typer
 
+from unibus import Bus, UnibusError
 from unibus._util.text import printable
-from unibus.errors import UnibusError
 
 
 class CommandError(UnibusError):
@@ -51,6 +51,10 @@ def report(as_json: bool, record: Mapping[str, object], text: str) -> None:
         emit(record)
     else:
         out(text)
+
+
+def place(bus: Bus) -> str:
+    return f"{bus.url}, namespace {bus.namespace}"
 
 
 def body_text(body: bytes) -> str:

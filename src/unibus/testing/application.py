@@ -192,18 +192,11 @@ class BusTest:
             raise UnibusError("Start the test before the application opens its bus.")
         bus.sync.close()
         own = engine.settings
-        settings = own.model_copy(
-            update={
-                "url": self._url,
-                "namespace": self._name,
-                "provision": True,
-                "resources": {},
-                "options": {n: t for n, t in own.options.items() if isinstance(t, dict)},
-                "store": f"memory://{self._name}",
-                "encryption_keys": self._key,
-                "blob_store": own.blob_store and folder.as_uri(),
-            }
-        )
+        broker = {"url": self._url, "namespace": self._name, "provision": True, "resources": {}}
+        broker["options"] = {n: t for n, t in own.options.items() if isinstance(t, dict)}
+        blobs = own.blob_store and folder.as_uri()
+        stores = {"store": f"memory://{self._name}", "blob_store": blobs}
+        settings = own.model_copy(update={**broker, **stores, "encryption_keys": self._key})
         backend = Backend.choose(settings, self._clock)
         watched = WatchedBackend(backend.adapter, backend.config, self._traffic)
         # In a new namespace there is no past to start in.
@@ -247,9 +240,8 @@ class BusTest:
                 return
             if time.monotonic() > deadline:
                 hint = " If messages schedule others for ever, use advance()." if jumped else ""
-                raise UnibusError(
-                    f"Not idle after {timeout} s: {', '.join(busy) or 'retrying'}.{hint}"
-                )
+                what = ", ".join(busy) or "retrying"
+                raise UnibusError(f"Not idle after {timeout} s: {what}.{hint}")
             if not busy and due is not None:
                 self._clock.jump_to(due)
                 jumped = math.isinf(limit)

@@ -110,9 +110,8 @@ def test_one_container_that_fails_does_not_stop_the_rest(monkeypatch, capsys):
 
     checked = []
     monkeypatch.setattr(command, "start", start)
-    held = command.check_containers(
-        ["all"], None, False, True, lambda url, about: checked.append(url) or True
-    )
+    monkeypatch.setattr(command, "check", lambda options, url, about: checked.append(url) or True)
+    held = command.check_containers(SimpleNamespace(as_json=True), ["all"], None, False)
     assert (held, checked) == (False, ["rabbitmq", "nats", "sqs", "postgres"])
     assert capsys.readouterr().err == "Error: Cannot pull\nFailed: kafka\n"
 

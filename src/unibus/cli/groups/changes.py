@@ -10,20 +10,10 @@ from unibus._admin import operations
 from unibus._admin.groups import run_now
 from unibus._util.text import counted
 from unibus._util.validators import checked_name
-from unibus.cli import options
+from unibus.cli import options, output
 from unibus.cli.application import Target, load, run_async
 from unibus.cli.options import AnyGroup, App, GroupName, Json, Namespace, TopicName, Url, Yes
-from unibus.cli.output import (
-    CommandError,
-    cell,
-    confirm,
-    emit,
-    err,
-    out,
-    report,
-    require_terminal,
-    table,
-)
+from unibus.cli.output import CommandError, cell, emit, err, out, report, table
 
 
 def declare(
@@ -49,11 +39,8 @@ def declare(
         text = f"{name}: {', '.join(groups) or 'no groups here'}"
         report(as_json, {"topic": name, "groups": groups}, text)
     if not as_json:
-        count = sum(map(len, declared.values()))
-        out(
-            f"Declared {counted(len(declared), 'topic')} and "
-            f"{counted(count, 'group')} on {bus.url}, namespace {bus.namespace}."
-        )
+        count = counted(sum(map(len, declared.values())), "group")
+        out(f"Declared {counted(len(declared), 'topic')} and {count} on {output.place(bus)}.")
 
 
 def _print_plan(application: declaring.Application, as_json: bool) -> None:
@@ -123,13 +110,13 @@ def delete(target: Target, topic: TopicName, group: AnyGroup = None, yes: Yes = 
     bus = target.bus
     what = f"the topic {topic}" if group is None else f"the group {topic}/{group}"
     if not yes:
-        require_terminal("Deleting")
+        output.require_terminal("Deleting")
         stats = target.run(lambda: _contents(bus, topic, group))
         contents = "all of its groups, messages and dead letters"
         if stats is not None:
             ready, dead = cell(stats.ready), cell(stats.dead)
             contents = f"its messages ({ready} ready) and dead letters ({dead})"
-        confirm(f"Delete {what} on {bus.url}, namespace {bus.namespace}, with {contents}?")
+        output.confirm(f"Delete {what} on {output.place(bus)}, with {contents}?")
     target.run(lambda: _delete(bus, topic, group))
     out(f"Deleted {what}.")
 

@@ -233,22 +233,14 @@ def _screen(bus: Bus, trends: Mapping[Group, Trend], flow: bool, width: int) -> 
     for row, trend in zip(rows, trends.values(), strict=True):
         chart = [Text(trend.sparkline(room), row["NET/s"][1] or "cyan")] if room >= 7 else []
         table.add_row(*(Text(*row[head]) for head in sizes), *chart)
-    title = Text.assemble(
-        ("unibus top", "bold"),
-        printable(f"  {bus.url}  namespace {bus.namespace}  {datetime.now():%H:%M:%S}"),
-        "\n",
-    )
-    faults = [
-        Text(printable(f"{'/'.join(name)}: {trend.error}"), "red")
-        for name, trend in trends.items()
-        if trend.error
-    ]
-    warnings = [
-        Text(retention_warning(name, trend.stats, trend.retention), "yellow")
-        for name, trend in trends.items()
-        if trend.near_retention and trend.retention
-    ]
-    return Stack(title, table, *faults, *warnings)
+    where = printable(f"  {bus.url}  namespace {bus.namespace}  {datetime.now():%H:%M:%S}")
+    notes = []
+    for name, trend in trends.items():
+        if trend.error:
+            notes.append(Text(printable(f"{'/'.join(name)}: {trend.error}"), "red"))
+        if trend.near_retention and trend.retention:
+            notes.append(Text(retention_warning(name, trend.stats, trend.retention), "yellow"))
+    return Stack(Text.assemble(("unibus top", "bold"), where, "\n"), table, *notes)
 
 
 def _row(name: Group, trend: Trend, flow: bool) -> dict[str, tuple[str, str]]:

@@ -45,9 +45,8 @@ def retry(
 ) -> None:
     """Run a key's first message now. If a dead letter holds the key, this redrives it."""
     found = _end_wait(target, topic, group, key, "retry")
-    report(
-        as_json, vars(found), f"A worker will now run {found.id!r}, the first message of {key!r}."
-    )
+    text = f"A worker will now run {found.id!r}, the first message of {key!r}."
+    report(as_json, vars(found), text)
 
 
 @keys.command()

@@ -54,9 +54,8 @@ def check(
         try:
             async with old:
                 err(f"Watching {old.url}, namespace {old.namespace}, for {period:g} s.")
-                return await asyncio.gather(
-                    *(_examine(old, name, period, detached=detached) for name in groups)
-                )
+                looks = (_examine(old, name, period, detached=detached) for name in groups)
+                return await asyncio.gather(*looks)
         except UnibusError as error:
             return [Finding("unknown", reason=str(error))] * len(groups)
 

@@ -170,36 +170,35 @@ async def _publish_one(bus: Bus, form: _Form, text: str) -> str:
             raise error.errors[0] or error from None
 
 
+@dataclass
 class _Upload:
     """Sends a file's lines. One batch is confirmed before the next begins, which keeps order."""
 
-    def __init__(self, bus: Bus, form: _Form) -> None:
-        self._bus = bus
-        self._form = form
-        self._sent = 0
-        self._unconfirmed = 0
-        self._prepared = False
+    _bus: Bus
+    _form: _Form
+    sent: int = 0
+    _unconfirmed: int = 0
 
     async def send(self, descriptor: int) -> int:
         try:
             async with self._bus:
                 limit = operations(self._bus).largest_body()
-                with _progress(descriptor, lambda: self._sent) as advance:
+                with _progress(descriptor, self) as advance:
                     async for lines in read_lines(descriptor, limit, advance):
                         for start in range(0, len(lines), _BATCH):
                             await self._send_lines(lines[start : start + _BATCH])
         except BadLine as error:
-            sent = f"the {counted(self._sent, 'message')} before it, and nothing after"
-            summary = f"Sent {sent if self._sent else '0 messages'}."
+            sent = f"the {counted(self.sent, 'message')} before it, and nothing after"
+            summary = f"Sent {sent if self.sent else '0 messages'}."
             raise CommandError(f"Line {error.number} {error}\n{summary}") from None
         except OSError as error:
-            sent = counted(self._sent, "message")
+            sent = counted(self.sent, "message")
             raise CommandError(f"Cannot read on: {error.strerror}. Sent {sent}.") from None
         except asyncio.CancelledError:
             maybe = f", and perhaps up to {self._unconfirmed} more" if self._unconfirmed else ""
-            err(f"Interrupted. Sent {counted(self._sent, 'message')}{maybe}.")
+            err(f"Interrupted. Sent {counted(self.sent, 'message')}{maybe}.")
             raise
-        return self._sent
+        return self.sent
 
     async def _send_lines(self, lines: Sequence[tuple[int, str]]) -> None:
         items, fault = [], None
@@ -209,8 +208,7 @@ class _Upload:
             except BadLine as error:
                 fault = BadLine(str(error), number)
                 break
-        if items and not self._prepared:
-            self._prepared = True
+        if items and not self.sent:
             await self._form.prepare(self._bus, items[0])
         while items:
             self._unconfirmed = len(items)
@@ -225,7 +223,7 @@ class _Upload:
                 first = invalid[0]
                 fault = BadLine(f"was refused. {error.errors[first]}", lines[first][0])
                 del items[first:]
-        self._sent, self._unconfirmed = self._sent + len(items), 0
+        self.sent, self._unconfirmed = self.sent + len(items), 0
         if fault is not None:
             raise fault
 
@@ -234,14 +232,14 @@ class _Upload:
         number, last = lines[first][0], lines[len(error.errors) - 1][0]
         return CommandError(
             f"Line {number} was not confirmed. {error.errors[first]}\n"
-            f"Sent the {counted(self._sent + first, 'message')} before it. Of lines {number} to "
+            f"Sent the {counted(self.sent + first, 'message')} before it. Of lines {number} to "
             f"{last}, {len(error.accepted) - first} are stored and {len(error.unknown)} may be; "
             "no later line was sent."
         )
 
 
 @contextlib.contextmanager
-def _progress(descriptor: int, sent: Callable[[], int]) -> Iterator[Callable[[int], object]]:
+def _progress(descriptor: int, upload: _Upload) -> Iterator[Callable[[int], object]]:
     """A bar on standard error, if that is a terminal. Yields what to call with the bytes read."""
     if not sys.stderr.isatty() or os.isatty(descriptor):
         yield lambda _: None
@@ -249,17 +247,12 @@ def _progress(descriptor: int, sent: Callable[[], int]) -> Iterator[Callable[[in
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-    class Count:
-        def __str__(self) -> str:
-            return f"{sent():,}"
-
+    columns = "{task.fields[upload].sent:,} sent", BarColumn(), DownloadColumn()
+    console = Console(stderr=True)
     with Progress(
-        *("{task.fields[sent]} sent", BarColumn(), DownloadColumn(), TimeRemainingColumn()),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
+        *columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
     ) as progress:
-        task = progress.add_task("", total=os.fstat(descriptor).st_size or None, sent=Count())
+        task = progress.add_task("", total=os.fstat(descriptor).st_size or None, upload=upload)
         yield lambda size: progress.advance(task, size)
 
 
@@ -287,9 +280,8 @@ def parsed(text: str) -> tuple[bytes, Any]:
     try:
         body = text.encode()
     except UnicodeEncodeError as error:
-        raise BadLine(
-            f"is not valid UTF-8 at character {error.start + 1}. Save the text as UTF-8."
-        ) from None
+        at = error.start + 1
+        raise BadLine(f"is not valid UTF-8 at character {at}. Save the text as UTF-8.") from None
     try:
         return body, pydantic_core.from_json(body, allow_inf_nan=False)
     except ValueError as error:

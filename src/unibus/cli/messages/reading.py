@@ -123,15 +123,11 @@ def _emit(found: Search) -> None:
 
 def _print(found: Search) -> None:
     if found.published:
-        rows = [
-            (
-                moment(m.time),
-                f"{m.topic} on {each.broker}" if each.broker else m.topic,
-                *(each.partition, m.id, m.key, shortened(body_text(m.body[:400]), 80)),
-            )
-            for each in found.published
-            for m in [each.message]
-        ]
+        rows = []
+        for each in found.published:
+            m, broker = each.message, f" on {each.broker}" if each.broker else ""
+            body = shortened(body_text(m.body[:400]), 80)
+            rows.append((moment(m.time), m.topic + broker, each.partition, m.id, m.key, body))
         table(("PUBLISHED", "TOPIC", "PARTITION", "ID", "KEY", "BODY"), rows)
         out()
     if found.dead:

@@ -27,8 +27,7 @@ async def serving(check: Check, where: tuple[str, int] | socket.socket) -> Async
     requests: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = spawn(_serve(check, reader, writer))
-        requests.add(task)
+        requests.add(task := spawn(_serve(check, reader, writer)))
         task.add_done_callback(requests.discard)
 
     host, port = where if isinstance(where, tuple) else where.getsockname()

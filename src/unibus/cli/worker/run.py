@@ -83,9 +83,8 @@ def run(
         report = functools.partial(json_logs.say, level=logging.ERROR) if as_json else err
         application = find(app, url, namespace, report)
         if not (subscriptions := operations(application.bus).select(group or None)):
-            raise CommandError(
-                f"{app} has no handlers. Does its module import those that subscribe?"
-            )
+            hint = "Does its module import those that subscribe?"
+            raise CommandError(f"{app} has no handlers. {hint}")
         handlers = [handler for each in subscriptions for handler in each.handlers]
         set_up_logs(application.name, *(handler.function.__module__ for handler in handlers))
         if supervised is None:

@@ -284,9 +284,8 @@ def _edits() -> Iterator[list[Path]]:
     try:
         from watchfiles import watch
     except ModuleNotFoundError:
-        raise CommandError(
-            '--reload needs watchfiles. Install the extra "unibus[reload]".'
-        ) from None
+        hint = 'Install the extra "unibus[reload]".'
+        raise CommandError(f"--reload needs watchfiles. {hint}") from None
     root = Path.cwd()
     try:
         # Filtered here, because `watch` yields nothing while files that it ignores keep changing.

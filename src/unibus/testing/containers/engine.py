@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from unibus.errors import UnibusError
@@ -67,6 +67,7 @@ def start(
     image = choose_image(backend, image)
     recipe = RECIPES[backend]
     require_engine()
+    from docker.errors import ImageNotFound, NotFound
     from testcontainers.core.container import DockerContainer
 
     name, ready = f"unibus-{backend}-{uuid.uuid4().hex[:10]}", False
@@ -74,8 +75,13 @@ def start(
         container = DockerContainer(image, name=name)
     client = container.get_docker_client().client
     try:
+        # Ahead of the start, so that the chosen port does not lie unclaimed during a download.
         with _errors(f"Cannot pull {container.image}"):
-            _pull(client, container.image, on_progress)
+            try:
+                client.images.get(container.image)
+            except ImageNotFound:
+                on_progress(f"Pulling {container.image}")
+                client.images.pull(container.image)
         on_progress(f"Starting {container.image}")
         with _errors(f"Cannot start {container.image}"):
             port = _launch(container, backend, recipe)
@@ -86,7 +92,9 @@ def start(
     finally:
         with contextlib.closing(client), _errors(f"Cannot remove the container {name}"):
             if not (keep and ready):
-                _remove(client, name)
+                # By name: an interrupted request may have made a container and not returned it.
+                with contextlib.suppress(NotFound):
+                    client.containers.get(name).remove(force=True, v=True)
 
 
 def require_engine() -> None:
@@ -95,9 +103,8 @@ def require_engine() -> None:
         import docker
         from testcontainers.core.docker_client import get_docker_host
     except ImportError as error:
-        raise NoEngine(
-            f'Containers need the module {error.name}. Install the extra "testing".'
-        ) from None
+        hint = 'Install the extra "testing".'
+        raise NoEngine(f"Containers need the module {error.name}. {hint}") from None
     address = get_docker_host()
     try:
         parts = urlsplit(address or "unix://")
@@ -136,17 +143,6 @@ def _errors(what: str) -> Iterator[None]:
         yield
     except (DockerException, OSError) as error:
         raise ContainerError(f"{what}: {getattr(error, 'explanation', None) or error}") from error
-
-
-def _pull(client: Any, image: str, on_progress: Callable[[str], object]) -> None:
-    """Ahead of the start, so that the chosen port does not lie unclaimed during a download."""
-    from docker.errors import ImageNotFound
-
-    try:
-        client.images.get(image)
-    except ImageNotFound:
-        on_progress(f"Pulling {image}")
-        client.images.pull(image)
 
 
 def _launch(container: DockerContainer, backend: str, recipe: Recipe) -> int:
@@ -198,11 +194,3 @@ def _answers(port: int, request: bytes, pattern: bytes) -> bool:
                 return re.match(pattern, answer.read(GREETING_BYTES), re.DOTALL) is not None
     except OSError:
         return False
-
-
-def _remove(client: Any, name: str) -> None:
-    """By name, because an interrupted request may have made a container and not returned it."""
-    from docker.errors import NotFound
-
-    with contextlib.suppress(NotFound):
-        client.containers.get(name).remove(force=True, v=True)

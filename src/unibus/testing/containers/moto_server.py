@@ -102,10 +102,9 @@ def main() -> None:
     subscription: Any = Subscription
     backend.receive_message = receive_message
     visibility = ("change_message_visibility", "change_message_visibility_batch")
-    for name in ("send_message", "delete_message", *visibility):
-        setattr(backend, name, locked(getattr(backend, name)))
     # Each walks or changes a table, of queues or subscriptions, that another request may be using.
-    for name in ("create_queue", "delete_queue", "list_queues"):
+    queues = ("create_queue", "delete_queue", "list_queues")
+    for name in ("send_message", "delete_message", *visibility, *queues):
         setattr(backend, name, locked(getattr(backend, name)))
     listing = ("list_subscriptions", "list_subscriptions_by_topic")
     for name in ("subscribe", "unsubscribe", "delete_topic", *listing):

@@ -305,10 +305,8 @@ class Harness:
             nonlocal stats
             stats = await self.client.stats(topic, group)
             for name in expected.keys() - uncounted:
-                check(
-                    getattr(stats, name) is not None,
-                    f"The count {name} is None, and Capabilities.uncounted does not name it.",
-                )
+                problem = f"The count {name} is None, and Capabilities.uncounted does not name it."
+                check(getattr(stats, name) is not None, problem)
             return all(
                 getattr(stats, name) in (None, *(count if isinstance(count, range) else [count]))
                 for name, count in expected.items()
@@ -360,11 +358,11 @@ class Harness:
             entries[:] = await self.client.dead_letters(topic, group).list(limit=count + 10)
             return len(entries) == count
 
-        await self.until(
-            listed,
-            lambda: f"{count} dead letters; there are {show([(e.id, e.error) for e in entries])}",
-            pause=0.2,
-        )
+        def wanted() -> str:
+            found = show([(e.id, e.error) for e in entries])
+            return f"{count} dead letters; there are {len(entries)}: {found}"
+
+        await self.until(listed, wanted, pause=0.2)
         return entries
 
     async def none_dead(self, topic: Topic[Any] | str, group: str = GROUP) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unibus import Message
-from unibus.testing.contract.checks import check, equal, show
+from unibus.testing.contract.checks import Broken, check, equal, show
 
 SENTINEL = "sentinel-"
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -96,18 +96,14 @@ class History:
         for before, after in itertools.pairwise(self.of(id)):
             if after.attempt > before.attempt:
                 gap, delay = after.started - before.ended, delays[before.attempt - 1]
-                check(
-                    gap >= delay - 0.002,  # Due times travel rounded to milliseconds.
-                    f"Attempt {after.attempt} of {id!r} came after {gap:.3f} s, not {delay} s.",
-                )
+                early = f"Attempt {after.attempt} of {id!r} came after {gap:.3f} s, not {delay} s."
+                check(gap >= delay - 0.002, early)  # Due times travel rounded to milliseconds.
 
     def check_one_at_a_time(self, key: str) -> None:
         runs = [run for run in self.in_order() if run.key == key]
         for before, after in itertools.pairwise(runs):
-            check(
-                before.ended <= after.started,
-                f"{after.id!r} started while {before.id!r}, of the same key, was running.",
-            )
+            problem = f"{after.id!r} started while {before.id!r}, of the same key, was running."
+            check(before.ended <= after.started, problem)
 
     def check_order(self, key: str, published: list[str], *, repeats: bool = False) -> None:
         """A key's messages ran one at a time, none before its predecessor had succeeded.
@@ -119,10 +115,9 @@ class History:
         due = 0
         for run in runs:
             position = published.index(run.id)
-            check(
-                position == due or (repeats and position < due),
-                f"Key {key!r} ran out of order at {run.id!r}: {show([run.id for run in runs])}.",
-            )
+            if position > due or (position < due and not repeats):
+                ids = show([each.id for each in runs])
+                raise Broken(f"Key {key!r} ran out of order at {run.id!r}: {ids}.")
             due = position + (run.outcome == "done")
         equal(sorted({run.id for run in runs}), sorted(published), f"The messages of key {key!r}")
 

@@ -4,29 +4,26 @@ import functools
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from unibus.driver import Capabilities
 from unibus.testing.contract.checks import check
 from unibus.testing.contract.harness import NAMESPACE, PATIENCE, Harness
 
-PROMISES: Mapping[int, str] = MappingProxyType(
-    {
-        1: "Accepted means stored",
-        2: "Every group, one worker",
-        3: "At least once",
-        4: "Retries are durable and private",
-        5: "Nothing is dropped",
-        6: "Order by key, on request",
-        7: "Slow is not dead",
-        8: "Stop is clean",
-        9: "It comes back, or says so",
-        10: "What goes in comes out",
-        11: "Duplicates are dropped, on request",
-        12: "No silent downgrade",
-    }
-)
+PROMISES: Mapping[int, str] = {
+    1: "Accepted means stored",
+    2: "Every group, one worker",
+    3: "At least once",
+    4: "Retries are durable and private",
+    5: "Nothing is dropped",
+    6: "Order by key, on request",
+    7: "Slow is not dead",
+    8: "Stop is clean",
+    9: "It comes back, or says so",
+    10: "What goes in comes out",
+    11: "Duplicates are dropped, on request",
+    12: "No silent downgrade",
+}
 """Each promise's title, by its number."""
 
 Body: TypeAlias = Callable[[Harness], Awaitable[None]]
