@@ -1,6 +1,10 @@
 -- Times are seconds since the epoch, by the server's clock. A row whose `expires` has passed is
 -- retired, and `unibus_sweep` clears what it owned. Until a topic has a group, its history is what
 -- its first groups get, and `early` counts what was published.
+--
+-- The statistics of a drained queue say that it is empty, and then every plan costs the same, also
+-- one that reads a whole index for each row. So each statement leaves the planner one way: a join
+-- is by `unibus_is`, a subquery has OFFSET 0 or its index's ORDER BY, and `+ 0` rules an index out.
 CREATE TABLE unibus_format AS SELECT 1 AS version;
 CREATE TABLE unibus_topics (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, namespace text NOT NULL, name text,
@@ -20,7 +24,7 @@ CREATE INDEX ON unibus_messages (topic, due);
 CREATE TABLE unibus_incoming (
     topic bigint, message bigint, xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
     PRIMARY KEY (topic, message));
-CREATE INDEX ON unibus_incoming (topic, xact);
+CREATE INDEX ON unibus_incoming ((topic + 0), xact);
 -- What a group is owed. `due` is the end of a wait or a lease, or NULL behind its key's oldest.
 -- `lane` is twice the priority or partition, plus 1 for what must not queue behind a backlog.
 -- `since` is when it fell due. A key's oldest has that for the whole key, and its `note` if any.
@@ -49,6 +53,10 @@ CREATE TABLE unibus_state (
 CREATE FUNCTION unibus_now() RETURNS float8 LANGUAGE sql
 AS $$ SELECT date_part('epoch', clock_timestamp()) $$;
 
+-- An equality that only a look-up can serve. For `=`, a whole index would count as sorted input.
+CREATE FUNCTION unibus_is(_key bigint, _value bigint) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT _key BETWEEN _value AND _value $$;
+
 -- Held while entries are made, or a key's turn passes on. No publish takes it.
 CREATE FUNCTION unibus_lock(_topic bigint) RETURNS void LANGUAGE sql
 AS $$ SELECT pg_advisory_xact_lock(1970170210, (_topic % 2147483647)::integer) $$;
@@ -76,7 +84,7 @@ RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     FROM (SELECT DISTINCT * FROM unnest(_keys, _since)) k (key, since), LATERAL (
         SELECT message, id FROM unibus_entries WHERE grp = _group AND key = k.key
         ORDER BY id LIMIT 1) head
-    WHERE (e.message, e.id) = (head.message, head.id) AND e.due IS NULL;
+    WHERE unibus_is(e.message, head.message) AND e.id = head.id AND e.due + 0 IS NULL;
 END $$;
 
 -- Make a group owed these messages, in this order.
@@ -86,8 +94,8 @@ LANGUAGE plpgsql AS $$ DECLARE keys text[]; BEGIN
         INSERT INTO unibus_entries (message, grp, since, due, lane, key)
         SELECT m.id, _group, m.due, CASE WHEN key IS NULL THEN greatest(m.due, unibus_now()) END,
             m.lane * 2 + (m.due > m.stored OR NOT m.published)::integer, m.key
-        FROM unnest(_messages) WITH ORDINALITY u (id, n) JOIN unibus_messages m USING (id)
-        ORDER BY n RETURNING key)
+        FROM unnest(_messages) WITH ORDINALITY u (id, n)
+        JOIN unibus_messages m ON unibus_is(m.id, u.id) ORDER BY n RETURNING key)
     SELECT array_agg(key) INTO keys FROM added WHERE key IS NOT NULL;
     IF t.ordered THEN PERFORM unibus_promote(_group, keys); END IF;
 END $$;
@@ -115,6 +123,11 @@ BEGIN
     RETURN t.id;
 END $$;
 
+CREATE FUNCTION unibus_position(_topic bigint) RETURNS bigint LANGUAGE plpgsql AS $$ BEGIN
+    RETURN coalesce((SELECT position FROM unibus_history WHERE topic = _topic
+        ORDER BY position DESC LIMIT 1), 0);
+END $$;
+
 -- Give the oldest committed messages to every group, and say whether there may be more.
 CREATE FUNCTION unibus_distribute(t unibus_topics, _floor bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$ DECLARE ids bigint[]; BEGIN
@@ -125,8 +138,8 @@ LANGUAGE plpgsql AS $$ DECLARE ids bigint[]; BEGIN
     DELETE FROM unibus_incoming WHERE topic = t.id AND message = ANY (ids);
     PERFORM unibus_owe(t, id, ids) FROM unibus_groups WHERE topic = t.id AND name IS NOT NULL;
     INSERT INTO unibus_history SELECT t.id,
-        coalesce((SELECT max(position) FROM unibus_history WHERE topic = t.id), 0)
-        + sum(octet_length(headers) + octet_length(body) + 100), max(stored), ids
+        unibus_position(t.id) + sum(octet_length(headers) + octet_length(body) + 100),
+        max(stored), ids
     FROM unibus_messages WHERE id = ANY (ids) HAVING count(*) > 0;
     UPDATE unibus_topics SET early = early + cardinality(ids) WHERE id = t.id AND early >= 0;
     RETURN cardinality(ids) = 2000;
@@ -153,21 +166,22 @@ BEGIN
         before := split_part(_seen, ' ', 2);
         SELECT min(message) INTO oldest FROM (
             SELECT message FROM unibus_incoming
-            WHERE topic = t.id AND xact >= pg_snapshot_xmax(before)
+            WHERE topic + 0 = t.id AND xact >= pg_snapshot_xmax(before)
             UNION ALL SELECT i.message FROM pg_snapshot_xip(before) x, LATERAL (
-                SELECT message FROM unibus_incoming WHERE topic = t.id AND xact = x OFFSET 0) i
+                SELECT message FROM unibus_incoming WHERE topic + 0 = t.id AND xact = x OFFSET 0) i
             OFFSET 0) late;
     ELSE
-        SELECT min(message) INTO oldest FROM unibus_incoming WHERE topic = t.id;
+        SELECT message INTO oldest FROM unibus_incoming WHERE topic = t.id ORDER BY message LIMIT 1;
     END IF;
     IF oldest IS NOT NULL AND unibus_distribute(t, oldest) THEN seen := NULL; END IF;
     now := unibus_now();
     -- A second's slack is for entries whose transaction has yet to commit.
     SELECT array_agg(least(next, now - 1) ORDER BY n), min(next) FILTER (WHERE n / 2 = ANY (_lanes))
     INTO _floors, wait
-    FROM generate_series(0, 2 * CASE WHEN t.ordered THEN t.partitions ELSE 10 END - 1) n, LATERAL (
-        SELECT min(due) FROM unibus_entries WHERE grp = _group AND lane = n
-        AND due BETWEEN coalesce(_floors[n + 1], 0) AND now + 0.5) soonest (next);
+    FROM generate_series(0, 2 * CASE WHEN t.ordered THEN t.partitions ELSE 10 END - 1) n
+    LEFT JOIN LATERAL (SELECT due FROM unibus_entries WHERE grp = _group AND lane = n
+        AND due BETWEEN coalesce(_floors[n + 1], 0) AND now + 0.5
+        ORDER BY due LIMIT 1) soonest (next) ON true;
     floors := _floors;
     wait := CASE WHEN seen IS NULL THEN 0 ELSE wait - now END;
     RETURN NEXT;
@@ -183,13 +197,14 @@ BEGIN
     leased AS (
         UPDATE unibus_entries e
         SET due = now + _lease, token = _token, count = count + 1, lane = e.lane | 1
-        FROM picked p WHERE (e.message, e.id) = (p.message, p.id)
+        FROM picked p WHERE unibus_is(e.message, p.message) AND e.id = p.id
         RETURNING e.message, e.id, e.count, p.lane, e.key, e.note, p.due)
     SELECT e.message, e.id, e.count, e.lane / 2, m.headers, m.body, e.key IS NOT NULL AND EXISTS (
-        SELECT FROM unibus_entries WHERE grp = _group AND key = e.key AND id > e.id OFFSET 0),
+        SELECT FROM unibus_entries WHERE grp = _group AND key = e.key AND id > e.id
+        ORDER BY id OFFSET 0),
         e.note, NULL::text, NULL::text, NULL::float8
     FROM (SELECT * FROM leased ORDER BY lane DESC, due, id) e
-    LEFT JOIN unibus_messages m ON m.id = e.message;
+    LEFT JOIN unibus_messages m ON unibus_is(m.id, e.message);
 END $$;
 
 -- Apply `_action` to the entries that still bear their token, and return the ids of those.
@@ -200,7 +215,7 @@ LANGUAGE plpgsql AS $$ DECLARE kept bigint[]; keys text[]; times float8[]; BEGIN
         IF _ordered THEN PERFORM unibus_lock(_topic); END IF;
         WITH gone AS (
             DELETE FROM unibus_entries e USING unnest(_messages, _ids, _tokens) u (m, i, t)
-            WHERE (e.message, e.id, e.token) = (m, i, t)
+            WHERE unibus_is(e.message, m) AND (e.id, e.token) = (i, t)
             RETURNING id, key, least(CASE WHEN note IS NULL THEN since END, unibus_now()) AS since)
         SELECT array_agg(id), array_agg(key), array_agg(since) INTO kept, keys, times FROM gone;
         INSERT INTO unibus_finished (topic, messages) VALUES (_topic, _messages);
@@ -213,7 +228,7 @@ LANGUAGE plpgsql AS $$ DECLARE kept bigint[]; keys text[]; times float8[]; BEGIN
                 count = CASE _action WHEN 'aside' THEN 0 WHEN 'release' THEN count - 1
                     ELSE count END
             FROM unnest(_messages, _ids, _tokens) u (m, i, t)
-            WHERE (e.message, e.id, e.token) = (m, i, t) RETURNING id)
+            WHERE unibus_is(e.message, m) AND (e.id, e.token) = (i, t) RETURNING id)
         SELECT array_agg(id) INTO kept FROM changed;
     END IF;
     RETURN coalesce(kept, '{}');
@@ -232,7 +247,7 @@ LANGUAGE plpgsql AS $$ DECLARE t unibus_topics; g bigint; ids bigint[]; BEGIN
             'history_bytes to keep more from now on.', _topic, to_timestamp(t.cut), t.history);
     END IF;
     ids := ARRAY(SELECT m.id FROM unibus_history h, unnest(h.messages) u (id)
-        JOIN unibus_messages m USING (id)
+        JOIN unibus_messages m ON unibus_is(m.id, u.id)
         WHERE h.topic = t.id AND h.stored >= _since AND m.stored >= _since
         ORDER BY h.position, m.id);
     DELETE FROM unibus_entries
@@ -273,7 +288,8 @@ LANGUAGE plpgsql AS $$ DECLARE t unibus_topics; g record; first boolean; BEGIN
     t := unibus_topic(_namespace, _topic);
     UPDATE unibus_topics SET early = NULL WHERE id = t.id;
     RETURN greatest(0, t.early - (SELECT count(*) FROM unibus_history, unnest(messages) u (id)
-        JOIN unibus_messages USING (id) WHERE unibus_history.topic = t.id));
+        JOIN unibus_messages m ON unibus_is(m.id, u.id) WHERE unibus_history.topic = t.id
+        AND m.published));
 END $$;
 
 -- Retire a group or, given NULL, the topic. Its row stays a day, for publishes that commit late.
@@ -299,24 +315,27 @@ BEGIN
     IF unibus_distribute(t, 0) THEN RETURN true; END IF;
     FOR g IN UPDATE unibus_groups SET name = NULL WHERE topic = t.id AND expires <= now RETURNING id
     LOOP
-        WITH gone AS (DELETE FROM unibus_entries WHERE (message, id) IN (
-            SELECT message, id FROM unibus_entries WHERE grp = g.id LIMIT 2000) RETURNING message)
+        WITH gone AS (DELETE FROM unibus_entries e
+            USING (SELECT message, id FROM unibus_entries WHERE grp = g.id LIMIT 2000) u (m, i)
+            WHERE unibus_is(e.message, m) AND e.id = i RETURNING message)
         SELECT ids || array_agg(message) INTO ids FROM gone;
         DELETE FROM unibus_groups WHERE id = g.id
         AND NOT EXISTS (SELECT FROM unibus_entries WHERE grp = g.id)
         AND NOT EXISTS (SELECT FROM unibus_side_queues WHERE grp = g.id);
         more := more OR NOT FOUND;
     END LOOP;
-    DELETE FROM unibus_side_queues WHERE (grp, kind, id) IN (
-        SELECT grp, kind, s.id FROM unibus_groups u JOIN unibus_side_queues s ON s.grp = u.id
-        AND s.expires <= CASE WHEN u.name IS NULL THEN 'infinity' ELSE now END
-        WHERE u.topic = t.id LIMIT 2000);
+    DELETE FROM unibus_side_queues WHERE ctid = ANY (ARRAY(
+        SELECT s.ctid FROM unibus_groups u, LATERAL (SELECT ctid FROM unibus_side_queues
+            WHERE grp = u.id AND expires <= CASE WHEN u.name IS NULL THEN 'infinity' ELSE now END
+            ORDER BY expires OFFSET 0) s
+        WHERE u.topic = t.id LIMIT 2000));
     more := more OR FOUND;
     -- What is being handled stays, with all that waits behind it.
     old := ARRAY(SELECT id FROM unibus_messages m WHERE topic = t.id AND due <= now - t.retention
         AND NOT EXISTS (SELECT FROM unibus_entries e WHERE e.message = m.id AND (
             e.token IS NOT NULL AND e.due > now OR (SELECT token IS NOT NULL AND due > now
-                FROM unibus_entries WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1)))
+                FROM unibus_entries WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1))
+            OFFSET 0)
         ORDER BY due LIMIT 2000);
     more := more OR cardinality(old) = 2000;
     -- So does a key with a note, and for one retention after it. The new date, a minute ahead for
@@ -324,8 +343,8 @@ BEGIN
     UPDATE unibus_messages m SET due = now + 60 WHERE id = ANY (old) AND EXISTS (
         SELECT FROM unibus_entries e WHERE e.message = m.id AND (
             SELECT note IS NOT NULL OR since > now - t.retention
-            FROM unibus_entries WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1));
-    old := ARRAY(SELECT id FROM unibus_messages WHERE id = ANY (old) AND due <= now - t.retention);
+            FROM unibus_entries WHERE grp = e.grp AND key = e.key ORDER BY id LIMIT 1) OFFSET 0);
+    old := ARRAY(SELECT id FROM unibus_messages WHERE id = ANY (old) AND due + t.retention <= now);
     FOR g IN WITH gone AS (DELETE FROM unibus_entries
         WHERE message = ANY (old) AND (token IS NULL OR due <= now) RETURNING grp, key)
         SELECT grp, count(*), array_agg(key) AS keys FROM gone GROUP BY grp
@@ -336,8 +355,8 @@ BEGIN
     IF t.early IS NOT NULL THEN t.history := greatest(t.history, 64 * 2^20); END IF;
     FOR g IN DELETE FROM unibus_history WHERE topic = t.id AND position = ANY (ARRAY(
         SELECT position FROM unibus_history WHERE topic = t.id ORDER BY position LIMIT 500))
-        AND (t.early IS NULL AND stored <= now - t.retention OR position + t.history
-            <= (SELECT max(position) FROM unibus_history WHERE topic = t.id)) RETURNING *
+        AND (t.early IS NULL AND stored <= now - t.retention
+            OR position + t.history <= (SELECT unibus_position(t.id))) RETURNING *
     LOOP
         ids := ids || g.messages;
         t.horizon := greatest(t.horizon, g.messages[cardinality(g.messages)]);
@@ -349,14 +368,14 @@ BEGIN
     SELECT ids || array_agg(m) INTO ids FROM gone, unnest(messages) m;
     DELETE FROM unibus_messages m WHERE id = ANY (ids || old)
     AND (NOT published OR id + 0 <= t.horizon OR due <= now - t.retention)
-    AND NOT EXISTS (SELECT FROM unibus_entries WHERE message = m.id);
+    AND NOT EXISTS (SELECT FROM unibus_entries WHERE message = m.id OFFSET 0);
     more := coalesce(more, false) OR cardinality(ids) >= 500;
     DELETE FROM unibus_topics WHERE id = t.id AND expires <= now AND NOT more;
     RETURN more;
 END $$;
 
--- These tables swing between empty and huge, so their statistics mislead: hold every plan to the
--- indexes, and vacuum by the number of dead rows, never with the lock that truncating takes.
+-- Hold every plan to the indexes, and vacuum by the number of dead rows, never with the lock that
+-- truncating takes.
 DO $$ DECLARE item text; BEGIN
     FOR item IN SELECT p.oid::regprocedure FROM pg_proc p JOIN pg_language l ON l.oid = prolang
         WHERE pronamespace = current_schema()::regnamespace AND lanname = 'plpgsql'
@@ -364,7 +383,7 @@ DO $$ DECLARE item text; BEGIN
     LOOP
         EXECUTE 'ALTER FUNCTION ' || item || ' SET search_path FROM CURRENT SET jit = off'
             ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off'
-            ' SET enable_mergejoin = off SET enable_material = off'
+            ' SET enable_mergejoin = off SET enable_material = off SET enable_sort = off'
             ' SET plan_cache_mode = force_generic_plan';
     END LOOP;
     FOREACH item IN ARRAY '{messages,incoming,entries,history,finished,state}'::text[] LOOP

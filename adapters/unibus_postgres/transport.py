@@ -69,7 +69,7 @@ _UNTIDY = """
         OR EXISTS (SELECT FROM unibus_groups g WHERE topic = t.id AND (expires <= now OR
             (SELECT min(expires) FROM unibus_side_queues WHERE grp = g.id) <= now)))
 """
-_INCOMING = """unibus_incoming i JOIN unibus_messages m ON m.id = i.message
+_INCOMING = """unibus_incoming i JOIN unibus_messages m ON unibus_is(m.id, i.message)
     WHERE i.topic = (SELECT topic FROM unibus_groups WHERE id = (TABLE g))"""
 _STATS = f"""{_GROUP}, clock (now) AS MATERIALIZED (SELECT unibus_now()),
     aside AS (SELECT key FROM unibus_entries WHERE grp = (TABLE g) AND note IS NOT NULL
@@ -91,8 +91,8 @@ _KEYS_ASIDE = f"""{_GROUP} SELECT key, max(note), count(*) FROM (
     WHERE (TABLE g) > 0 GROUP BY key HAVING count(note) > 0
 """
 _AMEND = f"""{_GROUP} UPDATE unibus_entries SET note = %s, token = NULL, due = later, since = later
-    FROM (SELECT unibus_now() + %s) time (later) WHERE grp = (TABLE g) AND key = %s AND note = %s
-    AND (token IS NULL OR due <= unibus_now()) AND (TABLE g) > 0
+    FROM (SELECT unibus_now() + %s) time (later) WHERE grp = (TABLE g) AND key IN (%s, %s)
+    AND note = %s AND (token IS NULL OR due <= unibus_now()) AND (TABLE g) > 0
     RETURNING (SELECT topic FROM unibus_groups WHERE id = grp)
 """
 # Only a privileged role sees when another's transaction began, so its age in writes counts too.
@@ -306,7 +306,8 @@ class PostgresTransport(TableTransport):
         return [KeyAside(*row) for row in rows]
 
     async def amend(self, group: GroupSpec, old: KeyAside, note: str, until: float) -> bool:
-        values = note, max(0.0, until - self.config.clock.now()), old.key, old.note
+        keys = _stored(old.key), old.key if old.key.isalnum() else ""  # Itself, or as listed.
+        values = note, max(0.0, until - self.config.clock.now()), *keys, old.note
         changed = await self._database.rows(_AMEND, *self._names(group), *values)
         for (topic,) in changed:
             self._wakeups.announce(topic)
@@ -326,17 +327,15 @@ def _columns(batch: Sequence[Envelope], now: float) -> tuple[object, ...]:
     return (
         array(max(0, (e.not_before or due_time(e.headers, now)) - now) for e in batch),
         array(e.priority if e.partition is None else e.partition for e in batch),
-        "{" + ",".join(map(_key, batch)) + "}",
+        array("NULL" if e.partition is None or e.key is None else _stored(e.key) for e in batch),
         "\n".join([encode_headers(e.headers) for e in batch]),
         [e.body for e in batch],
     )
 
 
-def _key(envelope: Envelope) -> str:
+def _stored(key: str) -> str:
     # A key can be too long for an index, and hold what `text` cannot.
-    if envelope.partition is None or envelope.key is None:
-        return "NULL"
-    return hashlib.blake2b(envelope.key.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+    return hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=12).hexdigest()
 
 
 _WRITE_STATE = """

@@ -58,7 +58,7 @@ async def test_a_key_waits_alone_until_it_is_amended_and_then_goes_on_in_order(r
     (aside,) = await transport.keys_aside(GROUP)
     assert aside.note == "why" and aside.messages in (3, None)
     assert not await transport.amend(GROUP, replace(aside, note="stale"), "no", 0)
-    assert not await transport.amend(GROUP, KeyAside("unknown", "why", 1), "no", 0)
+    assert not await transport.amend(GROUP, KeyAside("un\0known", "why", 1), "no", 0)
     assert await transport.amend(GROUP, aside, "go é", 0)
     assert await waiting == [("a1", "go é"), ("a2", ""), ("a3", "")]
     assert await transport.keys_aside(GROUP) == []

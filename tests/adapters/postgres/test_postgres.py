@@ -298,6 +298,49 @@ async def test_a_held_snapshot_slows_no_claim_and_doctor_names_it(
     assert named in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("upkeep", ["ANALYZE", "VACUUM"])
+@pytest.mark.parametrize("group", [PLAIN, KEYED], ids=["plain", "ordered"])
+async def test_statistics_of_a_drained_queue_make_no_call_read_the_backlog(
+    rig, connect, namespace, monkeypatch, group, upkeep
+):
+    monkeypatch.setattr(adapter.PostgresTransport, "sweep_interval", 3600)
+    transport = await rig.declared(group, schema=namespace, history_bytes=0)
+    admin = connect(autocommit=True, options=f"-c search_path={namespace}")
+    topic, id = admin.execute("SELECT topic, id FROM unibus_groups").fetchone()
+
+    async def publish(count):
+        batch = [rig.envelope("", key=f"k{n}", partition=0) for n in range(count)]
+        await transport.send(group.topic, batch)
+
+    def rows_read_for_ten():
+        read = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+            WHERE relnamespace = current_schema()::regnamespace"""
+        claim = "SELECT message, id FROM unibus_claim(%s, 10, 30, 1, '{0}', '{10}', NULL, NULL)"
+        settle = "SELECT unibus_settle(%s, %s, %s, %s, 30, NULL, %s, %s, %s)"
+        with admin.transaction():
+            (before,) = admin.execute(read).fetchone()
+            leased = map(list, zip(*admin.execute(claim, [id]).fetchall()[1:], strict=True))
+            handles = *leased, [1] * 10
+            for action in "extend", "ack":
+                values = topic, id, group.topic.ordered, action, *handles
+                assert len(admin.execute(settle, values).fetchone()[0]) == 10
+            admin.execute("SELECT unibus_sweep(%s)", [topic])
+            return admin.execute(read).fetchone()[0] - before
+
+    for _ in range(3):
+        await publish(10)
+        rows_read_for_ten()
+    admin.execute(f"{upkeep} unibus_messages, unibus_entries, unibus_incoming, unibus_history")
+    await publish(10)
+    rows_read_for_ten()
+    await publish(1500)
+    assert rows_read_for_ten() < 20 * 1500
+    await publish(10)
+    assert rows_read_for_ten() < 3000
+    await publish(10)
+    assert rows_read_for_ten() < 500
+
+
 async def test_keys_that_are_aside_slow_no_claim(rig, connect, namespace):
     transport, admin = await rig.declared(KEYED, schema=namespace), connect(autocommit=True)
     receiver = await rig.join(transport, KEYED, 256)
