@@ -18,7 +18,6 @@ from unibus._api.subscription import Subscription
 from unibus._api.topic import Topic, encodes_async
 from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
-from unibus._engine.consume.subscriber import SeveralBrokers
 from unibus._engine.consume.worker import Worker
 from unibus._engine.control.strays import log_strays
 from unibus._engine.lifespan import LifespanTask
@@ -290,8 +289,7 @@ class Engine:
         runtime, worker = self.runtime(), self.worker()
         probes: list[Coroutine[Any, Any, Any]] = [worker.probe(), runtime.connection.probe()]
         probes += [runtime.slots.probe(), runtime.groups.probe()]
-        if isinstance(transport := runtime.connection.transport, SeveralBrokers):
-            probes.append(transport.probe())
+        probes += [each.probe() for each in runtime.connection.brokers if each.label]
         unstarted, *_ = await gather_or_cancel(probes)
         return Health(unstarted | runtime.conditions.reasons(), runtime.conditions.warnings())
 

@@ -196,12 +196,7 @@ class Operations:
 
     def brokers(self) -> dict[str | None, Connection]:
         """By the labels of several, or under None the only one."""
-        from unibus._engine.multi.transport import MultiTransport
-
-        connection = self._runtime().connection
-        if isinstance(connection.transport, MultiTransport):
-            return {member.label: member for member in connection.transport.members}
-        return {None: connection}
+        return {broker.label: broker for broker in self._runtime().connection.brokers}
 
     async def read_history(
         self, label: str | None, topic: str, since: float, note: Callable[[Delivery], bool]

@@ -39,6 +39,9 @@ RECENT = 10.0
 class Connection:
     """Owns the transport."""
 
+    label: str | None = None
+    """The broker's, if the bus has several."""
+
     def __init__(
         self, backend: Backend, timeout: float, conditions: Conditions, subject: str = "connection"
     ) -> None:

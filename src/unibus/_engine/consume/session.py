@@ -52,11 +52,10 @@ class ReceiverSession(Generic[Job]):
     connection: Connection
     receiver: Receiver
     window: InitVar[int]
-    origin: str | None = None
-    """The broker's label, if the bus has several."""
 
     def __post_init__(self, window: int) -> None:
         connection, receiver, group = self.connection, self.receiver, self.owner.group
+        self.origin = connection.label
         self.partition_window = receiver.partition_window or window
         self.jobs: dict[Job, None] = {}
         """Every job whose delivery the broker still counts as ours."""
@@ -70,8 +69,6 @@ class ReceiverSession(Generic[Job]):
         if self.sets_aside and way == "journal":
             self.receiver = self.journal = JournalingReceiver(receiver, self, connection, group)
         self._max_batch = connection.capabilities.max_batch
-        self._min_batch = connection.capabilities.min_batch
-        self._linger = connection.capabilities.linger
         self._acks: list[Job] = []
         self._releases: list[Job] = []
         self._unsettled = asyncio.Event()
@@ -136,12 +133,11 @@ class ReceiverSession(Generic[Job]):
 
     def lapse(self) -> None:
         """The lease ran out unrenewed, so other workers may have these deliveries by now."""
-        self.fail(
-            BrokerError(
-                f"Its lease of {self.receiver.lease:g} s ran out. The process was paused, a "
-                "handler blocked the event loop, or the broker did not answer."
-            )
+        text = (
+            f"Its lease of {self.receiver.lease:g} s ran out. The process was paused, a "
+            "handler blocked the event loop, or the broker did not answer."
         )
+        self.fail(BrokerError(text))
 
     async def stop_fetching(self) -> None:
         await cancel_and_wait(self._fetchers)
@@ -177,7 +173,7 @@ class ReceiverSession(Generic[Job]):
 
     async def _fetch(self) -> None:
         owner = self.owner
-        least = max(1, min(self._min_batch, owner.subscription.prefetch))
+        least = max(1, min(self.connection.capabilities.min_batch, owner.subscription.prefetch))
         while True:
             if deliveries := await self.receiver.receive(await owner.room(least)):
                 if owner.subscription.at_most_once:
@@ -201,12 +197,13 @@ class ReceiverSession(Generic[Job]):
 
     async def _settle(self) -> None:
         ordered = self.owner.group.topic.ordered
+        linger = 0.0 if ordered else self.connection.capabilities.linger
         try:
             while True:
                 await self._unsettled.wait()
-                if self._linger and not ordered and self._expects_more():
+                if linger and 0 < len(self._acks) < min(self._max_batch, len(self.jobs)):
                     self._batch_full.clear()
-                    await wait_for(self._batch_full, self._linger)
+                    await wait_for(self._batch_full, linger)
                 if ordered and self.error is not None:
                     return
                 pending = self._acks or self._releases
@@ -222,10 +219,6 @@ class ReceiverSession(Generic[Job]):
                 self.owner.retire(batch)
         finally:
             self._flushed.set()
-
-    def _expects_more(self) -> bool:
-        waiting = len(self._acks)
-        return 0 < waiting < min(self._max_batch, len(self.jobs))
 
     async def _renew(self) -> None:
         lease, size = self.receiver.lease, self._max_batch

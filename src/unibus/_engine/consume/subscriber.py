@@ -36,16 +36,15 @@ class SessionKeeper:
     _dispatcher: Dispatcher
     _connection: Connection
     _topology: Topology
-    _origin: str | None = None
     _given: Receiver | None = None
     """Stands in for the broker's receiver, where messages come with an event."""
 
     def __post_init__(self) -> None:
-        connection, origin, self.group = self._connection, self._origin, self._dispatcher.group
+        connection, self.group = self._connection, self._dispatcher.group
         self.outdated = asyncio.Event()
         """The topic has been made anew, with other settings."""
         self.session: ReceiverSession[Job] | None = None
-        label = self._dispatcher.subscription.label
+        label, origin = self._dispatcher.subscription.label, connection.label
         subject, where = (label, "") if origin is None else (connection.subject, f" on {origin}")
         self.fault = connection.conditions.fault(subject, f"The subscription {label}{where}")
         self._supervisor: asyncio.Task[None] | None = None
@@ -82,10 +81,8 @@ class SessionKeeper:
         if group.topic.ordered:
             window = max(window, KEY_WINDOW)
         receiver = self._given or await self._connection.transport.receiver(group, window)
-        self.session = ReceiverSession(
-            self._dispatcher, self._connection, receiver, window, self._origin
-        )
-        self._dispatcher.sessions[self._origin] = self.session
+        self.session = ReceiverSession(self._dispatcher, self._connection, receiver, window)
+        self._dispatcher.sessions[self.session.origin] = self.session
 
     async def _supervise(self) -> None:
         backoff = Backoff()
@@ -120,9 +117,6 @@ class SeveralBrokers(Protocol):
     def keepers(self, dispatcher: Dispatcher) -> Sequence[SessionKeeper]:
         """One for each broker."""
 
-    async def probe(self) -> None:
-        """Bring each broker's faults up to date."""
-
 
 class Subscriber:
     """Starts and stops one subscription. Handlers get the context that made its dispatcher."""
@@ -130,13 +124,12 @@ class Subscriber:
     def __init__(self, dispatcher: Dispatcher, receiver: Receiver | None = None) -> None:
         runtime, self.subscription, _, self.group = consumer = dispatcher.consumer
         self.dispatcher, connection = dispatcher, runtime.connection
-        self.controls = Controls(
-            consumer, dispatcher.gates, dispatcher.filters, lambda: dispatcher.finished
-        )
+        gates, filters = dispatcher.gates, dispatcher.filters
+        self.controls = Controls(consumer, gates, filters, lambda: dispatcher.finished)
         self.keepers: Sequence[SessionKeeper] = (
             connection.transport.keepers(dispatcher)
             if isinstance(connection.transport, SeveralBrokers)
-            else [SessionKeeper(dispatcher, connection, runtime.topology, None, receiver)]
+            else [SessionKeeper(dispatcher, connection, runtime.topology, receiver)]
         )
         dispatcher.window.brokers = len(self.keepers)
         self.tasks: list[asyncio.Task[None]] = []

@@ -73,9 +73,8 @@ async def move_dead_letters(
                 await new.topology.declare(target)
                 present = await _entry_ids(new, target)
             copies = {d: _copy(d) for d in page if read_entry(d).entry_id not in present}
-            errors = (
-                await new.publisher.send(SideQueue(target), list(copies.values())) if copies else []
-            )
+            envelopes = list(copies.values())
+            errors = await new.publisher.send(SideQueue(target), envelopes) if copies else []
             failed = {d: error for d, error in zip(copies, errors, strict=True) if error}
             if done := [delivery for delivery in page if delivery not in failed]:
                 await browser.remove(done)

@@ -29,6 +29,8 @@ def count_lag(backend: Backend, settings: Settings) -> float:
 class Member(Connection):
     """A connection that may be down from the start, and declares what it missed once it is up."""
 
+    label: str
+
     def __init__(
         self,
         backend: Backend,
@@ -52,8 +54,7 @@ class Member(Connection):
         self._failed_at = self._returned_at = -REST
 
     def start(self) -> None:
-        if self._keeper is None:
-            self._keeper = spawn(self._keep())
+        self._keeper = self._keeper or spawn(self._keep())
 
     async def close(self) -> None:
         keeper, self._keeper = self._keeper, None
@@ -183,11 +184,10 @@ class Member(Connection):
 async def ask(
     members: Sequence[Member],
     call: Callable[[Member], Awaitable[T]],
-    *,
-    enough: Callable[[T], bool] = lambda _: False,
-    patience: float = 0.0,
+    patience: float | None = None,
+    enough: Callable[[T], bool] = lambda _: True,
 ) -> list[T | UnibusError]:
-    """Each member's answer or error. After one that is `enough`, the rest get `patience`."""
+    """Each member's answer or error. After one that is `enough`, the rest get `patience` if set."""
 
     async def one(member: Member) -> T | UnibusError:
         try:
@@ -202,7 +202,8 @@ async def ask(
         while pending:
             done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             answers = [task.result() for task in done if not task.cancelled()]
-            if pending and any(not isinstance(a, UnibusError) and enough(a) for a in answers):
+            answered = any(not isinstance(a, UnibusError) and enough(a) for a in answers)
+            if pending and answered and patience is not None:
                 await asyncio.wait(pending, timeout=patience)
                 break
         return [

@@ -66,11 +66,9 @@ class Barrier:
 
     async def _wait_out(self, member: Member) -> float:
         """Wait until a member has finished all that it held at some time, and return that time."""
-        fault = member.conditions.fault(
-            member.subject,
-            f"{self._group.topic.name}/{self._group.name} waits for an older broker to keep its "
-            f"order, and counting on {member.label}",
-        )
+        who = f"{self._group.topic.name}/{self._group.name}"
+        what = f"{who} waits for an older broker to keep its order, and counting on {member.label}"
+        fault = member.conditions.fault(member.subject, what)
         try:
             while True:
                 try:
@@ -150,7 +148,7 @@ class MemberKeeper(SessionKeeper):
         if self._barrier is not None:
             dispatcher.holds.insert(0, self._barrier.hold)
         self._member = member
-        super().__init__(dispatcher, member, member.topology, member.label)
+        super().__init__(dispatcher, member, member.topology)
 
     async def close(self) -> None:
         if self._barrier is not None:

@@ -1,6 +1,7 @@
 """Which brokers a batch goes to, and what their answers add up to."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -21,6 +22,8 @@ from unibus.settings import Settings
 
 CLOCK_SKEW = 1.0
 """Seconds by which the clocks of two hosts may differ without harm to the order."""
+
+_FINAL = (PublishRefused, PublishUnknown)
 
 Envelopes: TypeAlias = Sequence[Envelope]
 Results: TypeAlias = list[UnibusError | None]
@@ -55,9 +58,8 @@ class Sender:
         targets = self.targets()
         if not isinstance(destination, TopicSpec):
             standby = [member for member in self._members if member not in targets]
-            return await self._copies(
-                targets[:1] if ordered else [*targets, *standby], destination, batch
-            )
+            members = targets[:1] if ordered else [*targets, *standby]
+            return await self._copies(members, destination, batch)
         if self._policy == "first":
             return await self._in_turn(targets[:1], destination, batch)
         if self._policy == "mirror":
@@ -105,11 +107,7 @@ class Sender:
             answers = await self._send(member, destination, [batch[i] for i in left], timeout)
             for index, answer in zip(left, answers, strict=True):
                 failures[index] = [] if answer is None else [*failures[index], answer]
-            left = [
-                index
-                for index, answer in zip(left, answers, strict=True)
-                if not isinstance(answer, PublishRefused | PublishUnknown | None)
-            ]
+            left = [i for i in left if failures[i] and not isinstance(failures[i][-1], _FINAL)]
             if not left:
                 break
         return [_verdict(errors) if errors else None for errors in failures]
@@ -119,12 +117,8 @@ class Sender:
     ) -> Results:
         """Confirmed: every member that is well has answered or timed out, and one has stored it."""
         members = [member for member in members if member.well] or members
-        answers = await ask(
-            members,
-            lambda member: self._send(member, destination, batch, None),
-            enough=lambda results: not any(results),
-            patience=self.patience,
-        )
+        send = functools.partial(self._send, destination=destination, batch=batch, timeout=None)
+        answers = await ask(members, send, self.patience, enough=lambda results: not any(results))
         rows: list[Results] = []
         for member, answer in zip(members, answers, strict=True):
             if isinstance(answer, UnibusError):
@@ -159,7 +153,7 @@ class Sender:
             member.sending.clear()
         elif any(isinstance(result, NotFound) for result in results):
             member.topology.forget(topic)
-        elif not isinstance(first, PublishRefused | PublishUnknown):
+        elif not isinstance(first, _FINAL):
             member.failed_to_send(first)
         elif self._policy == "mirror":
             # The publisher will not hear of it if another member has stored the message.

@@ -53,8 +53,7 @@ class MultiState(SharedState):
         lasting = [text for key, text in changes.items() if not key.startswith(self.HEARTBEAT)]
         members = list(self._ports)
         # A silent broker must not delay the news, but a first read and a pause wait for it.
-        brief = bool(self._last) and not lasting
-        answers = await ask(members, one, enough=lambda _: brief, patience=_PATIENCE)
+        answers = await ask(members, one, _PATIENCE if self._last and not lasting else None)
         fresh: dict[Member, Mapping[str, str]] = {}
         outages, lacks = [], []
         for member, answer in zip(members, answers, strict=True):

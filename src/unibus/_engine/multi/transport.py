@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from unibus._engine.multi.order import MemberKeeper
 from unibus._engine.multi.sender import Sender
 from unibus._engine.multi.state import MultiState
 from unibus.driver.adapter import Adapter, Capabilities
-from unibus.driver.config import Clock, Config, Options, Url
+from unibus.driver.config import Clock, Options, Url
 from unibus.driver.model import (
     Delivery,
     Destination,
@@ -85,14 +85,12 @@ class MultiBackend(Backend):
             transport="unibus._engine.multi.transport:MultiTransport",
             capabilities=shared,
         )
-        config = dataclasses.replace(
-            members[0].config, url=_Urls("multi", labels=labels), options=Options()
-        )
+        whole = _Urls("multi", labels=labels)
+        config = dataclasses.replace(members[0].config, url=whole, options=Options())
         return cls(adapter, config, tuple(members), labels, settings)
 
     def transport(self, conditions: Conditions | None = None) -> Transport:
-        backends = dict(zip(self.labels, self.members, strict=True))
-        return MultiTransport(self.config, backends, self.settings, conditions or Conditions())
+        return MultiTransport(self, conditions or Conditions())
 
     def require(self, request: str, has: Callable[[Capabilities], bool]) -> None:
         for member in self.members:
@@ -108,9 +106,8 @@ def _intersection(members: Sequence[Capabilities]) -> Capabilities:
         return min((limit for limit in limits if limit is not None), default=None)
 
     # By value and not by name, so that a capability which is added later is not forgotten.
-    shared = {}
-    for field in dataclasses.fields(Capabilities):
-        shared[field.name] = least(getattr(member, field.name) for member in members)
+    names = [field.name for field in dataclasses.fields(Capabilities)]
+    shared = {name: least(getattr(member, name) for member in members) for name in names}
     for name in ("min_batch", "linger", "browsing_hides", "count_lag"):
         shared[name] = max(getattr(member, name) for member in members)
     uncounted = frozenset(name for member in members for name in member.uncounted)
@@ -122,21 +119,13 @@ def _intersection(members: Sequence[Capabilities]) -> Capabilities:
 class MultiTransport(Transport):
     """Up for as long as any member is. Each member watches and mends its own connection."""
 
-    def __init__(
-        self,
-        config: Config,
-        backends: Mapping[str, Backend],
-        settings: Settings,
-        conditions: Conditions,
-    ) -> None:
-        super().__init__(config)
-        self._settings = settings
+    def __init__(self, backend: MultiBackend, conditions: Conditions) -> None:
+        super().__init__(backend.config)
+        self._settings = settings = backend.settings
         self._wanted: dict[str, Declared] = {}
         """What every member must have."""
-        self.members = [
-            Member(backend, label, settings, self._wanted, conditions)
-            for label, backend in backends.items()
-        ]
+        pairs = zip(backend.members, backend.labels, strict=True)
+        self.members = [Member(b, label, settings, self._wanted, conditions) for b, label in pairs]
         self._sender = Sender(self.members, settings)
         self._opened = False
         if any(member.transport.shared_state for member in self.members):
@@ -179,9 +168,6 @@ class MultiTransport(Transport):
         if not any(member.up.is_set() for member in self.members):
             raise Disconnected(" ".join(member.why_down() for member in self.members))
 
-    async def probe(self) -> None:
-        await gather_or_cancel(member.probe() for member in self.members)
-
     # Topics and groups
 
     async def describe(self, topic: str) -> TopicSpec | None:
@@ -206,12 +192,8 @@ class MultiTransport(Transport):
         self._want(topic).topic = topic
 
     async def count_early(self, topic: TopicSpec) -> int | None:
-        answers = await ask(
-            self.members,
-            lambda member: member.transport.count_early(topic),
-            enough=lambda _: True,
-            patience=self._sender.patience,
-        )
+        patience = self._sender.patience
+        answers = await ask(self.members, lambda m: m.transport.count_early(topic), patience)
         counts = [answer for answer in answers if isinstance(answer, int)]
         return sum(counts) if counts else None
 
@@ -340,12 +322,7 @@ class MultiTransport(Transport):
 
     async def _prepare(self, topic: str, patience: float | None) -> None:
         """Declare on the members that are up. The others do it before they are next sent to."""
-        answers = await ask(
-            self.members,
-            lambda member: member.prepare(topic),
-            enough=lambda _: patience is not None,
-            patience=patience or 0,
-        )
+        answers = await ask(self.members, lambda member: member.prepare(topic), patience)
         for member, answer in zip(self.members, answers, strict=True):
             if answer is None:
                 continue
