@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
@@ -246,10 +247,9 @@ class Bus(Router, GivenBus):
 
     def dead_letters(self, topic: Topic[Any] | str, group: str) -> DeadLetters:
         """A group's dead letters. The group may belong to another application."""
-        name, decoder = _name(topic), self._engine.registry.decoder(topic, group)
-        return DeadLetters(
-            lambda: self._engine.runtime(), name, checked_name(group, "group"), decoder
-        )
+        names = _name(topic), checked_name(group, "group")
+        decoder = functools.partial(self._engine.registry.decoder, topic, group)
+        return DeadLetters(lambda: self._engine.runtime(), *names, decoder)
 
     async def stats(self, topic: Topic[Any] | str, group: str) -> Stats:
         """Count a group's messages. A broker's counts may lag by some seconds."""

@@ -67,9 +67,7 @@ class SyncBus:
     ) -> Any:
         """Like `Bus.request`."""
         limit = seconds(timeout, "timeout")
-        return self._call(
-            lambda engine: engine.request(topic, payload, reply, limit, **options), limit
-        )
+        return self._call(lambda e: e.request(topic, payload, reply, limit, **options), limit)
 
     def close(self) -> None:
         """Wait for calls in progress, and disconnect. The next call connects again."""

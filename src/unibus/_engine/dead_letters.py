@@ -48,9 +48,7 @@ class Mender:
     _decode: Decoder
     _dry_run: bool
 
-    async def mend(
-        self, entry: DeadLetter, copy: Envelope, transform: Callable[[DeadLetter], object]
-    ) -> None:
+    async def mend(self, entry: DeadLetter, copy: Envelope, transform: Transform) -> None:
         """A blob that is gone for good starts as empty, so it can be replaced."""
         old = self._runtime.keys.readable(self._topic.name, copy.headers, await self._stored(copy))
         if not isinstance(body := transform(dataclasses.replace(entry, body=old)), bytes):
@@ -278,10 +276,7 @@ class DeadLetters:
             present = by_entry or (asked and entry.failed_at.timestamp() <= now)
             return present and (where is None or where(entry))
 
-        def choose(deliveries: Sequence[Delivery]) -> _Page:
-            return [(entry, d) for d in deliveries if is_chosen(entry := self._read(d))]
-
-        return choose
+        return lambda page: [(entry, d) for d in page if is_chosen(entry := self._read(d))]
 
     # Last, because within the class this name hides the built-in.
     async def list(self, limit: int = 100, *, where: Where | None = None) -> list[DeadLetter]:
@@ -299,9 +294,8 @@ class DeadLetters:
 
 
 def _redriven(group: GroupSpec, entry: DeadLetter, delivery: Delivery, run: str) -> Envelope:
-    copy = copy_envelope(
-        delivery.body, wire.for_redrive(delivery.headers, run) | {wire.ID: entry.id}
-    )
+    headers = wire.for_redrive(delivery.headers, run) | {wire.ID: entry.id}
+    copy = copy_envelope(delivery.body, headers)
     if group.topic.ordered:
         copy.partition = partition_for(entry.key or "", group.topic.partitions)
     return copy

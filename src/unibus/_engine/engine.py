@@ -9,13 +9,13 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from unibus._api.message import Outgoing, identified
 from unibus._api.middleware import Middleware, add_headers, overriding, publish_through
 from unibus._api.status import Health
 from unibus._api.subscription import Subscription
-from unibus._api.topic import Topic, encodes_async
+from unibus._api.topic import Topic, encodes_async, spec_of
 from unibus._codec import wire
 from unibus._engine.connection.backend import Backend
 from unibus._engine.consume.worker import Worker
@@ -74,8 +74,7 @@ def _checked_lifespan(lifespan: Any) -> Lifespan | None:
             "lifespan must be a function of the bus that gives an async context manager. Write an "
             "async def that yields once, and pass it without calling it."
         )
-    checked: Lifespan | None = lifespan
-    return checked
+    return cast(Lifespan | None, lifespan)
 
 
 def choose_backend(settings: Settings, clock: Clock) -> Backend:
@@ -147,7 +146,12 @@ class Engine:
 
     def check_support(self) -> None:
         """Raise `Unsupported` for the first thing that the backend cannot do."""
-        self.registry.check_support(self.backend, self.settings.dead_letter_retention)
+        retention = self.settings.dead_letter_retention or 0
+        self.backend.require_retention("The setting dead_letter_retention", retention)
+        for topic in self.registry.topics.values():
+            self.backend.require_topic(spec_of(topic))
+        for each in self.registry.subscriptions:
+            check_subscription(self.backend, each)
         for each in self.registry.subscriptions:
             if each.dedup is not None:
                 store_url(self.settings, f"Dedup in {each.label}", each.dedup)
@@ -294,7 +298,6 @@ class Engine:
         return Health(unstarted | runtime.conditions.reasons(), runtime.conditions.warnings())
 
     async def delete(self, topic: str, group: str | None) -> None:
-        """Delete a group, or a topic with all of its groups."""
         current = self.current()
         # A running subscriber would declare its group again.
         running = [s for s in current.worker.subscribers if s.group.topic.name == topic]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from unibus._api.topic import Topic
+from unibus._engine.conditions import subject_of
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
 from unibus._engine.state.store import StateStore
@@ -24,10 +25,6 @@ def proxy_spec(topic: TopicSpec, group: str, settings: Settings) -> GroupSpec:
     """A group that is known only by name."""
     kept = settings.dead_letter_retention or math.inf
     return GroupSpec(topic, group, dead_retention=kept, by_proxy=True)
-
-
-def _labels(groups: Sequence[GroupSpec]) -> list[str]:
-    return [f"{group.topic.name}/{group.name}" for group in groups]
 
 
 class Groups:
@@ -65,13 +62,13 @@ class Groups:
                 await self._hand_over(topic, new)
                 return []
             await gather_or_cancel(map(self._topology.declare, new))
-            return _labels(new) if self.listed else []
+            return list(map(subject_of, new)) if self.listed else []
 
     async def _hand_over(self, topic: TopicSpec, groups: list[GroupSpec]) -> None:
         if self.listed:
             # Listed first, so that whoever finishes includes the groups of a declaration that
             # crashed or races it: both read after writing, and at least one sees the other.
-            await self._state.enrol(_labels(groups))
+            await self._state.enrol(map(subject_of, groups))
             listed = {name for on, name in self._state.snapshot.groups() if on == topic.name}
             others = sorted(listed - {group.name for group in groups})
             groups = groups + [proxy_spec(topic, name, self._settings) for name in others]

@@ -144,10 +144,8 @@ class KeysAside:
         wanted = seen.key, seen.id, seen.entry_id, seen.since
         while True:
             statuses = ((each, self._status(each)) for each in await self.all())
-            found = next(
-                (f for f, k in statuses if (k.key, k.id, k.entry_id, k.since) == wanted), None
-            )
-            if found is None:
+            same = (f for f, k in statuses if (k.key, k.id, k.entry_id, k.since) == wanted)
+            if (found := next(same, None)) is None:
                 raise _changed(seen.key)
             # A dead letter that is stored after the decision would stay behind, as a second one.
             storing = found.note.reason == DYING and found.note.due > self._runtime.clock.now()
@@ -177,8 +175,7 @@ class KeysAside:
             if time.monotonic() > deadline:
                 raise Busy(f"A worker has the first message of the key {found.aside.key[:100]!r}.")
             await backoff.wait()
-            same = [f for f in await self._on(broker) if f.note.token == token]
-            if not same:
+            if not (same := [f for f in await self._on(broker) if f.note.token == token]):
                 return False
             found = same[0]
         return True
@@ -198,10 +195,9 @@ class KeysAside:
 
         def decision(note: Note) -> Note:
             if copy is None:
-                return dropped(note)
-            if copy.body is entry.body and copy.headers.get(wire.BLOB) == entry.headers.get(
-                wire.BLOB
-            ):
+                return Note(DROPPED, note.since, 0.0, wire.for_copy(note.headers))
+            same_blob = copy.headers.get(wire.BLOB) == entry.headers.get(wire.BLOB)
+            if copy.body is entry.body and same_blob:
                 return redriven(note, copy.headers[wire.REDRIVE])
             return Note(REDRIVEN, note.since, 0.0, copy.headers, body=copy.body)
 
@@ -228,10 +224,6 @@ def _given_up(note: Note) -> Note:
     made = wire.attempt(note.headers) - (note.reason == "retry")  # A retry has its next number.
     headers = wire.for_copy(note.headers) | {wire.ATTEMPT: str(made)}
     return Note(GIVEN_UP, note.since, 0.0, headers, note.error, note.body)
-
-
-def dropped(note: Note) -> Note:
-    return Note(DROPPED, note.since, 0.0, wire.for_copy(note.headers))
 
 
 def redriven(note: Note, run: str) -> Note:

@@ -78,7 +78,7 @@ class Operations:
 
     def dead_letters(self, topic: str, group: str, models: Operations) -> DeadLetters:
         """A group's dead letters, with another bus's models to validate a new body."""
-        decoder = models._engine.registry.decoder(topic, group)
+        decoder = functools.partial(models._engine.registry.decoder, topic, group)
         return DeadLetters(self._runtime, topic, group, decoder)
 
     # Declaring

@@ -56,8 +56,7 @@ class Provisional:
                     return False
                 await call(partial(transport.delete_topic, name))
             self.topology.forget(name)
-            await self.groups.declare(
-                await call(partial(transport.declare_topic, wanted)), (), names
-            )
+            created = await call(partial(transport.declare_topic, wanted))
+            await self.groups.declare(created, (), names)
             await call(lambda: self.state.exchange(lambda: {PROVISIONAL + name: None}))
         return True

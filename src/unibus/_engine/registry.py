@@ -1,6 +1,6 @@
 """The subscriptions that a bus has, and the topics that they name."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
@@ -55,18 +55,14 @@ class Registry:
             self._bare[topic] = Topic(topic)
         return self._bare[topic], topic
 
-    def decoder(self, topic: Topic[Any] | str, group: str) -> Callable[[int], Decoder]:
-        """Given `max_body_bytes`, what a group's workers decode with, as far as that is known."""
-
-        def make(limit: int) -> Decoder:
-            defined = self.resolve(topic)[0]
-            for subscription in self.subscriptions:
-                if (subscription.topic_name, subscription.group) == (defined.name, group):
-                    own = subscription.topic
-                    return subscription.decoder(own if isinstance(own, Topic) else defined, limit)
-            return decoder_for(defined.model, defined.codec, defined.name, limit)
-
-        return make
+    def decoder(self, topic: Topic[Any] | str, group: str, limit: int) -> Decoder:
+        """What a group's workers decode with, as far as is known. `limit` is `max_body_bytes`."""
+        defined = self.resolve(topic)[0]
+        for subscription in self.subscriptions:
+            if (subscription.topic_name, subscription.group) == (defined.name, group):
+                own = subscription.topic
+                return subscription.decoder(own if isinstance(own, Topic) else defined, limit)
+        return decoder_for(defined.model, defined.codec, defined.name, limit)
 
     def select(self, groups: Iterable[str] | None) -> list[Subscription]:
         """The subscriptions of some groups, or all."""
@@ -79,29 +75,22 @@ class Registry:
         # Temporary subscriptions belong to the process, whichever groups it runs.
         return [s for s in self.subscriptions if s.group is None or s.group in wanted]
 
-    def check_support(self, backend: Backend, dead_letter_retention: float | None) -> None:
-        """Raise `Unsupported` for the first thing that the backend cannot do."""
-        backend.require_retention("The setting dead_letter_retention", dead_letter_retention or 0)
-        for topic in self.topics.values():
-            backend.require_topic(spec_of(topic))
-        for subscription in self.subscriptions:
-            check_subscription(backend, subscription)
-
 
 def check_subscription(backend: Backend | Connection, subscription: Subscription) -> None:
-    topic, max_lease = subscription.topic_name, subscription.max_lease
+    topic, lease = subscription.topic_name, subscription.max_lease
     if subscription.start is not None:
         backend.require(f"{subscription.label} asks for a replay (start=)", lambda has: has.replay)
     if subscription.group is None:
-        backend.require(
-            f'A subscription to "{topic}" asks for group=None', lambda has: has.temporary_groups
-        )
-        return
-    who = f'Group "{subscription.group}" on "{topic}"'
-    backend.require(
-        f"{who} asks for a max_lease of {max_lease:g} s",
-        lambda capabilities: max_lease <= (capabilities.max_lease or max_lease),
-    )
+        request = f'A subscription to "{topic}" asks for group=None'
+        backend.require(request, lambda has: has.temporary_groups)
+    else:
+        request = f'Group "{subscription.group}" on "{topic}" asks for a max_lease of {lease:g} s'
+        backend.require(request, lambda has: lease <= (has.max_lease or lease))
+
+
+def _names_sent(model: type[BaseModel]) -> set[str]:
+    aliases = (field.serialization_alias or "" for field in model.model_fields.values())
+    return {*model.model_fields, *model.model_computed_fields, *aliases}
 
 
 def _warn_if_never_valid(subscription: Subscription, topic: Topic[Any]) -> None:
@@ -120,14 +109,7 @@ def _warn_if_never_valid(subscription: Subscription, topic: Topic[Any]) -> None:
         for name, field in view.model_fields.items()
         if field.is_required() and isinstance(field.validation_alias, str | None)
     }
-    sent = [
-        {
-            *m.model_fields,
-            *m.model_computed_fields,
-            *(f.serialization_alias or "" for f in m.model_fields.values()),
-        }
-        for m in members
-    ]
+    sent = map(_names_sent, members)
     missing = [[name for name, names in required.items() if not names & has] for has in sent]
     if all(missing) and not any(issubclass(view, member) and name_of(view) for member in members):
         lacking = min(missing, key=len)[0]

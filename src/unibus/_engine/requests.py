@@ -48,9 +48,8 @@ class Requests:
         self, topic: str, send: Callable[[str], Awaitable[object]], model: Any, timeout: float
     ) -> Any:
         """Publish through `send(token)`, and return the validated reply."""
-        self._runtime.connection.require(
-            f'A request on "{topic}" needs a temporary group', lambda has: has.temporary_groups
-        )
+        need = f'A request on "{topic}" needs a temporary group'
+        self._runtime.connection.require(need, lambda has: has.temporary_groups)
         decode, token = self._decoder(model, topic), f"{self._group}.{wire.new_id()}"
         self._pending[token] = future = asyncio.get_running_loop().create_future()
         try:
@@ -78,10 +77,9 @@ class Requests:
         except Exception as error:
             raise ResponderError(f'The reply on "{topic}" is invalid: {explain(error)}') from None
 
-    async def forget(self, topics: list[str] | None = None) -> None:
-        """Stop listening for the replies of some topics, or of all."""
-        names = list(self._listeners) if topics is None else topics
-        tasks = [self._listeners.pop(name) for name in names if name in self._listeners]
+    async def forget(self, topics: list[str]) -> None:
+        """Stop listening for the replies of some topics."""
+        tasks = [self._listeners.pop(name) for name in topics if name in self._listeners]
         await cancel_and_wait(tasks)
         await gather_or_cancel(task.result().stop(0) for task in tasks if _started(task))
 
@@ -89,7 +87,7 @@ class Requests:
         for future in self._pending.values():
             if not future.done():
                 future.set_result(None)
-        await self.forget()
+        await self.forget(list(self._listeners))
 
     def _listener(self, topic: str) -> asyncio.Task[Subscriber]:
         task = self._listeners.get(topic)

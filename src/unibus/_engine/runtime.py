@@ -65,26 +65,20 @@ class Runtime:
         self.pid = os.getpid()
         self.conditions = conditions = Conditions(telemetry)
         self.connection = connection = Connection(backend, settings.connect_timeout, conditions)
-        self.topology = Topology(connection)
+        self.topology = topology = Topology(connection)
         self.state = StateStore(connection)
-        self.groups = Groups(connection, self.topology, self.state, settings)
-        self.provisional = Provisional(connection, self.topology, self.state, self.groups)
-        self.topology.replace = self.provisional.replace
+        self.groups = groups = Groups(connection, topology, self.state, settings)
+        self.provisional = Provisional(connection, topology, self.state, groups)
+        topology.replace = self.provisional.replace
         self.side_queues = SideQueues(connection, self.state)
         fault = functools.partial(self.conditions.fault, "blob store")
         self.blobs = Blobs(settings.blob_store, settings, fault) if settings.blob_store else None
-        self.slots = Slots(settings, self.clock, self.conditions)
+        self.slots = slots = Slots(settings, self.clock, conditions)
         self.keys = keyring(settings.encryption_keys)
-        self.encryption = Encryption(connection, self.topology, self.keys)
+        self.encryption = Encryption(connection, topology, self.keys)
+        timeout = settings.publish_timeout
         self.publisher = Publisher(
-            connection,
-            self.topology,
-            self.groups,
-            telemetry,
-            self.blobs,
-            self.slots,
-            self.encryption,
-            settings.publish_timeout,
+            connection, topology, groups, telemetry, self.blobs, slots, self.encryption, timeout
         )
         self.observes = False
         """Its subscriptions show an operator every message, and act on none."""
@@ -188,9 +182,8 @@ class Runtime:
         await self.state.forget(topic, None)
 
     async def rewind(self, topic: str, group: str, since: float) -> None:
-        self.connection.require(
-            f'Group "{group}" on "{topic}" asks for a replay', lambda has: has.replay
-        )
+        request = f'Group "{group}" on "{topic}" asks for a replay'
+        self.connection.require(request, lambda has: has.replay)
         spec, transport = await self.group(topic, group), self.connection.transport
         assert isinstance(transport, Rewindable)
         for broker in self.connection.brokers:

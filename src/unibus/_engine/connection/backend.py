@@ -43,10 +43,9 @@ class Backend:
         # A table named for a backend applies to that one alone, so one file can serve them all.
         tables = {n: v for n, v in settings.options.items() if n in schemes and isinstance(v, dict)}
         common = {name: value for name, value in settings.options.items() if name not in tables}
+        given = {**common, **tables.get(adapter.name, {}), **url.query}
         try:
-            options = adapter.options.model_validate(
-                {**common, **tables.get(adapter.name, {}), **url.query}
-            )
+            options = adapter.options.model_validate(given)
         except ValidationError as error:
             raise invalid(error, adapter.options, f"{adapter.name} option", "") from None
         config = Config(
@@ -62,9 +61,8 @@ class Backend:
     def transport(self, conditions: Conditions | None = None) -> Transport:
         """A new transport, not yet open."""
         if self.config.resources:
-            self.require(
-                "The setting resources binds existing resources", lambda has: has.existing_resources
-            )
+            request = "The setting resources binds existing resources"
+            self.require(request, lambda has: has.existing_resources)
         module, _, name = self.adapter.transport.partition(":")
         try:
             factory: type[Transport] = getattr(importlib.import_module(module), name)
@@ -95,10 +93,8 @@ class Backend:
             )
 
     def require_retention(self, who: str, retention: float) -> None:
-        self.require(
-            f"{who} asks to keep messages for {retention / 86_400:g} days",
-            lambda capabilities: retention <= (capabilities.max_retention or retention),
-        )
+        request = f"{who} asks to keep messages for {retention / 86_400:g} days"
+        self.require(request, lambda has: retention <= (has.max_retention or retention))
 
     def require_topic(self, topic: TopicSpec) -> None:
         self.require_retention(f'Topic "{topic.name}"', topic.retention)

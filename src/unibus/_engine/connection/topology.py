@@ -59,16 +59,13 @@ class Topology:
         wanted = topic if isinstance(topic, str) else spec_of(topic)
         async with self._locks[topic if isinstance(topic, str) else topic.name]:
             if wanted not in self._found:
-                establish = partial(self._connection.call, lambda: self._establish(wanted))
-                found = await (
-                    establish() if isinstance(wanted, str) else self._own(wanted, establish)
-                )
-                self._found[wanted] = found
+                self._found[wanted] = await self._look_up(wanted)
             return self._found[wanted]
 
-    async def _own(
-        self, wanted: TopicSpec, establish: Callable[[], Awaitable[TopicSpec]]
-    ) -> TopicSpec:
+    async def _look_up(self, wanted: TopicSpec | str) -> TopicSpec:
+        establish = partial(self._connection.call, lambda: self._establish(wanted))
+        if isinstance(wanted, str):
+            return await establish()
         try:
             found = await establish()
             if not (self.difference(wanted, found) and await self.replace(wanted)):
@@ -80,8 +77,7 @@ class Topology:
 
     async def existing(self, name: str) -> TopicSpec:
         """The topic on the broker, which this never creates."""
-        found = await self._connection.call(lambda: self._transport.describe(name))
-        if found is None:
+        if (found := await self._connection.call(lambda: self._transport.describe(name))) is None:
             raise self._missing(name)
         return found
 
@@ -221,11 +217,9 @@ class Topology:
 
     async def _grow(self, wanted: TopicSpec, found: TopicSpec) -> TopicSpec:
         """Make the changes that can lose nothing, and log those that remain."""
-        grown = replace(
-            found,
-            retention=max(wanted.retention, found.retention),
-            partitions=max(wanted.partitions, found.partitions),
-        )
+        retention = max(wanted.retention, found.retention)
+        partitions = max(wanted.partitions, found.partitions)
+        grown = replace(found, retention=retention, partitions=partitions)
         remedy = '"unibus declare --apply" changes that.'
         if self._config.provision and self.difference(grown, found):
             try:

@@ -287,7 +287,6 @@ class CrashDetector:
         self.holds = holds if subscription.keeps_failures else []
         self._runtime = runtime
         self._subscription = subscription
-        self._label = subscription.label
         self._isolation = isolation
         self._second_look = min(group.lease, _SECOND_LOOK)
         self._isolated_from = subscription.max_crashes + 2
@@ -366,9 +365,8 @@ class CrashDetector:
         suspect, subscription = self._suspects[job], self._subscription
         deaths, before, company = len(suspect.deaths), suspect.deaths[-1].isolated, 0
         if deaths >= self._isolated_from:
-            company = min(
-                math.ceil((before or subscription.slots) / _SPLIT), subscription.batch_size
-            )
+            part = math.ceil((before or subscription.slots) / _SPLIT)
+            company = min(part, subscription.batch_size)
         granted = asyncio.get_running_loop().create_future()
         entrant = _Entrant(company, deaths, self, not before, granted)
         job.attempt.isolated = await self._isolation.enter(entrant)
@@ -429,6 +427,6 @@ class CrashDetector:
                 "when a worker died have come back. They run under a marker, and apart if "
                 "workers keep dying."
             )
-            self._runtime.conditions.show(self._label, "crashes", text)
-        elif self._runtime.conditions.hide(self._label, "crashes"):
-            log.info("%s: the search for a crashing message is over.", self._label)
+            self._runtime.conditions.show(self._subscription.label, "crashes", text)
+        elif self._runtime.conditions.hide(self._subscription.label, "crashes"):
+            log.info("%s: the search for a crashing message is over.", self._subscription.label)

@@ -71,10 +71,8 @@ class Job:
         delivery, self.received_at = self.delivery, clock.now()
         if delivery.note:
             note = self.note = Note.parse(delivery.note)
-            delivery.headers, self.due = (
-                note.headers,
-                note.due - self.received_at + clock.monotonic(),
-            )
+            self.due = note.due - self.received_at + clock.monotonic()
+            delivery.headers = note.headers
             delivery.body = delivery.body if note.body is None else note.body
         headers, self.size = delivery.headers, len(delivery.body)
         if wire.NOT_BEFORE in headers and (due := wire.parse_time(headers[wire.NOT_BEFORE])):
@@ -132,10 +130,9 @@ class Job:
         headers = {name: value for name, value in headers.items() if name not in wire.WAITING}
         headers |= wait.headers(last, clock.now())
         number = last.number + (wait.reason == "retry")
-        new = self.attempt = Attempt(
-            last.subscription, last.id, headers, body, number, last.partition
-        )
-        new.trace, new.refused, new.holds_back = last.trace, last.refused, last.holds_back
+        new = Attempt(last.subscription, last.id, headers, body, number, last.partition, last.trace)
+        new.refused, new.holds_back = last.refused, last.holds_back
+        self.attempt = new
         self.due, self.stays = clock.monotonic() + (wait.delay or 0), True
 
     def __call__(self) -> None:

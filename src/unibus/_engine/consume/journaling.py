@@ -275,9 +275,8 @@ class JournalingReceiver(Receiver):
         async def read() -> Reading:
             async with self._reading:
                 self._next_reading, transport = None, self._connection.transport
-                reading = await self._insist(
-                    lambda: Reading.of(transport, self._group, self._floors), _READ_TIMEOUT
-                )
+                browse = functools.partial(Reading.of, transport, self._group, self._floors)
+                reading = await self._insist(browse, _READ_TIMEOUT)
             for partition, tip in reading.tips.items():
                 if tip.state == CLOSED and reading.oldest[partition][:2] < tip[:2]:
                     self.sweep(tip)

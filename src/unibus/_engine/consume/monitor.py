@@ -96,12 +96,10 @@ async def _watch_keys(runtime: Runtime, dispatcher: Dispatcher, lanes: Lanes) ->
                 notes = [job.note for lane in lanes if (job := lane[0]).note is not None]
                 for session in list(dispatcher.sessions.values()):
                     notes += (Note.parse(key.note) for key in await session.keys_aside())
-                since = runtime.clock.now() - STUCK_AFTER
+                old = runtime.clock.now() - STUCK_AFTER
                 by_key = {note.headers.get(wire.KEY, ""): note for note in notes}
                 held = {key: note for key, note in by_key.items() if note.reason == DEAD}
-                stuck = {
-                    k: n for k, n in by_key.items() if n.reason in _TROUBLE and n.since < since
-                }
+                stuck = {k: n for k, n in by_key.items() if n.reason in _TROUBLE and n.since < old}
                 for cause, found, text in (
                     ("held keys", held, "Held until a dead letter is redriven or purged"),
                     ("stuck keys", stuck, "Stuck on a message that keeps failing or waiting"),

@@ -122,11 +122,8 @@ class Worker:
         """Bring the subscriptions' faults up to date, and name those that have not started."""
         subscribers = list(self.subscribers)
         await gather_or_cancel(subscriber.dispatcher.steps.probe() for subscriber in subscribers)
-        return {
-            each.controls.label: "It has not started."
-            for each in subscribers
-            if not each.controls.joined
-        }
+        unstarted = [each.controls.label for each in subscribers if not each.controls.joined]
+        return dict.fromkeys(unstarted, "It has not started.")
 
 
 def _controls(subscribers: Sequence[Subscriber]) -> list[Controls]:

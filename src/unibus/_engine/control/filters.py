@@ -67,11 +67,8 @@ class Filters:
         rank = max((record.rank for record in records.values()), default=0)
         self._live = {interest.digest(): interest for interest in live}
         counted = self._live | {d: r.wants for d, r in records.items() if r.rank == rank}
-        self.others = {
-            digest: self.others.get(digest) or (_test(interest), interest)
-            for digest, interest in counted.items()
-            if digest != self._digest
-        }
+        counted.pop(self._digest, None)
+        self.others = {d: self.others.get(d) or (_test(each), each) for d, each in counted.items()}
         self.sure_until = sure_until
 
     def recorded(self, snapshot: Snapshot) -> bool:

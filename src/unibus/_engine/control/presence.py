@@ -409,11 +409,8 @@ class Presence:
                     lasting[GROUP + controls.label] = "{}"
         own, rested = self._describe(), now - self._said_at
         news = own != self._said or (snapshot.whole and self._key not in snapshot.entries)
-        if (
-            self._tried
-            and not lasting
-            and rested < (self._write_interval if news else self._heartbeat)
-        ):
+        interval = self._write_interval if news else self._heartbeat
+        if self._tried and not lasting and rested < interval:
             return {}
         return {**dict.fromkeys(self._peers.long_dead()), **lasting, **self._beat(own)}
 

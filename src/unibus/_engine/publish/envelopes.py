@@ -131,11 +131,10 @@ def check_all(check: Callable[[T], R], things: Sequence[T], ids: Sequence[str]) 
     for index, thing in enumerate(things):
         try:
             results.append(check(thing))
-        except InvalidMessage as error:
-            faults[index] = error
         except PublishRefused as error:
             faults[index] = error
-            break
+            if not isinstance(error, InvalidMessage):
+                break
     if faults:
         raise _none_sent(ids, faults)
     return results
@@ -150,16 +149,15 @@ def _none_sent(ids: Sequence[str], faults: dict[int, PublishError]) -> PublishMa
 
 def check_publishable(topic: TopicSpec, envelope: Envelope, backend: Backend | Connection) -> None:
     """Refuse a message that its topic or its backend cannot take, whatever its size."""
-    headers, reason = envelope.headers, None
+    headers = envelope.headers
     if topic.ordered and wire.PRIORITY in headers:
         reason = "it is ordered, and a priority would break the order."
-    elif topic.ordered and envelope.key is None:
-        reason = (
-            "it is ordered, so each message needs a key. Pass one, or give the Topic a key and "
-            "publish a payload that has it."
-        )
-    if reason is not None:
         raise InvalidMessage(f'Cannot publish to "{topic.name}": {reason}')
+    if topic.ordered and envelope.key is None:
+        raise InvalidMessage(
+            f'Cannot publish to "{topic.name}": it is ordered, so each message needs a key. Pass '
+            "one, or give the Topic a key and publish a payload that has it."
+        )
     if topic.ordered and (due := wire.parse_time(headers.get(wire.NOT_BEFORE))):
         # Where the message waits in its place, it cannot outlast a low ceiling on retention.
         soon = due.timestamp() - time.time() < topic.retention * 3 / 4

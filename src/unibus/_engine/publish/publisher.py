@@ -77,9 +77,8 @@ class Publisher:
                 if encrypted is None and not as_is:
                     encrypted = await self._find(self._encryption.applies(topic), name, deadline)
                 if many:
-                    large = check_all(
-                        lambda e: self._address(spec, e, encrypted), envelopes, _ids(envelopes)
-                    )
+                    ids = _ids(envelopes)
+                    large = check_all(lambda e: self._address(spec, e, encrypted), envelopes, ids)
                 else:
                     large = [self._address(spec, envelopes[0], encrypted)]
                 records = None

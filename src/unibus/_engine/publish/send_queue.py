@@ -145,12 +145,10 @@ class SendQueue:
             while self._queue:
                 if not self._connection.up.is_set():
                     await self._connection.up.wait()
-                batch = self._take()
-                if not batch:
+                if not (batch := self._take()):
                     continue
                 self._start_sender()
-                again = await self._send(batch)
-                if again:
+                if again := await self._send(batch):
                     backoff = backoff or Backoff()
                     await backoff.wait()
                 else:

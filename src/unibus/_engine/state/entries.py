@@ -147,9 +147,8 @@ class Snapshot:
         rank = max((record.rank for record in records.values()), default=0) + 1
         if own is not None and own.rank >= rank:
             return {}
-        return {
-            FilterRecord.key(label, wants.digest()): FilterRecord(wants=wants, rank=rank).text()
-        }
+        newest = FilterRecord(wants=wants, rank=rank)
+        return {FilterRecord.key(label, wants.digest()): newest.text()}
 
     def groups(self) -> set[tuple[str, str]]:
         names = (key.split("/") for key in self.entries if key.startswith((GROUP, PAUSED)))

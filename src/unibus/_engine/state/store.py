@@ -160,9 +160,8 @@ class StateStore:
             label = f"{topic}/{group}"
             workers = tuple(w.info(key, label) for key, w in sorted(snapshot.live(label).items()))
             known = workers if snapshot.declared else None
-            found.setdefault(topic, []).append(
-                GroupInfo(topic, group, snapshot.paused(label), known, snapshot.schedule(label))
-            )
+            info = GroupInfo(topic, group, snapshot.paused(label), known, snapshot.schedule(label))
+            found.setdefault(topic, []).append(info)
         return dict(sorted(found.items()))
 
     @contextlib.asynccontextmanager
@@ -195,10 +194,8 @@ class StateStore:
     async def set_paused(self, group: GroupSpec, paused: bool) -> None:
         label = f"{group.topic.name}/{group.name}"
         value = f'{{"since":"{wire.format_time(time.time())}"}}' if paused else None
-        await self._insist(
-            f"{'Pausing' if paused else 'Resuming'} {label}",
-            lambda: self.exchange(lambda: {PAUSED + label: value}),
-        )
+        feature = f"{'Pausing' if paused else 'Resuming'} {label}"
+        await self._insist(feature, lambda: self.exchange(lambda: {PAUSED + label: value}))
 
     async def make_newest(self, filters: Mapping[str, Interest]) -> None:
         """Have these count as their groups' newest filters, as after a rollback."""

@@ -36,10 +36,9 @@ class BreakerState(Gate):
         """The id at each failure since the last success."""
         self._opened_at: float | None = None
         self._next_probe = math.inf
-        self._window = (
-            math.inf if group.topic.ordered else subscription.slots + subscription.prefetch
-        )
-        self._until_sweep = self._window
+        window = math.inf if group.topic.ordered else subscription.slots + subscription.prefetch
+        self._window = window
+        self._until_sweep = window
         """How many more probes may fail before the next sweep."""
         self._sweep_ends = 0.0
         self._failed_here: set[str] | None = set()

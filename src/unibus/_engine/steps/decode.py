@@ -94,9 +94,8 @@ def _undecoded(attempt: Attempt, error: Exception) -> Outcome:
     if not isinstance(error, CodecUnavailable):
         return Dead("invalid", explain(error))
     why = "" if attempt.confidential else explain(error)[:500]
-    return Wait(
-        "codec", warning=f"Messages wait, and spend no attempt, until the codec works. {why}"
-    )
+    warning = f"Messages wait, and spend no attempt, until the codec works. {why}"
+    return Wait("codec", warning=warning)
 
 
 def _unsupported(features: str) -> str:

@@ -61,9 +61,8 @@ def trace_attempt(telemetry: Telemetry, subscription: Subscription, inner: Step)
             elif isinstance(outcome, Skip):
                 result = outcome.reason
             elif outcome.cause is not None:
-                result = "dead"
-                if not isinstance(outcome, Dead):
-                    result = "retry" if outcome.reason == "retry" else "waiting"
+                waits = "retry" if outcome.reason == "retry" else "waiting"
+                result = "dead" if isinstance(outcome, Dead) else waits
                 attributes = {**processing, names.ERROR_TYPE: fail(span, outcome.cause)}
             elif isinstance(outcome, Dead):
                 result, attributes = "dead", {**processing, names.ERROR_TYPE: "InvalidMessage"}
