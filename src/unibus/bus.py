@@ -22,7 +22,7 @@ from unibus._util import validators
 from unibus._util.validators import Duration, arguments, checked_name, seconds
 from unibus.driver import Capabilities, Stats
 from unibus.errors import NotOpen
-from unibus.router import Router, register_with
+from unibus.router import Router
 from unibus.sync import SyncBus
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Bus(Router, GivenBus):
         )
         chain = checked_middleware(middleware)
         Router.__init__(self, middleware=chain)
-        use_engine(self, Engine(settings, chain, lifespan, (tracer_provider, meter_provider)))
+        self._engine = Engine(settings, chain, lifespan, (tracer_provider, meter_provider))
         self.sync = SyncBus(lambda: self._engine.twin())
         """Publishing for code that is not async."""
 
@@ -307,4 +307,3 @@ def engine_of(bus: Bus) -> Engine:
 
 def use_engine(bus: Bus, engine: Engine) -> None:
     bus._engine = engine
-    register_with(bus, engine)

@@ -18,6 +18,7 @@ from unibus._api.retry import Breaker, Retry
 from unibus._api.schedule import Schedule, schedule_topic
 from unibus._api.subscription import GroupOptions, ScheduleOptions, Subscription
 from unibus._api.topic import Topic, types_of
+from unibus._engine.engine import Engine
 from unibus._stores.dedup import Dedup
 from unibus._util.text import suggest
 from unibus._util.validators import Duration, arguments, seconds
@@ -62,14 +63,6 @@ _TakesBytes = (
 )
 
 
-class Sink(Protocol):
-    """The engine of a bus."""
-
-    def add(self, subscription: Subscription) -> None: ...
-
-    def is_running(self) -> bool: ...
-
-
 class Group:
     """From `Router.group`: one subscription with a handler for each type of its topic."""
 
@@ -100,7 +93,8 @@ class Router:
 
     def __init__(self, *, middleware: Iterable[Middleware | HandleFunction] = ()) -> None:
         self._chain = checked_middleware(middleware)
-        self._sink: Sink | None = None
+        self._engine: Engine | None = None
+        """A bus has one, which gets each subscription."""
         self._added: list[Subscription] = []
         self._includers: weakref.WeakSet[Router] = weakref.WeakSet()
 
@@ -221,8 +215,8 @@ class Router:
     def _add(self, subscription: Subscription) -> None:
         chain = self._chain + subscription.middleware
         subscription = dataclasses.replace(subscription, middleware=chain)
-        if self._sink is not None:
-            self._sink.add(subscription)
+        if self._engine is not None:
+            self._engine.registry.add(subscription)
         self._added.append(subscription)
         for includer in self._includers:
             includer._add(subscription)
@@ -231,13 +225,8 @@ class Router:
         return [self, *(above for router in self._includers for above in router._with_includers())]
 
     def _check_stopped(self) -> None:
-        if any(router._sink and router._sink.is_running() for router in self._with_includers()):
+        if any(router._engine and router._engine.is_running() for router in self._with_includers()):
             raise ConfigError("Register every handler before the bus starts running.")
-
-
-def register_with(router: Router, sink: Sink) -> None:
-    """Have whatever a router gets from now on go to a bus."""
-    router._sink = sink
 
 
 def _check_names(method: str, options: Mapping[str, object], known: Mapping[str, object]) -> None:

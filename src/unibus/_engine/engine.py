@@ -125,9 +125,6 @@ class Engine:
             store_url(settings, "")
         self.arguments, self.settings = merged, settings
 
-    def add(self, subscription: Subscription) -> None:
-        self.registry.add(subscription)
-
     def is_running(self) -> bool:
         return self._open is not None and self._open.running
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from unibus._engine.conditions import Conditions
@@ -11,7 +12,7 @@ from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Declared, Topology
 from unibus._util.faults import Backoff
-from unibus.driver.tasks import cancel_and_wait, spawn
+from unibus.driver import Resource, cancel_and_wait, spawn
 from unibus.errors import Busy, Disconnected, UnibusError
 from unibus.settings import Settings
 
@@ -78,6 +79,10 @@ class Member(Connection):
     def failed_to_send(self, error: UnibusError) -> None:
         self._failed_at = time.monotonic()
         self.sending.report(error, quietly=isinstance(error, Disconnected))
+
+    def planned(self, resources: Sequence[Resource]) -> list[Resource]:
+        """Its resources, each of a kind that names its backend."""
+        return [replace(r, kind=f"{self.backend.adapter.name} {r.kind}") for r in resources]
 
     def why_down(self) -> str:
         return self.fault.reason or f"{self.label} has not answered yet."

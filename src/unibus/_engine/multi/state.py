@@ -1,6 +1,5 @@
 """The shared state of several brokers: written to each that has it, and read from them all."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 from unibus._engine.multi.member import Member, ask, named
@@ -21,11 +20,7 @@ class MultiState(SharedState):
         self.write_interval = max(port.write_interval for port in self._ports.values())
 
     def plan(self) -> Sequence[Resource]:
-        return [
-            dataclasses.replace(resource, kind=f"{member.backend.adapter.name} {resource.kind}")
-            for member, port in self._ports.items()
-            for resource in port.plan()
-        ]
+        return [r for member, port in self._ports.items() for r in member.planned(port.plan())]
 
     async def declare(self) -> None:
         """`exchange` does it, since only some of the members may need it."""

@@ -224,11 +224,7 @@ class MultiTransport(Transport):
         await self._on_all(lambda member: member.transport.delete_topic(topic))
 
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
-        return [
-            dataclasses.replace(resource, kind=f"{member.backend.adapter.name} {resource.kind}")
-            for member in self.members
-            for resource in member.transport.plan(target)
-        ]
+        return [r for member in self.members for r in member.planned(member.transport.plan(target))]
 
     # Messages
 
