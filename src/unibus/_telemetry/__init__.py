@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from opentelemetry import context, metrics, propagate, trace
-from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode
 
 from unibus._codec import wire
 from unibus._telemetry import conventions as names
@@ -79,18 +79,17 @@ class Telemetry:
         attributes = self.attributes(topic, operation="send")
         span: Span = trace.INVALID_SPAN
         if self.tracing and len(envelopes) == 1:
-            span = self._send(attributes, envelopes[0])
+            span = self._send(f"send {topic}", attributes, envelopes[0].headers)
         elif self.tracing:
             links, creating = [], self.attributes(topic, operation="create")
             for envelope in envelopes:
                 if (created := _callers_span(envelope.headers)) is None:
-                    created = self._create("create", creating, envelope)
+                    created = self._create(f"create {topic}", creating, envelope.headers)
                     created.end()
                 links.append(Link(created.get_span_context()))
             batch = {**attributes, names.BATCH_COUNT: len(envelopes)}
-            span = self.tracer.start_span(
-                f"send {topic}", None, SpanKind.CLIENT, batch, links[:_MAX_LINKS]
-            )
+            del links[_MAX_LINKS:]
+            span = self.tracer.start_span(f"send {topic}", None, SpanKind.CLIENT, batch, links)
         started = time.perf_counter()
         try:
             yield
@@ -103,50 +102,35 @@ class Telemetry:
                 self.instruments.sent.add(len(envelopes), attributes)
                 self.instruments.sending.record(time.perf_counter() - started, attributes)
 
-    def _send(self, attributes: dict[str, Any], envelope: Envelope) -> Span:
-        if (own := _callers_span(envelope.headers)) is None:
-            return self._create("send", attributes, envelope)
+    def _send(self, name: str, attributes: dict[str, Any], headers: dict[str, str]) -> Span:
+        if (own := _callers_span(headers)) is None:
+            return self._create(name, attributes, headers)
         # The message keeps the caller's context, so this span is not its producer.
         current = trace.get_current_span()
-        return self.tracer.start_span(
-            f"send {attributes[names.DESTINATION]}",
-            trace.set_span_in_context(current if current.get_span_context().is_valid else own),
-            SpanKind.CLIENT,
-            {**attributes, **described(envelope.headers)},
-            [Link(own.get_span_context())],
-        )
+        parent = trace.set_span_in_context(current if current.get_span_context().is_valid else own)
+        attributes = attributes | described(headers)
+        links = [Link(own.get_span_context())]
+        return self.tracer.start_span(name, parent, SpanKind.CLIENT, attributes, links)
 
-    def _create(self, operation: str, attributes: dict[str, Any], envelope: Envelope) -> Span:
-        headers = envelope.headers
+    def _create(self, name: str, attributes: dict[str, Any], headers: dict[str, str]) -> Span:
         # A context that the message already has, from an outbox or another broker, is the parent.
         parent = propagate.extract(headers) if "traceparent" in headers else None
-        span = self.tracer.start_span(
-            f"{operation} {attributes[names.DESTINATION]}",
-            parent,
-            SpanKind.PRODUCER,
-            {**attributes, **described(headers)},
-        )
+        attributes = attributes | described(headers)
+        span = self.tracer.start_span(name, parent, SpanKind.PRODUCER, attributes)
         propagate.inject(headers, trace.set_span_in_context(span, parent))
         return span
 
     @contextlib.contextmanager
     def batch(
-        self,
-        topic: str,
-        group: str | None,
-        members: Sequence[trace.SpanContext],
-        confidential: bool,
+        self, topic: str, group: str | None, members: Sequence[SpanContext], confidential: bool
     ) -> Iterator[None]:
         """A span for one call of a batch handler, linked to the span of each message in it."""
         if not self.tracing:
             yield
             return
-        attributes = self.attributes(topic, group, "process")
-        attributes[names.BATCH_COUNT] = len(members)
+        batch = {**self.attributes(topic, group, "process"), names.BATCH_COUNT: len(members)}
         links = [Link(member) for member in members[:_MAX_LINKS]]
-        span = self.tracer.start_span(
-            f"process {topic}", None, SpanKind.CONSUMER, attributes, links
-        )
+        span = self.tracer.start_span(f"process {topic}", None, SpanKind.CONSUMER, batch, links)
         with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
             try:
                 yield
@@ -189,9 +173,8 @@ class Telemetry:
             attributes = self.attributes(topic, group, operation, "send")
             attributes |= {**(extra or {}), **described(headers)}
             parent, links = continued(headers)
-            self.tracer.start_span(
-                f"{operation} {topic}", parent, SpanKind.CLIENT, attributes, links
-            ).end()
+            name = f"{operation} {topic}"
+            self.tracer.start_span(name, parent, SpanKind.CLIENT, attributes, links).end()
 
     @contextlib.contextmanager
     def backlog(self, topic: str, group: str) -> Iterator[Callable[[Stats], None]]:

@@ -14,10 +14,8 @@ import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-
-from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from unibus import Disconnected, NotFound, PublishManyError, Retry, UnibusError
 from unibus._codec import wire
@@ -25,7 +23,6 @@ from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.publish.publisher import Publisher
 from unibus._engine.runtime import Runtime
 from unibus._telemetry import conventions as names
-from unibus._telemetry.instruments import instruments_for
 from unibus._util.faults import Backoff, Fault
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable
@@ -41,8 +38,6 @@ _PAUSE = 0.25
 _UNANSWERED = Retry(delay=0.5, max_delay=30.0)
 # Work that reads every row rests this many times as long as it took.
 _REST_FACTOR = 50
-LAG = "unibus.outbox.lag"
-ROWS = "unibus.outbox.rows"
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,6 @@ class Relay:
         """Keeps a row from being held behind one that is just being deleted."""
         self._unanswered_rounds = 0
         self._telemetry = engine_of(bus).telemetry()
-        self._gauges = gauges_for(engine_of(bus).providers[1])
         self._database_trouble = Fault("The outbox's database")
         self._send_trouble = Fault("Sending from the outbox")
 
@@ -121,7 +115,7 @@ class Relay:
                 await asyncio.wait(loops, timeout=engine_of(self._bus).settings.grace)
         finally:
             await cancel_and_wait([*loops, *helpers])
-            self._gauges.latest.pop(self, None)
+            self._clear_gauges()
             try:
                 with contextlib.suppress(UnibusError, TimeoutError):  # Then it runs out.
                     async with asyncio.timeout(self._settings.lease):
@@ -198,7 +192,7 @@ class Relay:
                 await self._store.release({row.lane for row in result.confirmed if row.lane})
                 await self._store.delete(sent)
             self._wake[READY].set()
-        failures = result.failures
+        failures = list(result.failures.values())
         if not failures:
             self._unanswered_rounds = 0
             self._send_trouble.clear()
@@ -233,11 +227,20 @@ class Relay:
         began = time.monotonic()
         if self._telemetry.metering:
             try:
-                self._gauges.latest[self] = self._store.namespace, await self._store.stats()
+                counts = dataclasses.asdict(await self._store.stats())
             except UnibusError:
-                self._gauges.latest.pop(self, None)  # A gap is truer than an old value.
+                self._clear_gauges()  # A gap is truer than an old value.
                 raise
+            gauges, ours = self._telemetry.instruments, {names.NAMESPACE: self._store.namespace}
+            gauges.outbox_lag[self] = ours, counts.pop("lag")
+            for state, number in counts.items():
+                gauges.outbox_rows[self, state] = {**ours, names.STATE: state}, number
         await _rest(began, 1.0)
+
+    def _clear_gauges(self) -> None:
+        self._telemetry.instruments.outbox_lag.pop(self, None)
+        for field in dataclasses.fields(OutboxStats):
+            self._telemetry.instruments.outbox_rows.pop((self, field.name), None)
 
     async def _listen(self) -> None:
         database = self._store.database
@@ -272,30 +275,6 @@ def _log_set_aside(rows: list[Row], row_failures: list[RowFailure]) -> None:
         )
 
 
-class Gauges:
-    """One set for each provider, because an SDK keeps only a gauge's first callback."""
-
-    def __init__(self, provider: MeterProvider | None) -> None:
-        self.latest: dict[object, tuple[str, OutboxStats]] = {}
-        """For each running relay, its namespace and what it last counted."""
-        gauge = instruments_for(provider).meter.create_observable_gauge
-        gauge(LAG, [self._lag], "s", "Age of the oldest row that the relay has yet to send.")
-        gauge(ROWS, [self._rows], "{message}", "Rows in the outbox.")
-
-    def _lag(self, options: CallbackOptions) -> Iterable[Observation]:
-        for namespace, stats in list(self.latest.values()):
-            yield Observation(stats.lag, {names.NAMESPACE: namespace})
-
-    def _rows(self, options: CallbackOptions) -> Iterable[Observation]:
-        for namespace, stats in list(self.latest.values()):
-            for state, number in dataclasses.asdict(stats).items():
-                if state != "lag":
-                    yield Observation(number, {names.NAMESPACE: namespace, names.STATE: state})
-
-
-gauges_for = functools.cache(Gauges)
-
-
 def is_refusal(error: UnibusError) -> bool:
     """Whether this message was turned down, as opposed to the broker being absent or busy."""
     return isinstance(error, UNSENDABLE) or isinstance(error.__cause__, (*REFUSED, NotFound))
@@ -313,13 +292,9 @@ class BatchResult:
 
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
-        self._failures: dict[str | int, tuple[Row, UnibusError]] = {}
         self.confirmed: list[Row] = []
-
-    @property
-    def failures(self) -> list[tuple[Row, UnibusError]]:
+        self.failures: dict[str | int, tuple[Row, UnibusError]] = {}
         """Only the first of each key, since a failing row is tried again with no look ahead."""
-        return list(self._failures.values())
 
     async def send(self, rows: Sequence[Row]) -> None:
         topics = defaultdict(list)
@@ -364,9 +339,9 @@ class BatchResult:
         return not any_invalid
 
     def _may_go(self, row: Row) -> bool:
-        failure = self._failures.get(row.lane or row.seq)
+        failure = self.failures.get(row.lane or row.seq)
         return failure is None or row.seq < failure[0].seq
 
     def _fail(self, row: Row, error: UnibusError) -> None:
         if self._may_go(row):
-            self._failures[row.lane or row.seq] = row, error
+            self.failures[row.lane or row.seq] = row, error
