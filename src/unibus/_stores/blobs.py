@@ -33,11 +33,8 @@ class Blobs:
 
     def check_size(self, envelope: Envelope) -> None:
         if (size := len(envelope.body)) > self._limit:
-            raise MessageTooLarge(
-                f"The body has {size} bytes, and the setting max_blob_bytes allows {self._limit}.",
-                size,
-                self._limit,
-            )
+            allowed = f"the setting max_blob_bytes allows {self._limit}"
+            raise MessageTooLarge(f"The body has {size} bytes, and {allowed}.", size, self._limit)
 
     async def offload(self, envelope: Envelope, timeout: float) -> None:
         """Store an envelope's body, and leave a reference in its place."""

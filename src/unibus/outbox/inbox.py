@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
 from sqlalchemy import event, orm
@@ -66,12 +66,9 @@ class Inbox:
         self._database = database = Database(engine, schema)
         database.require_own_connections("The inbox")
         table = database.tables.inbox
-        self._record = (
-            database.insert(table)
-            .values(format=FORMAT, expires_at=database.now + seconds(window, "window"))
-            .on_conflict_do_nothing()
-            .returning(table.c.entry)
-        )
+        expires_at = database.now + seconds(window, "window")
+        insert = database.insert(table).values(format=FORMAT, expires_at=expires_at)
+        self._record = insert.on_conflict_do_nothing().returning(table.c.entry)
         # As a subquery, the time is one value that the index can be searched for.
         expired = table.c.expires_at < sa.select(database.now).scalar_subquery()
         oldest = sa.select(table.c.entry).where(expired).order_by(table.c.expires_at)
@@ -81,8 +78,7 @@ class Inbox:
         self._sweep_trouble = Fault("Removing the inbox's old records")
         # SQLite has one writer, and its own way of waiting is to poll and then give up.
         self._thread_turn = contextlib.nullcontext() if database.is_postgres else threading.Lock()
-        self._task_turns: weakref.WeakKeyDictionary[object, asyncio.Lock]
-        self._task_turns = weakref.WeakKeyDictionary()
+        self._task_turns = weakref.WeakKeyDictionary[object, asyncio.Lock]()
 
     async def create_tables(self) -> None:
         """Create the outbox's and the inbox's tables, unless they exist."""
@@ -95,13 +91,12 @@ class Inbox:
 
         Further parameters may be dependencies, which are made before the transaction begins.
         """
-        handler, engine = _inspect(function, sys._getframe(1).f_locals), self._database.engine
+        name, scope = name_of(function), sys._getframe(1).f_locals
+        handler, engine = _inspect(function, scope), self._database.engine
         if handler.is_async != isinstance(engine, AsyncEngine):
             kind = "async" if handler.is_async else "plain"
             needs = "an AsyncEngine" if handler.is_async else "an Engine"
-            raise ConfigError(
-                f"The handler {name_of(function)} is {kind}, so its Inbox needs {needs}."
-            )
+            raise ConfigError(f"The handler {name} is {kind}, so its Inbox needs {needs}.")
 
         def call(message: Message[Any], session: object, given: dict[str, Any]) -> Any:
             untyped: Callable[..., R] = function
@@ -130,9 +125,7 @@ class Inbox:
                         result = call(message, session, given)
                         if inspect.iscoroutine(result):
                             result.close()
-                            raise ConfigError(
-                                f"A decorator hides that {name_of(function)} is async."
-                            )
+                            raise ConfigError(f"A decorator hides that {name} is async.")
                         session.commit()
                     connection.commit()
                     self._sweep_if_due(connection)
@@ -143,7 +136,6 @@ class Inbox:
         generic: Any = Message
         annotation = Message if handler.model is None else generic[handler.model]
         first, *others = signature_of(function).parameters.values()
-        scope = sys._getframe(1).f_locals
         given = [
             other.replace(annotation=annotation_of(function, other.annotation, scope))
             for other in others
@@ -153,8 +145,7 @@ class Inbox:
             given.append(_RUNNING_BUS)
         first = inspect.Parameter(first.name, first.POSITIONAL_ONLY, annotation=annotation)
         wrapper.__signature__ = inspect.Signature([first, *given])
-        decorated: Callable[..., R] = wrapper
-        return decorated
+        return cast("Callable[..., R]", wrapper)
 
     def _task_turn(self) -> contextlib.AbstractAsyncContextManager[object]:
         if self._database.is_postgres:
@@ -197,17 +188,14 @@ class Inbox:
 
 
 def _inspect(function: Callable[..., Any], scope: dict[str, Any]) -> Handler:
+    who = f"The inbox handler {name_of(function)}"
     try:
         _, session = signature_of(function).bind_partial(None, None).arguments
     except (TypeError, ValueError):
-        raise ConfigError(
-            f"The inbox handler {name_of(function)} must take the message and a session."
-        ) from None
+        raise ConfigError(f"{who} must take the message and a session.") from None
     handler = Handler.inspect(functools.partial(function, **{session: None}), scope)
     if handler.wants is Batch:
-        raise ConfigError(
-            f"The inbox handler {name_of(function)} must take one message, not a Batch."
-        )
+        raise ConfigError(f"{who} must take one message, not a Batch.")
     return handler
 
 
@@ -216,27 +204,25 @@ def _kept_open(connection: sa.Connection) -> Iterator[None]:
     """Fail a handler that goes round its session to end the transaction, and undo its work."""
     breaches: list[ConfigError] = []
 
-    def note(*arguments: object) -> None:
-        breaches.append(
-            ConfigError(
-                "An inbox handler must not commit or roll back its connection. Nothing was "
-                "committed. The inbox commits when the handler returns."
-            )
+    def breach(*arguments: object) -> ConfigError:
+        error = ConfigError(
+            "An inbox handler must not commit or roll back its connection. Nothing was "
+            "committed. The inbox commits when the handler returns."
         )
+        breaches.append(error)
+        return error
 
     def stop_commit(*arguments: object) -> None:
-        note()
         # SQLAlchemy now takes the transaction for ended, and would not roll it back.
         connection.invalidate()
-        raise breaches[-1]
+        raise breach()
 
     def screen(connection: object, cursor: object, statement: str, *rest: object) -> None:
         if _ENDS_TRANSACTION.match(statement):
-            note()
-            raise breaches[-1]
+            raise breach()
 
-    guards: dict[str, Callable[..., None]]
-    guards = {"commit": stop_commit, "rollback": note, "before_cursor_execute": screen}
+    guards: dict[str, Callable[..., object]]
+    guards = {"commit": stop_commit, "rollback": breach, "before_cursor_execute": screen}
     for name, guard in guards.items():
         event.listen(connection, name, guard)
     try:

@@ -70,13 +70,12 @@ class Outbox:
         self._database = Database(engine, schema)
         self._own: tuple[object, object] = None, None
         """The latest backend, and its transport if that is in this database."""
-        notify = notify and self._database.is_postgres
         self._settings = RelaySettings(
             batch_size=batch_size,
             poll_interval=seconds(0.1 if poll_interval is None else poll_interval, "poll_interval"),
             lease=seconds(lease, "lease"),
             retry=retry or Retry(),
-            notify=notify,
+            notify=notify and self._database.is_postgres,
         )
         chain = engine_of(bus).middleware if middleware is None else checked_middleware(middleware)
         self._middleware = overriding(chain, "publish")
@@ -98,13 +97,19 @@ class Outbox:
         `session` is a `Session`, an `AsyncSession`, a `Connection` or `django.db.connection`. The
         options are those of `Bus.publish`. The bus need not be open.
         """
-        definition, reference = engine_of(self.bus).registry.resolve(topic)
+        engine = engine_of(self.bus)
+        definition, reference = engine.registry.resolve(topic)
         item = identified(Outgoing(payload, **options))  # type: ignore[arg-type]
         add_headers(self._header_middleware, definition, [item])
-        envelope = self._envelope(definition, item)
+
+        async def validate() -> Envelope:
+            clock = engine.backend.config.clock
+            return to_envelope(definition, engine.settings.source, item, clock)
+
+        envelope = _at_once(publish_through(self._middleware, definition, [item], validate))
         self._check(reference, envelope)
         # Only the broker can tell of a topic that does not say. If it is clear, the relay decrypts.
-        keys = keyring(engine_of(self.bus).settings.encryption_keys)
+        keys = keyring(engine.settings.encryption_keys)
         if definition.encrypted or (keys and definition.encrypted is None):
             keys.encrypt(definition.name, envelope)
         if "traceparent" not in envelope.headers:
@@ -131,14 +136,6 @@ class Outbox:
             direct = Direct(engine, transport, topic, envelope, row)
         write(session, self._database, row, notify=self._settings.notify, direct=direct)
         return MessageId(envelope.headers[wire.ID])
-
-    def _envelope(self, topic: Topic[Any], item: Outgoing[Any]) -> Envelope:
-        engine = engine_of(self.bus)
-
-        async def validate() -> Envelope:
-            return to_envelope(topic, engine.settings.source, item, engine.backend.config.clock)
-
-        return _at_once(publish_through(self._middleware, topic, [item], validate))
 
     def _check(self, topic: Topic[Any] | str, envelope: Envelope) -> None:
         """Refuse now what the relay could never send, as far as that is known without a broker."""

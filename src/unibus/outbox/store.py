@@ -69,6 +69,7 @@ class Store:
         self.namespace = namespace
         self._table = database.tables.outbox
         self._ours = self._table.c.namespace == namespace
+        self._ours_failed = self._ours & self._table.c.state.between(FAILING, SET_ASIDE)
 
     # The lease
 
@@ -76,17 +77,10 @@ class Store:
         """Take or renew the right to send, unless another relay has it."""
         relays, now = self.database.tables.relays, self.database.now
         values = {"owner": owner, "expires_at": now + seconds}
-        statement = (
-            self.database.insert(relays)
-            .values(namespace=self.namespace, **values)
-            .on_conflict_do_update(
-                index_elements=["namespace"],
-                set_=values,
-                where=(relays.c.owner == owner) | (relays.c.expires_at < now),
-            )
-            .returning(relays.c.owner)
-        )
-        return bool(await self.database.fetch(statement))
+        free = (relays.c.owner == owner) | (relays.c.expires_at < now)
+        insert = self.database.insert(relays).values(namespace=self.namespace, **values)
+        upsert = insert.on_conflict_do_update(index_elements=["namespace"], set_=values, where=free)
+        return bool(await self.database.fetch(upsert.returning(relays.c.owner)))
 
     async def give_up_lease(self, owner: str) -> None:
         relays = self.database.tables.relays
@@ -120,8 +114,7 @@ class Store:
             await self.database.execute(self._table.delete().where(self._table.c.seq.in_(seqs)))
 
     async def record(self, row_failures: Sequence[RowFailure]) -> None:
-        table = self._table
-        update = table.update().where(table.c.seq == sa.bindparam("row"))
+        update = self._table.update().where(self._table.c.seq == sa.bindparam("row"))
 
         def write(connection: sa.Connection) -> None:
             # One by one: a driver may run `executemany` as a transaction, which would hold locks.
@@ -129,8 +122,7 @@ class Store:
                 values = dataclasses.asdict(failure)
                 connection.execute(update, {"row": values.pop("seq"), **values})
 
-        if row_failures:
-            await self.database.run(write)
+        await self.database.run(write)
 
     async def release(self, lanes: Collection[str]) -> None:
         """Make held rows ready. Always safe: the next batch holds again what is still blocked."""
@@ -142,7 +134,7 @@ class Store:
         """The lanes whose rows are held behind nothing, as after a row was deleted by hand."""
         c = self._table.c
         held = sa.select(c.lane).where(self._ours, c.state == HELD)
-        blocking = sa.select(c.lane).where(self._ours, c.state.between(FAILING, SET_ASIDE))
+        blocking = sa.select(c.lane).where(self._ours_failed)
         return [lane for (lane,) in await self.database.fetch(held.except_(blocking))]
 
     async def namespaces(self) -> list[str]:
@@ -164,9 +156,8 @@ class Store:
         return OutboxStats(ready, failing, set_aside, held, lag)
 
     async def failed(self, limit: int) -> list[FailedRow]:
-        c = self._table.c
-        query = self._table.select().where(self._ours, c.state.between(FAILING, SET_ASIDE))
-        return [_failed(r) for r in await self.database.fetch(query.order_by(c.seq).limit(limit))]
+        query = self._table.select().where(self._ours_failed).order_by(self._table.c.seq)
+        return [_failed(row) for row in await self.database.fetch(query.limit(limit))]
 
     async def retry(self, ids: Sequence[str] | None) -> int:
         # Not READY: the row goes on blocking its key until it has been sent.
@@ -180,11 +171,10 @@ class Store:
         return number
 
     async def _on_failed(self, statement: sa.Update | sa.Delete, ids: Sequence[str] | None) -> int:
-        c = self._table.c
-        statement = statement.where(self._ours, c.state.between(FAILING, SET_ASIDE))
+        statement = statement.where(self._ours_failed)
         if ids is None:
             return await self.database.execute(statement)
-        return await self._on_each(statement, c.id, sorted(set(map(printable, ids))))
+        return await self._on_each(statement, self._table.c.id, sorted(set(map(printable, ids))))
 
     async def _on_each(self, statement: Any, column: sa.Column[str], values: list[str]) -> int:
         parts = (values[n : n + _IDS_AT_ONCE] for n in range(0, len(values), _IDS_AT_ONCE))

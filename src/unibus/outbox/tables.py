@@ -44,6 +44,7 @@ def tables_in(schema: str | None) -> Tables:
 
 def _define(metadata: sa.MetaData) -> Tables:
     stuck = sa.text("state > 0")
+    only_stuck: dict[str, Any] = {"postgresql_where": stuck, "sqlite_where": stuck}
     outbox = sa.Table(
         "unibus_outbox",
         metadata,
@@ -62,12 +63,7 @@ def _define(metadata: sa.MetaData) -> Tables:
         sa.Column("attempts", sa.Integer, nullable=False),
         sa.Column("error", sa.Text),
         sa.Index("unibus_outbox_next", "namespace", "state", "due_at", "seq"),
-        sa.Index(
-            "unibus_outbox_stuck",
-            *("lane", "state", "seq"),
-            postgresql_where=stuck,
-            sqlite_where=stuck,
-        ),
+        sa.Index("unibus_outbox_stuck", "lane", "state", "seq", **only_stuck),
         # If SQLite reused a number, a relay that was frozen could delete somebody else's row.
         sqlite_autoincrement=True,
     )

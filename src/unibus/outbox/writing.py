@@ -151,12 +151,11 @@ def _mapped(table: sa.Table) -> type:
 
 def _publish(connection: sa.Connection, direct: Direct, table: sa.Table, *seq: int) -> bool:
     def execute(statement: str, values: Any) -> Any:
-        if (style := connection.dialect.paramstyle) != "qmark":
-            numbers, numbered = itertools.count(1), style == "numeric_dollar"
-            statement = statement if numbered else statement.replace("%", "%%")
-            statement = re.sub(
-                r"\?", lambda _: f"${next(numbers)}" if numbered else "%s", statement
-            )
+        if (style := connection.dialect.paramstyle) == "numeric_dollar":
+            numbers = itertools.count(1)
+            statement = re.sub(r"\?", lambda _: f"${next(numbers)}", statement)
+        elif style != "qmark":
+            statement = statement.replace("%", "%%").replace("?", "%s")
         # psycopg2 undoes the doubling only if it has values.
         statement = statement if values else statement.replace("%%", "%")
         return connection.exec_driver_sql(statement, values, {"no_parameters": not values})

@@ -47,9 +47,8 @@ class Dedup:
 def _parsed(text: str) -> Url:
     url = Url.parse(unquoted(text))
     if url.scheme not in _STORES:
-        raise ConfigError(
-            f'There is no dedup store for "{url.scheme}://".{suggest(url.scheme, _STORES)}'
-        )
+        hint = suggest(url.scheme, _STORES)
+        raise ConfigError(f'There is no dedup store for "{url.scheme}://".{hint}')
     return url
 
 

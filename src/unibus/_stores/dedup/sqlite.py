@@ -13,15 +13,12 @@ from unibus.errors import Busy, ConfigError, UnibusError
 
 T = TypeVar("T")
 
-_SCHEMA = SqliteSchema(
-    "dedup",
-    1,
-    (
-        "CREATE TABLE unibus_dedup (entry BLOB PRIMARY KEY, token TEXT, expires REAL NOT NULL)"
-        " WITHOUT ROWID",
-        "CREATE INDEX unibus_dedup_expires ON unibus_dedup (expires)",
-    ),
+_CREATE = (
+    "CREATE TABLE unibus_dedup (entry BLOB PRIMARY KEY, token TEXT, expires REAL NOT NULL)"
+    " WITHOUT ROWID",
+    "CREATE INDEX unibus_dedup_expires ON unibus_dedup (expires)",
 )
+_SCHEMA = SqliteSchema("dedup", 1, _CREATE)
 # Whole batches, since Python hands the GIL over for each row that it binds or fetches.
 _ENTRY = "substr(:entries, key * 32 + 1, 32)"
 _WRITE = f"""
@@ -54,9 +51,8 @@ class SqliteStore(Store):
         super().__init__(url)
         for name in url.query:
             if name not in _OPTIONS:
-                raise ConfigError(
-                    f'The SQLite dedup store has no option "{name}".{suggest(name, _OPTIONS)}'
-                )
+                hint = suggest(name, _OPTIONS)
+                raise ConfigError(f'The SQLite dedup store has no option "{name}".{hint}')
         synchronous = url.query.get("synchronous", "full").lower()
         if synchronous not in ("full", "normal"):
             raise ConfigError('The option synchronous must be "full" or "normal".')
