@@ -128,7 +128,7 @@ def dependency(
     depends: Depends, scope: Mapping[str, Any], within: tuple[Depends, ...] = ()
 ) -> Dependency:
     provider = depends.provider
-    if any(key_of(provider) == key_of(outer.provider) for outer in within):
+    if any(depends._key == outer._key for outer in within):
         raise ConfigError(f"The dependency {name_of(provider)} depends on itself.")
     try:
         parameters = list(signature_of(provider).parameters.values())
@@ -139,8 +139,7 @@ def dependency(
     yields = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
     awaits = inspect.iscoroutinefunction(provider) or inspect.iscoroutinefunction(body)
     is_async = awaits or inspect.isasyncgenfunction(body)
-    key = key_of(provider)
-    return Dependency(provider, key, depends.scope, needs, is_async, yields and not awaits)
+    return Dependency(provider, depends._key, depends.scope, needs, is_async, yields and not awaits)
 
 
 def wants_message(needs: Needs) -> bool:

@@ -108,9 +108,8 @@ class Subscription:
         """
         for option in sorted(options.keys() - (known := GroupOptions.__annotations__).keys()):
             raise TypeError(f"There is no option {option!r}.{suggest(option, known)}")
-        if handler is None:
-            single = batch_size is None and batch_wait is None
-            handler = Handler(print, False, None if single else Batch, None)
+        single = batch_size is None and batch_wait is None
+        handler = handler or Handler(print, False, None if single else Batch, None)
         retry, breaker = options.get("retry"), options.get("breaker")
         timeout, prefetch = options.get("timeout"), options.get("prefetch")
         rate, per, start = options.get("rate"), options.get("per"), options.get("start")
@@ -141,12 +140,13 @@ class Subscription:
                 raise ConfigError("per needs a handler of one message: a Batch mixes tenants.")
         if batches and responds:
             raise ConfigError(f"The responder {handler.name} must take one request, not a Batch.")
-        if not batches and not (batch_size is None and batch_wait is None):
+        if not batches and not single:
             raise ConfigError(f"batch_size and batch_wait need {handler.name} to take a Batch[T].")
         if (concurrency := options.get("concurrency")) is None:
             concurrency = 2 if batches else 16
         if batch_size is None:
             batch_size = 100 if batches else 1
+        prefetch_bytes = options.get("prefetch_bytes", cls.prefetch_bytes)
         return cls(
             topic=topic if isinstance(topic, Topic) else checked_name(topic, "topic"),
             group=None if group is None else checked_name(group, "group"),
@@ -155,9 +155,7 @@ class Subscription:
             batch_size=count(batch_size, "batch_size"),
             batch_wait=0.1 if batch_wait is None else seconds(batch_wait, "batch_wait", zero=True),
             prefetch=concurrency if prefetch is None else count(prefetch, "prefetch", least=0),
-            prefetch_bytes=count(
-                options.get("prefetch_bytes", cls.prefetch_bytes), "prefetch_bytes"
-            ),
+            prefetch_bytes=count(prefetch_bytes, "prefetch_bytes"),
             retry=retry or (ONCE if at_most_once or responds else Retry()),
             breaker=breaker,
             timeout=None if timeout is None else seconds(timeout, "timeout"),

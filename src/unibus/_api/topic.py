@@ -126,11 +126,9 @@ class Topic(Generic[T]):
 
 
 def _require_field(topic: str, model: type[BaseModel], key: str) -> None:
-    fields = model.model_fields
-    if not (key in fields or hasattr(model, key) or model.model_config.get("extra")):
-        raise ConfigError(
-            f'Topic "{topic}": {model.__name__} has no field "{key}".{suggest(key, fields)}'
-        )
+    if not (key in model.model_fields or hasattr(model, key) or model.model_config.get("extra")):
+        hint = suggest(key, model.model_fields)
+        raise ConfigError(f'Topic "{topic}": {model.__name__} has no field "{key}".{hint}')
 
 
 def spec_of(topic: Topic[Any]) -> TopicSpec:
@@ -224,13 +222,8 @@ def is_encryption_record(name: str) -> bool:
 
 def reply_topic(name: str, *, encrypted: Encrypted = None) -> Topic[Any]:
     """Where the replies to a topic's requests go."""
-    topic = Topic(
-        f"{name[:150].rstrip('.')}.replies-{digest(name)}",
-        partitions=1,
-        retention=600,
-        durable=False,
-        encrypted=encrypted,
-    )
+    name = f"{name[:150].rstrip('.')}.replies-{digest(name)}"
+    topic = Topic(name, partitions=1, retention=600, durable=False, encrypted=encrypted)
     assert isinstance(topic._writer, JsonWriter)
     topic._writer.names_classes = True
     return topic

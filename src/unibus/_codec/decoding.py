@@ -12,15 +12,7 @@ from unibus._codec import labels
 from unibus._codec.events import CLASS, EventTypes, unaliased
 from unibus._codec.explaining import InvalidPayload, wrapping_of
 from unibus._codec.labels import BINARY, JSON, is_json
-from unibus._codec.model import (
-    AnyCodec,
-    Headers,
-    Model,
-    Validate,
-    is_async,
-    resolved,
-    takes_headers,
-)
+from unibus._codec.model import AnyCodec, Headers, Model, is_async, resolved, takes_headers
 from unibus.driver.headers import Header
 
 Decoder: TypeAlias = Callable[[bytes, Headers], Any]
@@ -103,8 +95,8 @@ class _Reader:
             return not (isinstance(value, str) or (value is None and self._optional))
         return True
 
-    def validated(self, validate: Validate, value: Any, headers: Headers) -> Any:
-        return self._model.by_class(validate, value, headers, self._rivals(headers))
+    def validated(self, value: Any, headers: Headers) -> Any:
+        return self._model.by_class(Model.validate, value, headers, self._rivals(headers))
 
     def _rivals(self, headers: Headers) -> Iterator[type]:
         """The topic's other classes, unless the headers tell a message from those."""
@@ -132,7 +124,7 @@ def _through_codec(codec: AnyCodec, reader: _Reader | None) -> Decoder:
         return method(body, headers=dict(headers)) if wants_headers else method(body)
 
     def validated(value: Any, headers: Headers) -> Any:
-        return value if reader is None else reader.validated(Model.validate, value, headers)
+        return value if reader is None else reader.validated(value, headers)
 
     def decode(body: bytes, headers: Headers) -> Any:
         if not body and reader is not None and reader.is_none(body, headers):

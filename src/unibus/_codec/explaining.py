@@ -41,10 +41,7 @@ def invalid(error: Exception, shape: Shape | None = None) -> InvalidPayload:
     if not isinstance(error, ValidationError):
         return InvalidPayload(without_values(error))
     faults = error.errors(include_url=False, include_input=False)
-    parts = [
-        f"{location(fault, shape)}: {_message(fault)}" if fault["loc"] else _message(fault)
-        for fault in faults[:_SHOWN]
-    ]
+    parts = [_location(fault, shape) + _message(fault) for fault in faults[:_SHOWN]]
     if len(faults) > _SHOWN:
         parts.append(f"and {len(faults) - _SHOWN} more")
     return InvalidPayload(f"ValidationError: not a valid {error.title}: {'; '.join(parts)}")
@@ -66,15 +63,16 @@ def wrapping_of(body: bytes, content_type: str) -> str | None:
     return None
 
 
-def location(fault: ErrorDetails, shape: Shape | None) -> str:
-    """Where a fault is, with "*" for a key that the payload chose."""
+def _location(fault: ErrorDetails, shape: Shape | None) -> str:
+    """Where a fault is, as a prefix for its text, with "*" for a key that the payload chose."""
 
     def is_safe(part: str | int) -> bool:
         if isinstance(part, int):
             return shape is not None and not shape.numeric_keys
         return part == "[key]" or (shape is not None and part in shape.names)
 
-    return ".".join(str(part) if is_safe(part) else "*" for part in fault["loc"])
+    parts = [str(part) if is_safe(part) else "*" for part in fault["loc"]]
+    return f"{'.'.join(parts)}: " if parts else ""
 
 
 def without_values(error: BaseException) -> str:
@@ -91,8 +89,7 @@ def without_values(error: BaseException) -> str:
                 'model ser_json_bytes="base64" and val_json_bytes="base64".'
             )
         return f"{name}: it cannot be written as JSON."
-    frames = list(traceback.walk_tb(error.__traceback__))
-    if not frames:
+    if not (frames := list(traceback.walk_tb(error.__traceback__))):
         return name
     code, line = frames[-1][0].f_code, frames[-1][1]
     if all(isinstance(part, str) and part in code.co_consts for part in error.args):
@@ -107,9 +104,7 @@ def _message(fault: ErrorDetails) -> str:
     if kind == "union_tag_invalid" and "expected_tags" in context:
         return f"{context.get('discriminator')} should be one of {context['expected_tags']}"
     if _FIXED_TEXT.fullmatch(kind) or _FROM_INPUT.isdisjoint(context):
-        try:
+        with contextlib.suppress(KeyError, TypeError):
             # Written anew, since a validator can raise any text under one of pydantic's types.
             return PydanticKnownError(kind, context or None).message()  # type: ignore[arg-type]
-        except (KeyError, TypeError):
-            pass
     return f"Input is invalid ({kind})"

@@ -1,7 +1,5 @@
 """What a model needs, read once from its pydantic core schema, and JSON rewritten to suit it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -51,7 +49,7 @@ class Shape:
     """A model's fields and references, and what reading and comparing its values must heed."""
 
     def __init__(self, schema: Node) -> None:
-        self.root = schema
+        self.root = schema["schema"] if schema["type"] == "definitions" else schema
         self.references: dict[str, Node] = {}
         self.records: dict[int, list[Field]] = {}
         """The fields of each model, dataclass or typed dict, by the `id` of its node."""
@@ -65,8 +63,6 @@ class Shape:
         """`==` looks at every field."""
         for node, config in _walk(schema, {}):
             self._note(node, config)
-        if schema["type"] == "definitions":
-            self.root = schema["schema"]
         every = [field for record in self.records.values() for field in record]
         moved = [field for field in every if (field.written,) not in field.read]
         self.renamed = bool(moved)
@@ -98,8 +94,7 @@ class Shape:
         elif kind == "dict":
             self.numeric_keys |= node.get("keys_schema", {}).get("type") != "str"
         elif kind == "model":
-            equality = node["cls"].__eq__
-            self.plain_equality &= equality in (BaseModel.__eq__, RootModel.__eq__)
+            self.plain_equality &= node["cls"].__eq__ in (BaseModel.__eq__, RootModel.__eq__)
         elif kind == "dataclass":
             # The `__eq__` that `dataclasses` writes has no file.
             code = getattr(node["cls"].__eq__, "__code__", None)
@@ -138,20 +133,15 @@ def _paths(name: str, alias: Any, config: Node) -> tuple[Path, ...]:
 class _Number(float):
     """A float that remembers how it was spelled."""
 
-    text: str
-
-    @classmethod
-    def parse(cls, text: str) -> _Number:
-        number = cls(text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def rewritten(shape: Shape, body: bytes) -> bytes:
     """Pydantic ignores a field under its serialisation alias, and takes a number for a `Decimal`
     through a float. Only a model with such an alias, or a body with a long number, comes here."""
     try:
-        data = json.loads(body.decode(), parse_float=_Number.parse)
+        data = json.loads(body.decode(), parse_float=_Number)
         return json.dumps(_rewrite(shape, shape.root, data), ensure_ascii=False).encode()
     except (ValueError, ArithmeticError, RecursionError):
         return body  # Pydantic says what is wrong with it.
