@@ -150,8 +150,7 @@ class Search:
         keys = await self._engine.keys_aside(place.topic, place.group)
         self.aside += [each for each in keys if self._wants(each.key, each.id)]
         letters = self.bus.dead_letters(place.topic, place.group)
-        entries = await letters.list(self.limit, where=note)
-        if len(entries) == self.limit:
+        if len(await letters.list(self.limit, where=note)) == self.limit:
             place.problem = f"It stopped at {self.limit} matches."
 
     async def _history(self, since: float, began: datetime, place: Place) -> None:

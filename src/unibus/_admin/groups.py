@@ -40,9 +40,8 @@ async def count(
             async with few_at_once:
                 stats, retention, near = await engine.count(*group)
                 listed = stats.keys_aside and group in keys_of
-                return Count(
-                    stats, retention, near, await engine.keys_aside(*group) if listed else ()
-                )
+                keys = await engine.keys_aside(*group) if listed else ()
+                return Count(stats, retention, near, keys)
         except UnibusError as error:
             return Count(error=error)
 

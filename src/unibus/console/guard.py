@@ -62,11 +62,9 @@ class Guard:
             answer = refusal(request, error.status_code, "Not allowed", str(error.detail))
             answer.headers.update(error.headers or {})
         if answer is not None and not _reads(request):
-            log.warning(
-                "Refused %s %s from %s with status %d.",
-                *(request.method, printable(scope["path"][:500])),
-                *(scope.get("unibus.user") or _client(request), answer.status_code),
-            )
+            what = request.method, printable(scope["path"][:500])
+            who = scope.get("unibus.user") or _client(request)
+            log.warning("Refused %s %s from %s with status %d.", *what, who, answer.status_code)
         await (answer or self._inner)(scope, receive, send_with_headers)
 
     async def _check(self, request: Request) -> Response | None:

@@ -122,13 +122,9 @@ async def _list(reading: Reading, chosen: Filter, wanted_page: str) -> dict[str,
     pages = max(1, math.ceil(matching / PAGE))
     number = min(pages, max(1, int(wanted_page))) if wanted_page.isdecimal() else 1
     refs = await reading.page(chosen, number) if matching else []
-    return {
-        "causes": causes,
-        "matching": matching,
-        "number": number,
-        "pages": pages,
-        "entries": [(ref_of(e.entry_id), brief(e)) async for e in reading.entries(refs)],
-    }
+    entries = [(ref_of(entry.entry_id), brief(entry)) async for entry in reading.entries(refs)]
+    paging = {"matching": matching, "number": number, "pages": pages}
+    return {"causes": causes, "entries": entries, **paging}
 
 
 async def letter(request: Request) -> Response:
@@ -239,10 +235,8 @@ async def export(request: Request) -> Response:
                 chunk = ""
         yield chunk
 
-    disposition = f'attachment; filename="{".".join(visit.name)}.jsonl"'
-    return StreamingResponse(
-        lines(), media_type="application/jsonl", headers={"content-disposition": disposition}
-    )
+    headers = {"content-disposition": f'attachment; filename="{".".join(visit.name)}.jsonl"'}
+    return StreamingResponse(lines(), media_type="application/jsonl", headers=headers)
 
 
 async def progress(request: Request) -> Response:

@@ -50,9 +50,8 @@ async def set_paused(request: Request) -> Response:
 def seal_of(key: KeyStatus, verb: str = "") -> str:
     """Names one wait of one message, and for a retry its attempt: each can be hurried once."""
     attempt = f"{key.attempt} {key.until}" if verb == "retry" else ""
-    return ref_of(
-        verb, key.topic, key.group, key.key, key.id, key.entry_id, str(key.since), attempt
-    )
+    wait = key.topic, key.group, key.key, key.id, key.entry_id, str(key.since)
+    return ref_of(verb, *wait, attempt)
 
 
 async def keys(request: Request) -> Response:
@@ -88,16 +87,10 @@ async def topic(request: Request) -> Response:
     if name not in services.sampler.topics:
         raise services.unknown("topic", name, services.sampler.topics)
     tail, words = services.tails.watch(name), query(request).get("q", "")
-    return services.page(
-        request,
-        "topic.html",
-        topic=name,
-        rows=[row for row in services.sampler.rows.values() if row.topic == name],
-        tail=tail,
-        kept=KEPT,
-        words=words,
-        messages=[message for message in tail.messages if message.has(words)],
-    )
+    rows = [row for row in services.sampler.rows.values() if row.topic == name]
+    messages = [message for message in tail.messages if message.has(words)]
+    shown: dict[str, Any] = {"tail": tail, "kept": KEPT, "words": words, "messages": messages}
+    return services.page(request, "topic.html", topic=name, rows=rows, **shown)
 
 
 async def find(request: Request) -> Response:

@@ -177,12 +177,8 @@ class Reading(Work):
         where, values = Filter(words).sql()
         # A search reads every row, best in the file's order.
         scan = "NOT INDEXED" if values else ""
-        rows = await self._query(
-            f"SELECT cause, count(*), max(failed_at) FROM letters {scan} WHERE {where}"
-            " GROUP BY cause ORDER BY 2 DESC, 1",
-            values,
-            remember=True,
-        )
+        sql = f"SELECT cause, count(*), max(failed_at) FROM letters {scan} WHERE {where}"
+        rows = await self._query(f"{sql} GROUP BY cause ORDER BY 2 DESC, 1", values, remember=True)
         wider, causes = self._causes.merged()
         texts = {ref_of(*s): causes[w].text for shape, w in wider.items() for s in (shape, w)}
         return [CauseCount(ref, texts.get(ref, "Other causes"), *rest) for ref, *rest in rows]
@@ -190,11 +186,8 @@ class Reading(Work):
     async def page(self, chosen: Filter, number: int = 1, size: int = PAGE) -> list[str]:
         """The refs on a page, newest first."""
         where, values = chosen.sql()
-        rows = await self._query(
-            f"SELECT ref FROM letters WHERE {where} ORDER BY failed_at DESC LIMIT ? OFFSET ?",
-            [*values, size, (number - 1) * size],
-            remember=size <= PAGE,
-        )
+        sql = f"SELECT ref FROM letters WHERE {where} ORDER BY failed_at DESC LIMIT ? OFFSET ?"
+        rows = await self._query(sql, [*values, size, (number - 1) * size], remember=size <= PAGE)
         return [ref for (ref,) in rows]
 
     async def entries(self, refs: Sequence[str]) -> AsyncIterator[DeadLetter]:

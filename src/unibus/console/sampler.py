@@ -94,10 +94,10 @@ class Row:
 
     def _states(self) -> list[tuple[int, str, str]]:
         """Those that apply, worst first, each with its harm, its label and its colour."""
-        if self.stale or self.error:
-            return [
-                (_STOPPED, "Unknown", "quiet") if self.stale else (_STOPPED, "Cannot count", "bad")
-            ]
+        if self.stale:
+            return [(_STOPPED, "Unknown", "quiet")]
+        if self.error:
+            return [(_STOPPED, "Cannot count", "bad")]
         trend, workers = self.trend, self.status.info.workers or ()
         stopped = self.paused or self.breaker_open or self.status.unattended or self.stalled
         explained_already = stopped or trend.near_retention or self.held
@@ -158,7 +158,6 @@ class Sampler:
         self._took = self._keys_due = 0.0
 
     def sample_now(self) -> None:
-        """Take the next sample now."""
         self._keys_due = 0.0
         self._wake.set()
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -21,6 +21,10 @@ from unibus.console.tails import Tails
 from unibus.console.tasks import Tasks, explained
 from unibus.driver import uninterrupted
 
+PATIENCE = 0.3
+"""Seconds for which a page waits for slow work, before it appears without and fills in later."""
+_TRACE_URL = re.compile(r"https?://[^\s/@]+/\S*\{trace_id\}\S*")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -34,9 +38,7 @@ class Options:
             # Such as "false", straight from a variable.
             if not isinstance(value := getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {value!r}.")
-        if self.trace_url is not None and not re.fullmatch(
-            r"https?://[^\s/@]+/\S*\{trace_id\}\S*", self.trace_url
-        ):
+        if self.trace_url is not None and not _TRACE_URL.fullmatch(self.trace_url):
             raise ConfigError(
                 "The trace URL must be an http or https address with {trace_id} and without a "
                 "login, such as http://localhost:16686/trace/{trace_id}."
@@ -47,10 +49,6 @@ class Options:
         if self.trace_url and trace_id and re.fullmatch(r"[0-9a-f]{32}", trace_id):
             return self.trace_url.replace("{trace_id}", trace_id)
         return None
-
-
-PATIENCE = 0.3
-"""Seconds for which a page waits for slow work, before it appears without and fills in later."""
 
 
 class Services:
@@ -100,5 +98,4 @@ class Services:
 
 
 def services_of(request: Request) -> Services:
-    services: Services = request.scope["unibus.services"]
-    return services
+    return cast(Services, request.scope["unibus.services"])

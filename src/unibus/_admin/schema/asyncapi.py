@@ -27,10 +27,8 @@ ONLY_EVENTS = "x-unibus-only-events"
 UNKNOWN = "x-unibus-unknown"
 """On an operation that takes events: what becomes of a type that it does not know."""
 
-_PROTOCOLS = {"rabbitmq": "amqp"}
 _ONE_SCHEMA = "items", "additionalProperties", "propertyNames", "contains", "not"
 _SCHEMA_LISTS = "anyOf", "oneOf", "allOf", "prefixItems"
-_SCHEMA_MAPS = "properties", "patternProperties"
 
 
 def describe(
@@ -99,6 +97,7 @@ def describe(
     )
     for ((name, key), _), payload in payloads.items():
         channels[name]["messages"][key]["payload"] = _draft_7(_as_json(payload))
+    schemas = {name: _draft_7(_as_json(each)) for name, each in shared.get("$defs", {}).items()}
     return {
         "asyncapi": "3.0.0",
         "info": {"title": title, "version": version},
@@ -106,9 +105,7 @@ def describe(
         "defaultContentType": JSON,
         "channels": channels,
         "operations": operations,
-        "components": {
-            "schemas": {n: _draft_7(_as_json(s)) for n, s in shared.get("$defs", {}).items()}
-        },
+        "components": {"schemas": schemas},
     }
 
 
@@ -132,8 +129,8 @@ def _servers(bus: Bus) -> dict[str, Any]:
     host = re.split("[,/]", bus.url.partition("://")[2])[0] or "localhost"
     if bus.backend == "sqs":  # Its URL has a region in place of a host.
         host = operations(bus).service(None).address
-    protocol = "amqps" if bus.url.startswith("amqps:") else _PROTOCOLS.get(bus.backend, bus.backend)
-    server = {"host": host, "protocol": protocol}
+    protocol = "amqp" if bus.backend == "rabbitmq" else bus.backend
+    server = {"host": host, "protocol": "amqps" if bus.url.startswith("amqps:") else protocol}
     return {"servers": {bus.backend: server | {"x-unibus-namespace": bus.namespace}}}
 
 
@@ -160,12 +157,10 @@ def _draft_7(schema: Any) -> Any:
     """Pydantic writes JSON Schema 2020-12, and AsyncAPI builds on draft 7."""
     if not isinstance(schema, dict):
         return schema
-    result = dict(schema)
-    result |= {word: _draft_7(schema[word]) for word in _ONE_SCHEMA if word in schema}
+    result = schema | {word: _draft_7(schema[word]) for word in _ONE_SCHEMA if word in schema}
     result |= {word: list(map(_draft_7, schema[word])) for word in _SCHEMA_LISTS if word in schema}
-    for word in _SCHEMA_MAPS:
-        if word in schema:
-            result[word] = {name: _draft_7(each) for name, each in schema[word].items()}
+    for word in schema.keys() & {"properties", "patternProperties"}:
+        result[word] = {name: _draft_7(each) for name, each in schema[word].items()}
     # AsyncAPI gives this word another meaning. The variants' constant fields say the same.
     result.pop("discriminator", None)
     if "prefixItems" in result:

@@ -99,6 +99,7 @@ def _refused_before(old: Document, new: Document, was: _Channel, now: _Channel) 
 
 def _channels(document: Document) -> dict[str, _Channel]:
     channels = {}
+    refusing = {n: o for n, o in document.get("operations", {}).items() if o.get(UNKNOWN) == "dead"}
     for key, reference in document["channels"].items():
         channel = follow(document, reference)
         messages = {n: follow(document, m) for n, m in channel.get("messages", {}).items()}
@@ -108,12 +109,7 @@ def _channels(document: Document) -> dict[str, _Channel]:
         described = {name: each for name, each in messages.items() if "payload" in each}
         read = {name: each["payload"] for name, each in described.items() if TYPE not in each}
         events = {each[TYPE]: each["payload"] for each in described.values() if TYPE in each}
-        strict = [
-            name
-            for name, operation in document.get("operations", {}).items()
-            if operation.get(UNKNOWN) == "dead"
-            and follow(document, operation["channel"]) == channel
-        ]
+        strict = [n for n, o in refusing.items() if follow(document, o["channel"]) == channel]
         channels[channel.get("address") or key] = _Channel(
             settings, own.get("payload"), read, events, ONLY_EVENTS in own, strict
         )

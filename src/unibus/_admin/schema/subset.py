@@ -88,11 +88,8 @@ class Comparison:
         if "const" not in writer and all("const" in each for each in candidates):
             values = ", ".join(json.dumps(each["const"]) for each in candidates)
             return [Gap((), f"a value other than {values}")]
-        results = [
-            (reader, list(self._compare(writer, reader)))
-            for reader in candidates
-            if "const" in writer or "const" not in reader
-        ]
+        candidates = [each for each in candidates if "const" in writer or "const" not in each]
+        results = [(reader, list(self._compare(writer, reader))) for reader in candidates]
         title = writer.get("title")
         _, gaps = min(results, key=lambda r: (bool(r[1]), r[0].get("title") != title, len(r[1])))
         titles = {reader.get("title") for reader, _ in results}
@@ -124,11 +121,9 @@ class Comparison:
         (sent, sent_rest), (taken, taken_rest) = _items(writer), _items(reader)
         fixed, most = max(len(sent), len(taken)), writer.get("maxItems", math.inf)
         for index in range(min(fixed, most)):
-            yield from self._within(
-                f"[{index}]",
-                sent[index] if index < len(sent) else sent_rest,
-                taken[index] if index < len(taken) else taken_rest,
-            )
+            sent_item = sent[index] if index < len(sent) else sent_rest
+            taken_item = taken[index] if index < len(taken) else taken_rest
+            yield from self._within(f"[{index}]", sent_item, taken_item)
         if most > fixed:
             yield from self._within("[]", sent_rest, taken_rest)
 
