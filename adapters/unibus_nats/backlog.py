@@ -13,8 +13,6 @@ from unibus_nats.owners import OwnerRecord
 from unibus_nats.resources import STREAM_ID
 from unibus_nats.topology import Floors
 
-_ROUNDS = 3
-
 
 async def stats(connection: Connection, names: GroupNames, group: GroupSpec) -> Stats:
     infos = await topology.read_consumers(connection, resources.consumers_of(names, group))
@@ -104,7 +102,7 @@ async def _restart(connection: Connection, stream: str, config: Json, start: int
     consumer = (stream, config["durable_name"])
     first = (await topology.read_stream(connection, stream))["state"]["first_seq"]
     config = topology.starting_at(config, start, first)
-    for _ in range(_ROUNDS):
+    for _ in range(3):
         await topology.delete_consumers(connection, [consumer])
         await topology.put_consumers(connection, [(stream, "create", config)])
         # A running worker may have restored it first, at its old place.

@@ -20,8 +20,6 @@ def _label(readable: tuple[str, ...], identity: tuple[str, ...]) -> str:
 
 
 class TopicNames:
-    """Where a topic's messages go."""
-
     def __init__(self, config: Config, topic: str) -> None:
         self.namespace, self.topic = config.namespace, topic
         self.prefix = f"unibus.{_token(self.namespace)}.{_token(topic)}"
@@ -45,11 +43,8 @@ class TopicNames:
                     "STREAM/SUBJECT."
                 )
 
-    def partition(self, number: int) -> str:
-        return f"{self.prefix}.p{number}"
-
     def routed(self, partition: int | None, route: str | None) -> str:
-        subject = self._plain if partition is None else self.partition(partition)
+        subject = self._plain if partition is None else f"{self.prefix}.p{partition}"
         return f"{subject}.{route}" if route else subject
 
     def subjects(self, partition: int | None) -> list[str]:
@@ -103,7 +98,6 @@ class StateNames:
     """Where a namespace's shared state is. No topic's token begins with `~`."""
 
     def __init__(self, namespace: str) -> None:
-        self.namespace = namespace
         self.stream = _label(("unibus", namespace, "state"), (namespace,))
         self.everything = f"unibus.{_token(namespace)}.>"
         self._prefix = f"unibus.{_token(namespace)}.~state."

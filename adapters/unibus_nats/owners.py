@@ -13,12 +13,11 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from unibus.driver import Busy, Unsupported
+from unibus.driver import Busy
 from unibus_nats import errors, topology
 from unibus_nats.client.connection import Connection
 from unibus_nats.errors import WRONG_SEQUENCE, code
 from unibus_nats.names import OWNERS_FORMAT, GroupNames
-from unibus_nats.resources import metadata
 
 # Shares of the lease. The core counts a whole lease from any moment at which it is given a message
 # or has one extended. Those moments are within FRESH of a renewal, so others wait that much longer.
@@ -55,11 +54,7 @@ class OwnerRecord:
         """`ended` are workers that are known to have stopped."""
         # The time comes first: a renewal that is missing from the record is later than this.
         info = await topology.read_stream(self._connection, self._stream)
-        if (version := metadata(info).get("unibus.format", OWNERS_FORMAT)) != OWNERS_FORMAT:
-            raise Unsupported(
-                f'The stream "{self._stream}" has format {version}, and this version of unibus '
-                f"knows only {OWNERS_FORMAT}. Upgrade it."
-            )
+        topology.require_format(info, OWNERS_FORMAT)
         if (latest := (info["created"], info["state"]["last_seq"])) != self._seen:
             await self._load()
             self._seen = latest

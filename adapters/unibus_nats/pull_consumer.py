@@ -38,8 +38,6 @@ _REMEMBERED = 4 * KEY_WINDOW
 
 @dataclass(slots=True)
 class AckHandle:
-    """A delivery's handle."""
-
     consumer: PullConsumer
     subject: str
     """Where to acknowledge. It ends in: count, stream sequence, delivery number, time, pending."""
@@ -63,7 +61,6 @@ class PullConsumer:
         self.name: str = info["name"]
         self.held: dict[str, Delivery] = {}
         self.failure: UnibusError | None = None
-        self.lease = 0.0
         self.unconfirmed: str | None = None
         """The latest acknowledgement, until the server is known to have it."""
         self.asked_at = 0.0
@@ -87,7 +84,7 @@ class PullConsumer:
 
     def _learn(self, info: Json) -> None:
         config = info["config"]
-        self.lease = config["ack_wait"] / 1e9
+        self.lease: float = config["ack_wait"] / 1e9
         longest = config.get("max_expires", 0) / 2e9 or PULL_SECONDS
         self.expiry = min(PULL_SECONDS, self.lease / 5, longest)
         self.most: int = config.get("max_batch") or 2**31
@@ -354,7 +351,13 @@ class OwnedPartition(PullConsumer):
         if self.draining:
             return
         self.draining = True
-        self._withdraw()
+        arrived = list(self.arrived)
+        self.arrived.clear()
+        for delivery in arrived:
+            if delivery.handle.consumer is self:
+                self.take_back(delivery)  # The core has yet to see it.
+            else:
+                self.arrived.append(delivery)
         for delivery in reversed(list(self.held.values())):
             delivery.recall()
 
@@ -363,16 +366,6 @@ class OwnedPartition(PullConsumer):
         for delivery in reversed(list(self.held.values())):
             self.take_back(delivery)
             delivery.lose()
-
-    def _withdraw(self) -> None:
-        """Take back what the core has yet to see."""
-        arrived = list(self.arrived)
-        self.arrived.clear()
-        for delivery in arrived:
-            if delivery.handle.consumer is self:
-                self.take_back(delivery)
-            else:
-                self.arrived.append(delivery)
 
     async def stop(self) -> None:
         """Hand everything back, for whoever owns the partition next."""

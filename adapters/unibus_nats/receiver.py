@@ -87,9 +87,8 @@ class NatsReceiver(Receiver):
                 connection, info, partition, self.state.floors, self.arrived, self.wake, budget
             )
             self.consumers.append(consumer)
-            self._unsubscribes.append(
-                await connection.subscribe(f"{consumer.inbox}*", consumer.on_message)
-            )
+            unsubscribe = await connection.subscribe(f"{consumer.inbox}*", consumer.on_message)
+            self._unsubscribes.append(unsubscribe)
             if earlier := self.state.stranded.pop(wanted[index], None):
                 await consumer.reclaim(earlier)
         self.lease = min((consumer.lease for consumer in self.consumers), default=None)
@@ -137,9 +136,7 @@ class NatsReceiver(Receiver):
 
     async def flush(self) -> None:
         # A consumer reads acknowledgements in order, and answers one that is repeated.
-        latest = {
-            consumer: consumer.unconfirmed for consumer in self.consumers if consumer.unconfirmed
-        }
+        latest = {each: each.unconfirmed for each in self.consumers if each.unconfirmed}
         requests = [(subject, ACK, None) for subject in latest.values()]
         answers = await self.connection.request(requests, FLUSH_SECONDS)
         for (consumer, subject), answer in zip(latest.items(), answers, strict=True):
@@ -174,7 +171,6 @@ class NatsReceiver(Receiver):
         if self._closed:
             return
         self._closed = True
-        connection = self.connection
         settled = False
         try:
             await cancel_and_wait([self._watcher])
@@ -182,13 +178,13 @@ class NatsReceiver(Receiver):
                 if self.group.temporary:
                     wanted = resources.consumers_of(self.names, self.group)
                     async with asyncio.timeout(2 * CLOSE_SECONDS):
-                        await topology.delete_consumers(connection, wanted)
+                        await topology.delete_consumers(self.connection, wanted)
                 else:
                     await self._await_pulls(self.consumers)
                     await self.give_up()
                 settled = True
         finally:
-            connection.listeners.discard(self)
+            self.connection.listeners.discard(self)
             if not settled:
                 for consumer in self.consumers:
                     self.state.stranded.setdefault((consumer.stream, consumer.name), consumer)

@@ -45,9 +45,8 @@ def filters_of(info: Json) -> list[str]:
 
 def consumers_of(names: GroupNames, group: GroupSpec) -> list[tuple[str, str]]:
     """A group's consumers: those of the topic's partitions in order, then that of the retries."""
-    consumers = [(names.topic.stream, names.consumer(p)) for p in partitions_of(group.topic)]
-    if not group.topic.durable:
-        consumers = []
+    partitions = partitions_of(group.topic) if group.topic.durable else []
+    consumers = [(names.topic.stream, names.consumer(partition)) for partition in partitions]
     if names.bound and (group.topic.ordered or not group.topic.durable):
         raise ConfigError(
             f'The group "{group.name}" cannot be bound to a consumer: "{group.topic.name}" must be '
@@ -65,24 +64,29 @@ def subjects_of(names: TopicNames, topic: TopicSpec) -> list[str]:
     return [*subjects, names.redrives] if topic.ordered else subjects
 
 
+def _stream(name: str, subjects: list[str], limit: int | None, **keeps: int) -> Json:
+    """A stream on disk, which refuses messages once it has `limit` bytes."""
+    config = {"name": name, "subjects": subjects, "retention": "limits", "storage": "file"}
+    return {**config, **keeps, "max_bytes": limit or -1, "discard": "new"}
+
+
+def latest_stream(name: str, subjects: list[str], options: NatsOptions, most: int) -> Json:
+    """A stream that keeps the last message of each subject."""
+    # An account reserves a stream's whole limit, so there is one only where it is asked for.
+    limit = options.group_max_bytes or options.max_bytes
+    return _stream(name, subjects, limit and min(limit, most), max_msgs_per_subject=1)
+
+
 def topic_stream(names: TopicNames, topic: TopicSpec, options: NatsOptions) -> Json:
     limit = options.max_bytes and (options.max_bytes if topic.durable else _UNUSED_BYTES)
-    return {
-        "name": names.stream,
-        "subjects": subjects_of(names, topic),
-        "retention": "limits",
-        "storage": options.storage,
-        "max_age": _age(topic.retention),
-        "max_bytes": limit or -1,
-        "discard": "new",
-        "metadata": {
-            **_owner(names),
-            "unibus.ordered": "true" if topic.ordered else "false",
-            "unibus.durable": "true" if topic.durable else "false",
-            "unibus.partitions": str(topic.partitions),
-            "unibus.retention": repr(float(topic.retention)),
-        },
+    config = _stream(names.stream, subjects_of(names, topic), limit, max_age=_age(topic.retention))
+    labels = {
+        "unibus.ordered": "true" if topic.ordered else "false",
+        "unibus.durable": "true" if topic.durable else "false",
+        "unibus.partitions": str(topic.partitions),
+        "unibus.retention": repr(float(topic.retention)),
     }
+    return config | {"storage": options.storage, "metadata": _owner(names) | labels}
 
 
 def group_record(names: GroupNames, stream_id: str, start: int) -> dict[str, str]:
@@ -95,48 +99,26 @@ def checkpoint(start: int, sequence: int, surplus: int) -> dict[str, str]:
 
 
 def dead_stream(names: GroupNames, group: GroupSpec, options: NatsOptions) -> Json:
-    return {
-        "name": names.dead_stream,
-        "subjects": [names.side_queue("dead"), names.side_queue("trial")],
-        "retention": "limits",
-        "storage": "file",
-        "max_age": _age(group.dead_retention),
-        "max_bytes": options.group_max_bytes or options.max_bytes or -1,
-        "discard": "new",
-    }
+    subjects = [names.side_queue("dead"), names.side_queue("trial")]
+    limit = options.group_max_bytes or options.max_bytes
+    return _stream(names.dead_stream, subjects, limit, max_age=_age(group.dead_retention))
 
 
-def aside_stream(names: GroupNames, group: GroupSpec, options: NatsOptions) -> Json:
-    own = {"name": names.aside_stream, "subjects": [names.side_queue("aside")], "max_age": 0}
-    return dead_stream(names, group, options) | own
+def aside_stream(names: GroupNames, options: NatsOptions) -> Json:
+    limit = options.group_max_bytes or options.max_bytes
+    return _stream(names.aside_stream, [names.side_queue("aside")], limit, max_age=0)
 
 
 def retry_stream(names: GroupNames, options: NatsOptions) -> Json:
-    return {
-        "name": names.retry_stream,
-        "subjects": [names.due, names.waiting("*")],
-        "retention": "workqueue",
-        "storage": "file",
-        "max_age": 0,
-        "max_bytes": options.group_max_bytes or options.max_bytes or -1,
-        # The server allows no other with schedules, so limits.py keeps the stream from filling.
-        "discard": "old",
-        "allow_msg_schedules": True,
-    }
+    limit = options.group_max_bytes or options.max_bytes
+    config = _stream(names.retry_stream, [names.due, names.waiting("*")], limit, max_age=0)
+    # With schedules the server allows no other discard, so limits.py keeps the stream from filling.
+    return config | {"retention": "workqueue", "discard": "old", "allow_msg_schedules": True}
 
 
 def owners_stream(names: GroupNames, options: NatsOptions, record: Mapping[str, str]) -> Json:
-    limit = options.group_max_bytes or options.max_bytes
-    return {
-        "name": names.owners_stream,
-        "subjects": [names.owners],
-        "retention": "limits",
-        "storage": "file",
-        "max_msgs_per_subject": 1,
-        "max_bytes": min(limit, _OWNERS_BYTES) if limit else -1,
-        "discard": "new",
-        "metadata": {**record, "unibus.format": OWNERS_FORMAT},
-    }
+    config = latest_stream(names.owners_stream, [names.owners], options, _OWNERS_BYTES)
+    return config | {"metadata": {**record, "unibus.format": OWNERS_FORMAT}}
 
 
 def topic_consumer(names: GroupNames, group: GroupSpec, partition: int | None) -> Json:
@@ -187,7 +169,7 @@ def plan_group(
     if group.topic.ordered and not group.temporary:
         config = owners_stream(names, options, record["metadata"])
         plan.append(stream("which worker owns which partition", config))
-        plan.append(stream("keys that are set aside", aside_stream(names, group, options)))
+        plan.append(stream("keys that are set aside", aside_stream(names, options)))
     for index, (on, name) in enumerate(consumers_of(names, group)):
         if on == names.retry_stream:
             plan.append(stream("retries and redrives", retry_stream(names, options)))
@@ -205,11 +187,8 @@ def plan_group(
 
 
 def _owner(names: TopicNames) -> dict[str, str]:
-    return {
-        "unibus.format": FORMAT,
-        "unibus.namespace": names.namespace,
-        "unibus.topic": names.topic,
-    }
+    where = {"unibus.namespace": names.namespace, "unibus.topic": names.topic}
+    return {"unibus.format": FORMAT, **where}
 
 
 def _age(seconds: float) -> int:

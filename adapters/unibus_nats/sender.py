@@ -38,9 +38,9 @@ class Sender:
 
     async def send(
         self, connection: Connection, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    ) -> Results:
         stream, requests = await self._address(connection, destination, batch)
-        results: list[UnibusError | None] = [None] * len(batch)
+        results: Results = [None] * len(batch)
         fitting = []
         for index, (_, body, headers) in enumerate(requests):
             # The client counts only the body, and the server hangs up on a message that is over.

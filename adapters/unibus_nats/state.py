@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from unibus.driver import BrokerError, Config, NotFound, Resource, SharedState
 from unibus_nats import topology
-from unibus_nats.client.connection import Connection
-from unibus_nats.errors import Json, of_publish
+from unibus_nats.client.connection import Connection, Request
+from unibus_nats.errors import of_publish
 from unibus_nats.names import FORMAT, StateNames
-from unibus_nats.resources import GROUP, metadata
+from unibus_nats.resources import GROUP, latest_stream, metadata
 from unibus_nats.settings import NatsOptions
 
 _EXPIRING = {"Nats-TTL": "300"}
@@ -32,28 +32,18 @@ class NatsState(SharedState):
         self._entries: dict[str, str] = {}
         self._beats = self._names.subject("*", apart=True)
         self._view, self._sequence, self._reread_at = ("", True), 0, -math.inf
-
-    def _stream(self) -> Json:
-        # An account reserves a stream's whole limit, so there is one only where it is asked for.
-        limit = self._options.group_max_bytes or self._options.max_bytes
-        return {
-            "name": self._names.stream,
-            "subjects": [self._names.subject("*"), self._beats],
-            "retention": "limits",
-            "storage": "file",
-            "max_msgs_per_subject": 1,
-            "max_bytes": min(limit, _MAX_BYTES) if limit else -1,
-            "discard": "new",
+        subjects = [self._names.subject("*"), self._beats]
+        self._stream = latest_stream(self._names.stream, subjects, self._options, _MAX_BYTES) | {
             "allow_msg_ttl": True,
-            "metadata": {"unibus.format": FORMAT, "unibus.namespace": self._names.namespace},
+            "metadata": {"unibus.format": FORMAT, "unibus.namespace": config.namespace},
         }
 
     def plan(self) -> Sequence[Resource]:
-        settings = self._stream() | {"num_replicas": self._copies}
+        settings = self._stream | {"num_replicas": self._copies}
         return [Resource("stream", self._names.stream, "groups, pauses and workers", settings)]
 
     async def declare(self) -> None:
-        await topology.create_stream(self._connection(), self._stream(), self._options.replicas)
+        await topology.create_stream(self._connection(), self._stream, self._options.replicas)
 
     async def delete(self) -> None:
         await topology.delete_stream(self._connection(), self._names.stream)
@@ -94,14 +84,12 @@ class NatsState(SharedState):
 
     async def _write(self, changes: Mapping[str, str | None], apart: bool) -> None:
         connection, stream = self._connection(), self._names.stream
-        requests = [
-            (
-                self._names.subject(key, apart=apart and key.startswith(self.HEARTBEAT)),
-                (text or "").encode(),
-                dict(_EXPIRING) if text is None or key.startswith(self.HEARTBEAT) else None,
-            )
-            for key, text in changes.items()
-        ]
+        requests: list[Request] = []
+        for key, text in changes.items():
+            beat = key.startswith(self.HEARTBEAT)
+            subject = self._names.subject(key, apart=apart and beat)
+            headers = dict(_EXPIRING) if text is None or beat else None
+            requests.append((subject, (text or "").encode(), headers))
         for answer in await connection.request(requests, _PATIENCE):
             if answer is None:
                 if await topology.find_stream(connection, stream) is None:

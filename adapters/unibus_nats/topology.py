@@ -30,6 +30,8 @@ from unibus_nats.settings import NatsOptions
 
 Floors: TypeAlias = dict[tuple[str, str], int]
 """By a stream's identity and a consumer's name: a sequence up to which all is acknowledged."""
+Consumers: TypeAlias = Sequence[tuple[str, str]]
+"""Each by its stream's name and its own."""
 
 
 class Topology(Transport):
@@ -104,7 +106,7 @@ class Topology(Transport):
             record[START] = str(await sequence_at(connection, names, group, group.start))
         record = _recorded([dead, retry, *consumers], record)
         if group.topic.ordered:
-            aside = resources.aside_stream(names, group, options) | {"metadata": record}
+            aside = resources.aside_stream(names, options) | {"metadata": record}
             for config in (resources.owners_stream(names, options, record), aside):
                 if await find_stream(connection, str(config["name"])) is None:
                     await create_stream(connection, config, replicas)
@@ -127,21 +129,20 @@ class Topology(Transport):
             # This also migrates a group of format 1, which had 1 here and no owners.
             settings["max_ack_pending"] = KEY_WINDOW
         for index, ((on, name), info) in enumerate(zip(wanted, consumers, strict=True)):
-            partition = index if group.topic.ordered else None
-            if info is not None:
-                if names.bound and on == stream:
-                    verify_consumer(info)
-                elif not (group.by_proxy or settings.items() <= info["config"].items()):
-                    verify_consumer(info)
-                    changes.append((on, "update", info["config"] | settings))
-                continue
-            if on == stream:
+            if info is None and on == stream:
                 start = max(int(record[START]), self._floors.get((stream_id, name), 0) + 1)
+                partition = index if group.topic.ordered else None
                 config = resources.topic_consumer(names, group, partition) | {"metadata": record}
                 config = starting_at(config, start, topic["state"]["first_seq"])
-            else:
+                changes.append((on, "create", config))
+            elif info is None:
                 config = resources.retry_consumer(names, group) | {"metadata": record}
-            changes.append((on, "create", config))
+                changes.append((on, "create", config))
+            elif names.bound and on == stream:
+                verify_consumer(info)
+            elif not (group.by_proxy or settings.items() <= info["config"].items()):
+                verify_consumer(info)
+                changes.append((on, "update", info["config"] | settings))
         await put_consumers(connection, changes)
         if dead and dead["config"]["max_age"] and group.lifts_dead_retention:
             with suppress(AccessDenied):  # `advise` names whatever is refused.
@@ -194,18 +195,13 @@ async def purge(connection: Connection, stream: str, request: Json) -> None:
     _found(await connection.call(f"STREAM.PURGE.{stream}", request), f'stream "{stream}"')
 
 
-async def find_consumers(
-    connection: Connection, consumers: Sequence[tuple[str, str]]
-) -> list[Json | None]:
-    """Look up consumers by their stream's name and their own."""
+async def find_consumers(connection: Connection, consumers: Consumers) -> list[Json | None]:
     calls = [(f"CONSUMER.INFO.{stream}.{name}", None) for stream, name in consumers]
     answers = zip(consumers, await connection.calls(calls), strict=True)
     return [_found(answer, f'consumer "{name}"') for (_, name), answer in answers]
 
 
-async def read_consumers(
-    connection: Connection, consumers: Sequence[tuple[str, str]]
-) -> list[Json]:
+async def read_consumers(connection: Connection, consumers: Consumers) -> list[Json]:
     infos = await find_consumers(connection, consumers)
     if None in infos:
         stream, name = consumers[infos.index(None)]
@@ -213,22 +209,25 @@ async def read_consumers(
     return [info for info in infos if info]
 
 
+def require_format(info: Json, known: str) -> None:
+    if (version := metadata(info).get("unibus.format", known)) != known:
+        raise Unsupported(
+            f'The stream "{info["config"]["name"]}" has format {version}, and this version of '
+            f"unibus knows only {known}. Upgrade it."
+        )
+
+
 def read_topic(names: TopicNames, info: Json) -> TopicSpec:
     config, stored = info["config"], metadata(info)
     if names.bound:
         return TopicSpec(names.topic)
-    if (version := stored.get("unibus.format", FORMAT)) != FORMAT:
-        raise Unsupported(
-            f'The stream "{names.stream}" has format {version}, and this version of unibus knows '
-            f"only {FORMAT}. Upgrade it."
-        )
+    require_format(info, FORMAT)
+    retention = stored.get("unibus.retention", config["max_age"] / 1e9 or TopicSpec.retention)
     topic = TopicSpec(
         names.topic,
         ordered=stored.get("unibus.ordered") == "true",
         partitions=int(stored.get("unibus.partitions", TopicSpec.partitions)),
-        retention=float(
-            stored.get("unibus.retention", config["max_age"] / 1e9 or TopicSpec.retention)
-        ),
+        retention=float(retention),
         durable=stored.get("unibus.durable") != "false",
     )
     wanted = resources.subjects_of(names, topic)[0]
@@ -257,11 +256,8 @@ async def declare_temporary(connection: Connection, names: GroupNames, group: Gr
     if group.start is not None:
         start = await sequence_at(connection, names, group, group.start)
         place = {"deliver_policy": "by_start_sequence", "opt_start_seq": start}
-    configs = [
-        resources.topic_consumer(names, group, partition) | place
-        for partition in partitions_of(group.topic)
-        if group.topic.durable
-    ]
+    partitions = partitions_of(group.topic) if group.topic.durable else []
+    configs = [resources.topic_consumer(names, group, p) | place for p in partitions]
     await put_consumers(connection, [(names.topic.stream, "create", c) for c in configs])
 
 
@@ -292,7 +288,7 @@ def verify_consumer(info: Json, *, ordered: bool = False) -> None:
             raise _differs(f'consumer "{info["name"]}"', setting, actual, wanted)
 
 
-async def delete_consumers(connection: Connection, consumers: Sequence[tuple[str, str]]) -> None:
+async def delete_consumers(connection: Connection, consumers: Consumers) -> None:
     calls = [(f"CONSUMER.DELETE.{stream}.{name}", None) for stream, name in consumers]
     for (_, name), answer in zip(consumers, await connection.calls(calls), strict=True):
         _found(answer, f'consumer "{name}"')
@@ -335,13 +331,10 @@ def _recorded(infos: Sequence[Json | None], default: dict[str, str]) -> dict[str
 
 
 async def put_consumers(connection: Connection, changes: Sequence[tuple[str, str, Json]]) -> None:
-    calls = [
-        (
-            f"CONSUMER.CREATE.{stream}.{config['durable_name']}",
-            {"stream_name": stream, "action": action, "config": config},
-        )
-        for stream, action, config in changes
-    ]
+    calls = []
+    for stream, action, config in changes:
+        request = {"stream_name": stream, "action": action, "config": config}
+        calls.append((f"CONSUMER.CREATE.{stream}.{config['durable_name']}", request))
     for (_, _, config), answer in zip(changes, await connection.calls(calls), strict=True):
         if code(answer) not in errors.EXISTS:
             checked(answer, f'consumer "{config["durable_name"]}"')

@@ -18,7 +18,6 @@ from unibus.driver import (
     SideQueue,
     Stats,
     TopicSpec,
-    UnibusError,
     first_reachable,
     uninterrupted,
 )
@@ -27,7 +26,7 @@ from unibus_nats.backlog import rewind
 from unibus_nats.client.connection import Connection
 from unibus_nats.client.login import login
 from unibus_nats.errors import Json, checked, code
-from unibus_nats.limits import Limits
+from unibus_nats.limits import Limits, Results
 from unibus_nats.owning_receiver import OwningReceiver
 from unibus_nats.receiver import CoreNatsReceiver, NatsReceiver, ReconnectState
 from unibus_nats.sender import Sender
@@ -85,9 +84,7 @@ class NatsTransport(Topology):
             return [resources.plan_topic(self._names.topic(target.name), target, options, copies)]
         return resources.plan_group(self._names.group(target), target, options, copies)
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Results:
         return await self._sender.send(self._connection, destination, batch)
 
     async def receiver(self, group: GroupSpec, window: int) -> Receiver:

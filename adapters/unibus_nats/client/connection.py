@@ -104,8 +104,21 @@ class Connection:
     async def open(self, login: dict[str, Any]) -> None:
         """However this ends, `close` must follow."""
         client = self._client
+        connect = client.connect(
+            f"nats://{self.address}",
+            name="unibus",
+            allow_reconnect=False,
+            connect_timeout=CONNECT_TIMEOUT,
+            error_cb=self._on_error,
+            closed_cb=self._on_closed,
+            inbox_prefix=self._options.inbox_prefix,
+            # With either limit, a call may wait for the socket, and then swallows a cancellation.
+            pending_size=0,
+            flusher_queue_size=0,
+            **login,
+        )
         # In a task of its own, since the client can swallow a cancellation while it connects.
-        connecting = self._connecting = spawn(self._connect(login))
+        connecting = self._connecting = spawn(connect)
         self._tasks.add(connecting)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
@@ -132,21 +145,6 @@ class Connection:
             raise of_connecting(error, self.address, self.who) from None
         self.max_payload = min(client.max_payload, self._options.max_payload or client.max_payload)
 
-    async def _connect(self, login: dict[str, Any]) -> None:
-        await self._client.connect(
-            f"nats://{self.address}",
-            name="unibus",
-            allow_reconnect=False,
-            connect_timeout=CONNECT_TIMEOUT,
-            error_cb=self._on_error,
-            closed_cb=self._on_closed,
-            inbox_prefix=self._options.inbox_prefix,
-            # With either limit, a call may wait for the socket, and then swallows a cancellation.
-            pending_size=0,
-            flusher_queue_size=0,
-            **login,
-        )
-
     def _require_version(self) -> None:
         version = self._client.connected_server_version
         if (version.major, version.minor) < MIN_VERSION:
@@ -156,7 +154,7 @@ class Connection:
             )
 
     async def close(self) -> None:
-        self._fail(of_connection(None, self.address))
+        self._broken(None)
         await uninterrupted(self._close())
 
     async def _close(self) -> None:
@@ -281,9 +279,15 @@ class Connection:
             for index, answer in zip(list(requests), answers, strict=True):
                 if isinstance(answer, UnibusError):
                     raise answer
-                if answer is not None:
-                    results[index] = self._parse(answer)
-                    del requests[index]
+                if answer is None:
+                    continue
+                if no_responders(answer):
+                    raise Busy(
+                        f"JetStream does not answer on NATS at {self.address}. Check that it is "
+                        "enabled (nats-server -js), and the option domain."
+                    )
+                results[index] = json.loads(answer.data)
+                del requests[index]
             if not requests:
                 return [results[index] for index in range(len(calls))]
         subject = next(iter(requests.values()))[0]
@@ -293,15 +297,6 @@ class Connection:
         if self.failure is not None:
             # A new object each time, or its traceback would grow for as long as the outage lasts.
             raise type(self.failure)(*self.failure.args)
-
-    def _parse(self, answer: Msg) -> Json:
-        if no_responders(answer):
-            raise Busy(
-                f"JetStream does not answer on NATS at {self.address}. Check that it is enabled "
-                "(nats-server -js), and the option domain."
-            )
-        result: Json = json.loads(answer.data)
-        return result
 
     async def _on_answer(self, message: Msg) -> None:
         reply, _, index = message.subject.rpartition(".")
@@ -337,8 +332,10 @@ class Connection:
         self._broken(self._client.last_error or error)
 
     def _broken(self, cause: BaseException | None) -> Disconnected:
-        self._fail(of_connection(cause, self.address))
-        return of_connection(cause, self.address)
+        reason = f": {cause}" if cause and str(cause) else "."
+        text = f"The connection to NATS at {self.address} is closed{reason}"
+        self._fail(Disconnected(text))
+        return Disconnected(text)
 
     def _fail(self, error: UnibusError) -> None:
         if self.failure is not None:
@@ -362,11 +359,6 @@ def of_connecting(error: Exception, address: str, who: str) -> UnibusError:
     if "authorization violation" in text or re.search("authentication (expired|revoked)", text):
         return AccessDenied(f"{where} rejected {who}. Check the credentials.")
     return Disconnected(f"Cannot connect to {where}: {str(error) or 'no answer'}")
-
-
-def of_connection(error: BaseException | None, address: str) -> Disconnected:
-    reason = f": {error}" if error and str(error) else "."
-    return Disconnected(f"The connection to NATS at {address} is closed{reason}")
 
 
 def violation(error: Exception) -> tuple[str, str] | None:

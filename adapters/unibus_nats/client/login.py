@@ -31,11 +31,11 @@ def login(url: Url, options: NatsOptions) -> tuple[str, dict[str, Any]]:
         return "the token", arguments | {"token": token}
     if options.nkey_seed:
         key = _key(options.nkey_seed.get_secret_value().strip(), "The option nkey_seed")
-        name = _public_name(key)
+        public = b"\xa0" + bytes(key.verify_key)  # The prefix of a user. A checksum follows.
+        name = base64.b32encode(public + binascii.crc_hqx(public, 0).to_bytes(2, "little")).decode()
         return f"the user {name}", arguments | _signing(key) | {"nkey": name}
     if options.credentials:
-        who = f"the user in {options.credentials}"
-        return who, arguments | _credentials(options.credentials)
+        return f"the user in {options.credentials}", arguments | _credentials(options.credentials)
     if options.tls_cert:
         return f"the certificate {options.tls_cert}", arguments
     return "a client with no credentials", arguments
@@ -62,8 +62,3 @@ def _key(seed: str, what: str) -> SigningKey:
     if not re.fullmatch("S[A-Z2-7]{57}", seed):
         raise ConfigError(f"{what} is not an NKey seed.")
     return SigningKey(base64.b32decode(f"{seed}======")[2:34])
-
-
-def _public_name(key: SigningKey) -> str:
-    named = b"\xa0" + bytes(key.verify_key)  # The prefix of a user. A checksum follows.
-    return base64.b32encode(named + binascii.crc_hqx(named, 0).to_bytes(2, "little")).decode()

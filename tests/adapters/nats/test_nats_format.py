@@ -54,7 +54,7 @@ def test_subjects_are_pinned():
         "unibus.shop.order~placed.msg",
         "unibus.shop.order~placed.msg.>",
     ]
-    assert group.topic.partition(3) == "unibus.shop.order~placed.p3"
+    assert group.topic.routed(3, None) == "unibus.shop.order~placed.p3"
     assert group.redrive(3) == "unibus.shop.order~placed.to.eu~billing.3"
     assert group.due == "unibus.shop.order~placed.group.eu~billing.due"
     assert group.waiting("t1") == "unibus.shop.order~placed.group.eu~billing.wait.t1"
