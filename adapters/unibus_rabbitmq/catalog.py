@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from unibus.driver import Busy, GroupSpec, Header, NotFound, TopicSpec, Unsupported
+from unibus.driver import Busy, GroupSpec, NotFound, TopicSpec, Unsupported
 from unibus_rabbitmq.client.connection import AmqpConnection
-from unibus_rabbitmq.streams import Cursor, append
+from unibus_rabbitmq.streams import Cursor, append_json
 
 FORMAT = 1
-CONTENT_TYPE = "application/json"
+_SETTINGS = ("ordered", "partitions", "retention", "durable")
 
 
 def _record(**fields: object) -> str:
@@ -23,14 +23,8 @@ def _record(**fields: object) -> str:
 
 
 def topic_record(topic: TopicSpec) -> str:
-    return _record(
-        kind="topic",
-        name=topic.name,
-        ordered=topic.ordered,
-        partitions=topic.partitions,
-        retention=topic.retention,
-        durable=topic.durable,
-    )
+    settings = {name: getattr(topic, name) for name in _SETTINGS}
+    return _record(kind="topic", name=topic.name, **settings)
 
 
 def group_record(group: GroupSpec) -> str:
@@ -74,19 +68,16 @@ class Catalog:
 
     async def propose(self, topic: TopicSpec) -> Contents:
         """Record the topic. It has no effect if another record came first."""
-        return await self._read_until(await self._append(topic_record(topic)))
+        return await self._append_and_read(topic_record(topic))
 
     async def enrol(self, group: GroupSpec) -> None:
-        await self._append(group_record(group))
+        await append_json(self.publishing, self.queue, group_record(group))
 
     async def contents(self) -> Contents:
-        return await self._read_until(await self._append(_record(kind="end")))
+        return await self._append_and_read(_record(kind="end"))
 
-    async def _append(self, record: str) -> str:
-        headers = {Header.CONTENT_TYPE: CONTENT_TYPE}
-        return await append(self.publishing, self.queue, record.encode(), headers)
-
-    async def _read_until(self, last: str) -> Contents:
+    async def _append_and_read(self, text: str) -> Contents:
+        last = await append_json(self.publishing, self.queue, text)
         contents = Contents()
         async with Cursor.open(self.control, self.queue) as cursor:
             while message := await cursor.next():
@@ -101,8 +92,7 @@ class Catalog:
         raise Busy(f'RabbitMQ did not deliver the whole of the stream "{self.queue}".')
 
     def _spec(self, record: dict[str, Any]) -> TopicSpec:
-        names = ("ordered", "partitions", "retention", "durable")
-        return TopicSpec(self.topic, **{name: record[name] for name in names})
+        return TopicSpec(self.topic, **{name: record[name] for name in _SETTINGS})
 
     def _parse(self, body: bytes) -> dict[str, Any]:
         try:

@@ -23,6 +23,7 @@ _MAX_CONSUMERS = 8
 class Feed:
     queue: str
     channel: Channel
+    peer: Peer
     partition: int | None
     arguments: dict[str, Any]
     on_message: Callable[[Feed, DeliveredMessage], Coroutine[Any, Any, None]]
@@ -53,20 +54,22 @@ class Feed:
 
     async def consume(self, prefetch: int) -> None:
         """Add a consumer."""
-        await self.channel.basic_qos(prefetch_count=prefetch)
-        consumer = await self.channel.basic_consume(
-            self.queue, partial(self.on_message, self), arguments=self.arguments
-        )
-        self.consumers.append(consumer.consumer_tag or "")
-        self.prefetch += prefetch
-        # The broker agrees before it has asked the queue, which may not be running.
-        await self.channel.basic_qos(prefetch_count=1)
+        channel = self.channel
+        handler = partial(self.on_message, self)
+        with translating(self.peer):
+            await channel.basic_qos(prefetch_count=prefetch)
+            consumer = await channel.basic_consume(self.queue, handler, arguments=self.arguments)
+            self.consumers.append(consumer.consumer_tag or "")
+            self.prefetch += prefetch
+            # The broker agrees before it has asked the queue, which may not be running.
+            await channel.basic_qos(prefetch_count=1)
 
     async def cancel(self) -> None:
         """Take no more. This also waits for the queue, which then has every acknowledgement."""
         self.prefetch = 0
-        while self.consumers:
-            await self.channel.basic_cancel(self.consumers.pop())
+        with translating(self.peer):
+            while self.consumers:
+                await self.channel.basic_cancel(self.consumers.pop())
 
     def let_go(self, delivery: Delivery) -> None:
         """The core has finished or released a delivery of a partition that is handed back."""
@@ -82,11 +85,11 @@ class Feed:
         The broker holds back all but 32 acknowledgements until those are applied, hence twice.
         """
         handler = partial(self.on_message, self)
-        for _ in range(2):
-            consumer = await self.channel.basic_consume(
-                self.queue, handler, arguments={"x-priority": -1, **NO_TIMEOUT}
-            )
-            await self.channel.basic_cancel(consumer.consumer_tag or "")
+        last = {"x-priority": -1, **NO_TIMEOUT}
+        with translating(self.peer):
+            for _ in range(2):
+                consumer = await self.channel.basic_consume(self.queue, handler, arguments=last)
+                await self.channel.basic_cancel(consumer.consumer_tag or "")
 
 
 class Prefetch:
@@ -127,7 +130,7 @@ class Prefetch:
             self._window *= 2
             self._changed.set()
 
-    async def run(self, peer: Peer, buffer: Iterable[Delivery]) -> None:
+    async def run(self, buffer: Iterable[Delivery]) -> None:
         feed = self._feed
         while not feed.stopped:
             await self._changed.wait()
@@ -136,18 +139,15 @@ class Prefetch:
                 if held := feed.held.values():
                     self._size = max(1, sum(len(delivery.body) for delivery in held) // len(held))
                 waiting = [len(delivery.body) for delivery in buffer if delivery.handle[0] is feed]
-                with translating(peer):
-                    if sum(waiting[1:]) > self._max_bytes:
+                if sum(waiting[1:]) > self._max_bytes:
+                    await feed.cancel()
+                    self._cancelled_at = feed.latest
+                elif not (feed.stopped or feed.suspended) and (more := self._wanted(bool(waiting))):
+                    if len(feed.consumers) >= _MAX_CONSUMERS:
+                        # One with their sum would let as much in again, whatever its size.
                         await feed.cancel()
                         self._cancelled_at = feed.latest
-                    elif feed.stopped or feed.suspended:
-                        continue
-                    elif more := self._wanted(bool(waiting)):
-                        if len(feed.consumers) >= _MAX_CONSUMERS:
-                            # One with their sum would let as much in again, whatever its size.
-                            await feed.cancel()
-                            self._cancelled_at = feed.latest
-                        await feed.consume(more)
+                    await feed.consume(more)
 
     def _wanted(self, waiting: bool) -> int:
         prefetch, allowance = self._feed.prefetch, self.allowance

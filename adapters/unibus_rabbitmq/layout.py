@@ -23,6 +23,7 @@ from unibus_rabbitmq.names import (
     partitions,
 )
 from unibus_rabbitmq.settings import MAX_TTL, RabbitOptions, TopicOptions
+from unibus_rabbitmq.streams import CONTENT_TYPE
 from unibus_rabbitmq.wire import PERSISTENT
 
 # Under -1, which also means no limit, a returned message goes to the tail and order is lost.
@@ -104,11 +105,8 @@ def _ttl(seconds: float) -> dict[str, Any]:
 
 def _passing_to(queue: str) -> dict[str, Any]:
     """What leaves the queue unacknowledged goes to another, and a full queue drops nothing."""
-    return {
-        "x-dead-letter-exchange": "",
-        "x-dead-letter-routing-key": queue,
-        "x-overflow": "reject-publish",
-    }
+    route = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
+    return route | {"x-overflow": "reject-publish"}
 
 
 def classic_arguments(topic: TopicSpec, *, timed: bool) -> dict[str, Any]:
@@ -300,13 +298,8 @@ def _exchange(
 def _binding(
     source: str, destination: str, key: str, arguments: Mapping[str, Any], *, kind: str = "queue"
 ) -> Resource:
-    settings = {
-        "source": source,
-        "destination": destination,
-        "destination_type": kind,
-        "routing_key": key,
-        "arguments": dict(arguments),
-    }
+    ends = {"source": source, "destination": destination, "destination_type": kind}
+    settings = {**ends, "routing_key": key, "arguments": dict(arguments)}
     return Resource("binding", destination, f'fed by "{source}", with the key "{key}"', settings)
 
 
@@ -314,7 +307,7 @@ def _entry(topic: TopicNames, record: str, purpose: str) -> Resource:
     settings = {
         "exchange": "",
         "routing_key": topic.catalog,
-        "properties": {"content_type": catalog.CONTENT_TYPE, "delivery_mode": PERSISTENT},
+        "properties": {"content_type": CONTENT_TYPE, "delivery_mode": PERSISTENT},
         "payload": record,
         "payload_encoding": "string",
     }

@@ -221,7 +221,8 @@ class RabbitReceiver(BufferedReceiver):
         self, queue: str, partition: int | None, window: int, arguments: dict[str, Any]
     ) -> None:
         channel = await self._connection.channel()
-        feed = self._feeds[queue] = Feed(queue, channel, partition, arguments, self._on_message)
+        feed = Feed(queue, channel, self._connection.peer, partition, arguments, self._on_message)
+        self._feeds[queue] = feed
         channel.on_consumer_cancel_callbacks.add(partial(self._on_cancelled, feed))
         window, prefetch = min(window, MAX_PREFETCH), None
         # The user's own queue may serve only one consumer.
@@ -230,11 +231,10 @@ class RabbitReceiver(BufferedReceiver):
             prefetch = Prefetch(feed, window, self.group.prefetch_bytes, largest)
             self._prefetches[feed] = prefetch
         async with feed.lock:
-            with translating(self._connection.peer):
-                await feed.consume(prefetch.allowance if prefetch else window)
+            await feed.consume(prefetch.allowance if prefetch else window)
         channel.closing.add_done_callback(partial(self._on_channel_closed, feed))
         if prefetch:
-            self._start_uninterrupted(partial(prefetch.run, self._connection.peer, self.buffer))
+            self._start_uninterrupted(partial(prefetch.run, self.buffer))
 
     async def _on_message(self, feed: Feed, message: DeliveredMessage) -> None:
         if feed.stopped:
@@ -273,9 +273,19 @@ class RabbitReceiver(BufferedReceiver):
                 delivery.lose()
 
     async def receive(self, limit: int) -> Sequence[Delivery]:
+        buffer = self.buffer
         self._receiving.set()
         try:
-            return await self._receive(limit)
+            await super().receive(0)  # This only waits, since the buffer may yet change below.
+            # What is in the socket comes a part at each turn of the loop. One batch is cheaper.
+            had = 0
+            while had < len(buffer) < limit and (had or self._connection.socket.unread):
+                had = len(buffer)
+                await asyncio.sleep(0)
+            self.raise_failure()
+            while self._uncounted:
+                await self._recount()
+            return [buffer.popleft() for _ in range(min(limit, len(buffer)))]
         finally:
             self._receiving.clear()
             for prefetch in self._prefetches.values():
@@ -284,19 +294,6 @@ class RabbitReceiver(BufferedReceiver):
     async def request(self, count: int) -> None:
         for prefetch in self._prefetches.values():
             prefetch.starved()
-
-    async def _receive(self, limit: int) -> Sequence[Delivery]:
-        buffer = self.buffer
-        await super().receive(0)  # This only waits, since the buffer may yet change below.
-        # What is in the socket comes a part at each turn of the loop. One batch is cheaper.
-        had = 0
-        while had < len(buffer) < limit and (had or self._connection.unread):
-            had = len(buffer)
-            await asyncio.sleep(0)
-        self.raise_failure()
-        while self._uncounted:
-            await self._recount()
-        return [buffer.popleft() for _ in range(min(limit, len(buffer)))]
 
     async def _recount(self) -> None:
         """Swap redeliveries for copies that carry their count, so that a crash adds to it."""
@@ -391,8 +388,7 @@ class RabbitReceiver(BufferedReceiver):
             if feed.suspended or feed.stopped:
                 return
             feed.suspended, prefetch = True, feed.prefetch
-            with translating(self._connection.peer):
-                await feed.cancel()
+            await feed.cancel()
         self._start_uninterrupted(partial(self._resume, feed, prefetch))
 
     async def _resume(self, feed: Feed, prefetch: int) -> None:
@@ -400,8 +396,7 @@ class RabbitReceiver(BufferedReceiver):
         async with feed.lock:
             feed.suspended = False
             if not feed.stopped:
-                with translating(self._connection.peer):
-                    await feed.consume(prefetch or 1)  # To the broker, 0 means no limit.
+                await feed.consume(prefetch or 1)  # To the broker, 0 means no limit.
 
     def _release_partitions(self, deliveries: Sequence[Delivery]) -> None:
         if not all(delivery.recalled for delivery in deliveries):
@@ -472,8 +467,7 @@ class RabbitReceiver(BufferedReceiver):
         async with feed.lock:
             if feed.acked and replicated and not feed.channel.is_closed:
                 feed.acked = False
-                with translating(self._connection.peer):
-                    await feed.await_acks()
+                await feed.await_acks()
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         self.raise_failure()
@@ -495,8 +489,7 @@ class RabbitReceiver(BufferedReceiver):
         # Cancelling a partition's consumer would start its standby ahead of what is still held.
         if feed.partition is None and not feed.stopped:
             async with feed.lock:
-                with translating(self._connection.peer):
-                    await feed.cancel()
+                await feed.cancel()
         feed.stopped = True
         await self._leave(feed)
         if self.group.temporary:

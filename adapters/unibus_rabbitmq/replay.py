@@ -39,11 +39,6 @@ Queues = Callable[[int | None], str]
 """From a partition to the queue that gets its messages."""
 
 _ROUNDS = 5
-_GATE: dict[str, Any] = {
-    "x-queue-type": "classic",
-    "x-max-length": 0,
-    "x-overflow": "reject-publish",
-}
 
 
 @dataclass
@@ -214,8 +209,9 @@ class HandOver:
     async def _shut_gate(self) -> None:
         """Have publishes refused until the lock ends, so that no key's next message overtakes."""
         gate = f"{self.names.early}/gate-{uuid.uuid4().hex}"
+        full: Any = {"x-queue-type": "classic", "x-max-length": 0, "x-overflow": "reject-publish"}
         async with self.locked.borrow() as channel:
-            await channel.queue_declare(gate, exclusive=True, arguments=_GATE)
+            await channel.queue_declare(gate, exclusive=True, arguments=full)
         await self.locked.bind(layout.topic_bindings(self.names, gate, None))
 
     async def _move(self) -> int:

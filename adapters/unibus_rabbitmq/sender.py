@@ -12,6 +12,8 @@ from unibus_rabbitmq.wire import PERSISTENT, TRANSIENT, encode
 
 _PROPERTY_ROOM = 1536
 
+Results = list[UnibusError | None]
+
 
 async def publish(
     connection: AmqpConnection,
@@ -21,7 +23,7 @@ async def publish(
     *,
     mode: int = PERSISTENT,
     added: Mapping[int, dict[str, Any]] | None = None,
-) -> list[UnibusError | None]:
+) -> Results:
     """Publish each envelope with its routing key.
 
     On the default exchange, "", the key names a queue, and one that is missing gives NotFound.
@@ -52,18 +54,15 @@ async def publish(
 
 async def publish_unconfirmed(
     connection: AmqpConnection, exchange: str, keys: Sequence[str], batch: Sequence[Envelope]
-) -> list[UnibusError | None]:
+) -> Results:
     """Write transient messages, and wait only for room in the socket's buffer."""
     results, fitting = _encode(connection, batch, TRANSIENT, {})
     last = max(fitting, default=0)
     async with connection.borrow() as channel:
         for index, properties in fitting.items():
+            body, key = batch[index].body, keys[index]
             await channel.basic_publish(
-                batch[index].body,
-                exchange=exchange,
-                routing_key=keys[index],
-                properties=properties,
-                wait=index == last,
+                body, exchange=exchange, routing_key=key, properties=properties, wait=index == last
             )
     return results
 
@@ -73,11 +72,11 @@ def _encode(
     batch: Sequence[Envelope],
     mode: int,
     added: Mapping[int, dict[str, Any]],
-) -> tuple[list[UnibusError | None], dict[int, spec.Basic.Properties]]:
+) -> tuple[Results, dict[int, spec.Basic.Properties]]:
     """A refusal for each envelope that cannot be sent, and the others' properties by place."""
     if connection.blocked:
         raise Busy(connection.peer.blocked())
-    results: list[UnibusError | None] = [None] * len(batch)
+    results: Results = [None] * len(batch)
     limit, fitting = connection.frame_max, {}
     for index, envelope in enumerate(batch):
         properties = encode(envelope, mode)
@@ -97,7 +96,5 @@ def _overflows(envelope: Envelope, properties: spec.Basic.Properties, frame_max:
     # Folded, a character takes at most twelve bytes.
     if 12 * (characters + len(headers)) + _PROPERTY_ROOM < frame_max:
         return False
-    return (
-        headers_size(headers) + _PROPERTY_ROOM > frame_max
-        and len(properties.marshal()) + 20 > frame_max
-    )
+    doubtful = headers_size(headers) + _PROPERTY_ROOM > frame_max
+    return doubtful and len(properties.marshal()) + 20 > frame_max

@@ -16,18 +16,16 @@ from aiormq.abc import DeliveredMessage
 from unibus.driver import (
     Busy,
     Config,
-    Header,
     Resource,
     SharedState,
     Unsupported,
     gather_all,
     wait_for,
 )
-from unibus_rabbitmq.catalog import CONTENT_TYPE
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.errors import translating
 from unibus_rabbitmq.layout import state_streams
-from unibus_rabbitmq.streams import OFFSET, PREFETCH, SILENCE, append
+from unibus_rabbitmq.streams import OFFSET, PREFETCH, SILENCE, append_json
 from unibus_rabbitmq.topology import Topology
 
 _RECENT_BEATS = 512
@@ -51,7 +49,7 @@ class RabbitState(SharedState):
         self._require_streams()
         for stream in self._streams:
             await self._topology.create(stream)
-            await _append(self._topology.publishing, stream.name, {})
+            await append_json(self._topology.publishing, stream.name, "{}")
 
     async def delete(self) -> None:
         # RabbitMQ may confirm a deletion before it cancels the consumers.
@@ -69,7 +67,8 @@ class RabbitState(SharedState):
                 if follower := self._followers.pop(stream, None):
                     follower.stop()
                 if own:
-                    await _append(topology.publishing, stream, {"id": "", "changes": own})
+                    record = json.dumps({"id": "", "changes": own})
+                    await append_json(topology.publishing, stream, record)
                 return {}
             # A cancelled consumer is not told why. The next one finds out if the stream is gone.
             for _ in range(2):
@@ -87,11 +86,6 @@ class RabbitState(SharedState):
 
         parts = await gather_all([one(lasting.name, None), one(heartbeats.name, _RECENT_BEATS)])
         return {key: text for part in parts for key, text in part.items()}
-
-
-async def _append(connection: AmqpConnection, stream: str, record: Mapping[str, object]) -> None:
-    body = json.dumps(record).encode()
-    await append(connection, stream, body, {Header.CONTENT_TYPE: CONTENT_TYPE})
 
 
 class _Follower:
@@ -135,7 +129,8 @@ class _Follower:
     async def write(self, publishing: AmqpConnection, changes: Mapping[str, str | None]) -> None:
         """Return once the record has come back, after all that came before it."""
         self._awaited = uuid.uuid4().hex
-        await _append(publishing, self._stream, {"id": self._awaited, "changes": changes})
+        record = json.dumps({"id": self._awaited, "changes": changes})
+        await append_json(publishing, self._stream, record)
         await self._until(lambda: self._awaited is None)
 
     async def catch_up(self) -> None:

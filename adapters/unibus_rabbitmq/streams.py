@@ -12,7 +12,7 @@ from typing import Any
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
-from unibus.driver import BrokerError, Envelope
+from unibus.driver import BrokerError, Envelope, Header
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.errors import refuses_argument, translating
 from unibus_rabbitmq.sender import publish
@@ -23,6 +23,7 @@ QUEUE_PREFETCH = 2000
 """The most that a quorum queue gives one consumer."""
 TURN_TIMEOUT = 10.0
 OFFSET = "x-stream-offset"
+CONTENT_TYPE = "application/json"
 
 
 async def append(
@@ -33,6 +34,10 @@ async def append(
     for error in filter(None, await publish(connection, "", [stream], [envelope])):
         raise error
     return envelope.token
+
+
+async def append_json(connection: AmqpConnection, stream: str, record: str) -> str:
+    return await append(connection, stream, record.encode(), {Header.CONTENT_TYPE: CONTENT_TYPE})
 
 
 class Cursor:

@@ -93,9 +93,9 @@ class Topology(Transport):
         if names.bound:
             return TopicSpec(topic)
         # A marker confirms a guess without read access, and while the stream has no leader.
-        spec: TopicSpec | None = guess or self._seen.get(topic) or TopicSpec(topic)
-        if spec is None or not await self.control.has_exchange(names.marker(spec)):
-            spec = await self._catalog(topic).settings()
+        guess = guess or self._seen.get(topic) or TopicSpec(topic)
+        marked = await self.control.has_exchange(names.marker(guess))
+        spec = guess if marked else await self._catalog(topic).settings()
         if spec is not None:
             self._seen[topic] = spec
         return spec
@@ -274,12 +274,8 @@ class Topology(Transport):
         queues = [q.name for q in expected if not q.name.endswith(("/trial", "/aside"))]
         found = await gather_all(map(self.control.has_queue, queues))
         if missing := [queue for queue, there in zip(queues, found, strict=True) if not there]:
-            self.config.notices.lost(
-                group,
-                None,
-                f"a policy's expires, or an operator, deleted {', '.join(missing)} with whatever "
-                "was there",
-            )
+            deleted = f"deleted {', '.join(missing)} with whatever was there"
+            self.config.notices.lost(group, None, f"a policy's expires, or an operator, {deleted}")
 
     async def _unstarted(self, group: GroupSpec, names: GroupNames) -> bool:
         """Whether a group asks for a past that it has not been given."""

@@ -25,19 +25,17 @@ from unibus.driver import (
     SideQueue,
     Stats,
     TopicSpec,
-    UnibusError,
     Unsupported,
     due_time,
     gather_all,
 )
 from unibus_rabbitmq import versions
 from unibus_rabbitmq.browser import JournalBrowser, RabbitBrowser, count_all
-from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.errors import Nacked
 from unibus_rabbitmq.layout import options_of, plan
 from unibus_rabbitmq.names import LATER, LONG_DELAY, TIERS, TopicNames, partitions
 from unibus_rabbitmq.receiver import RabbitReceiver, heartbeat_for
-from unibus_rabbitmq.sender import publish, publish_unconfirmed
+from unibus_rabbitmq.sender import Results, publish, publish_unconfirmed
 from unibus_rabbitmq.settings import RabbitOptions
 from unibus_rabbitmq.state import RabbitState
 from unibus_rabbitmq.topology import Topology
@@ -51,9 +49,9 @@ ELECTION_TIMEOUT = 10.0
 
 def tier_for(wait: float) -> float:
     """Round up by at most the shortest tier, and otherwise down: the core parks the rest."""
-    enough = min((tier for tier in TIERS if tier >= wait), default=None)
-    if enough is not None and enough - wait <= TIERS[0]:
-        return enough
+    for tier in TIERS:
+        if 0 <= tier - wait <= TIERS[0]:
+            return tier
     return max(tier for tier in TIERS if tier <= wait)
 
 
@@ -106,12 +104,10 @@ class RabbitTransport(Topology):
     def plan(self, target: TopicSpec | GroupSpec) -> Sequence[Resource]:
         return plan(self.config, target)
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
-        connection = self.publishing
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Results:
         if isinstance(destination, TopicSpec):
-            return await self._send_to_topic(connection, destination, batch)
+            return await self._send_to_topic(destination, batch)
+        connection = self.publishing
         if isinstance(destination, SideQueue):
             if destination.kind == "dead":
                 await self.grow(destination.group)
@@ -133,9 +129,7 @@ class RabbitTransport(Topology):
             copies.append(replace(envelope, priority=0) if jumps else envelope)
         return await publish(connection, "", keys, copies)
 
-    async def _send_to_topic(
-        self, connection: AmqpConnection, topic: TopicSpec, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def _send_to_topic(self, topic: TopicSpec, batch: Sequence[Envelope]) -> Results:
         if (
             self._version < (4, 0)
             and versions.ignores_priorities(self.config, self._version, topic.name)
@@ -144,8 +138,9 @@ class RabbitTransport(Topology):
             # `lacks` cannot say this where other topics of the bus have classic queues.
             refusal = PublishRefused(f'"{topic.name}" takes no priority. {versions.NO_PRIORITIES}')
             plain = [envelope for envelope in batch if not envelope.priority]
-            sent = iter(await self._send_to_topic(connection, topic, plain))
+            sent = iter(await self._send_to_topic(topic, plain))
             return [refusal if envelope.priority else next(sent) for envelope in batch]
+        connection = self.publishing
         names = self._topic(topic.name)
         keys = [names.key(envelope.partition, envelope.route) for envelope in batch]
         if topic.durable:
@@ -176,9 +171,7 @@ class RabbitTransport(Topology):
             and due_time(envelope.headers, now) >= now + LONG_DELAY - 1
         }
 
-    def _after_refusal(
-        self, topic: TopicSpec, results: list[UnibusError | None]
-    ) -> list[UnibusError | None]:
+    def _after_refusal(self, topic: TopicSpec, results: Results) -> Results:
         """The broker refuses alike for a full queue and for one that has no leader."""
         if not any(isinstance(result, Nacked) for result in results):
             return results

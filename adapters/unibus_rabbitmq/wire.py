@@ -20,11 +20,8 @@ EARLIER = "x-unibus-deliveries"
 _BROKER_HEADERS = frozenset(
     {"CC", "BCC", "timestamp_in_ms", "x-death", "x-delivery-count", "x-acquired-count"}
     | {"x-stream-offset", "x-opt-delivery-time", EARLIER}
-    | {
-        f"x-{which}-death-{field}"
-        for which in ("first", "last")
-        for field in ("exchange", "queue", "reason")
-    }
+    | {"x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"}
+    | {"x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"}
 )
 # How the AMQP 1.0 binding of CloudEvents spells "ce-". RabbitMQ passes these on to 0-9-1 clients.
 _AMQP_1_PREFIXES = ("cloudEvents_", "cloudEvents:")
@@ -117,14 +114,9 @@ def decode(
     # On a first delivery the broker's header can only be one that some producer copied.
     if method.redelivered:
         count += _number(table.get("x-delivery-count")) or 1
-    return Delivery(
-        message.body,
-        unfold_headers(headers),
-        count,
-        partition,
-        properties.message_id or None,
-        method.delivery_tag,
-    )
+    headers = unfold_headers(headers)
+    id = properties.message_id or None
+    return Delivery(message.body, headers, count, partition, id, method.delivery_tag)
 
 
 def uncounted(message: DeliveredMessage) -> bool:

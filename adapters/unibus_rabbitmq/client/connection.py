@@ -22,6 +22,7 @@ from unibus.driver import (
     Resource,
     UnibusError,
     cancel_and_wait,
+    filter_client_logs,
     first_reachable,
     gather_all,
     host_port,
@@ -29,7 +30,7 @@ from unibus.driver import (
     tls_failure,
     uninterrupted,
 )
-from unibus_rabbitmq.client.errors import Peer, quiet_logs, translating
+from unibus_rabbitmq.client.errors import Peer, keeps_log_record, translating
 from unibus_rabbitmq.client.sockets import Socket
 from unibus_rabbitmq.settings import RabbitOptions, addresses
 
@@ -45,11 +46,6 @@ ALARM_POLL = 0.25
 _Publish: TypeAlias = Coroutine[Any, Any, Any]
 
 
-class HandshakeFailed(Exception):
-    def __init__(self, cause: BaseException) -> None:
-        self.cause = cause
-
-
 class _Client(aiormq.Connection):
     # With a full write queue the client skips its answer to a channel error, and later writes
     # publishes on the closed channel, which costs the connection. The core bounds what is queued.
@@ -62,7 +58,7 @@ class AmqpConnection:
     ) -> None:
         self.client = _Client(url, transport_factory=socket)
         self.peer = peer
-        self._socket = socket
+        self.socket = socket
         self._on_closed = on_closed
         self._idle: dict[bool, list[aiormq.Channel]] = {False: [], True: []}
         self._slots = asyncio.Semaphore(POOL_SIZE)
@@ -71,19 +67,19 @@ class AmqpConnection:
         self._opening: asyncio.Task[BaseException | None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
-    async def open(self) -> None:
-        """Raises `HandshakeFailed`. A connection that did not open has been closed."""
+    async def open(self) -> BaseException | None:
+        """Return why the handshake failed, if it did. The connection has been closed then."""
         # In a task, because a cancelled client closes a silent TLS stream for half a minute.
         self._opening = opening = spawn(self._handshake())
+        error: BaseException | None = ConnectionAbortedError()
         try:
             await asyncio.wait([opening], timeout=CONNECT_TIMEOUT)
-            if self._closing is not None:
-                raise HandshakeFailed(ConnectionAbortedError())
-            if error := opening.result() if opening.done() else TimeoutError():
-                raise HandshakeFailed(error)
-        except BaseException:
-            await uninterrupted(self.close())
-            raise
+            if self._closing is None:
+                error = opening.result() if opening.done() else TimeoutError()
+        finally:
+            if error:
+                await uninterrupted(self.close())
+        return error
 
     async def _handshake(self) -> BaseException | None:
         with translating(self.peer):
@@ -112,11 +108,6 @@ class AmqpConnection:
     @property
     def frame_max(self) -> int:
         return self.client.connection_tune.frame_max
-
-    @property
-    def unread(self) -> bool:
-        """Whether more has arrived than the client has read."""
-        return self._socket.unread
 
     async def channel(self, *, confirms: bool = False) -> aiormq.Channel:
         """Open a channel, which the caller must `discard`."""
@@ -165,17 +156,16 @@ class AmqpConnection:
         idle = self._idle[confirms]
         await self._slots.acquire()
         try:
-            while idle and not self._is_open(idle[-1]):
-                idle.pop()
-            return idle.pop() if idle else await self.channel(confirms=confirms)
+            while idle:
+                channel = idle.pop()
+                # The client frees the number when the broker's close arrives, but sets `is_closed`
+                # some turns after it has answered. A publish in between would cost the connection.
+                if not channel.is_closed and self.client.channels.get(channel.number) is channel:
+                    return channel
+            return await self.channel(confirms=confirms)
         except BaseException:
             self._slots.release()
             raise
-
-    def _is_open(self, channel: aiormq.Channel) -> bool:
-        # The client frees the number when the broker's close arrives, but sets `is_closed` some
-        # turns of the loop after it has answered. A publish in between would cost the connection.
-        return not channel.is_closed and self.client.channels.get(channel.number) is channel
 
     def take_back(self, channel: aiormq.Channel, *, sound: bool) -> None:
         self._slots.release()
@@ -249,16 +239,16 @@ class AmqpConnection:
 
     async def _close(self) -> None:
         if not self.client.is_opened:
-            self._socket.abort()
+            self.socket.abort()
         # The client waits for the broker's answer, and for a TLS stream's end, for much longer.
-        timer = asyncio.get_running_loop().call_later(CLOSE_TIMEOUT, self._socket.abort)
+        timer = asyncio.get_running_loop().call_later(CLOSE_TIMEOUT, self.socket.abort)
         try:
             await cancel_and_wait([self._opening])
             with suppress(UnibusError), translating(self.peer):
                 await self.client.close(aiormq.AMQPConnectionError("the connection is closed"))
         finally:
             timer.cancel()
-            self._socket.abort()
+            self.socket.abort()
         await cancel_and_wait(self._tasks)
         for _ in range(_TURNS_TO_END):
             await asyncio.sleep(0)
@@ -283,7 +273,7 @@ async def confirms(connection: AmqpConnection, calls: list[_Publish]) -> list[Ba
         async with asyncio.timeout(None) as alarm:
             with translating(connection.peer) as block:
                 if len(calls) != 1:
-                    return await _in_tasks(loop, calls)
+                    return await _in_tasks(calls)
                 try:
                     await calls[0]
                 except (Exception, asyncio.CancelledError) as error:
@@ -298,9 +288,8 @@ async def confirms(connection: AmqpConnection, calls: list[_Publish]) -> list[Ba
         timer.cancel()
 
 
-async def _in_tasks(
-    loop: asyncio.AbstractEventLoop, calls: list[_Publish]
-) -> list[BaseException | None]:
+async def _in_tasks(calls: list[_Publish]) -> list[BaseException | None]:
+    loop = asyncio.get_running_loop()
     # The client has no publish that returns before its confirm, so each needs a task.
     tasks = [asyncio.Task(call, loop=loop) for call in calls]
     try:
@@ -341,7 +330,7 @@ class Dialer:
 
     async def prepare(self) -> None:
         """Read the TLS files again, so that the next connection uses a renewed certificate."""
-        quiet_logs()
+        filter_client_logs("aiormq", keeps_log_record)
         self._tls = await asyncio.to_thread(self._options.ssl_context, required=self._amqps)
 
     def demote(self, connection: AmqpConnection) -> None:
@@ -363,13 +352,9 @@ class Dialer:
         connection = AmqpConnection(url, socket, peer, self._connections.discard)
         self._connections.add(connection)
         connection.client.closing.add_done_callback(self._on_closed)
-        try:
-            await connection.open()
-        except HandshakeFailed as failure:
-            error = self._explain(failure.cause, peer, socket.refusal())
-        else:
-            return connection
-        raise error
+        if error := await connection.open():
+            raise self._explain(error, peer, socket.refusal())
+        return connection
 
     def _explain(self, error: BaseException, peer: Peer, reply: str) -> UnibusError:
         """`reply` is the text with which the broker ended the handshake, if it did."""
@@ -382,9 +367,8 @@ class Dialer:
             return AccessDenied(f"{peer} does not admit {self._user}: {reply}")
         if isinstance(error, TimeoutError):
             return Disconnected(f"{peer} does not answer.")
-        return tls_failure(error, str(peer)) or Disconnected(
-            f"{peer}: {reply or str(error) or 'the connection was closed'}"
-        )
+        reason = reply or str(error) or "the connection was closed"
+        return tls_failure(error, str(peer)) or Disconnected(f"{peer}: {reason}")
 
     def _on_closed(self, closing: asyncio.Future[object]) -> None:
         error = None if closing.cancelled() else closing.exception()

@@ -18,10 +18,8 @@ from unibus.driver import (
     NotFound,
     PublishRefused,
     UnibusError,
-    filter_client_logs,
 )
 
-_INEQUIVALENT = re.compile(r"inequivalent arg '([^']+)'")
 _TOO_LARGE = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
 
 _peer: ContextVar[Peer | None] = ContextVar("unibus_rabbitmq_peer", default=None)
@@ -82,7 +80,7 @@ def translate_publish(error: BaseException | None, peer: Peer, size: int) -> Uni
 
 def differing_argument(error: UnibusError) -> str | None:
     """The setting over which the broker refused to declare something that exists."""
-    match = _INEQUIVALENT.search(str(error))
+    match = re.search(r"inequivalent arg '([^']+)'", str(error))
     return match[1] if match else None
 
 
@@ -91,12 +89,8 @@ def refuses_argument(error: UnibusError, name: str) -> bool:
     return f"invalid arg '{name}'" in str(error)
 
 
-def quiet_logs() -> None:
+def keeps_log_record(record: logging.LogRecord) -> bool:
     """The client logs each failure that it also raises, and at debug level whole messages."""
-    filter_client_logs("aiormq", _not_ours)
-
-
-def _not_ours(record: logging.LogRecord) -> bool:
     # The tasks of our connections inherit `_peer`, and those of the application's own do not.
     if (peer := _peer.get()) is None:
         return True

@@ -90,16 +90,15 @@ class Socket(aiormq.TransportFactory):
         self, url: object, **kwargs: Any
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         loop = asyncio.get_running_loop()
-        self._transport, protocol = await loop.create_connection(
-            lambda: asyncio.StreamReaderProtocol(self._reader),
-            self._host,
-            self._port,
-            ssl=self._tls,
+        protocol = asyncio.StreamReaderProtocol(self._reader)
+        self._transport, _ = await loop.create_connection(
+            lambda: protocol, self._host, self._port, ssl=self._tls
         )
         return self._reader, asyncio.StreamWriter(self._transport, protocol, self._reader, loop)
 
     @property
     def unread(self) -> bool:
+        """Whether more has arrived than the client has read."""
         return self._reader.unread >= _CHUNK
 
     def abort(self) -> None:

@@ -31,8 +31,10 @@ def pretend(monkeypatch):
         real = AmqpConnection.open
 
         async def open_as(self):
-            await real(self)
+            if error := await real(self):
+                return error
             self.client.server_properties["version"] = version
+            return None
 
         monkeypatch.setattr(AmqpConnection, "open", open_as)
 
