@@ -18,7 +18,6 @@ from unibus.driver import (
     Stats,
     TopicSpec,
     Transport,
-    UnibusError,
     due_time,
 )
 from unibus_memory.broker import BROKERS, Broker, Early, MemoryState, Queue, Record, TopicState
@@ -93,9 +92,7 @@ class MemoryTransport(Transport):
             return [Resource("topic", target.name, "in this process's memory")]
         return [Resource("group", f"{target.topic.name}/{target.name}", "in this process's memory")]
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Sequence[None]:
         now = self.config.clock.now()
         with self._lock:
             if isinstance(destination, SideQueue):
@@ -159,7 +156,6 @@ class MemoryTransport(Transport):
         self._receivers.discard(receiver)
         group = receiver.queue.spec
         with self._lock:
-            receiver.queue.wake()
             state = self._broker.topics.get(group.topic.name)
             if group.temporary and state and state.groups.get(group.name) is receiver.queue:
                 state.drop(group.name)

@@ -24,7 +24,7 @@ _STORE = (
     "INSERT INTO unibus_messages (topic, position, stored, expires, lane, key, headers, body)"
     " VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 )
-_IDS = "(SELECT value FROM json_each(:ids))"
+IDS = "(SELECT value FROM json_each(:ids))"
 _UNREAD = (
     "FROM unibus_messages AS m WHERE topic = :topic"
     " AND id > (SELECT cursor FROM unibus_groups WHERE id = :grp AND name IS NOT NULL)"
@@ -62,23 +62,18 @@ def enqueue(db: Connection, group: Group, batch: Sequence[Envelope], now: float)
         lane, key, *content = _columns(group.topic, envelope)
         expires = due + group.topic.spec.retention
         message = db.execute(_STORE, (None, None, now, expires, lane, key, *content)).lastrowid
-        db.execute(
-            "INSERT INTO unibus_entries (grp, message, lane, key, due) VALUES (?, ?, ?, ?, ?)",
-            (group.id, message, lane, key, due if key is None else None),
-        )
+        insert = "INSERT INTO unibus_entries (grp, message, lane, key, due) VALUES (?, ?, ?, ?, ?)"
+        db.execute(insert, (group.id, message, lane, key, due if key is None else None))
         if key is not None:
             _promote(db, [(group.id, key)], now)
     if any(envelope.priority for envelope in batch):
-        db.execute(
-            "UPDATE unibus_topics SET urgent = 0 WHERE id = ? AND urgent IS NULL", (group.topic.id,)
-        )
+        mark = "UPDATE unibus_topics SET urgent = 0 WHERE id = ? AND urgent IS NULL"
+        db.execute(mark, (group.topic.id,))
 
 
 def shelve(db: Connection, group: int, kind: str, batch: Sequence[Envelope], end: float) -> None:
-    db.executemany(
-        "INSERT INTO unibus_shelved (grp, kind, expires, headers, body) VALUES (?, ?, ?, ?, ?)",
-        [(group, kind, end, encode(e.headers), e.body) for e in batch],
-    )
+    insert = "INSERT INTO unibus_shelved (grp, kind, expires, headers, body) VALUES (?, ?, ?, ?, ?)"
+    db.executemany(insert, [(group, kind, end, encode(e.headers), e.body) for e in batch])
 
 
 def _columns(topic: Topic, envelope: Envelope) -> tuple[int, str | None, str, bytes]:
@@ -137,17 +132,14 @@ def lease(
     if not ids:
         return []
     values = {"ids": encode(ids), "token": (token := secrets.randbits(47)), "until": until}
-    db.execute(
-        "UPDATE unibus_entries SET due = :until, token = :token, count = count + 1"
-        f" WHERE id IN {_IDS}",
-        values,
-    )
+    leased = "due = :until, token = :token, count = count + 1"
+    db.execute(f"UPDATE unibus_entries SET {leased} WHERE id IN {IDS}", values)
     rows = db.execute(
         "SELECT e.id, e.count, e.lane, m.id, m.headers, CAST(m.body AS BLOB), e.key IS NOT NULL"
         " AND EXISTS (SELECT 1 FROM unibus_entries WHERE grp = e.grp AND key = e.key AND id > e.id)"
         f", (SELECT body FROM {note_row('e.grp', 'e.key')} AND s.headers = e.id)"
         " FROM unibus_entries AS e LEFT JOIN unibus_messages AS m ON m.id = e.message"
-        f" WHERE e.id IN {_IDS}",
+        f" WHERE e.id IN {IDS}",
         values,
     ).fetchall()
     if not ordered and len(room) > 1:
@@ -250,16 +242,15 @@ def settle(
         for entry in kept:
             write_note(db, entry, note, due)
     else:
-        change = f"UPDATE unibus_entries SET {_CHANGES[action]} WHERE id IN {_IDS}"
+        change = f"UPDATE unibus_entries SET {_CHANGES[action]} WHERE id IN {IDS}"
         db.execute(change, {"ids": ids, "due": due})
     return kept
 
 
 def finish(db: Connection, topic: int, ids: str, now: float) -> None:
     """Delete entries of one topic, and the messages that nobody needs after that."""
-    (messages,) = db.execute(
-        f"SELECT json_group_array(message) FROM unibus_entries WHERE id IN {_IDS}", {"ids": ids}
-    ).fetchone()
+    query = f"SELECT json_group_array(message) FROM unibus_entries WHERE id IN {IDS}"
+    (messages,) = db.execute(query, {"ids": ids}).fetchone()
     db.execute(  # Their notes end.
         "UPDATE unibus_shelved SET body = '',"
         " expires = ? + coalesce((SELECT retention FROM unibus_topics WHERE id = ?), 0)"
@@ -272,10 +263,9 @@ def finish(db: Connection, topic: int, ids: str, now: float) -> None:
 
 
 def remove_entries(db: Connection, ids: str, now: float) -> None:
-    keys = db.execute(
-        f"SELECT grp, key FROM unibus_entries WHERE id IN {_IDS} AND key IS NOT NULL", {"ids": ids}
-    ).fetchall()
-    db.execute(f"DELETE FROM unibus_entries WHERE id IN {_IDS}", {"ids": ids})
+    query = f"SELECT grp, key FROM unibus_entries WHERE id IN {IDS} AND key IS NOT NULL"
+    keys = db.execute(query, {"ids": ids}).fetchall()
+    db.execute(f"DELETE FROM unibus_entries WHERE id IN {IDS}", {"ids": ids})
     if keys:
         _promote(db, keys, now)
 
@@ -283,7 +273,7 @@ def remove_entries(db: Connection, ids: str, now: float) -> None:
 def collect(db: Connection, topic: int, ids: str) -> None:
     """Delete those of these messages that are neither history nor owed to any group."""
     db.execute(
-        f"DELETE FROM unibus_messages AS m WHERE id IN {_IDS}"
+        f"DELETE FROM unibus_messages AS m WHERE id IN {IDS}"
         " AND (topic IS NULL"
         "  OR id <= coalesce((SELECT horizon FROM unibus_topics WHERE id = :topic), id)"
         "  AND id <= coalesce((SELECT min(cursor) FROM unibus_groups WHERE topic = :topic), id))"
@@ -350,9 +340,8 @@ def write_note(db: Connection, entry: int, note: str, due: float) -> None:
     row = db.execute(query, (entry,)).fetchone()
     db.execute("DELETE FROM unibus_shelved WHERE grp = ? AND kind = ?", row)
     db.execute("INSERT INTO unibus_shelved VALUES (NULL, ?, ?, 9e999, ?, ?)", (*row, entry, note))
-    db.execute(
-        "UPDATE unibus_entries SET due = ?, token = NULL, count = 0 WHERE id = ?", (due, entry)
-    )
+    postpone = "UPDATE unibus_entries SET due = ?, token = NULL, count = 0 WHERE id = ?"
+    db.execute(postpone, (due, entry))
 
 
 def keys_aside(db: Connection, group: Group) -> list[KeyAside]:

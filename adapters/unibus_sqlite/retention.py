@@ -97,10 +97,8 @@ def _expire_messages(db: Connection, now: float) -> None:
         f" CROSS JOIN {queue.note_row('g.id', 'm.key')} AND +s.expires > :now",
         {"ids": encode(expired), "now": now},
     ).fetchall()
-    db.executemany(
-        "UPDATE unibus_messages SET expires = ? WHERE id = ?",
-        [(until, message) for message, until in kept.items()],
-    )
+    reprieves = [(until, message) for message, until in kept.items()]
+    db.executemany("UPDATE unibus_messages SET expires = ? WHERE id = ?", reprieves)
     gone = [id for id in expired if id not in kept]
     _count_lost(db, gone)
     queue.remove_entries(db, encode([id for id, message, _ in rows if message not in kept]), now)
@@ -130,11 +128,9 @@ def _count_lost(db: Connection, messages: list[int]) -> None:
     """Count these messages, which are about to go, against each group that is owed them."""
     counts = db.execute(
         "SELECT grp, count(*) FROM ("
-        " SELECT grp, message FROM unibus_entries"
-        "  WHERE message IN (SELECT value FROM json_each(:ids))"
+        f" SELECT grp, message FROM unibus_entries WHERE message IN {queue.IDS}"
         " UNION SELECT g.id, m.id FROM unibus_messages AS m CROSS JOIN unibus_groups AS g"
-        "  ON g.topic = m.topic AND g.cursor < m.id"
-        "  WHERE m.id IN (SELECT value FROM json_each(:ids))"
+        f"  ON g.topic = m.topic AND g.cursor < m.id WHERE m.id IN {queue.IDS}"
         ") GROUP BY grp",
         {"ids": encode(messages)},
     ).fetchall()
@@ -181,12 +177,9 @@ def trim_history(db: Connection, topic: Topic, written: int, added: int) -> None
     """Move the horizon after a publish of `added` messages."""
     if written <= topic.history:
         return
-    values = {
-        "topic": topic.id,
-        "horizon": topic.horizon,
-        "edge": written - topic.history,
-        "most": added + _CATCH_UP,
-    }
+    edge = written - topic.history
+    most = added + _CATCH_UP
+    values = {"topic": topic.id, "horizon": topic.horizon, "edge": edge, "most": most}
     oldest = "FROM unibus_messages WHERE topic = :topic AND id > :horizon"
     kept = db.execute(
         f"SELECT id FROM (SELECT id, position {oldest} ORDER BY id LIMIT :most)"
@@ -199,10 +192,8 @@ def trim_history(db: Connection, topic: Topic, written: int, added: int) -> None
         {**values, "kept": kept[0] if kept else 2**63 - 1},
     ).fetchone()
     if last is not None:
-        db.execute(
-            "UPDATE unibus_topics SET horizon = ?, cut = max(cut, ?) WHERE id = ?",
-            (last, stored, topic.id),
-        )
+        move = "UPDATE unibus_topics SET horizon = ?, cut = max(cut, ?) WHERE id = ?"
+        db.execute(move, (last, stored, topic.id))
         queue.collect(db, topic.id, ids)
 
 

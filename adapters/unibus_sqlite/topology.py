@@ -122,10 +122,8 @@ def get_topic(db: Connection, namespace: str, name: str) -> Topic:
 
 def update_topic(db: Connection, namespace: str, spec: TopicSpec) -> None:
     topic = get_topic(db, namespace, spec.name)
-    db.execute(
-        "UPDATE unibus_topics SET retention = ?, partitions = ? WHERE id = ?",
-        (spec.retention, spec.partitions, topic.id),
-    )
+    update = "UPDATE unibus_topics SET retention = ?, partitions = ? WHERE id = ?"
+    db.execute(update, (spec.retention, spec.partitions, topic.id))
     db.execute(
         "UPDATE unibus_messages SET expires = expires + :more WHERE topic = :topic OR id IN"
         " (SELECT message FROM unibus_entries"
@@ -137,9 +135,8 @@ def update_topic(db: Connection, namespace: str, spec: TopicSpec) -> None:
 def find_group(db: Connection, namespace: str, topic: str, name: str) -> Group | None:
     if (parent := find_topic(db, namespace, topic)) is None:
         return None
-    row = db.execute(
-        "SELECT id FROM unibus_groups WHERE topic = ? AND name = ?", (parent.id, name)
-    ).fetchone()
+    query = "SELECT id FROM unibus_groups WHERE topic = ? AND name = ?"
+    row = db.execute(query, (parent.id, name)).fetchone()
     return None if row is None else Group(row[0], name, parent)
 
 
@@ -181,7 +178,7 @@ _TOPIC = (
 _HISTORY = (
     "UPDATE unibus_topics SET history = :history WHERE namespace = :namespace AND name = :topic"
 )
-# As `history.cursor_at`. Nothing is stored at NULL or later.
+# As `retention.cursor_at`. Nothing is stored at NULL or later.
 _GROUP = (
     "INSERT OR IGNORE INTO unibus_groups (id, topic, name, cursor)"
     f" SELECT {_NEW_ID}, t.id, :group, coalesce("

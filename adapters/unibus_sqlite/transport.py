@@ -218,16 +218,12 @@ class SqliteTransport(TableTransport):
         file = Resource("file", str(self._file.path), "the tables, which all topics share", tables)
         return [file, topology.plan_topic(self._namespace, target, self._history)]
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Sequence[None]:
         copies = not isinstance(destination, TopicSpec)
         sync = not isinstance(destination, TopicSpec) or destination.durable
         size = sum(len(envelope.body) + _ROW_BYTES for envelope in batch)
-        readers = await self._file.store(
-            size, self._store, destination, batch, sync=sync, urgent=copies
-        )
-        wake(readers)
+        id = await self._file.store(size, self._store, destination, batch, sync=sync, urgent=copies)
+        wake(id)
         return [None] * len(batch)
 
     def _store(self, db: Connection, destination: Destination, batch: Sequence[Envelope]) -> int:
