@@ -231,8 +231,8 @@ async def test_a_state_with_no_place_apart_for_heartbeats_works_as_it_is(rig, ba
         ((name, (_, settings)),) = maker._topology.wanted.state().items()
         monkeypatch.setattr(maker._topology.wanted, "state", lambda: {name: (1, settings)})
     else:
-        stream = maker._stream()
-        monkeypatch.setattr(maker, "_stream", lambda: stream | {"subjects": stream["subjects"][:1]})
+        stream = maker._stream
+        monkeypatch.setattr(maker, "_stream", stream | {"subjects": stream["subjects"][:1]})
     await maker.declare()
     state = (await rig.open()).shared_state
     await state.declare()
