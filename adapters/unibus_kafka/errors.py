@@ -17,34 +17,12 @@ from unibus.driver import (
     tls_failure,
 )
 
-_UNREACHABLE = (
-    OSError,
-    kafka.KafkaConnectionError,
-    kafka.NodeNotReadyError,
-    kafka.RequestTimedOutError,
-    kafka.KafkaTimeoutError,
-    kafka.ConsumerStoppedError,
-    kafka.ProducerClosed,
-)
-_FORBIDDEN = (
-    kafka.TopicAuthorizationFailedError,
-    kafka.GroupAuthorizationFailedError,
-    kafka.ClusterAuthorizationFailedError,
-)
 _BAD_LOGIN = (
     kafka.SaslAuthenticationFailed,
     kafka.UnsupportedSaslMechanismError,
     kafka.IllegalSaslStateError,
 )
-_BAD_SETTING = (
-    kafka.InvalidConfigurationError,
-    kafka.InvalidPartitionsError,
-    kafka.InvalidReplicationFactorError,
-    kafka.InvalidTopicError,
-    kafka.PolicyViolationError,
-)
 _TOO_LARGE = (kafka.MessageSizeTooLargeError, kafka.RecordListTooLargeError)
-
 
 # Two codes that aiokafka has no class for.
 INVALID_RECORD = 87
@@ -69,35 +47,42 @@ class Fenced(ConfigError):
     """Another static member has taken this one's place."""
 
 
+_KINDS: dict[type[Exception], type[UnibusError]] = {
+    OSError: Disconnected,
+    kafka.KafkaConnectionError: Disconnected,
+    kafka.NodeNotReadyError: Disconnected,
+    kafka.RequestTimedOutError: Disconnected,
+    kafka.KafkaTimeoutError: Disconnected,
+    kafka.ConsumerStoppedError: Disconnected,
+    kafka.ProducerClosed: Disconnected,
+    kafka.TopicAuthorizationFailedError: AccessDenied,
+    kafka.GroupAuthorizationFailedError: AccessDenied,
+    kafka.ClusterAuthorizationFailedError: AccessDenied,
+    kafka.UnknownTopicOrPartitionError: NotFound,
+    kafka.InvalidConfigurationError: ConfigError,
+    kafka.InvalidPartitionsError: ConfigError,
+    kafka.InvalidReplicationFactorError: ConfigError,
+    kafka.InvalidTopicError: ConfigError,
+    kafka.PolicyViolationError: ConfigError,
+    kafka.InvalidSessionTimeoutError: LeaseRefused,
+    kafka.FencedInstanceIdError: Fenced,
+}
+_ADVICE: dict[type[UnibusError], str] = {
+    AccessDenied: " The account lacks an ACL; see docs/backends/kafka.md.",
+    LeaseRefused: " Choose a lease between the broker's group.min.session.timeout.ms and"
+    " group.max.session.timeout.ms.",
+    Fenced: " Another process has joined with the same instance_id. Give each its own, and restart"
+    " this one.",
+}
+
+
 def translate(error: BaseException, doing: str) -> UnibusError:
     """`doing` completes the sentence "Cannot ..."."""
     if isinstance(error, UnibusError):
         return error
-    kind: type[UnibusError] = BrokerError
-    advice = ""
-    if isinstance(error, _FORBIDDEN):
-        kind, advice = AccessDenied, " The account lacks an ACL; see docs/backends/kafka.md."
-    elif isinstance(error, _UNREACHABLE):
-        kind = Disconnected
-    elif isinstance(error, kafka.UnknownTopicOrPartitionError):
-        kind = NotFound
-    elif isinstance(error, _BAD_SETTING):
-        kind = ConfigError
-    elif isinstance(error, kafka.InvalidSessionTimeoutError):
-        kind = LeaseRefused
-        advice = (
-            " Choose a lease between the broker's group.min.session.timeout.ms and"
-            " group.max.session.timeout.ms."
-        )
-    elif isinstance(error, kafka.FencedInstanceIdError):
-        kind = Fenced
-        advice = (
-            " Another process has joined with the same instance_id. Give each its own, and restart"
-            " this one."
-        )
-    elif getattr(error, "retriable", False):
-        kind = Busy
-    return kind(f"Cannot {doing}: {_words(error)}.{advice}")
+    otherwise = Busy if getattr(error, "retriable", False) else BrokerError
+    kind = next((ours for theirs, ours in _KINDS.items() if isinstance(error, theirs)), otherwise)
+    return kind(f"Cannot {doing}: {_words(error)}.{_ADVICE.get(kind, '')}")
 
 
 @contextmanager
