@@ -90,16 +90,14 @@ class Assignment:
         if not self.serving:
             await self.poller.idle(_POLL_WAIT)
             return []
+        wait = _POLL_WAIT
         if self._buffered():
             await self._fetch(limit, 0)
             now = clock.now()
             if (batch := self._take(limit, now)) or not self.serving:
                 return batch
-            buffered = self._buffered()
-            due = min((p.due for p in buffered if p.unit not in self._closed), default=inf)
+            due = min((p.due for p in self._buffered() if p.unit not in self._closed), default=inf)
             wait = min(max(due - now, 0.01), _CLOCK_WAIT)
-        else:
-            wait = _POLL_WAIT
         await self._fetch(limit, wait)
         return self._take(limit, clock.now())
 
@@ -125,11 +123,6 @@ class Assignment:
         # This does not wait, since every partition that is served has been given a position.
         if self.serving:
             self.skip_to(tp, await self._consumer.position(tp))
-
-    def reposition(self) -> None:
-        """Go on where the client was, after it has forgotten its positions."""
-        for tp, partition in self.partitions.items():
-            self._consumer.seek(tp, partition.fetched)
 
     def skip_to(self, tp: TopicPartition, offset: int) -> int:
         """As `Partition.skip_to`, and commit that."""
@@ -261,7 +254,8 @@ class Assignment:
                     await self._commit(proof=bool(waiting))
                 _answer(waiting, True)
         except (CommitFailedError, IllegalStateError):
-            # The group went on without this worker. aiokafka is already joining it again.
+            pass  # The group went on without this worker. aiokafka is already joining it again.
+        finally:
             self.end()
 
     async def narrow(self, drain: float) -> list[TopicPartition]:

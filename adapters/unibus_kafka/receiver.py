@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from aiokafka import TopicPartition
+from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka import errors as kafka
 
 from unibus.driver import (
@@ -30,14 +30,7 @@ from unibus.driver import (
 from unibus_kafka.assignment import Assignment
 from unibus_kafka.client import admin, consumer
 from unibus_kafka.client.cluster import Cluster
-from unibus_kafka.client.consumer import (
-    Assignor,
-    Listener,
-    Member,
-    offsets_at,
-    partitions_of,
-    pattern,
-)
+from unibus_kafka.client.consumer import Assignor, Member, offsets_at, partitions_of, pattern
 from unibus_kafka.client.identity import Found, counts_of, succeeds
 from unibus_kafka.client.tasks import outside
 from unibus_kafka.errors import translate, translating
@@ -59,6 +52,7 @@ _QUIET_FETCH_WAIT = 1.0
 _WATCH_EVERY = 2.0
 
 
+@ConsumerRebalanceListener.register
 class KafkaReceiver(Receiver):
     """Joins the group, and carries its busy partitions through each rebalance."""
 
@@ -133,11 +127,9 @@ class KafkaReceiver(Receiver):
                 await self._begin_alone(partitions_of(counts_of(self._topics)))
             else:
                 await self._consumer.start()
-                listener = Listener(self._revoked, self._assigned)
-                self._consumer.subscribe(pattern=pattern(self._topics), listener=listener)
-        self._spawn(self._watch)
-        until = time.monotonic() + _JOIN_WAIT
-        with translating(self._doing), self._client_tasks.calling():
+                self._consumer.subscribe(pattern=pattern(self._topics), listener=self)
+            self._spawn(self._watch)
+            until = time.monotonic() + _JOIN_WAIT
             while not (self._joined or self.failure) and (left := until - time.monotonic()) > 0:
                 await self._assignment.poller.idle(left)
         self._check()
@@ -304,9 +296,9 @@ class KafkaReceiver(Receiver):
         assigned, known = self._consumer.assignment(), set(self._assignment.partitions)
         if self.lease is not None or not assigned > known:
             return False
-        self._assignment.reposition()
-        anew = Progress(0, known=False)
-        self._assignment.serve(self._partition(tp, anew) for tp in assigned - known)
+        added = [self._partition(tp, Progress(0, known=False)) for tp in assigned - known]
+        # The client has forgotten its positions in the others too.
+        self._assignment.serve([*self._assignment.partitions.values(), *added])
         return True
 
     def _check_subscription(self) -> None:
@@ -314,7 +306,7 @@ class KafkaReceiver(Receiver):
         if subscribed and (missing := set(self._topics) - subscribed):
             raise Busy(f'Cannot {self._doing}: a broker does not know the topic "{min(missing)}".')
 
-    async def _revoked(self) -> None:
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         if self._server is not None:
             self._server.cancel()
         assignment, drain = self._assignment, self._drain
@@ -339,7 +331,7 @@ class KafkaReceiver(Receiver):
             )
         return False
 
-    def _assigned(self, assigned: Collection[TopicPartition]) -> None:
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         self._consumer.pause(*assigned)
         if not (self._member.joined() and self._assignment.partitions.keys() <= set(assigned)):
             # It was expelled, or the leader is a newcomer that knows nothing of busy partitions.
@@ -349,7 +341,7 @@ class KafkaReceiver(Receiver):
         if self._assignment.ended:
             self._stop_committing()
             self._assignment = Assignment(self._consumer, self._member, self.lease, self._cap)
-            self._committer = self._spawn(partial(self._keep_committing, self._assignment))
+            self._committer = self._spawn(self._assignment.keep_committing)
         # Not awaited here, because heartbeats begin only when the listener has returned.
         self._server = self._spawn(partial(self._serve, self._assignment, list(assigned)))
 
@@ -357,14 +349,6 @@ class KafkaReceiver(Receiver):
         # Left to retry, a commit could land in the next generation.
         if self._committer is not None:
             self._committer.cancel()
-
-    async def _keep_committing(self, assignment: Assignment) -> None:
-        try:
-            await assignment.keep_committing()
-        except Exception as error:
-            self._fail(translate(error, self._doing))
-        finally:
-            assignment.end()
 
     async def _serve(self, assignment: Assignment, assigned: list[TopicPartition]) -> None:
         """Read one generation's partitions, and end it when one that must move is free to."""

@@ -3,12 +3,11 @@
 import asyncio
 import json
 import re
-from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from aiokafka import ConsumerRebalanceListener, TopicPartition
+from aiokafka import TopicPartition
 from aiokafka import errors as kafka
 from aiokafka.coordinator.assignors.abstract import AbstractPartitionAssignor
 from aiokafka.coordinator.protocol import (
@@ -56,20 +55,6 @@ class Poller:
             self._polling = None
 
 
-@dataclass(eq=False, repr=False)
-class Listener(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Two functions, as the class that aiokafka insists on."""
-
-    revoked: Callable[[], Coroutine[Any, Any, None]]
-    assigned: Callable[[Collection[TopicPartition]], None]
-
-    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
-        await self.revoked()
-
-    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        self.assigned(assigned)
-
-
 def pattern(topics: Iterable[str]) -> str:
     """For a subscription that ends when one of the topics is deleted.
 
@@ -98,9 +83,6 @@ async def offsets_at(
     return offsets
 
 
-Offsets = dict[TopicPartition, tuple[int, str]]
-
-
 class Member:
     def __init__(self, cluster: Cluster, consumer: Any, group: str) -> None:
         self.id = ""
@@ -127,7 +109,7 @@ class Member:
         """Start a rebalance."""
         self._consumer.group.request_rejoin()
 
-    async def commit(self, offsets: Offsets) -> None:
+    async def commit(self, offsets: dict[TopicPartition, tuple[int, str]]) -> None:
         """Raises `CommitFailedError` if the group has gone on without this member."""
         # A join can last until a dead member's lease is over. The client's own commit would wait
         # behind it, come too late for its generation, and make the client give up its id.
@@ -138,7 +120,7 @@ class Member:
             await asyncio.sleep(0.05)
         await self._consumer.commit(offsets)
 
-    async def _commit_aside(self, offsets: Offsets) -> bool:
+    async def _commit_aside(self, offsets: dict[TopicPartition, tuple[int, str]]) -> bool:
         """False between two generations. Like any commit, it also counts as a heartbeat."""
         topics: dict[str, list[tuple[int, int, str]]] = {}
         for tp, (offset, metadata) in offsets.items():
@@ -207,14 +189,11 @@ class Assignor(AbstractPartitionAssignor):  # type: ignore[misc]
                 given[member].append((topic, sorted(share + over)))
                 surplus[member] += [(topic, number) for number in over]
         honoured = all(fields for fields, _ in requests.values())
-        return {
-            member: ConsumerProtocolMemberAssignment(
-                0,
-                given[member],
-                _dump({"honoured": honoured, "partitions": surplus[member]}) if fields else b"",
-            )
-            for member, (fields, _) in requests.items()
-        }
+        answers = {}
+        for member, (fields, _) in requests.items():
+            data = _dump({"honoured": honoured, "partitions": surplus[member]}) if fields else b""
+            answers[member] = ConsumerProtocolMemberAssignment(0, given[member], data)
+        return answers
 
 
 def _divide(
