@@ -54,7 +54,7 @@ class Plan:
     def topic(self, topic: TopicSpec) -> Wanted:
         kind = _ORDERED if topic.ordered else _PLAIN if topic.durable else _NOT_DURABLE
         size = self._options.max_message_bytes
-        settings = {"cleanup.policy": "delete", "retention.ms": milliseconds(topic.retention)}
+        settings = _keeping("delete", topic.retention)
         if self._options.restricted:
             settings[_SIZE] = str(math.ceil(size / _STEP) * _STEP + _PAST + kind)
         else:
@@ -68,16 +68,8 @@ class Plan:
         """`partitions` are those of its topic."""
         names = self._names.group(group)
         size = str(max(self._options.max_copy_bytes, self._options.max_message_bytes + 2**16))
-        retries = {
-            "cleanup.policy": "delete",
-            "retention.ms": milliseconds(retry_retention(group.topic)),
-            _SIZE: size,
-        }
-        side_queue = {
-            "cleanup.policy": "compact,delete",
-            "retention.ms": milliseconds(group.dead_retention),
-            _SIZE: size,
-        }
+        retries = _keeping("delete", retry_retention(group.topic)) | {_SIZE: size}
+        side_queue = _keeping("compact,delete", group.dead_retention) | {_SIZE: size}
         if not self._options.restricted:
             # Only a closed segment is compacted.
             side_queue |= {"delete.retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}
@@ -97,10 +89,8 @@ class Plan:
 
     def settings(self, partitions: int, configs: dict[str, str], replicas: int) -> dict[str, Any]:
         """One topic, under the names of Kafka's CreateTopics request."""
-        safety = {
-            "min.insync.replicas": "2" if replicas >= REPLICAS else "1",
-            "unclean.leader.election.enable": "false",
-        }
+        in_sync = "2" if replicas >= REPLICAS else "1"
+        safety = {"min.insync.replicas": in_sync, "unclean.leader.election.enable": "false"}
         configs = configs if self._options.restricted else safety | configs
         return {"num_partitions": partitions, "replication_factor": replicas, "configs": configs}
 
@@ -124,6 +114,10 @@ class Plan:
             Resource("topic", name, purpose or _PURPOSES[name.rpartition(".")[2]], settings)
             for name, settings in specs.items()
         ]
+
+
+def _keeping(policy: str, retention: float) -> dict[str, str]:
+    return {"cleanup.policy": policy, "retention.ms": milliseconds(retention)}
 
 
 def described(name: str, partitions: int, settings: Mapping[str, str]) -> TopicSpec:

@@ -1,10 +1,9 @@
 """Writing records through one idempotent producer."""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -25,9 +24,9 @@ _Sent = asyncio.Future[Any]
 
 
 class _Batch(NamedTuple):
+    partition: int
+    builder: Any
     indexes: list[int]
-    submit: Callable[[], Awaitable[_Sent]]
-    """Hands the batch to the client, which adds no other call's records to it."""
 
 
 class Sender:
@@ -55,7 +54,7 @@ class Sender:
         producer.sends += 1
         try:
             with producer.tasks.calling():
-                lanes = _lanes(producer.client, topic, records)
+                lanes = _lanes(producer.client, records)
                 failed = await self._write(producer, topic, lanes, results)
         finally:
             producer.sends -= 1
@@ -159,10 +158,11 @@ class Sender:
         """Submit the batches that have no future yet, and say whether all ended in time."""
         try:
             async with asyncio.timeout(_PATIENCE):
-                for batch in batches[len(futures) :]:
+                for partition, builder, _ in batches[len(futures) :]:
                     if producer.ended or not producer.layout(topic):
                         return False  # The client would wait for the topic to appear.
-                    futures.append(await batch.submit())
+                    sent = producer.client.send_batch(builder, topic, partition=partition)
+                    futures.append(await sent)
                 await asyncio.wait(futures)
         except TimeoutError:
             return False
@@ -192,20 +192,16 @@ class Sender:
         await self._cluster.stop(producer.tasks)
 
 
-def _lanes(client: Any, topic: str, records: Sequence[Record]) -> list[deque[_Batch]]:
+def _lanes(client: Any, records: Sequence[Record]) -> list[deque[_Batch]]:
     """The batches of each partition. An instrumented `send` would add a second traceparent."""
-    filled: dict[int, list[tuple[Any, list[int]]]] = {}
+    lanes: dict[int, deque[_Batch]] = defaultdict(deque)
     for index, (partition, key, value, headers) in enumerate(records):
-        lane = filled.get(partition) or filled.setdefault(partition, [])
+        lane = lanes[partition]
         while not lane or (
-            lane[-1][0].append(timestamp=None, key=key, value=value, headers=headers) is None
+            lane[-1].builder.append(timestamp=None, key=key, value=value, headers=headers) is None
         ):
-            lane.append((client.create_batch(), []))
-        lane[-1][1].append(index)
-
-    def closed(partition: int, builder: Any, indexes: list[int]) -> _Batch:
-        builder.close()
-        submit = partial(client.send_batch, builder, topic, partition=partition)
-        return _Batch(indexes, submit)
-
-    return [deque(closed(number, *batch) for batch in lane) for number, lane in filled.items()]
+            lane.append(_Batch(partition, client.create_batch(), []))
+        lane[-1].indexes.append(index)
+    for batch in chain(*lanes.values()):
+        batch.builder.close()  # Or the client would add another call's records to it.
+    return list(lanes.values())

@@ -88,8 +88,7 @@ class KafkaOptions(TlsOptions):
     @classmethod
     def _legal(cls, extensions: dict[str, str]) -> dict[str, str]:
         for name, text in extensions.items():
-            if name == "auth" or not (
-                re.fullmatch("[A-Za-z]+", name) and re.fullmatch("[ -~]+", text)
-            ):
+            legal = re.fullmatch("[A-Za-z]+", name) and re.fullmatch("[ -~]+", text)
+            if name == "auth" or not legal:
                 raise ValueError('write NAME=VALUE in ASCII, with a name of letters but not "auth"')
         return extensions

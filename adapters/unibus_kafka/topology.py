@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from aiokafka import errors as kafka
 
@@ -99,11 +100,11 @@ class Topology(Transport):
         kept = milliseconds(topic.retention)
         await admin.change_settings(self._cluster, name, {"retention.ms": kept})
 
-        async def shows() -> bool:
+        async def lags() -> bool:
             found = await self.describe(topic.name) or topic
-            return (milliseconds(found.retention), found.partitions) == (kept, topic.partitions)
+            return (milliseconds(found.retention), found.partitions) != (kept, topic.partitions)
 
-        await _until(shows, f'The Kafka topic "{name}" was changed again at once')
+        await _wait_while(lags, f'The Kafka topic "{name}" was changed again at once')
 
     async def _keeps_early(self, topic: str) -> bool:
         if self.config.resource(topic):
@@ -130,11 +131,8 @@ class Topology(Transport):
             await admin.change_settings(self._cluster, name, {plan.EARLY: None})
         except (AccessDenied, BrokerError, ConfigError):
             await self.create(topic.name, {self._names.begun(topic.name): (1, {})})
-
-        async def ended() -> bool:
-            return not await self._keeps_early(topic.name)
-
-        await _until(ended, f'The Kafka topic "{name}" was created again at once')
+        lags = partial(self._keeps_early, topic.name)
+        await _wait_while(lags, f'The Kafka topic "{name}" was created again at once')
 
     async def declare_group(self, group: GroupSpec) -> None:
         names = self._names.group(group)
@@ -173,12 +171,12 @@ class Topology(Transport):
     async def grow(self, names: GroupNames) -> None:
         """Give a lean retry topic its partitions for waits. Many processes may race."""
 
-        async def grown() -> bool:
-            return not is_lean(names, await self._cluster.require(names.retry_topic))
+        async def lean() -> bool:
+            return is_lean(names, await self._cluster.require(names.retry_topic))
 
-        if self.config.provision and not await grown():
+        if self.config.provision and await lean():
             await admin.add_partitions(self._cluster, names.retry_topic, RETRY_PARTITIONS)
-            await _until(grown, f'The Kafka topic "{names.retry_topic}" was made anew at once')
+            await _wait_while(lean, f'The Kafka topic "{names.retry_topic}" was made anew at once')
 
     async def advise(self, target: TopicSpec | GroupSpec) -> list[str]:
         topics: Collection[str] = [self._names.topic(topic_of(target).name)]
@@ -200,9 +198,7 @@ class Topology(Transport):
                     advice.append(f'Dead letters expire early. Set {setting} on "{dead}".')
         return [*advice, *await self._too_few_replicas(topic_of(target).name, topics)]
 
-    async def _warn_of_replicas(
-        self, about: TopicSpec | GroupSpec, topics: Collection[str]
-    ) -> None:
+    async def _warn_of_replicas(self, about: TopicSpec | GroupSpec, topics: Sequence[str]) -> None:
         if faults := await self._too_few_replicas(topic_of(about).name, topics):
             self.config.notices.warn(about, "replicas", " ".join(faults))
         else:
@@ -303,17 +299,17 @@ class Topology(Transport):
         return all_new
 
     async def _settle(self, topics: Collection[str], *, exist: bool) -> None:
-        async def settled() -> bool:
-            return len(await self._cluster.existing(*topics)) == (len(topics) if exist else 0)
+        async def lags() -> bool:
+            return len(await self._cluster.existing(*topics)) != (len(topics) if exist else 0)
 
         undone = "deleted" if exist else "created"
-        await _until(settled, f'The Kafka topic "{min(topics)}" was {undone} again at once')
+        await _wait_while(lags, f'The Kafka topic "{min(topics)}" was {undone} again at once')
 
 
-async def _until(shows: Callable[[], Awaitable[bool]], otherwise: str) -> None:
+async def _wait_while(lags: Callable[[], Awaitable[bool]], otherwise: str) -> None:
     """The controller answers before the brokers have heard."""
     for _ in range(250):
-        if await shows():
+        if not await lags():
             return
         await asyncio.sleep(0.02)
     raise Busy(f"{otherwise}, or a broker lags.")

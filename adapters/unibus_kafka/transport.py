@@ -143,8 +143,7 @@ class KafkaTransport(Topology):
         await self._cluster.require(topic)
         browser = KafkaBrowser(self._cluster, self._sender, topic)
         try:
-            expires = side_queue.kind != "aside"
-            retention = partial(self.retention, topic) if expires else None
+            retention = None if side_queue.kind == "aside" else partial(self.retention, topic)
             index = await browser.start(self._indexes.pop(topic, None), retention)
         except BaseException:
             await browser.close()

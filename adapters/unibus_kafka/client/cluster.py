@@ -6,7 +6,7 @@ listing all of them. Those requests go over a bare connection of aiokafka's.
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
@@ -166,10 +166,8 @@ class Cluster:
         raise_for(found.error_code, doing)
         with translating(doing), self._client_tasks.calling():
             connection = await self._connect(found.host, found.port)
-            try:
+            with closing(connection):
                 yield connection
-            finally:
-                connection.close()
 
     async def _ask(self, request: Any, *, again: bool = True) -> Any:
         with self._client_tasks.calling():
@@ -207,16 +205,11 @@ class Cluster:
                 # perhaps after an empty answer. So does one that is dying, but not twice.
                 for _ in range(2):
                     connection = await self._connect(*server)
-                    try:
-                        answer = await connection.send(MetadataRequest([]))
-                    except BaseException as error:
-                        connection.close()
-                        if not isinstance(error, KafkaConnectionError):
-                            raise
-                        continue
-                    if answer.brokers:
-                        return connection, [(name, at) for _, name, at, _ in answer.brokers]
-                    connection.close()
+                    with suppress(KafkaConnectionError), ExitStack() as unproven:
+                        unproven.callback(connection.close)
+                        if brokers := (await connection.send(MetadataRequest([]))).brokers:
+                            unproven.pop_all()
+                            return connection, [(name, at) for _, name, at, _ in brokers]
         except Exception as error:
             raise connect_failure(error, address, self._login.account) from None
         if self._login.mechanism == "OAUTHBEARER":

@@ -20,7 +20,10 @@ class Login:
         tokens = sum(map(bool, (options.token, options.token_file, options.token_provider)))
         named = bool(self._username or self._password)
         self.mechanism = options.sasl or ("OAUTHBEARER" if tokens else "PLAIN" if named else None)
+        self.account = f'the user "{self._username}" with SASL {self.mechanism}'
+        """For errors."""
         if self.mechanism == "OAUTHBEARER":
+            self.account = "the OAUTHBEARER token"
             if tokens != 1:
                 raise ConfigError(
                     "SASL OAUTHBEARER needs exactly one of the options token, token_file and "
@@ -36,22 +39,13 @@ class Login:
                 "options username and password."
             )
 
-    @property
-    def account(self) -> str:
-        """For errors."""
-        if self.mechanism == "OAUTHBEARER":
-            return "the OAUTHBEARER token"
-        return f'the user "{self._username}" with SASL {self.mechanism}'
-
     def arguments(self) -> dict[str, Any]:
         """Reads the TLS files, so that reconnecting picks up a renewed certificate."""
         context = self._options.ssl_context()
         protocol = "SSL" if context else "PLAINTEXT"
-        if self.mechanism is None:
-            return {"ssl_context": context, "security_protocol": protocol}
         return {
             "ssl_context": context,
-            "security_protocol": f"SASL_{protocol}",
+            "security_protocol": f"SASL_{protocol}" if self.mechanism else protocol,
             "sasl_mechanism": self.mechanism,
             "sasl_plain_username": self._username,
             "sasl_plain_password": self._password,

@@ -11,8 +11,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -22,6 +21,7 @@ from aiokafka.util import create_task
 from unibus.driver import filter_client_logs, spawn
 
 T = TypeVar("T")
+_Close = Callable[[], Coroutine[Any, Any, object]]
 
 _owner: ContextVar[ClientTasks | None] = ContextVar("unibus_kafka_owner", default=None)
 """Whose call this is. None in the application's own use of aiokafka."""
@@ -74,18 +74,11 @@ class ClientTasks:
             raise KafkaConnectionError("The client is closed")
         self._connections = [*(c for c in self._connections if c.connected()), connection]
 
-    async def stop(
-        self, close: Callable[[], Awaitable[object]] | None = None, patience: float = 0.5
-    ) -> None:
+    async def stop(self, close: _Close | None = None, patience: float = 0.5) -> None:
         """Give the client's own `close` a while, then end whatever is left."""
-
-        async def politely() -> None:
-            if close is not None:
-                with suppress(Exception):
-                    await close()
-
         try:
-            await asyncio.wait([self.spawn(politely())], timeout=patience)
+            if close is not None:
+                await asyncio.wait([self.spawn(close())], timeout=patience)
         finally:
             self.stopped = True
             await self.cancel()
