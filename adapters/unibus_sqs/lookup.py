@@ -73,10 +73,9 @@ class Lookup:
         """`by_key`, asked afresh: unlike a topic, a queue takes message groups of either format."""
         topic = group.topic
         if topic.ordered and not self.bindings.topic(topic.name):
+            ask = partial(self.aws.sns, "get_topic_attributes")
             try:
-                await self.on_topic(
-                    topic, lambda arn, _: self.aws.sns("get_topic_attributes", TopicArn=arn)
-                )
+                await self.on_topic(topic, lambda arn, _: ask(TopicArn=arn))
             except (AccessDenied, NotFound):
                 if not self.bindings.group(group):
                     policy = await (await self.queue(group)).policy()

@@ -143,9 +143,8 @@ class Notes:
             changes: dict[str, str | None] = dict.fromkeys(stored.texts().keys() - notes)
             changes |= {key: json.dumps(n) for key, n in notes.items() if n != before.get(key)}
             await stored.save(changes, _MAX_BYTES if hidden else math.inf)
-            ours = dict(
-                zip(hidden, await gather_all(map(self._hide, hidden.values())), strict=True)
-            )
+            results = await gather_all(map(self._hide, hidden.values()))
+        ours = dict(zip(hidden, results, strict=True))
         for done in batch:
             done.set_result(ours.get(done, True))
         if hidden and self.owned and 3600 <= self._retention < limits.MAX_RETENTION:

@@ -269,9 +269,8 @@ class SqsReceiver(Receiver):
             now = time.monotonic()
             free = _in_order(d for d in _settling(free) if d.handle.expires > now)
             sizes = Counter(delivery.handle.group for delivery in free)
-            times = [
-                (d.handle.receipt, self._queue.release_delay(sizes[d.handle.group])) for d in free
-            ]
+            delay = self._queue.release_delay
+            times = [(d.handle.receipt, delay(sizes[d.handle.group])) for d in free]
             await self._queue.hide(times, _time_left(free))
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:

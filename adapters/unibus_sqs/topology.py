@@ -54,8 +54,6 @@ class Topology(Transport):
         self._creation_wait = (0 if aws.options.endpoint else 1) if wait is None else wait
         self._sns_lag = 0 if aws.options.endpoint else 5
         """Seconds that SNS is given to act on a subscription, or deliver what it has accepted."""
-        wait = aws.options.creation_wait
-        self._creation_wait = (0 if aws.options.endpoint else 1) if wait is None else wait
 
     # Planning.
 
@@ -66,13 +64,11 @@ class Topology(Transport):
             return []
         by_key = self._lookup.by_key(topic.name)
         label = names.label(topic, by_key)
+        main = names.topic_name(self._namespace, topic.name, topic.ordered, by_key)
+        claim = names.claim_name(self._namespace, topic.name)
         purposes = {
-            names.topic_name(self._namespace, topic.name, topic.ordered, by_key): (
-                f'messages; display name "{label}"'
-            ),
-            names.claim_name(self._namespace, topic.name): (
-                "settles which of two first declarations stands"
-            ),
+            main: f'messages; display name "{label}"',
+            claim: "settles which of two first declarations stands",
         }
         return [
             Resource("SNS topic", name, purpose, plan.topic(self._aws, name, label))

@@ -95,17 +95,13 @@ def encode(
     headers = fold_headers(envelope.headers, _carries, limits.ATTRIBUTES - bool(encoding))
     if encoding:
         headers[ENCODING] = encoding
-    entry: Json = {
-        "Message" if to_topic else "MessageBody": text,
-        "MessageAttributes": {
-            name: {"DataType": "String", "StringValue": value} for name, value in headers.items()
-        },
-    }
+    attributes = {name: {"DataType": "String", "StringValue": v} for name, v in headers.items()}
+    entry: Json = {"Message" if to_topic else "MessageBody": text, "MessageAttributes": attributes}
     if envelope.partition is not None:
         entry["MessageGroupId"] = _message_group(envelope, by_key)
         entry["MessageDeduplicationId"] = envelope.token
     elif fifo:
-        # A side_queue. In a group of its own, an entry that is hidden by a browser hides no other.
+        # A side queue. In a group of its own, an entry that is hidden by a browser hides no other.
         entry["MessageGroupId"] = f"{_GROUP_PREFIX}entry-{envelope.token}"
         entry["MessageDeduplicationId"] = envelope.token
     elif envelope.not_before is not None and (wait := envelope.not_before - now) > 0.2:
@@ -130,12 +126,9 @@ def is_probe(message: Json) -> bool:
 def decode(message: Json, topic: TopicSpec | None = None, *, fifo: bool = False) -> Delivery:
     """A received message, with no handle. `topic` is None on a side queue, perhaps `fifo`."""
     text, broker_id = message["Body"], message["MessageId"]
-    if attributes := message.get("MessageAttributes"):
-        headers = {name: _value(value) for name, value in attributes.items()}
-    elif notification := _notification(text):
+    headers = {name: _value(v) for name, v in (message.get("MessageAttributes") or {}).items()}
+    if not headers and (notification := _notification(text)):
         text, broker_id, headers = notification
-    else:
-        headers = {}
     body = _body(text, headers)
     unfold_headers(headers)
     system = message.get("Attributes", {})

@@ -90,17 +90,16 @@ class Aws(Clients):
         # Asking for what does not exist needs no permission: a refusal is an answer too.
         service, region = endpoint
         try:
-            with suppress(NotFound):
-                if service == "sqs":
-                    await self._promptly(endpoint, "get_queue_url", QueueName=self._nothing)
-                elif service == "sns":
-                    arn = self.arn("sns", self._nothing, region, self.account or "0" * 12)
-                    await self._promptly(endpoint, "get_topic_attributes", TopicArn=arn)
-                else:
-                    await self._promptly(endpoint, "get_caller_identity")
+            if service == "sqs":
+                await self._promptly(endpoint, "get_queue_url", QueueName=self._nothing)
+            elif service == "sns":
+                arn = self.arn("sns", self._nothing, region, self.account or "0" * 12)
+                await self._promptly(endpoint, "get_topic_attributes", TopicArn=arn)
+            else:
+                await self._promptly(endpoint, "get_caller_identity")
         except BadCredentials:
             raise
-        except AccessDenied:
+        except (NotFound, AccessDenied):
             pass
 
     async def sqs(self, operation: str, region: str | None = None, **params: Any) -> Json:
@@ -275,43 +274,37 @@ class Queue:
 
     async def hide(self, receipts: Sequence[tuple[str, int]], patience: float) -> list[int]:
         """Hide each for so many seconds from now. Returns the indices of those no longer ours."""
-        entries = [
-            {"ReceiptHandle": receipt, "VisibilityTimeout": seconds}
-            for receipt, seconds in receipts
-        ]
+        entries = [{"ReceiptHandle": each, "VisibilityTimeout": wait} for each, wait in receipts]
         return await self._settle("change_message_visibility_batch", entries, patience)
 
     async def _settle(self, operation: str, entries: Sequence[Json], patience: float) -> list[int]:
         until = time.monotonic() + patience
         refused: list[int] = []
 
-        async def settle(start: int) -> None:
-            left = {str(i): entry for i, entry in enumerate(entries[start : start + BATCH], start)}
-
-            async def attempt() -> None:
-                try:
-                    # One request on a dead connection must not use up the whole lease.
-                    async with asyncio.timeout(ANSWER_SECONDS):
-                        batch = [{"Id": id, **entry} for id, entry in left.items()]
-                        response = await self.call(operation, Entries=batch)
-                except TimeoutError:
-                    raise Disconnected(f"SQS {operation} {self.url}: no answer.") from None
-                for entry in response.get("Successful", ()):
+        async def attempt(left: dict[str, Json]) -> None:
+            try:
+                # One request on a dead connection must not use up the whole lease.
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    batch = [{"Id": id, **entry} for id, entry in left.items()]
+                    response = await self.call(operation, Entries=batch)
+            except TimeoutError:
+                raise Disconnected(f"SQS {operation} {self.url}: no answer.") from None
+            for entry in response.get("Successful", ()):
+                del left[entry["Id"]]
+            passing = None
+            for entry in response.get("Failed", ()):
+                error = entry_error(entry, f"SQS {operation} {self.url}")
+                if isinstance(error, Invalid):
                     del left[entry["Id"]]
-                passing = None
-                for entry in response.get("Failed", ()):
-                    error = entry_error(entry, f"SQS {operation} {self.url}")
-                    if isinstance(error, Invalid):
-                        del left[entry["Id"]]
-                        refused.append(int(entry["Id"]))
-                    else:
-                        passing = error
-                if passing:
-                    raise passing
+                    refused.append(int(entry["Id"]))
+                else:
+                    passing = error
+            if passing:
+                raise passing
 
-            await self.aws.persist(attempt, until)
-
-        await gather_all(settle(start) for start in range(0, len(entries), BATCH))
+        numbered = [(str(index), entry) for index, entry in enumerate(entries)]
+        batches = (dict(numbered[start : start + BATCH]) for start in range(0, len(entries), BATCH))
+        await gather_all(self.aws.persist(partial(attempt, batch), until) for batch in batches)
         return refused
 
 
@@ -337,12 +330,7 @@ async def _send(
 ) -> Results:
     """Send entries through PublishBatch or SendMessageBatch, at most `limit` bytes a request."""
     sizes = [size for _, size in encoded]
-    results: Results = [
-        PublishRefused(f"The message takes {size} bytes, and {where} allows {limit}.")
-        if size > limit
-        else None
-        for size in sizes
-    ]
+    results: Results = [None] * len(encoded)
 
     def fail(index: int, error: UnibusError) -> None:
         # A fault of one request is no reason to take the whole connection for lost.
@@ -369,9 +357,12 @@ async def _send(
                 fail(index, BrokerError(f"{where} neither confirmed nor refused the message."))
 
     batches: list[list[int]] = []
-    for index in (index for index, size in enumerate(sizes) if size <= limit):
+    for index, size in enumerate(sizes):
         last = batches[-1] if batches else []
-        if 0 < len(last) < BATCH and sum(sizes[each] for each in (*last, index)) <= limit:
+        if size > limit:
+            text = f"The message takes {size} bytes, and {where} allows {limit}."
+            results[index] = PublishRefused(text)
+        elif 0 < len(last) < BATCH and sum(sizes[each] for each in (*last, index)) <= limit:
             last.append(index)
         else:
             batches.append([index])

@@ -90,6 +90,7 @@ def entry_error(entry: Mapping[str, Any], what: str) -> BrokerError:
 
 # botocore gives a connection that broke during the handshake the same class as a bad certificate.
 _UNTRUSTED = re.compile("CERTIFICATE|UNKNOWN_CA|doesn't match")
+_UNREACHABLE = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, OSError)
 _NO_CREDENTIALS = (
     boto.NoCredentialsError,
     boto.PartialCredentialsError,
@@ -127,8 +128,6 @@ def translate(error: Exception, what: str, key: str) -> UnibusError:
         return BadCredentials(f"{what}: {error}. The option tls_ca names a private CA.")
     if isinstance(error, boto.ProxyConnectionError):
         return Disconnected(f"{what}: cannot connect to the HTTP proxy.")
-    if isinstance(
-        error, boto.ConnectionError | boto.HTTPClientError | boto.IncompleteReadError | OSError
-    ):
+    if isinstance(error, _UNREACHABLE):
         return Disconnected(f"{what}: {error}")
     return BrokerError(f"{what}: {type(error).__name__}: {error}")

@@ -29,6 +29,7 @@ _VACUUM_PAGES = 1024
 # SQLite's own wait for a lock cannot be cancelled, so it is kept short and repeated.
 _LOCK_SLICE = 0.1
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_DENIED = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
 # Which process made each open connection. Only a fork from C hands one on to a child.
 _openers: dict[_ThreadState, int] = {}
 WAL_LIMIT = 8 * 2**20
@@ -298,10 +299,8 @@ class SqliteFile:
                 if _code(error) != sqlite3.SQLITE_ERROR:
                     raise
                 raise self._foreign(error) from None
-            db.execute(
-                "INSERT INTO unibus_formats VALUES (?, ?)",
-                (self._schema.name, self._schema.version),
-            )
+            row = self._schema.name, self._schema.version
+            db.execute("INSERT INTO unibus_formats VALUES (?, ?)", row)
 
     def _has_schema(self, db: sqlite3.Connection) -> bool:
         columns = {row[1] for row in db.execute("PRAGMA table_info(unibus_formats)")}
@@ -349,14 +348,10 @@ class SqliteFile:
             return ConfigError(f"{self.path} is not a SQLite database. Use another file.")
         if isinstance(error, FileExistsError | NotADirectoryError):
             return ConfigError(f"Cannot create {where}: a part of its path is not a folder.")
-        if (
-            isinstance(error, PermissionError)
-            or code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
-            or (code == sqlite3.SQLITE_CANTOPEN and not _writable(self.path))
-        ):
-            return AccessDenied(
-                f"Cannot write {where} ({error}). It and its folder must be writable."
-            )
+        denied = isinstance(error, PermissionError) or code in _DENIED
+        if denied or (code == sqlite3.SQLITE_CANTOPEN and not _writable(self.path)):
+            text = f"Cannot write {where} ({error}). It and its folder must be writable."
+            return AccessDenied(text)
         if code == sqlite3.SQLITE_CORRUPT:
             return BrokerError(f"{self.path} is damaged ({error}). Restore or recover it.")
         return Disconnected(f"Cannot use {where}: {error}")
