@@ -27,8 +27,8 @@ from unibus.driver import (
     DaemonExecutor,
     Delivery,
     GroupSpec,
+    Tasks,
     gather_or_cancel,
-    spawn,
 )
 from unibus.driver.invocation import Invocable, Record
 from unibus.errors import ConfigError, UnibusError, Unsupported
@@ -67,7 +67,7 @@ class LambdaHandler:
         self._application = contextlib.AsyncExitStack()
         self._injector: Injector | None = None
         self._groups: list[GroupSpec] = []
-        self._stopping: set[asyncio.Task[None]] = set()
+        self._stopping = Tasks()
 
     def __call__(self, event: Mapping[str, Any], context: _Context) -> dict[str, Any]:
         """Handle an event, and answer or raise before the time is up."""
@@ -116,10 +116,7 @@ class LambdaHandler:
                 subscriber.dispatcher.stop_starting()
                 subscriber.dispatcher.expire((time.monotonic() - began) / 2)
         finally:
-            stops = [spawn(subscriber.stop(reserve / 3)) for subscriber in receivers]
-            for stop in stops:
-                self._stopping.add(stop)
-                stop.add_done_callback(self._stopping.discard)
+            stops = [self._stopping.spawn(each.stop(reserve / 3)) for each in receivers]
             # A stop that takes longer goes on in the next invocation.
             if stops:
                 await asyncio.wait(stops, timeout=end - reserve / 3 - time.monotonic())

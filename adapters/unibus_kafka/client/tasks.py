@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from aiokafka.errors import KafkaConnectionError
 from aiokafka.util import create_task
 
-from unibus.driver import filter_client_logs, spawn
+from unibus.driver import Tasks, filter_client_logs
 
 T = TypeVar("T")
 _Close = Callable[[], Coroutine[Any, Any, object]]
@@ -44,7 +44,7 @@ class ClientTasks:
     """The tasks and connections of one client."""
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self._connections: list[Any] = []
         self.stopped = False
         self.topics: list[str] | None = None
@@ -59,9 +59,7 @@ class ClientTasks:
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start a task that `stop` ends. Its failure is for whoever awaits it, and not logged."""
         with self.calling():
-            task = spawn(coroutine, copy_context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+            task = self._tasks.spawn(coroutine, copy_context())
         task.add_done_callback(ignore_errors)
         if self.stopped:
             task.cancel()

@@ -20,6 +20,7 @@ from unibus.driver import (
     Disconnected,
     NotFound,
     Resource,
+    Tasks,
     UnibusError,
     cancel_and_wait,
     filter_client_logs,
@@ -62,7 +63,7 @@ class AmqpConnection:
         self._on_closed = on_closed
         self._idle: dict[bool, list[aiormq.Channel]] = {False: [], True: []}
         self._slots = asyncio.Semaphore(POOL_SIZE)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._number = 0
         self._opening: asyncio.Task[BaseException | None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -142,10 +143,7 @@ class AmqpConnection:
         """Run something in the background, at the longest until the connection closes."""
         if self._closing is not None:
             return None
-        task = spawn(work())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._tasks.spawn(work())
 
     async def close_channel(self, channel: aiormq.Channel) -> None:
         with suppress(UnibusError), translating(self.peer):

@@ -24,9 +24,9 @@ from unibus.driver import (
     DaemonExecutor,
     Disconnected,
     Header,
+    Tasks,
     cancel_and_wait,
     filter_client_logs,
-    spawn,
 )
 from unibus_sqs.client.errors import BadCredentials, ServerFault, translate
 from unibus_sqs.settings import AwsOptions
@@ -69,7 +69,7 @@ class Clients:
         self._region, self._options, self._read_timeout = region, options, read_timeout
         self._requests = self._polls = DaemonExecutor(THREAD_NAME)
         self._answers: dict[Future[Any], asyncio.Future[Any]] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self._clients: dict[Endpoint, Any] = {}
         self._session: Any = None
         self._access_key = ""
@@ -121,8 +121,7 @@ class Clients:
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start a task that `close` ends, if its owner has not."""
-        self._tasks.add(task := spawn(coroutine))
-        task.add_done_callback(self._tasks.discard)
+        task = self._tasks.spawn(coroutine)
         # An owner that was cancelled has no use for the error.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task

@@ -86,7 +86,7 @@ def run_until_signalled(
 
 
 @contextlib.contextmanager
-def on_signals(callback: Callable[[], None]) -> Iterator[None]:
+def on_signals(callback: Callable[[], object]) -> Iterator[None]:
     """Within the block, signals to stop call `callback`: in this process, and in no child."""
     if threading.current_thread() is not threading.main_thread():
         yield

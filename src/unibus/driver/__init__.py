@@ -53,6 +53,7 @@ from unibus.driver.tables import LeasingReceiver as LeasingReceiver
 from unibus.driver.tables import PagedBrowser as PagedBrowser
 from unibus.driver.tables import TableTransport as TableTransport
 from unibus.driver.tasks import DaemonExecutor as DaemonExecutor
+from unibus.driver.tasks import Tasks as Tasks
 from unibus.driver.tasks import cancel_and_wait as cancel_and_wait
 from unibus.driver.tasks import gather_all as gather_all
 from unibus.driver.tasks import gather_or_cancel as gather_or_cancel

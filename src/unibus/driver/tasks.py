@@ -26,6 +26,17 @@ def spawn(
     return asyncio.Task(coroutine, context=contextvars.Context() if context is None else context)
 
 
+class Tasks(set[asyncio.Task[Any]]):
+    """Tasks that have yet to end. The loop alone would not keep them from being collected."""
+
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+    ) -> asyncio.Task[T]:
+        self.add(task := spawn(coroutine, context))
+        task.add_done_callback(self.discard)
+        return task
+
+
 async def cancel_and_wait(tasks: Iterable[asyncio.Task[Any] | None], timeout: float = 5.0) -> None:
     """Cancel tasks and wait for them. One that refuses to end is left after `timeout`."""
     pending = [task for task in tasks if task is not None and not task.done()]

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from unibus._engine.conditions import Conditions
@@ -14,7 +14,7 @@ from unibus._engine.connection.backend import Backend
 from unibus.driver.config import Clock
 from unibus.driver.headers import Header
 from unibus.driver.model import Delivery, Destination, Envelope, GroupSpec, KeyAside, TopicSpec
-from unibus.driver.tasks import cancel_and_wait, spawn, wait_for
+from unibus.driver.tasks import Tasks, cancel_and_wait, wait_for
 from unibus.driver.transport import Receiver, Rewindable, Transport
 from unibus.errors import UnibusError
 
@@ -77,7 +77,7 @@ class Traffic:
         self.error: UnibusError | None = None
         self._clock = clock
         self.running: set[tuple[str, str]] = set()
-        self._parked: set[asyncio.Task[None]] = set()
+        self._parked = Tasks()
         self._alarms: dict[object, asyncio.Task[None]] = {}
 
     async def send(
@@ -87,14 +87,9 @@ class Traffic:
         if not any(envelope.not_before for envelope in batch):
             return await self._send_now(transport, destination, batch)
         for envelope in batch:
-            self._park(self._send_when_due(transport, destination, envelope))
+            self._parked.spawn(self._send_when_due(transport, destination, envelope))
         await asyncio.sleep(0)  # So that the clock knows of them before the originals go.
         return [None] * len(batch)
-
-    def _park(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._parked.add(task := spawn(job))
-        task.add_done_callback(self._parked.discard)
-        return task
 
     async def noted(
         self, transport: Transport, group: GroupSpec, key: str | None, note: str, until: float
@@ -114,7 +109,7 @@ class Traffic:
         if alarm := self._alarms.pop(place, None):  # Or `idle` would skip to a time that is void.
             alarm.get_loop().call_soon_threadsafe(alarm.cancel)
         if 0 < until < math.inf:
-            self._alarms[place] = self._park(wake())
+            self._alarms[place] = self._parked.spawn(wake())
             await asyncio.sleep(0)
 
     def due(self, group: tuple[str, str]) -> int:

@@ -4,8 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
 
 from unibus._codec import wire
 from unibus._engine.conditions import RECENT
@@ -16,7 +15,7 @@ from unibus._engine.control.gates import Gates
 from unibus._engine.keys.notes import DEAD, DROPPED, DYING, GIVEN_UP, amend
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Dead, Outcome
-from unibus.driver import Delivery, spawn
+from unibus.driver import Delivery, Tasks
 from unibus.errors import BrokerError, PublishRefused, Unsupported
 
 _SHORT = 3.0
@@ -43,7 +42,7 @@ class Aside:
         self._runtime, self._subscription, _, self._group = consumer
         self._lanes, self._window, self._gates, self._retire = lanes, window, gates, retire
         self._watching = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     def is_long(self, job: Job) -> bool:
         since = job.unsaved_since
@@ -59,7 +58,7 @@ class Aside:
         session = job.session
         if not (job.unsaved_since and session.sets_aside) or session.error or job.delivery.lost:
             return False
-        self._spawn(save())
+        self._tasks.spawn(save())
         return True
 
     async def die(
@@ -179,7 +178,7 @@ class Aside:
             slow = share >= 1 / 8 and self._runtime.clock.now() - job.received_at > _SLOW
             hung = 0 < job.started_at < time.monotonic() - _HUNG
             if taken[job.session, job.delivery.partition] >= 3 / 4 and (slow or hung):
-                self._spawn(self._make_room(job))
+                self._tasks.spawn(self._make_room(job))
 
     def _share(self, lane: Sequence[Job]) -> float:
         """How much of its partition's window a lane takes."""
@@ -192,7 +191,3 @@ class Aside:
         settled = any(each.abandoned or each.state >= STORING for each in lane)
         if self._gates.fetching and not (settled or is_fence(job.delivery)) and len(lane) > 1:
             await self.put(job, first=1)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := spawn(work))
-        task.add_done_callback(self._tasks.discard)

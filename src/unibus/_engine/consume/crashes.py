@@ -12,9 +12,9 @@ every death. A death alone convicts a message.
 import asyncio
 import contextlib
 import math
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unibus._codec import wire
 from unibus._engine.conditions import RECENT
@@ -24,7 +24,7 @@ from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Dead
 from unibus._util.faults import Backoff
 from unibus._util.logs import log
-from unibus.driver import Delivery, Envelope, SideQueue, cancel_and_wait, spawn, wait_for
+from unibus.driver import Delivery, Envelope, SideQueue, Tasks, cancel_and_wait, spawn, wait_for
 from unibus.errors import NotFound, UnibusError
 
 _SECOND_LOOK = 3.0
@@ -296,7 +296,7 @@ class CrashDetector:
         self._cleared: dict[str, set[str]] = {}
         """For other workers' markers, the messages in each that have been finished here."""
         self._gathering: _OwnMarker | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     async def mark(self, job: Job) -> None:
         """Return once the broker has a marker for a suspect that is about to run."""
@@ -305,7 +305,7 @@ class CrashDetector:
         marker, isolated = self._gathering, job.attempt.isolated
         if marker is None or marker.isolated != isolated or len(marker.fingerprints) == _MAX_MARKED:
             marker = self._gathering = _OwnMarker(isolated)
-            marker.writing = self._spawn(self._write(marker))
+            marker.writing = self._tasks.spawn(self._write(marker))
         marker.fingerprints.append(suspect.fingerprint)
         marker.running += 1
         suspect.marker = marker
@@ -323,7 +323,7 @@ class CrashDetector:
         finished = for_good and not (job.abandoned or job.delivery.lost)
         if suspect.entered:
             suspect.entered = False
-            leaving = self._spawn(self._make_safe(job, finished, job.attempt.isolated))
+            leaving = self._tasks.spawn(self._make_safe(job, finished, job.attempt.isolated))
             leaving.add_done_callback(lambda _: self._isolation.leave())
         if for_good:
             del self._suspects[job]
@@ -405,11 +405,6 @@ class CrashDetector:
     async def _deaths(self, fingerprint: str, since: float) -> list[Marker]:
         markers = sorted(await self._markers.naming(fingerprint, since), key=lambda m: m.written_at)
         return list({marker.worker: marker for marker in markers}.values())
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := spawn(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def _clear(self, suspect: _Suspect) -> None:
         """Remove the markers whose messages are all finished. Others go when they are old."""

@@ -7,8 +7,8 @@ import heapq
 import itertools
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, TypeVar
 
 from unibus._engine.connection.connection import OPERATION_TIMEOUT, Connection
 from unibus._engine.consume.tenure import Tenure, key_of
@@ -21,8 +21,8 @@ from unibus.driver import (
     GroupSpec,
     Receiver,
     SideQueue,
+    Tasks,
     cancel_and_wait,
-    spawn,
 )
 from unibus.errors import NotFound, UnibusError
 
@@ -72,9 +72,9 @@ class JournalingReceiver(Receiver):
         self._reading = asyncio.Lock()
         self._next_reading: asyncio.Future[Reading] | None = None
         self._settling = asyncio.Lock()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self._sweeping = False
-        self._timer, self._timer_due = self._spawn(asyncio.sleep(0)), math.inf
+        self._timer, self._timer_due = self._tasks.spawn(asyncio.sleep(0)), math.inf
         self._start(self._survey)
 
     @property
@@ -282,7 +282,7 @@ class JournalingReceiver(Receiver):
                     self.sweep(tip)
             return reading
 
-        self._next_reading = self._next_reading or self._spawn(read())
+        self._next_reading = self._next_reading or self._tasks.spawn(read())
         return await asyncio.shield(self._next_reading)
 
     def sweep(self, root: Entry) -> None:
@@ -338,9 +338,4 @@ class JournalingReceiver(Receiver):
 
     def _start(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """A failure of any of this work ends the session."""
-        return self._spawn(self._session.guard(work))
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := spawn(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._tasks.spawn(self._session.guard(work))

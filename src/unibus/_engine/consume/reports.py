@@ -19,7 +19,7 @@ from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import LONGEST_DELAY, Attempt, Dead, Skip, Wait
 from unibus._util.logs import log
 from unibus._util.text import describe_error, printable, withheld
-from unibus.driver import spawn
+from unibus.driver import Tasks
 
 _MAX_LOGGED = 500
 _MANY_DEAD = 10
@@ -34,7 +34,7 @@ class Reporter:
     """Speaks for one subscription."""
 
     def __init__(self, runtime: Runtime, subscription: Subscription) -> None:
-        self.hooks: set[asyncio.Task[None]] = set()
+        self.hooks = Tasks()
         self._middleware = overriding(subscription.middleware, "dead_letter")
         self._runtime = runtime
         self._names = subscription.topic_name, subscription.group
@@ -109,9 +109,8 @@ class Reporter:
     def call_hooks(self, entry: Callable[[], DeadLetter], confidential: bool) -> None:
         """Each call has a task, so a slow one holds up neither an acknowledgement nor a key."""
         for middleware in self._middleware:
-            task = spawn(self._hook(middleware, entry(), confidential), contextvars.copy_context())
-            self.hooks.add(task)
-            task.add_done_callback(self.hooks.discard)
+            hook = self._hook(middleware, entry(), confidential)
+            self.hooks.spawn(hook, contextvars.copy_context())
 
     async def _hook(self, middleware: Middleware, entry: DeadLetter, confidential: bool) -> None:
         try:

@@ -1,6 +1,5 @@
 """Gates: holding back or pacing the start of a subscription's handler calls."""
 
-import asyncio
 import base64
 import contextlib
 import math
@@ -8,7 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
-from unibus.driver import Clock, cancel_and_wait, spawn
+from unibus.driver import Clock, Tasks, cancel_and_wait
 
 _BURST = 0.2
 """Seconds of its share that a worker can save up, so that a late timer loses nothing."""
@@ -53,7 +52,7 @@ class Gates:
         self._batch_size = batch_size
         self._clock = clock
         self._wake = wake
-        self._timers: set[asyncio.Task[None]] = set()
+        self._timers = Tasks()
         self._timer_due = math.inf
         self._stopped = False
 
@@ -120,8 +119,7 @@ class Gates:
         for timer in self._timers:
             timer.cancel()
         if due < math.inf:
-            self._timers.add(timer := spawn(self._wake_at(due)))
-            timer.add_done_callback(self._timers.discard)
+            self._timers.spawn(self._wake_at(due))
 
     async def _wake_at(self, due: float) -> None:
         await self._clock.sleep(due - self._clock.monotonic())

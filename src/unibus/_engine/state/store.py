@@ -14,7 +14,7 @@ from unibus._engine.connection.connection import Connection
 from unibus._engine.state.entries import GROUP, PAUSED, WORKER, Interest, Snapshot
 from unibus._util.logs import log
 from unibus._util.text import suggest
-from unibus.driver import GroupSpec, SharedState, cancel_and_wait, spawn
+from unibus.driver import GroupSpec, SharedState, Tasks, cancel_and_wait
 from unibus.errors import AccessDenied, ConfigError, NotFound, UnibusError, Unsupported
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class StateStore:
         self.new_topics: set[str] = set()
         """Those that had no group until this bus listed one."""
         self._unlisted: set[str] = set()
-        self._enrolling: set[asyncio.Task[None]] = set()
+        self._enrolling = Tasks()
 
     async def exchange(
         self, changes: Callable[[], Changes] = dict, enough: Enough = None
@@ -113,8 +113,7 @@ class StateStore:
         """List groups that were just declared. A start hardly waits for this, and never fails."""
         self._unlisted.update(labels)
         if self._unlisted and self.port is not None:
-            self._enrolling.add(task := spawn(self._enrol_quietly()))
-            task.add_done_callback(self._enrolling.discard)
+            task = self._enrolling.spawn(self._enrol_quietly())
             await asyncio.wait([task], timeout=_ENROL_PATIENCE)
 
     async def _enrol_quietly(self) -> None:

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from unibus import Health
 from unibus.cli.output import CommandError
-from unibus.driver.tasks import cancel_and_wait, spawn
+from unibus.driver.tasks import Tasks, cancel_and_wait
 
 Check: TypeAlias = Callable[[str], Awaitable[Health]]
 """Gives the answer to "/livez" or "/readyz"."""
@@ -24,11 +24,10 @@ _REQUEST_TIMEOUT = 15.0
 @contextlib.asynccontextmanager
 async def serving(check: Check, where: tuple[str, int] | socket.socket) -> AsyncIterator[str]:
     """Answer until the block ends. Yields a line that says where."""
-    requests: set[asyncio.Task[None]] = set()
+    requests = Tasks()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        requests.add(task := spawn(_serve(check, reader, writer)))
-        task.add_done_callback(requests.discard)
+        requests.spawn(_serve(check, reader, writer))
 
     host, port = where if isinstance(where, tuple) else where.getsockname()
     try:
