@@ -5,17 +5,8 @@ from contextlib import contextmanager
 
 from aiokafka import errors as kafka
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    ConfigError,
-    Disconnected,
-    NotFound,
-    PublishRefused,
-    UnibusError,
-    tls_failure,
-)
+from unibus.driver import PublishRefused, UnibusError, tls_failure
+from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, Disconnected, NotFound
 
 _BAD_LOGIN = (
     kafka.SaslAuthenticationFailed,

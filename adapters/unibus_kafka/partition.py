@@ -1,7 +1,5 @@
 """One partition in a worker: what is fetched, what is handed out and what is finished."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """What a commit says beside its offset: stored data, format version 1."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -46,7 +44,7 @@ class Progress:
             self.crashes[min(self.crashes)] += count
         self.held = self.busy = 0
 
-    def rewound(self, offset: int) -> Progress:
+    def rewound(self, offset: int) -> "Progress":
         """With everything from `offset` on unfinished again. Never moves forwards."""
         if offset < self.offset:
             return Progress(offset)
@@ -81,7 +79,7 @@ class Progress:
             runs = runs[: len(runs) // 4 * 2]
 
     @classmethod
-    def load(cls, offset: int, metadata: str | None) -> Progress:
+    def load(cls, offset: int, metadata: str | None) -> "Progress":
         """Metadata of another client's, or for another offset, says nothing."""
         try:
             fields = json.loads(metadata or "")

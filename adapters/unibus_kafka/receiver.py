@@ -1,7 +1,5 @@
 """A member of a consumer group, or the lone reader of a temporary group."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 import uuid
@@ -14,19 +12,8 @@ from typing import Any
 from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka import errors as kafka
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Config,
-    Delivery,
-    Disconnected,
-    GroupSpec,
-    NotFound,
-    Receiver,
-    UnibusError,
-    spawn,
-)
+from unibus.driver import Config, Delivery, GroupSpec, Receiver, spawn
+from unibus.errors import AccessDenied, BrokerError, Busy, Disconnected, NotFound, UnibusError
 from unibus_kafka.assignment import Assignment
 from unibus_kafka.client import admin, consumer
 from unibus_kafka.client.cluster import Cluster
@@ -65,7 +52,7 @@ class KafkaReceiver(Receiver):
         topics: dict[str, Found],
         window: int,
         lease: float,
-        on_close: Callable[[KafkaReceiver], None],
+        on_close: "Callable[[KafkaReceiver], None]",
     ) -> None:
         options = config.options_as(KafkaOptions)
         self.names = names

@@ -9,22 +9,9 @@ from functools import partial
 
 from aiokafka import errors as kafka
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Config,
-    ConfigError,
-    GroupSpec,
-    NotFound,
-    Resource,
-    TopicMismatch,
-    TopicSpec,
-    Transport,
-    Unsupported,
-    gather_all,
-    topic_of,
-)
+from unibus.driver import Config, GroupSpec, Resource, TopicSpec, Transport, Unsupported, topic_of
+from unibus.driver.tasks import gather_all
+from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, NotFound, TopicMismatch
 from unibus_kafka import plan
 from unibus_kafka.client import admin
 from unibus_kafka.client.cluster import Cluster

@@ -12,26 +12,10 @@ from typing import Any
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
-from unibus.driver import (
-    Busy,
-    Clock,
-    Config,
-    ConfigError,
-    Destination,
-    Envelope,
-    GroupSpec,
-    NotFound,
-    Receiver,
-    SideQueue,
-    Stats,
-    TopicMismatch,
-    TopicSpec,
-    UnibusError,
-    gather_all,
-    headers_size,
-    partition_for,
-    uninterrupted,
-)
+from unibus.driver import Clock, Config, Receiver, gather_all, partition_for, uninterrupted
+from unibus.driver.headers import headers_size
+from unibus.driver.model import Destination, Envelope, GroupSpec, SideQueue, Stats, TopicSpec
+from unibus.errors import Busy, ConfigError, NotFound, TopicMismatch, UnibusError
 from unibus_kafka.client import admin
 from unibus_kafka.client.cluster import Cluster, Layout
 from unibus_kafka.client.consumer import partitions_of

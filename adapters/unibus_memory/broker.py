@@ -8,17 +8,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from unibus.driver import (
-    EARLY_BYTES,
-    Delivery,
-    Envelope,
-    GroupSpec,
-    Resource,
-    SharedState,
-    Stats,
-    TopicSpec,
-    headers_size,
-)
+from unibus.driver import SharedState, TopicSpec, headers_size
+from unibus.driver.model import EARLY_BYTES, Delivery, Envelope, GroupSpec, Resource, Stats
 
 _sequence = itertools.count()
 

@@ -1,7 +1,5 @@
 """Receiving from a memory broker, and browsing its side queues."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import threading
@@ -10,16 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from unibus.driver import (
-    Browser,
-    Config,
-    Delivery,
-    Disconnected,
-    NotFound,
-    Receiver,
-    cancel_and_wait,
-    spawn,
-)
+from unibus.driver import Browser, Config, Delivery, Disconnected, NotFound, Receiver
+from unibus.driver.tasks import cancel_and_wait, spawn
 from unibus_memory.broker import Queue, Record
 
 
@@ -29,7 +19,7 @@ class MemoryReceiver(Receiver):
     lock: threading.Lock
     config: Config
     window: int
-    on_close: Callable[[MemoryReceiver], None]
+    on_close: "Callable[[MemoryReceiver], None]"
 
     def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()

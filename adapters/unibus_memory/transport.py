@@ -3,23 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unibus.driver import (
-    EARLY_LOSS,
-    Browser,
-    Config,
-    Destination,
-    Envelope,
-    GroupSpec,
-    KeyAside,
-    NotFound,
-    Receiver,
-    Resource,
-    SideQueue,
-    Stats,
-    TopicSpec,
-    Transport,
-    due_time,
-)
+from unibus.driver import Config, NotFound, SideQueue, Stats, TopicSpec, due_time
+from unibus.driver.model import EARLY_LOSS, Destination, Envelope, GroupSpec, KeyAside, Resource
+from unibus.driver.transport import Browser, Receiver, Transport
 from unibus_memory.broker import BROKERS, Broker, Early, MemoryState, Queue, Record, TopicState
 from unibus_memory.receiver import MemoryBrowser, MemoryReceiver
 

@@ -2,15 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    ConfigError,
-    NotFound,
-    PublishRefused,
-    UnibusError,
-)
+from unibus.driver import UnibusError
+from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, NotFound, PublishRefused
 
 Json: TypeAlias = dict[str, Any]
 

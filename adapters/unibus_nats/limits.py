@@ -8,15 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 
-from unibus.driver import (
-    AccessDenied,
-    Busy,
-    Config,
-    GroupSpec,
-    PublishRefused,
-    TopicSpec,
-    UnibusError,
-)
+from unibus.driver import AccessDenied, Busy, Config, PublishRefused, UnibusError
+from unibus.driver.model import GroupSpec, TopicSpec
 from unibus_nats import backlog, resources, topology, wire
 from unibus_nats.client.connection import Connection, Message, Request
 from unibus_nats.names import GroupNames, Names

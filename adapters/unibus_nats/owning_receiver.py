@@ -6,19 +6,8 @@ import time
 from collections.abc import Sequence
 from operator import attrgetter
 
-from unibus.driver import (
-    KEY_WINDOW,
-    AccessDenied,
-    BrokerError,
-    Delivery,
-    GroupSpec,
-    NotFound,
-    UnibusError,
-    Unsupported,
-    cancel_and_wait,
-    spawn,
-    wait_for,
-)
+from unibus.driver import KEY_WINDOW, Delivery, GroupSpec, cancel_and_wait, spawn, wait_for
+from unibus.errors import AccessDenied, BrokerError, NotFound, UnibusError, Unsupported
 from unibus_nats.client.connection import Connection, no_responders
 from unibus_nats.errors import Full
 from unibus_nats.owners import FRESH, RENEW, Member, OwnerRecord

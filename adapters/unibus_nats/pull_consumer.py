@@ -5,8 +5,6 @@ by then. So each message carries a lower bound on when its `ack_wait` last began
 back after that ends.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from collections import deque
@@ -38,7 +36,7 @@ _REMEMBERED = 4 * KEY_WINDOW
 
 @dataclass(slots=True)
 class AckHandle:
-    consumer: PullConsumer
+    consumer: "PullConsumer"
     subject: str
     """Where to acknowledge. It ends in: count, stream sequence, delivery number, time, pending."""
     sequence: str
@@ -203,7 +201,7 @@ class PullConsumer:
         elif status not in ("404", "408"):
             self.failure = BrokerError(f'The NATS consumer "{self.name}" refused a pull: {reason}')
 
-    async def reclaim(self, earlier: PullConsumer) -> None:
+    async def reclaim(self, earlier: "PullConsumer") -> None:
         """Hand back what this worker held over a connection that broke, where that is safe."""
         if earlier.created == self.created:
             since = time.monotonic() - min(self.lease, earlier.lease) * AFTER_OUTAGE

@@ -9,17 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Config,
-    Delivery,
-    GroupSpec,
-    Receiver,
-    UnibusError,
-    cancel_and_wait,
-    spawn,
-)
+from unibus.driver import Config, Delivery, GroupSpec, Receiver, cancel_and_wait, spawn
+from unibus.errors import AccessDenied, BrokerError, UnibusError
 from unibus_nats import errors, resources, topology, wire
 from unibus_nats.client.connection import Connection, Message
 from unibus_nats.limits import Limits

@@ -5,21 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Config,
-    Destination,
-    Envelope,
-    GroupSpec,
-    NotFound,
-    PublishRefused,
-    SideQueue,
-    TopicSpec,
-    UnibusError,
-    topic_of,
-)
+from unibus.driver import Config, Destination, Envelope, GroupSpec, SideQueue, TopicSpec, topic_of
+from unibus.errors import AccessDenied, BrokerError, Busy, NotFound, PublishRefused, UnibusError
 from unibus_nats import errors, topology, wire
 from unibus_nats.client.connection import Answer, Connection, Request, no_responders
 from unibus_nats.limits import Limits, Results

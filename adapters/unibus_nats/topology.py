@@ -6,21 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
-from unibus.driver import (
-    KEY_WINDOW,
-    AccessDenied,
-    Busy,
-    Config,
-    ConfigError,
-    Disconnected,
-    GroupSpec,
-    NotFound,
-    TopicSpec,
-    Transport,
-    Unsupported,
-    gather_all,
-    host_port,
-)
+from unibus.driver import KEY_WINDOW, Config, GroupSpec, TopicSpec, Transport, gather_all, host_port
+from unibus.errors import AccessDenied, Busy, ConfigError, Disconnected, NotFound, Unsupported
 from unibus_nats import errors, resources, wire
 from unibus_nats.client.connection import Connection
 from unibus_nats.errors import Json, checked, code

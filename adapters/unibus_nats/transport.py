@@ -5,22 +5,9 @@ import random
 from base64 import b64decode
 from collections.abc import Sequence
 
-from unibus.driver import (
-    Browser,
-    Config,
-    ConfigError,
-    Delivery,
-    Destination,
-    Envelope,
-    GroupSpec,
-    Receiver,
-    Resource,
-    SideQueue,
-    Stats,
-    TopicSpec,
-    first_reachable,
-    uninterrupted,
-)
+from unibus.driver import Browser, Config, ConfigError, Receiver, Stats, TopicSpec, first_reachable
+from unibus.driver.model import Delivery, Destination, Envelope, GroupSpec, Resource, SideQueue
+from unibus.driver.tasks import uninterrupted
 from unibus_nats import backlog, resources, wire
 from unibus_nats.backlog import rewind
 from unibus_nats.client.connection import Connection

@@ -15,17 +15,8 @@ from typing import Any
 import psycopg
 from psycopg import AsyncConnection
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Config,
-    Disconnected,
-    NotFound,
-    UnibusError,
-    Unsupported,
-    spawn,
-)
+from unibus.driver import Config, Unsupported, spawn
+from unibus.errors import AccessDenied, BrokerError, Busy, Disconnected, NotFound, UnibusError
 from unibus_postgres.settings import PostgresOptions
 
 FORMAT = 1

@@ -9,15 +9,8 @@ from contextlib import suppress
 
 import psycopg
 
-from unibus.driver import (
-    Busy,
-    Delivery,
-    GroupSpec,
-    LeasingReceiver,
-    TableTransport,
-    UnibusError,
-    decode_headers,
-)
+from unibus.driver import Busy, Delivery, GroupSpec, LeasingReceiver, TableTransport, UnibusError
+from unibus.driver.headers import decode_headers
 from unibus_postgres.database import Database, Row, array
 
 _PRIORITIES = range(9, -1, -1)

@@ -11,30 +11,12 @@ from typing import Any
 
 from psycopg import sql
 
-from unibus.driver import (
-    EARLY_LOSS,
-    Browser,
-    Busy,
-    Config,
-    Destination,
-    Envelope,
-    Execute,
-    GroupSpec,
-    KeyAside,
-    NotFound,
-    PagedBrowser,
-    Resource,
-    SharedState,
-    SideQueue,
-    Stats,
-    TableTransport,
-    TopicSpec,
-    UnibusError,
-    due_time,
-    encode_headers,
-    topic_of,
-    uninterrupted,
-)
+from unibus.driver import Busy, Config, NotFound, SideQueue, Stats, TopicSpec, UnibusError, topic_of
+from unibus.driver.headers import due_time, encode_headers
+from unibus.driver.model import EARLY_LOSS, Destination, Envelope, GroupSpec, KeyAside, Resource
+from unibus.driver.tables import PagedBrowser, TableTransport
+from unibus.driver.tasks import uninterrupted
+from unibus.driver.transport import Browser, Execute, SharedState
 from unibus_postgres.database import Database, array
 from unibus_postgres.receiver import PostgresReceiver, Wakeups
 from unibus_postgres.settings import PostgresOptions

@@ -1,7 +1,5 @@
 """The consuming of one queue, on a channel of its own, with a buffer that is bounded by bytes."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
@@ -26,7 +24,7 @@ class Feed:
     peer: Peer
     partition: int | None
     arguments: dict[str, Any]
-    on_message: Callable[[Feed, DeliveredMessage], Coroutine[Any, Any, None]]
+    on_message: "Callable[[Feed, DeliveredMessage], Coroutine[Any, Any, None]]"
     consumers: list[str] = field(default_factory=list)
     prefetch: int = 0
     """Of all the consumers together."""

@@ -3,10 +3,8 @@
 `:`, `/` and `+` cannot occur in a user's name, so distinct names give distinct resources.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from unibus.driver import Config, GroupSpec, TopicSpec, Unsupported, digest
 from unibus_rabbitmq.settings import RabbitOptions
@@ -106,7 +104,7 @@ class GroupNames:
         """Exists while a new group is being given its past."""
 
     @classmethod
-    def of(cls, config: Config, group: GroupSpec, *, format_1: bool = False) -> GroupNames:
+    def of(cls, config: Config, group: GroupSpec, *, format_1: bool = False) -> Self:
         topic = group.topic
         stem = f"{_stem(config.namespace, topic.name)}:{_fit(group.name, 100)}"
         return cls(stem, config.resource(topic.name, group.name), topic.ordered, format_1)

@@ -12,20 +12,9 @@ from typing import Any
 
 from aiormq.abc import DeliveredMessage
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    BufferedReceiver,
-    Delivery,
-    Disconnected,
-    Envelope,
-    GroupSpec,
-    NotFound,
-    UnibusError,
-    cancel_and_wait,
-    gather_all,
-    wait_for,
-)
+from unibus.driver import BufferedReceiver, Delivery, Envelope, GroupSpec
+from unibus.driver.tasks import cancel_and_wait, gather_all, wait_for
+from unibus.errors import AccessDenied, BrokerError, Disconnected, NotFound, UnibusError
 from unibus_rabbitmq import layout, versions
 from unibus_rabbitmq.client.connection import CLOSE_TIMEOUT, AmqpConnection
 from unibus_rabbitmq.client.errors import refuses_argument, translate, translating

@@ -1,7 +1,5 @@
 """Copying a topic's past into groups' queues: from its stream, and from its early messages."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time
@@ -14,16 +12,8 @@ from typing import Any
 
 from aiormq.abc import DeliveredMessage
 
-from unibus.driver import (
-    EARLY_BYTES,
-    BrokerError,
-    Busy,
-    Envelope,
-    Header,
-    TopicSpec,
-    Unsupported,
-    gather_all,
-)
+from unibus.driver import EARLY_BYTES, BrokerError, Busy, Envelope, Header, TopicSpec, Unsupported
+from unibus.driver.tasks import gather_all
 from unibus_rabbitmq import layout
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.errors import translating
@@ -79,7 +69,7 @@ class History:
                 )
 
     @asynccontextmanager
-    async def _reading(self, since: float) -> AsyncIterator[_Reader]:
+    async def _reading(self, since: float) -> "AsyncIterator[_Reader]":
         from_oldest = not since
         since = max(since, time.time() - self.topic.retention, 0)
         # The broker seeks by whole seconds. Up to the next one, the publishers' times decide.

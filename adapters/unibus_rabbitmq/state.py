@@ -13,15 +13,7 @@ from contextlib import suppress
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
-from unibus.driver import (
-    Busy,
-    Config,
-    Resource,
-    SharedState,
-    Unsupported,
-    gather_all,
-    wait_for,
-)
+from unibus.driver import Busy, Config, Resource, SharedState, Unsupported, gather_all, wait_for
 from unibus_rabbitmq.client.connection import AmqpConnection
 from unibus_rabbitmq.client.errors import translating
 from unibus_rabbitmq.layout import state_streams

@@ -1,13 +1,11 @@
 """Reading a stream, or a quorum queue that stands in for one."""
 
-from __future__ import annotations
-
 import asyncio
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
@@ -52,7 +50,7 @@ class Cursor:
     @asynccontextmanager
     async def open(
         cls, connection: AmqpConnection, stream: str, second: int = 0
-    ) -> AsyncIterator[Cursor]:
+    ) -> AsyncIterator[Self]:
         """Read from the first message that was stored in that second of the epoch, or later."""
         cursor = cls(connection, await connection.channel())
         offset = datetime.fromtimestamp(second, UTC) if second else "first"

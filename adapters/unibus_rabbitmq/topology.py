@@ -6,22 +6,9 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
-from unibus.driver import (
-    EARLY_LOSS,
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Config,
-    ConfigError,
-    Disconnected,
-    GroupSpec,
-    NotFound,
-    Resource,
-    TopicSpec,
-    Transport,
-    Unsupported,
-    gather_all,
-)
+from unibus.driver import EARLY_LOSS, Config, GroupSpec, Resource, TopicSpec, Transport, Unsupported
+from unibus.driver.tasks import gather_all
+from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, Disconnected, NotFound
 from unibus_rabbitmq import layout
 from unibus_rabbitmq.catalog import Catalog
 from unibus_rabbitmq.client.connection import AmqpConnection, Dialer

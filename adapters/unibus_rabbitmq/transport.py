@@ -9,26 +9,9 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from unibus.driver import (
-    Browser,
-    Busy,
-    Config,
-    Destination,
-    Disconnected,
-    Envelope,
-    GroupSpec,
-    Header,
-    PublishRefused,
-    PublishUnknown,
-    Receiver,
-    Resource,
-    SideQueue,
-    Stats,
-    TopicSpec,
-    Unsupported,
-    due_time,
-    gather_all,
-)
+from unibus.driver import Browser, Config, Header, Receiver, TopicSpec, due_time, gather_all
+from unibus.driver.model import Destination, Envelope, GroupSpec, Resource, SideQueue, Stats
+from unibus.errors import Busy, Disconnected, PublishRefused, PublishUnknown, Unsupported
 from unibus_rabbitmq import versions
 from unibus_rabbitmq.browser import JournalBrowser, RabbitBrowser, count_all
 from unibus_rabbitmq.client.errors import Nacked

@@ -8,16 +8,8 @@ from contextlib import suppress
 from sqlite3 import Connection
 from weakref import WeakValueDictionary
 
-from unibus.driver import (
-    Busy,
-    Delivery,
-    GroupSpec,
-    LeasingReceiver,
-    NotFound,
-    SqliteFile,
-    TableTransport,
-    UnibusError,
-)
+from unibus.driver import Busy, Delivery, GroupSpec, NotFound, SqliteFile, UnibusError
+from unibus.driver.tables import LeasingReceiver, TableTransport
 from unibus_sqlite import queue
 from unibus_sqlite.topology import PRIORITIES, Group, encode
 

@@ -9,28 +9,11 @@ from sqlite3 import Connection
 from types import SimpleNamespace
 from typing import Any, cast
 
-from unibus.driver import (
-    EARLY_LOSS,
-    Browser,
-    Busy,
-    Config,
-    Destination,
-    Envelope,
-    Execute,
-    GroupSpec,
-    KeyAside,
-    NotFound,
-    PagedBrowser,
-    Resource,
-    SharedState,
-    SideQueue,
-    SqliteFile,
-    Stats,
-    TableTransport,
-    TopicSpec,
-    UnibusError,
-    uninterrupted,
-)
+from unibus.driver import Config, SideQueue, SqliteFile, Stats, TopicSpec, uninterrupted
+from unibus.driver.model import EARLY_LOSS, Destination, Envelope, GroupSpec, KeyAside, Resource
+from unibus.driver.tables import PagedBrowser, TableTransport
+from unibus.driver.transport import Browser, Execute, SharedState
+from unibus.errors import Busy, NotFound, UnibusError
 from unibus_sqlite import queue, retention, topology
 from unibus_sqlite.receiver import Poller, SqliteReceiver, wake
 from unibus_sqlite.settings import SqliteOptions

@@ -6,17 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from unibus.driver import (
-    BrokerError,
-    Browser,
-    Busy,
-    Delivery,
-    Disconnected,
-    Notices,
-    SideQueue,
-    UnibusError,
-    cancel_and_wait,
-)
+from unibus.driver import Browser, Delivery, Notices, SideQueue, cancel_and_wait
+from unibus.errors import BrokerError, Busy, Disconnected, UnibusError
 from unibus_sqs import wire
 from unibus_sqs.client.aws import HIDDEN, READY, Queue
 from unibus_sqs.limits import BATCH, IN_FLIGHT

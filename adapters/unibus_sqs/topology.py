@@ -9,21 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from unibus.driver import (
-    AccessDenied,
-    Busy,
-    Config,
-    Disconnected,
-    GroupSpec,
-    Header,
-    NotFound,
-    Resource,
-    SideQueue,
-    TopicSpec,
-    Transport,
-    UnibusError,
-    gather_all,
-)
+from unibus.driver import Config, GroupSpec, Header, Resource, SideQueue, TopicSpec, Transport
+from unibus.driver.tasks import gather_all
+from unibus.errors import AccessDenied, Busy, Disconnected, NotFound, UnibusError
 from unibus_sqs import document, limits, names, plan, probe
 from unibus_sqs.client.aws import ANSWER_SECONDS, Aws, Queue
 from unibus_sqs.client.errors import DeletedRecently, Invalid

@@ -6,26 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Browser,
-    Config,
-    ConfigError,
-    Destination,
-    Envelope,
-    GroupSpec,
-    KeyAside,
-    NotFound,
-    PublishRefused,
-    Receiver,
-    SideQueue,
-    Stats,
-    UnibusError,
-    Unsupported,
-    gather_all,
-)
+from unibus.driver import Browser, Config, Receiver, UnibusError, Unsupported, gather_all
 from unibus.driver.invocation import Record
+from unibus.driver.model import Destination, Envelope, GroupSpec, KeyAside, SideQueue, Stats
+from unibus.errors import AccessDenied, BrokerError, ConfigError, NotFound, PublishRefused
 from unibus_sqs import limits, wire
 from unibus_sqs.bindings import Address
 from unibus_sqs.browser import MIN_HIDE, PATIENCE, SqsBrowser

@@ -9,16 +9,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from unibus.driver import (
-    Delivery,
-    Envelope,
-    Header,
-    TopicSpec,
-    fold_headers,
-    headers_size,
-    partition_for,
-    unfold_headers,
-)
+from unibus.driver.headers import Header, fold_headers, headers_size, unfold_headers
+from unibus.driver.model import Delivery, Envelope, TopicSpec, partition_for
 from unibus_sqs import limits
 from unibus_sqs.names import FIFO
 

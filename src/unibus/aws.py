@@ -1,7 +1,5 @@
 """Running a bus's handlers in AWS Lambda. docs/lambda.md shows how."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib
@@ -22,15 +20,9 @@ from unibus._engine.runtime import Consumer
 from unibus._engine.steps.injection import Injector
 from unibus._util.logs import log
 from unibus.bus import Bus, engine_of
-from unibus.driver import (
-    BufferedReceiver,
-    DaemonExecutor,
-    Delivery,
-    GroupSpec,
-    Tasks,
-    gather_or_cancel,
-)
+from unibus.driver import BufferedReceiver, DaemonExecutor, Tasks, gather_or_cancel
 from unibus.driver.invocation import Invocable, Record
+from unibus.driver.model import Delivery, GroupSpec
 from unibus.errors import ConfigError, UnibusError, Unsupported
 
 __all__ = ["LambdaHandler", "lambda_handler"]
@@ -45,7 +37,7 @@ class _Context(Protocol):
     def get_remaining_time_in_millis(self) -> int: ...
 
 
-def lambda_handler(bus: Bus, *, partial_batches: bool = False) -> LambdaHandler:
+def lambda_handler(bus: Bus, *, partial_batches: bool = False) -> "LambdaHandler":
     """A Lambda handler that gives the messages of SQS events to the bus's subscriptions.
 
     If messages are left unfinished, it deletes the others and raises. With `partial_batches` it
@@ -170,7 +162,7 @@ class LambdaHandler:
 
     def _subscribers(
         self, transport: Invocable, groups: Sequence[GroupSpec], records: Sequence[Record]
-    ) -> dict[Subscriber, EventReceiver]:
+    ) -> "dict[Subscriber, EventReceiver]":
         """One for each subscription that the event has records for."""
         runtime, registry = engine_of(self._bus).runtime(), engine_of(self._bus).registry
         isolation, found = Isolation(), {}

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from unibus import driver
+
 ROOT = Path(__file__).parents[2]
 # Where a client library or the emulator is worked around, its private names may be used.
 CLIENTS = re.compile(r"adapters/\w+/client/.*")
@@ -91,6 +93,20 @@ def test_no_module_uses_a_private_name_of_another():
             borrowed -= set(inherited_names(tree, sources))
         found += [f"{path}:{line}: {name}" for name, line in borrowed]
     assert found == []
+
+
+def test_adapters_import_only_what_the_port_exports():
+    imports = [
+        (node.module, alias.name)
+        for folder in ("adapters", "examples/redis_adapter/src")
+        for path in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "unibus"
+        for alias in node.names
+    ]
+    ports = [name for module, name in imports if module != "unibus.driver.invocation"]
+    assert ports
+    assert [name for name in ports if not hasattr(driver, name)] == []
 
 
 def test_at_most_twelve_modules_lie_loose():

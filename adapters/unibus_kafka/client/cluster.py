@@ -16,16 +16,8 @@ from aiokafka.errors import KafkaConnectionError, KafkaError
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
-from unibus.driver import (
-    AccessDenied,
-    Disconnected,
-    NotFound,
-    Url,
-    first_reachable,
-    gather_all,
-    host_port,
-    uninterrupted,
-)
+from unibus.driver import AccessDenied, Disconnected, NotFound, Url, first_reachable, host_port
+from unibus.driver.tasks import gather_all, uninterrupted
 from unibus_kafka.client.identity import Found, LookUp, counts_of, topics_in
 from unibus_kafka.client.login import Login
 from unibus_kafka.client.subclasses import Consumer, correct

@@ -6,8 +6,6 @@ into a client is made in a context that names an owner. The client's tasks inher
 and a hook hands the owner each task that is made in it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import sys
@@ -23,14 +21,14 @@ from unibus.driver import Tasks, filter_client_logs
 T = TypeVar("T")
 _Close = Callable[[], Coroutine[Any, Any, object]]
 
-_owner: ContextVar[ClientTasks | None] = ContextVar("unibus_kafka_owner", default=None)
+_owner: "ContextVar[ClientTasks | None]" = ContextVar("unibus_kafka_owner", default=None)
 """Whose call this is. None in the application's own use of aiokafka."""
 
 _log = logging.getLogger("unibus.kafka")
 
 
 class _Calling:
-    def __init__(self, owner: ClientTasks | None) -> None:
+    def __init__(self, owner: "ClientTasks | None") -> None:
         self._owner = owner
 
     def __enter__(self) -> None:

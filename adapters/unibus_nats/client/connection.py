@@ -11,17 +11,8 @@ from typing import Any, Protocol, TypeAlias
 import nats.errors
 from nats.aio.msg import Msg
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Disconnected,
-    UnibusError,
-    Unsupported,
-    spawn,
-    tls_failure,
-    uninterrupted,
-)
+from unibus.driver import spawn, tls_failure, uninterrupted
+from unibus.errors import AccessDenied, BrokerError, Busy, Disconnected, UnibusError, Unsupported
 from unibus_nats import errors
 from unibus_nats.client import internals
 from unibus_nats.errors import Json

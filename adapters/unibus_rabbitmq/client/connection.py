@@ -12,25 +12,10 @@ from urllib.parse import quote, urlencode
 
 import aiormq
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Config,
-    ConfigError,
-    Disconnected,
-    NotFound,
-    Resource,
-    Tasks,
-    UnibusError,
-    cancel_and_wait,
-    filter_client_logs,
-    first_reachable,
-    gather_all,
-    host_port,
-    spawn,
-    tls_failure,
-    uninterrupted,
-)
+from unibus.driver import Resource, UnibusError
+from unibus.driver.config import Config, filter_client_logs, first_reachable, host_port, tls_failure
+from unibus.driver.tasks import Tasks, cancel_and_wait, gather_all, spawn, uninterrupted
+from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, NotFound
 from unibus_rabbitmq.client.errors import Peer, keeps_log_record, translating
 from unibus_rabbitmq.client.sockets import Socket
 from unibus_rabbitmq.settings import RabbitOptions, addresses

@@ -1,7 +1,5 @@
 """The broker's refusals and the client's exceptions, as unibus errors."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import re
@@ -10,19 +8,12 @@ from dataclasses import dataclass
 
 import aiormq
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    Disconnected,
-    NotFound,
-    PublishRefused,
-    UnibusError,
-)
+from unibus.driver import UnibusError
+from unibus.errors import AccessDenied, BrokerError, Busy, Disconnected, NotFound, PublishRefused
 
 _TOO_LARGE = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
 
-_peer: ContextVar[Peer | None] = ContextVar("unibus_rabbitmq_peer", default=None)
+_peer: "ContextVar[Peer | None]" = ContextVar("unibus_rabbitmq_peer", default=None)
 
 
 class Nacked(BrokerError):
@@ -106,7 +97,7 @@ class translating:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
 
-    def __enter__(self) -> translating:
+    def __enter__(self) -> "translating":
         task = asyncio.current_task()
         assert task is not None
         self._task, self._cancellations = task, task.cancelling()

@@ -4,8 +4,6 @@ The client keeps its own socket to itself. This one can be cut, can have its fra
 remembers the broker's last words.
 """
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import ssl
@@ -39,7 +37,7 @@ class PacedReader(asyncio.StreamReader):
     """
 
     latest = b""
-    repairer: Repairer | None = None
+    repairer: "Repairer | None" = None
     unread = 0
     """Bytes that have arrived, and are not in the chunk yet."""
     _chunk = b""

@@ -8,17 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Disconnected,
-    Envelope,
-    NotFound,
-    PublishRefused,
-    UnibusError,
-    first_reachable,
-    gather_all,
-)
+from unibus.driver import Envelope, UnibusError, first_reachable, gather_all
+from unibus.errors import AccessDenied, BrokerError, Disconnected, NotFound, PublishRefused
 from unibus_sqs import wire
 from unibus_sqs.client.errors import BadCredentials, Invalid, ServerFault, entry_error
 from unibus_sqs.client.session import Clients, Endpoint, partition_of

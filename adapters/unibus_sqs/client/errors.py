@@ -6,15 +6,8 @@ from typing import Any
 
 from botocore import exceptions as boto
 
-from unibus.driver import (
-    AccessDenied,
-    BrokerError,
-    Busy,
-    ConfigError,
-    Disconnected,
-    NotFound,
-    UnibusError,
-)
+from unibus.driver import UnibusError
+from unibus.errors import AccessDenied, BrokerError, Busy, ConfigError, Disconnected, NotFound
 
 
 class BadCredentials(AccessDenied):

@@ -18,16 +18,8 @@ import botocore.session
 from botocore.exceptions import UnknownRegionError
 from opentelemetry import context
 
-from unibus.driver import (
-    BrokerError,
-    Busy,
-    DaemonExecutor,
-    Disconnected,
-    Header,
-    Tasks,
-    cancel_and_wait,
-    filter_client_logs,
-)
+from unibus.driver import BrokerError, Busy, Disconnected, Header, filter_client_logs
+from unibus.driver.tasks import DaemonExecutor, Tasks, cancel_and_wait
 from unibus_sqs.client.errors import BadCredentials, ServerFault, translate
 from unibus_sqs.settings import AwsOptions
 

@@ -1,7 +1,5 @@
 """Grouping dead letters by their error."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -33,7 +31,7 @@ class Cause:
         """The error, with * for the words that vary. `mentions` takes it as it is."""
         return "".join(self.words)
 
-    def joined(self, other: Cause) -> Cause:
+    def joined(self, other: "Cause") -> "Cause":
         return Cause(
             [a if a == b else "*" for a, b in zip(self.words, other.words, strict=True)],
             self.count + other.count,

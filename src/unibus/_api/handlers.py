@@ -1,13 +1,11 @@
 """A user's function as a handler, and the handlers of a group that has one for each type."""
 
-from __future__ import annotations
-
 import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from unibus._api import depends
 from unibus._api.depends import Depends, Needs, name_of
@@ -36,7 +34,7 @@ class Handler:
         return name_of(self.function)
 
     @classmethod
-    def inspect(cls, function: Callable[..., Any], scope: Mapping[str, Any]) -> Handler:
+    def inspect(cls, function: Callable[..., Any], scope: Mapping[str, Any]) -> Self:
         """Read a function's signature. `scope` has the names that its annotations may use."""
         name = name_of(function)
         calls = function, type(function).__call__

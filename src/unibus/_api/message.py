@@ -1,7 +1,5 @@
 """Messages and batches as users see them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
@@ -30,7 +28,7 @@ class _Lost:
         vars(message)["lost"] = value
 
 
-def seen_lost(message: Message[Any]) -> bool:
+def seen_lost(message: "Message[Any]") -> bool:
     """Whether a handler may have stopped early, because it found `lost` true."""
     return "_seen_lost" in vars(message)
 

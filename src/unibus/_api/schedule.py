@@ -1,7 +1,5 @@
 """A schedule: when its ticks are, and the topic that carries them."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import math
@@ -35,7 +33,7 @@ class Schedule:
     missed: str
 
     @classmethod
-    def checked(cls, when: Duration, tz: str, missed: str = "latest") -> Schedule:
+    def checked(cls, when: Duration, tz: str, missed: str = "latest") -> "Schedule":
         if missed not in ("latest", "skip"):
             raise ConfigError(f'missed must be "latest" or "skip", not {missed!r}.')
         _zone(tz)

@@ -1,12 +1,10 @@
 """A subscription: a handler, and the options that it was registered with."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from unibus._api.handlers import Handler, HandlersByType
 from unibus._api.message import Batch, Message
@@ -20,8 +18,7 @@ from unibus._codec.events import members_of
 from unibus._stores.dedup import Dedup
 from unibus._util.text import suggest
 from unibus._util.validators import Duration, checked_name, count, per_second, seconds, since
-from unibus.driver import GroupSpec
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, GroupSpec
 
 ONCE = Retry(attempts=1)
 _ON_DEAD = ("hold", "continue")
@@ -101,7 +98,7 @@ class Subscription:
         batch_wait: Duration | None = None,
         responds: bool = False,
         **options: Unpack[GroupOptions],
-    ) -> Subscription:
+    ) -> Self:
         """A subscription from what a user passed, with the defaults filled in.
 
         With no handler yet, this only checks the options.

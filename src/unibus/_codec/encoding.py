@@ -15,8 +15,7 @@ from unibus._codec.fidelity import is_equal, require_equal, require_written, wit
 from unibus._codec.labels import BINARY, JSON
 from unibus._codec.model import AnyCodec, Headers, Model, is_async, resolved, takes_headers
 from unibus._util.text import suggest
-from unibus.driver.headers import Header
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, Header
 
 Written: TypeAlias = tuple[Any, bytes, str, str, Mapping[str, str] | None]
 """The validated payload, its body, its content type, its type, and any further headers."""

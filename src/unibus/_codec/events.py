@@ -12,8 +12,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel
 from typing_inspection.typing_objects import is_typealiastype
 
-from unibus.driver.headers import Header
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, Header
 
 C = TypeVar("C", bound=type)
 

@@ -11,8 +11,7 @@ from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
 from unibus._codec.events import CLASS, EventTypes, is_record, name_of
 from unibus._codec.explaining import InvalidPayload, invalid
 from unibus._codec.shape import LONG_NUMBER, Shape, rewritten
-from unibus.driver.headers import Header
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, Header
 
 Headers: TypeAlias = Mapping[str, str]
 Validate: TypeAlias = Callable[["Model", Any], Any]

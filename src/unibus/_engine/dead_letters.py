@@ -17,17 +17,8 @@ from unibus._engine.keys_aside import KeysAside
 from unibus._engine.publish.envelopes import copy_envelope
 from unibus._engine.runtime import Runtime
 from unibus._util.validators import count
-from unibus.driver import (
-    Delivery,
-    Envelope,
-    GroupSpec,
-    SideQueue,
-    TopicSpec,
-    digest,
-    gather_all,
-    partition_for,
-)
-from unibus.driver.headers import Header
+from unibus.driver import Header, gather_all, partition_for
+from unibus.driver.model import Delivery, Envelope, GroupSpec, SideQueue, TopicSpec, digest
 from unibus.errors import ConfigError, InvalidMessage, NotFound, UnibusError
 
 _PAGE = 100

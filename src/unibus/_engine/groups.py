@@ -14,8 +14,7 @@ from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
 from unibus._engine.state.store import StateStore
 from unibus._util.text import suggest
-from unibus.driver import GroupSpec, TopicSpec, gather_or_cancel
-from unibus.errors import UnibusError
+from unibus.driver import GroupSpec, TopicSpec, UnibusError, gather_or_cancel
 from unibus.settings import Settings
 
 _PROBE_TIMEOUT = 2.0

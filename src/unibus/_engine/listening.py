@@ -1,11 +1,9 @@
 """`Bus.listen`: a subscription whose handler hands each message to a loop of the user's."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Self
 
 from unibus._api.handlers import Handler
 from unibus._api.message import Message
@@ -48,7 +46,7 @@ class Listener:
             self._closed = True
             await worker.stop([subscriber], grace)
 
-    def __aiter__(self) -> Listener:
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Message[Any]:

@@ -1,7 +1,5 @@
 """All that `unibus._admin` may ask of an engine, beyond what `Bus` offers."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools
@@ -76,7 +74,7 @@ class Operations:
             self._engine.backend.require_topic(target)
         return transport.plan(target)
 
-    def dead_letters(self, topic: str, group: str, models: Operations) -> DeadLetters:
+    def dead_letters(self, topic: str, group: str, models: "Operations") -> DeadLetters:
         """A group's dead letters, with another bus's models to validate a new body."""
         decoder = functools.partial(models._engine.registry.decoder, topic, group)
         return DeadLetters(self._runtime, topic, group, decoder)
@@ -267,7 +265,7 @@ class Operations:
         return await count_left(self._runtime(), spec, detached=detached)
 
     async def move_dead_letters(
-        self, topic: str, group: str, to: Operations
+        self, topic: str, group: str, to: "Operations"
     ) -> tuple[int, list[str]]:
         from unibus._engine.multi.leaving import move_dead_letters
 

@@ -14,8 +14,7 @@ from unibus._engine.groups import Groups
 from unibus._engine.state.entries import PROVISIONAL
 from unibus._engine.state.lock import Lock
 from unibus._engine.state.store import StateStore
-from unibus.driver import GroupSpec, TopicSpec
-from unibus.errors import UnibusError
+from unibus.driver import GroupSpec, TopicSpec, UnibusError
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """An open bus: its connection, and all that rests on it. It runs no handler."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math
@@ -26,9 +24,8 @@ from unibus._engine.side_queues import SideQueues
 from unibus._engine.state.store import StateStore
 from unibus._stores.blobs import Blobs
 from unibus._telemetry import Telemetry
-from unibus.driver import GroupSpec, Rewindable, Stats, TopicSpec
+from unibus.driver import BrokerError, ConfigError, GroupSpec, Rewindable, Stats, TopicSpec
 from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn
-from unibus.errors import BrokerError, ConfigError
 from unibus.settings import Settings
 
 
@@ -48,7 +45,7 @@ def group_spec(topic: TopicSpec, subscription: Subscription, settings: Settings)
 class Consumer(NamedTuple):
     """A subscription on an open bus, with its topic's definition and its group on the broker."""
 
-    runtime: Runtime
+    runtime: "Runtime"
     subscription: Subscription
     topic: Topic[Any]
     group: GroupSpec

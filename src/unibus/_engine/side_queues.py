@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from unibus._engine.connection.connection import Connection
 from unibus._engine.state.lock import Lock, locked
 from unibus._engine.state.store import StateStore
-from unibus.driver import Browser, Delivery, SideQueue
-from unibus.errors import UnibusError
+from unibus.driver import Browser, Delivery, SideQueue, UnibusError
 
 
 class SideQueues:

@@ -1,7 +1,5 @@
 """The ASGI application, and its lifetime."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
@@ -34,7 +32,7 @@ def app(
     hide_payloads: bool = False,
     trace_url: str | None = None,
     interval: Duration | None = None,
-) -> Console:
+) -> "Console":
     """The console for a bus's namespace, to mount in FastAPI or Starlette under any prefix.
 
     `authorize(request)`, plain or async, decides each request. It admits one by returning the

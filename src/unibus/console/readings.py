@@ -6,8 +6,6 @@ themselves. The copy is in a temporary file without a name, which keeps memory b
 A reading never changes. A viewer's links name it, so an export and a purge take the same entries.
 """
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import hashlib
@@ -209,7 +207,7 @@ class Reading(Work):
         ((joined,),) = await self._query(sql, values)
         return sorted(json.loads(f"[{joined or ''}]"))
 
-    async def changes(self, later: Reading) -> tuple[int, int]:
+    async def changes(self, later: "Reading") -> tuple[int, int]:
         """How many of its entries a later reading lacks, and how many are new in that."""
         if self._changes[0] != later.id:
             own, others = [set(await r.page(Filter(), size=MAX_ENTRIES)) for r in (self, later)]

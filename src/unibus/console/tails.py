@@ -1,7 +1,5 @@
 """Topics' newest messages. A topic has one subscription, for as long as anybody watches."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time
@@ -37,7 +35,7 @@ class Seen:
     size: int
 
     @classmethod
-    def of(cls, number: int, message: Message[bytes], hide_payloads: bool) -> Seen:
+    def of(cls, number: int, message: Message[bytes], hide_payloads: bool) -> "Seen":
         body = b"" if hide_payloads else message.body
         headers, start = without_secrets(message.headers), body[:_BODY_BYTES]
         return cls(number, message.id, message.key, message.time, headers, start, len(body))

@@ -1,7 +1,5 @@
 """What a transport is built from (URL, options, clock, notices), and reaching a URL's hosts."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import re
@@ -10,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, SecretStr
@@ -97,7 +95,7 @@ class Url:
     query: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     @classmethod
-    def parse(cls, text: str) -> Url:
+    def parse(cls, text: str) -> Self:
         """Parse `scheme://[user[:password]@]host[:port][,host[:port]...][/path][?query]`."""
         # No error here quotes the text: when it is malformed, any part may be the password.
         match = _URL.fullmatch(text)

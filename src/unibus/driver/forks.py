@@ -1,15 +1,13 @@
 """Closing, for the moment of a fork, what a child must not inherit open."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 
 _lock = threading.RLock()
-_all: weakref.WeakSet[ClosedAtFork] = weakref.WeakSet()
-_held: list[ClosedAtFork] = []
+_all: "weakref.WeakSet[ClosedAtFork]" = weakref.WeakSet()
+_held: "list[ClosedAtFork]" = []
 
 
 class ClosedAtFork(ABC):

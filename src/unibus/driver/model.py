@@ -1,7 +1,5 @@
 """The data that crosses the port. Stored data depends on its hashes, so those never change."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import struct
@@ -47,7 +45,7 @@ class TopicSpec:
         """What cannot change once the topic exists, in words."""
         return f"ordered={self.ordered}, partitions={self.partitions}, durable={self.durable}"
 
-    def fits(self, other: TopicSpec) -> bool:
+    def fits(self, other: "TopicSpec") -> bool:
         """Whether two definitions can be of one topic. Partitions matter only for order."""
         alike = self.ordered == other.ordered and self.durable == other.durable
         return alike and (self.partitions == other.partitions or not self.ordered)

@@ -1,7 +1,5 @@
 """Parts of the port for a broker that is a database, where a delivery is a lease on a row."""
 
-from __future__ import annotations
-
 import asyncio
 from abc import abstractmethod
 from collections import Counter
@@ -32,7 +30,7 @@ class TableTransport(Transport, Transactional):
         """The open receivers."""
 
     @abstractmethod
-    async def join(self, group: GroupSpec, window: int) -> LeasingReceiver:
+    async def join(self, group: GroupSpec, window: int) -> "LeasingReceiver":
         """As `receiver`, for a group that has been declared."""
 
     @abstractmethod

@@ -5,8 +5,6 @@ Order and completeness rest on something that also holds for a relay that wakes 
 a row is sent only after, or behind, every earlier row of its key, and deleted only once confirmed.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses
@@ -49,7 +47,7 @@ class RelaySettings:
     notify: bool
 
 
-running: dict[Relay, Bus] = {}
+running: "dict[Relay, Bus]" = {}
 """This process's relays, each with its bus."""
 
 

@@ -1,7 +1,5 @@
 """Running an application's own bus in a test."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses
@@ -99,7 +97,7 @@ class BusTest:
         await self._stack.aclose()
         self._assertions.check()
 
-    def __enter__(self) -> SyncBusTest:
+    def __enter__(self) -> "SyncBusTest":
         return SyncBusTest(self, self._background.enter_context(in_background(self)))
 
     def __exit__(self, *exception: object) -> None:

@@ -18,8 +18,7 @@ from unibus._api.subscription import Subscription
 from unibus._engine.connection.backend import Backend
 from unibus._engine.engine import Engine, Opened
 from unibus._engine.steps.injection import Injector
-from unibus.driver import DaemonExecutor
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, DaemonExecutor
 from unibus.settings import Settings
 from unibus.testing.traffic import Traffic
 

@@ -11,12 +11,9 @@ from typing import Any, cast
 
 from unibus._engine.conditions import Conditions
 from unibus._engine.connection.backend import Backend
-from unibus.driver.config import Clock
-from unibus.driver.headers import Header
+from unibus.driver import Clock, Header, Tasks, UnibusError, cancel_and_wait, wait_for
 from unibus.driver.model import Delivery, Destination, Envelope, GroupSpec, KeyAside, TopicSpec
-from unibus.driver.tasks import Tasks, cancel_and_wait, wait_for
 from unibus.driver.transport import Receiver, Rewindable, Transport
-from unibus.errors import UnibusError
 
 _VIRTUAL_DUE = "unibus-virtual-due"
 

@@ -1,7 +1,5 @@
 """From a URL to its adapter."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib
 from collections.abc import Callable
@@ -11,9 +9,7 @@ from pydantic import ValidationError
 
 from unibus._engine.conditions import Conditions
 from unibus._util import plugins
-from unibus.driver.adapter import Adapter, Capabilities, Service
-from unibus.driver.config import Clock, Config, Notices, Url
-from unibus.driver.model import TopicSpec
+from unibus.driver import Adapter, Capabilities, Clock, Config, Notices, Service, TopicSpec, Url
 from unibus.driver.transport import Transport
 from unibus.errors import ConfigError, Unsupported
 from unibus.settings import DEFAULT_URL, Settings, invalid
@@ -35,7 +31,7 @@ class Backend:
     config: Config
 
     @classmethod
-    def choose(cls, settings: Settings, clock: Clock) -> Backend:
+    def choose(cls, settings: Settings, clock: Clock) -> "Backend":
         """Check the URL and the options. Imports no client library."""
         url = Url.parse(DEFAULT_URL if settings.url is None else settings.url)
         schemes = plugins.registered(_ADAPTERS)

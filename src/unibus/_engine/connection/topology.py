@@ -11,15 +11,8 @@ from typing import Any
 from unibus._api.topic import Topic, spec_of
 from unibus._engine.connection.connection import Connection
 from unibus._util.logs import log
-from unibus.driver import Destination, GroupSpec, SideQueue, TopicSpec, topic_of
-from unibus.errors import (
-    AccessDenied,
-    BrokerError,
-    ConfigError,
-    NotFound,
-    TopicMismatch,
-    Unsupported,
-)
+from unibus.driver import Destination, GroupSpec, SideQueue, TopicSpec, Unsupported, topic_of
+from unibus.errors import AccessDenied, BrokerError, ConfigError, NotFound, TopicMismatch
 
 
 @dataclass

@@ -15,8 +15,7 @@ from unibus._engine.control.gates import Gates
 from unibus._engine.keys.notes import DEAD, DROPPED, DYING, GIVEN_UP, amend
 from unibus._engine.runtime import Consumer
 from unibus._engine.steps.attempt import Dead, Outcome
-from unibus.driver import Delivery, Tasks
-from unibus.errors import BrokerError, PublishRefused, Unsupported
+from unibus.driver import BrokerError, Delivery, PublishRefused, Tasks, Unsupported
 
 _SHORT = 3.0
 """For how many seconds in all a message waits in the worker, where a kill forgets its attempts."""

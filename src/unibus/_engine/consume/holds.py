@@ -11,8 +11,7 @@ from typing import NamedTuple
 from unibus._codec import wire
 from unibus._engine.consume.job import GONE, QUEUED, WAITING, Job, State
 from unibus._engine.steps.attempt import Outcome, Skip, Wait
-from unibus.driver import Clock, Delivery, Envelope, GroupSpec, SideQueue
-from unibus.errors import UnibusError
+from unibus.driver import Clock, Delivery, Envelope, GroupSpec, SideQueue, UnibusError
 
 DONE = Skip("done")
 """There is nothing to handle, and nothing to report."""

@@ -1,7 +1,5 @@
 """One delivery on its way through a worker."""
 
-from __future__ import annotations
-
 import enum
 import hashlib
 from collections.abc import Hashable
@@ -44,7 +42,7 @@ class Job:
     """A delivery, with where it stands in this worker and its current attempt."""
 
     consumer: Consumer
-    session: ReceiverSession[Job]
+    session: "ReceiverSession[Job]"
     delivery: Delivery
     attempt: Attempt = field(init=False)
     received_at: float = field(init=False)

@@ -15,15 +15,7 @@ from unibus._engine.consume.tenure import Tenure, key_of
 from unibus._engine.keys.journal import CLOSED, Entry, Reading
 from unibus._engine.keys.notes import DYING, Note, is_order, order
 from unibus._util.faults import Backoff
-from unibus.driver import (
-    Delivery,
-    Envelope,
-    GroupSpec,
-    Receiver,
-    SideQueue,
-    Tasks,
-    cancel_and_wait,
-)
+from unibus.driver import Delivery, Envelope, GroupSpec, Receiver, SideQueue, Tasks, cancel_and_wait
 from unibus.errors import NotFound, UnibusError
 
 T = TypeVar("T")

@@ -1,7 +1,5 @@
 """One receiver's life: fetching, settling in batches and renewing leases, until any of it fails."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools
@@ -35,13 +33,13 @@ class Owner(Protocol[Job]):
     group: GroupSpec
     room: Callable[[int], Coroutine[Any, Any, int]]
 
-    def admit(self, session: ReceiverSession[Job], deliveries: Sequence[Delivery]) -> None: ...
+    def admit(self, session: "ReceiverSession[Job]", deliveries: Sequence[Delivery]) -> None: ...
 
     def abandon(self, job: Job) -> None: ...
 
     def retire(self, jobs: Sequence[Job]) -> None: ...
 
-    def lapsed(self, session: ReceiverSession[Job], lease: float) -> None: ...
+    def lapsed(self, session: "ReceiverSession[Job]", lease: float) -> None: ...
 
 
 @dataclass(eq=False, repr=False)

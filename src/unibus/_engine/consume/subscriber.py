@@ -14,16 +14,8 @@ from unibus._engine.consume.monitor import monitor
 from unibus._engine.consume.session import ReceiverSession
 from unibus._engine.control.presence import Controls
 from unibus._util.faults import Backoff
-from unibus.driver import (
-    KEY_WINDOW,
-    Receiver,
-    cancel_and_wait,
-    gather_or_cancel,
-    spawn,
-    uninterrupted,
-    wait_for,
-)
-from unibus.errors import Disconnected, TopicMismatch, UnibusError
+from unibus.driver import KEY_WINDOW, Disconnected, Receiver, TopicMismatch, UnibusError
+from unibus.driver.tasks import cancel_and_wait, gather_or_cancel, spawn, uninterrupted, wait_for
 
 # A session that lasts this long has worked, and its failure starts the backoff afresh.
 _SETTLED_AFTER = 5.0

@@ -24,8 +24,7 @@ from unibus._codec import wire
 from unibus._engine.keys.journal import CLOSED, LEFT, OPEN, PARTIAL, Entry, Reading
 from unibus._engine.keys.notes import Note, is_order, order, read_order
 from unibus._engine.keys.spool import Spool, line
-from unibus.driver import Delivery, Envelope, wait_for
-from unibus.errors import BrokerError
+from unibus.driver import BrokerError, Delivery, Envelope, wait_for
 
 _LINGER = 1.0
 """For how many seconds a journal with nothing aside stays open, since opening it takes a pass."""

@@ -15,8 +15,7 @@ from unibus._engine.state.entries import SCHEDULE, ScheduleRecord
 from unibus._engine.state.store import Changes, needs_state
 from unibus._engine.steps.attempt import Attempt, Outcome, Skip
 from unibus._util.faults import Backoff
-from unibus.driver import Envelope, digest
-from unibus.errors import UnibusError, Unsupported
+from unibus.driver import Envelope, UnibusError, Unsupported, digest
 
 # RabbitMQ keeps every write of a lasting entry, so in between the heartbeats carry the last tick.
 _SAVE_EVERY = 12 * 3600.0

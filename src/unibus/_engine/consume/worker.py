@@ -14,8 +14,7 @@ from unibus._engine.consume.ticker import Ticker
 from unibus._engine.control.presence import Controls, Presence
 from unibus._engine.runtime import Consumer, Runtime
 from unibus._engine.steps.injection import Injector
-from unibus.driver import cancel_and_wait, gather_or_cancel, spawn, uninterrupted
-from unibus.errors import UnibusError
+from unibus.driver import UnibusError, cancel_and_wait, gather_or_cancel, spawn, uninterrupted
 
 _STOP_TIMEOUT = 30.0
 

@@ -17,8 +17,7 @@ from unibus._engine.runtime import Consumer, Runtime
 from unibus._engine.state.entries import GROUP, PROVISIONAL, WORKER, Heartbeat, Role, Snapshot
 from unibus._engine.state.store import Changes, needs_state
 from unibus._util.logs import log
-from unibus.driver import cancel_and_wait, spawn, wait_for
-from unibus.errors import UnibusError, Unsupported
+from unibus.driver import UnibusError, Unsupported, cancel_and_wait, spawn, wait_for
 
 _HEARTBEAT = 5.0
 _SLACK = 3.0

@@ -5,19 +5,16 @@ one before it, and a partition's history is the chain that ends in its highest p
 begins a higher epoch before it does anything, which leaves a late write on a dead branch.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import tempfile
 import zlib
 from collections.abc import AsyncIterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from unibus._codec import wire
 from unibus._engine.keys.spool import IN_MEMORY, Spool
-from unibus.driver import Envelope, GroupSpec, SideQueue, Stats, Transport
-from unibus.errors import Busy, NotFound
+from unibus.driver import Busy, Envelope, GroupSpec, NotFound, SideQueue, Stats, Transport
 
 _HEADER = "unibus-journal"
 _PAGE = 64
@@ -65,7 +62,7 @@ class Reading:
     @classmethod
     async def of(
         cls, transport: Transport, group: GroupSpec, floors: Mapping[int, Entry] | None = None
-    ) -> Reading:
+    ) -> Self:
         """Also removes the entries below `floors`, which are where whole snapshots begin."""
         self, browser = cls(group), await transport.browse(SideQueue(group, "aside"))
         try:

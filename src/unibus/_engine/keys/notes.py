@@ -1,7 +1,5 @@
 """Notes: why a key is set aside, and what its first message is to run as when it comes back."""
 
-from __future__ import annotations
-
 import base64
 import json
 import math
@@ -36,7 +34,7 @@ class Note:
     """The message's new body, once it has been mended."""
 
     @classmethod
-    def parse(cls, text: str | bytes) -> Note:
+    def parse(cls, text: str | bytes) -> "Note":
         fields = json.loads(text)
         body = fields.pop("body")
         return cls(**fields, body=None if body is None else base64.b64decode(body))
@@ -54,7 +52,7 @@ class Note:
         """What an operator's decision is about: one dead letter, or else one message."""
         return self.headers.get(wire.ENTRY if self.holds else wire.ID, "")
 
-    def stored(self) -> Note:
+    def stored(self) -> "Note":
         """What follows a `DYING` note."""
         bulky = (wire.TRACEBACK, wire.ENCRYPTED_ERROR, wire.ERROR)
         headers = {name: value for name, value in self.headers.items() if name not in bulky}

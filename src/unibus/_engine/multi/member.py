@@ -12,8 +12,7 @@ from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Declared, Topology
 from unibus._util.faults import Backoff
-from unibus.driver import Resource, cancel_and_wait, spawn
-from unibus.errors import Busy, Disconnected, UnibusError
+from unibus.driver import Busy, Disconnected, Resource, UnibusError, cancel_and_wait, spawn
 from unibus.settings import Settings
 
 # How long a broker that has just failed a send, or just come back, is the last choice.

@@ -8,16 +8,8 @@ from typing import TypeAlias
 
 from unibus._codec import wire
 from unibus._engine.multi.member import Member, ask, named
-from unibus.driver import Destination, Envelope, SideQueue, TopicSpec, topic_of
-from unibus.errors import (
-    NOT_STORED,
-    REFUSED,
-    Busy,
-    NotFound,
-    PublishRefused,
-    PublishUnknown,
-    UnibusError,
-)
+from unibus.driver import Destination, Envelope, SideQueue, TopicSpec, UnibusError, topic_of
+from unibus.errors import NOT_STORED, REFUSED, Busy, NotFound, PublishRefused, PublishUnknown
 from unibus.settings import Settings
 
 CLOCK_SKEW = 1.0

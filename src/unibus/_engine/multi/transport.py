@@ -18,30 +18,12 @@ from unibus._engine.multi.member import Member, ask, named
 from unibus._engine.multi.order import MemberKeeper
 from unibus._engine.multi.sender import Sender
 from unibus._engine.multi.state import MultiState
-from unibus.driver.adapter import Adapter, Capabilities
+from unibus.driver import Adapter, Capabilities, Stats, TopicSpec, Unsupported, topic_of
 from unibus.driver.config import Clock, Options, Url
-from unibus.driver.model import (
-    Delivery,
-    Destination,
-    Envelope,
-    GroupSpec,
-    Resource,
-    SideQueue,
-    Stats,
-    TopicSpec,
-    topic_of,
-)
+from unibus.driver.model import Delivery, Destination, Envelope, GroupSpec, Resource, SideQueue
 from unibus.driver.tasks import gather_or_cancel
 from unibus.driver.transport import Browser, Receiver, Rewindable, Transport
-from unibus.errors import (
-    Busy,
-    ConfigError,
-    Disconnected,
-    NotFound,
-    TopicMismatch,
-    UnibusError,
-    Unsupported,
-)
+from unibus.errors import Busy, ConfigError, Disconnected, NotFound, TopicMismatch, UnibusError
 from unibus.settings import Settings
 
 T = TypeVar("T")

@@ -15,15 +15,9 @@ from unibus._codec.events import CLASS, MAX_TYPE, is_type_name
 from unibus._engine.connection.backend import Backend
 from unibus._engine.connection.connection import Connection
 from unibus._util.validators import Duration, seconds
-from unibus.driver import Clock, Envelope, TopicSpec, headers_size, is_route
-from unibus.errors import (
-    ConfigError,
-    InvalidMessage,
-    MessageTooLarge,
-    PublishError,
-    PublishManyError,
-    PublishRefused,
-)
+from unibus.driver import Clock, ConfigError, Envelope, PublishRefused, TopicSpec
+from unibus.driver.headers import headers_size, is_route
+from unibus.errors import InvalidMessage, MessageTooLarge, PublishError, PublishManyError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -18,16 +18,9 @@ from unibus._engine.publish.slots import Slots
 from unibus._stores.blobs import Blobs
 from unibus._stores.dedup.store import Record
 from unibus._telemetry import Telemetry
-from unibus.driver import Destination, Envelope, TopicSpec, partition_for
-from unibus.errors import (
-    BrokerError,
-    MessageTooLarge,
-    NotOpen,
-    PublishManyError,
-    PublishRefused,
-    PublishUnknown,
-    UnibusError,
-)
+from unibus.driver import PublishUnknown, UnibusError
+from unibus.driver.model import Destination, Envelope, TopicSpec, partition_for
+from unibus.errors import BrokerError, MessageTooLarge, NotOpen, PublishManyError, PublishRefused
 
 T = TypeVar("T")
 

@@ -10,18 +10,9 @@ from typing import TypeAlias
 from unibus._engine.connection.connection import Connection
 from unibus._engine.connection.topology import Topology
 from unibus._util.faults import Backoff
-from unibus.driver import Destination, Envelope, GroupSpec, SideQueue, topic_of
-from unibus.driver.tasks import cancel_and_wait, spawn
-from unibus.errors import (
-    FINAL,
-    NOT_STORED,
-    BrokerError,
-    NotFound,
-    PublishError,
-    PublishRefused,
-    PublishUnknown,
-    UnibusError,
-)
+from unibus.driver import PublishUnknown, UnibusError, cancel_and_wait, spawn
+from unibus.driver.model import Destination, Envelope, GroupSpec, SideQueue, topic_of
+from unibus.errors import FINAL, NOT_STORED, BrokerError, NotFound, PublishError, PublishRefused
 
 # While the broker confirms nothing, publishes beyond these are refused at once.
 MAX_WAITING = 10_000

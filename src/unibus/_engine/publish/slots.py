@@ -4,13 +4,11 @@ A message is recorded only after the broker has confirmed it. The other way roun
 the two would have the older message skipped for one that was never sent.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from unibus._codec import wire
 from unibus._engine.conditions import Conditions
@@ -41,14 +39,14 @@ class _Newest(NamedTuple):
     deadline: int = 0
 
     @classmethod
-    def parse(cls, text: str | None) -> _Newest:
+    def parse(cls, text: str | None) -> Self:
         return cls(*map(int, text.split(":"))) if text else cls()
 
     def text(self) -> str:
         # Of a fixed width, since a store compares records as text.
         return ":".join([f"{self.version:020}", *map(str, self[1:])])
 
-    def after(self, headers: dict[str, str]) -> _Newest:
+    def after(self, headers: dict[str, str]) -> "_Newest":
         """The record once a message has taken the slot. Completes the message's headers."""
         now, row = _number(headers, wire.SLOT_VERSION), _number(headers, wire.OUTBOX_ROW)
         headers.pop(wire.OUTBOX_ROW, None)

@@ -1,7 +1,5 @@
 """The entries of the shared state. They are stored data: docs/wire-format.md specifies them."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time
@@ -11,8 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from unibus._api.schedule import Schedule
 from unibus._api.status import Health, ScheduleInfo, WorkerInfo
-from unibus.driver import SharedState, digest
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, SharedState, digest
 
 GROUP = "group/"
 PAUSED = "paused/"
@@ -102,7 +99,7 @@ class Heartbeat(BaseModel):
 class Snapshot:
     """The state as it was read. An entry that this version cannot read is left alone."""
 
-    def __init__(self, entries: Mapping[str, str] | None, before: Snapshot | None = None) -> None:
+    def __init__(self, entries: Mapping[str, str] | None, before: "Snapshot | None" = None) -> None:
         self.declared = entries is not None
         self.whole = True
         """False if it was read without the heartbeats."""

@@ -10,8 +10,7 @@ from unibus._engine.steps.attempt import Attempt, Outcome, Skip, Step, Wait
 from unibus._stores.dedup import Dedup, store_at, store_url
 from unibus._stores.dedup.store import CALL_TIMEOUT, Change, WatchedStore
 from unibus._util.faults import Backoff
-from unibus.driver import GroupSpec, gather_or_cancel
-from unibus.errors import AccessDenied, ConfigError, UnibusError
+from unibus.driver import AccessDenied, ConfigError, GroupSpec, UnibusError, gather_or_cancel
 
 _TWIN_WAIT = 1.0
 

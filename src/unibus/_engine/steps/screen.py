@@ -9,8 +9,7 @@ from unibus._codec.events import NoClass
 from unibus._engine.control.filters import Filters, type_name
 from unibus._engine.runtime import Runtime
 from unibus._engine.steps.attempt import Attempt, Dead, Outcome, Skip, Step, Wait
-from unibus.driver import TopicSpec
-from unibus.errors import UnibusError
+from unibus.driver import TopicSpec, UnibusError
 
 FILTERED = Skip("filtered")
 _FOR_ANOTHER = Wait(

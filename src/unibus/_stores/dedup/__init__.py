@@ -10,8 +10,7 @@ from unibus._stores.dedup.store import Store
 from unibus._util import plugins
 from unibus._util.text import revealed, suggest, unquoted
 from unibus._util.validators import Duration, seconds
-from unibus.driver import Url
-from unibus.errors import ConfigError, Unsupported
+from unibus.driver import ConfigError, Unsupported, Url
 from unibus.settings import Settings
 
 _STORES = {

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from threading import Lock
 
 from unibus._stores.dedup.store import Change, Record, Store
-from unibus.driver import Url
-from unibus.errors import ConfigError
+from unibus.driver import ConfigError, Url
 
 _SWEEP_STEP = 1000
 _Row = tuple[str | None, float]

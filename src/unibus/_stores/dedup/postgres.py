@@ -14,8 +14,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.errors import UndefinedTable
 
 from unibus._stores.dedup.store import Change, Record, Store
-from unibus.driver import Url
-from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError
+from unibus.driver import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError, Url
 
 T = TypeVar("T")
 Row: TypeAlias = tuple[Any, ...]

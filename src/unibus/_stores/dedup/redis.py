@@ -12,8 +12,7 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 
 from unibus._stores.dedup.store import Change, Record, Store
-from unibus.driver import Url
-from unibus.errors import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError
+from unibus.driver import AccessDenied, BrokerError, ConfigError, Disconnected, UnibusError, Url
 
 _FORMAT = "1"
 _PREFIX = "unibus:dedup:"

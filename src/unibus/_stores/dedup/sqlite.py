@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from unibus._stores.dedup.store import Change, Record, Store
 from unibus._util.text import suggest
-from unibus.driver import SqliteFile, SqliteSchema, Url
-from unibus.errors import Busy, ConfigError, UnibusError
+from unibus.driver import Busy, ConfigError, SqliteFile, SqliteSchema, UnibusError, Url
 
 T = TypeVar("T")
 

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from unibus._util.faults import Fault
 from unibus._util.text import describe_error
-from unibus.driver import Clock, Url, cancel_and_wait, spawn
-from unibus.errors import UnibusError
+from unibus.driver import Clock, UnibusError, Url, cancel_and_wait, spawn
 
 T = TypeVar("T")
 Answer: TypeAlias = asyncio.Future[str | UnibusError | None]

@@ -5,8 +5,6 @@ the other, its line, it says that it has started, and it stops when the far end 
 supervisor that is killed stops its workers just as one that is asked to.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -156,7 +154,7 @@ class _Worker:
         asyncio.get_running_loop().add_reader(self._line, self._hear)
 
     @classmethod
-    async def start(cls, arguments: Sequence[str], on_start: Callable[[], None]) -> _Worker:
+    async def start(cls, arguments: Sequence[str], on_start: Callable[[], None]) -> "_Worker":
         ours, theirs = socket.socketpair()
         with theirs, socket.create_server(("127.0.0.1", 0)) as listener:
             fds = theirs.fileno(), listener.fileno()

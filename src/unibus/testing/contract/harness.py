@@ -1,7 +1,5 @@
 """What a case works with: a throwaway namespace, buses, workers, and waits that say what failed."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import itertools
@@ -382,7 +380,7 @@ class Harness:
 
     # The life of a case
 
-    async def run(self, body: Callable[[Harness], Awaitable[None]]) -> None:
+    async def run(self, body: "Callable[[Harness], Awaitable[None]]") -> None:
         async with self._client_open:
             await self._client_open.enter_async_context(self.client)
             try:
@@ -394,7 +392,7 @@ class Harness:
             if problems := await self._finish():
                 raise Broken("\n".join(problems))
 
-    async def _within_deadline(self, body: Callable[[Harness], Awaitable[None]]) -> None:
+    async def _within_deadline(self, body: "Callable[[Harness], Awaitable[None]]") -> None:
         seconds = max(3 * self.patience, SHORTEST_DEADLINE)
         task = asyncio.ensure_future(body(self))
         try:
