@@ -19,7 +19,7 @@ _PATIENCE = 0.25
 Record = tuple[int, bytes | None, bytes | None, Headers]
 """Partition, key, value and headers."""
 
-_Results = list[UnibusError | None]
+Results = list[UnibusError | None]
 _Sent = asyncio.Future[Any]
 
 
@@ -45,12 +45,12 @@ class Sender:
         """These were deleted."""
         self._topics.difference_update(topics)
 
-    async def send(self, topic: str, build: Callable[[Layout], Sequence[Record]]) -> _Results:
+    async def send(self, topic: str, build: Callable[[Layout], Sequence[Record]]) -> Results:
         """Write the records that `build` makes for the topic's partitions."""
         while (producer := self._producer) is None or not (layout := self._layout(producer, topic)):
             await self._prepare(topic)
         records = build(layout)
-        results: _Results = [None] * len(records)
+        results: Results = [None] * len(records)
         producer.sends += 1
         try:
             with producer.tasks.calling():
@@ -104,7 +104,7 @@ class Sender:
                 self._topics |= wanted
 
     async def _write(
-        self, producer: Producer, topic: str, lanes: list[deque[_Batch]], results: _Results
+        self, producer: Producer, topic: str, lanes: list[deque[_Batch]], results: Results
     ) -> list[list[int]] | None:
         """Put failures in `results`. After any, return the batches to send record by record."""
         # One batch of each partition at a time, so that nothing is stored after a failure.

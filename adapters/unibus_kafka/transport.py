@@ -25,7 +25,7 @@ from unibus_kafka.errors import Fenced, LeaseRefused, RecordRefused
 from unibus_kafka.names import RETRY_PARTITIONS, GroupNames, park
 from unibus_kafka.progress import Progress
 from unibus_kafka.receiver import KafkaReceiver
-from unibus_kafka.sender import Record, Sender
+from unibus_kafka.sender import Record, Results, Sender
 from unibus_kafka.topology import Topology, check_retry_topic, is_lean
 from unibus_kafka.wire import decode_due, encode_due, encode_headers, encode_key
 
@@ -84,9 +84,7 @@ class KafkaTransport(Topology):
     async def delete_topic(self, topic: str) -> None:
         self._forget(await self.delete(topic, None))
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Results:
         topic = self._target(destination)
         build = partial(self._records, destination, topic, batch)
         try:

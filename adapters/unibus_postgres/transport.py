@@ -214,9 +214,7 @@ class PostgresTransport(TableTransport):
     async def delete_topic(self, topic: str) -> None:
         await self.delete_group(topic, None)
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Sequence[None]:
         if isinstance(destination, SideQueue):
             await self._database.rows(
                 f"{_GROUP} INSERT INTO unibus_side_queues (grp, kind, expires, headers, body)"

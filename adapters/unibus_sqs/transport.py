@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from unibus.driver import Browser, Config, Receiver, UnibusError, Unsupported, gather_all
+from unibus.driver import Browser, Config, Receiver, Unsupported, gather_all
 from unibus.driver.invocation import Record
 from unibus.driver.model import Destination, Envelope, GroupSpec, KeyAside, SideQueue, Stats
 from unibus.errors import AccessDenied, BrokerError, ConfigError, NotFound, PublishRefused
 from unibus_sqs import limits, wire
 from unibus_sqs.bindings import Address
 from unibus_sqs.browser import MIN_HIDE, PATIENCE, SqsBrowser
-from unibus_sqs.client.aws import DELAYED, HIDDEN, READY, Queue, publish
+from unibus_sqs.client.aws import DELAYED, HIDDEN, READY, Queue, Results, publish
 from unibus_sqs.document import SqsState
 from unibus_sqs.notes import Notes
 from unibus_sqs.receiver import SqsReceiver
@@ -43,9 +43,7 @@ class SqsTransport(Topology):
     def measure(self, envelope: Envelope) -> int:
         return wire.measure(envelope)
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Results:
         lookup = self._lookup
         if isinstance(destination, GroupSpec | SideQueue):
             queue = await self._lookup.queue(destination)

@@ -27,17 +27,7 @@ from unibus._util.text import counted
 from unibus._util.validators import checked_name, seconds
 from unibus.cli import options, output
 from unibus.cli.application import Target
-from unibus.cli.options import (
-    AnyGroup,
-    AnyTopic,
-    GroupName,
-    Json,
-    Key,
-    Limit,
-    TopicName,
-    flag,
-    option,
-)
+from unibus.cli.options import GroupName, Json, Limit, TopicName, flag, option
 from unibus.cli.output import CommandError, cell, emit, err, out, place, report, span, table
 
 dlq = options.Commands(help="List, show, export, redrive or purge a group's dead letters.")
@@ -50,7 +40,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Count them, and change 
 
 @dataclass
 class Filters:
-    key: Key = None
+    key: options.Key = None
     error: str | None = option("--error TEXT", "Only errors with this text; * is any text.")
     older_than: str | None = option("AGE", "Only those that failed longer ago, such as 2h.")
     newer_than: str | None = option("AGE", "Only those that failed since, such as 30m.")
@@ -187,8 +177,8 @@ class Chosen:
 def list_(
     target: Target,
     filters: Filters,
-    topic: AnyTopic = None,
-    group: AnyGroup = None,
+    topic: options.AnyTopic = None,
+    group: options.AnyGroup = None,
     by_cause: bool = flag("--by-cause", "Count all of them by their error."),
     limit: Limit = 100,
     as_json: Json = False,

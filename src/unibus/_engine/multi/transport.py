@@ -16,7 +16,7 @@ from unibus._engine.connection.topology import Declared
 from unibus._engine.consume.dispatcher import Dispatcher
 from unibus._engine.multi.member import Member, ask, named
 from unibus._engine.multi.order import MemberKeeper
-from unibus._engine.multi.sender import Sender
+from unibus._engine.multi.sender import Results, Sender
 from unibus._engine.multi.state import MultiState
 from unibus.driver import Adapter, Capabilities, Stats, TopicSpec, Unsupported, topic_of
 from unibus.driver.config import Clock, Options, Url
@@ -210,9 +210,7 @@ class MultiTransport(Transport):
 
     # Messages
 
-    async def send(
-        self, destination: Destination, batch: Sequence[Envelope]
-    ) -> Sequence[UnibusError | None]:
+    async def send(self, destination: Destination, batch: Sequence[Envelope]) -> Results:
         topic = topic_of(destination)
         require_policy(self._settings, topic)
         self._want(topic)

@@ -5,16 +5,9 @@ import contextlib
 import threading
 
 from unibus import Batch, Message, Outgoing, Reject, RequestTimeout, ResponderError, Retry
+from unibus.testing.contract import harness
 from unibus.testing.contract.checks import check, equal, raises, same_items
-from unibus.testing.contract.harness import (
-    GROUP,
-    Harness,
-    failing,
-    failing_if,
-    hang,
-    hanging_on,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, Harness, failing_if, hanging_on, numbered
 from unibus.testing.contract.registry import case
 
 
@@ -89,11 +82,13 @@ async def only_the_failed_items_of_a_batch_are_retried(h: Harness) -> None:
 
 
 async def an_at_most_once_group_repeats_nothing(h: Harness) -> None:
-    worker, history = await h.work(topic := h.topic(), hang, grace=0, delivery="at-most-once")
+    worker, history = await h.work(
+        topic := h.topic(), harness.hang, grace=0, delivery="at-most-once"
+    )
     await h.send(topic, "cancelled")
     await h.until(lambda: history.running, "the handler to start")
     await worker.stop()
-    await h.work(topic, failing(), history=history, delivery="at-most-once")
+    await h.work(topic, harness.failing(), history=history, delivery="at-most-once")
     await h.send(topic, "failed")
     await h.until(lambda: history.of("failed"), "the next message")
     await h.settle(topic, history)

@@ -8,16 +8,9 @@ from typing import Any
 
 from unibus import Batch, InvalidMessage, Message, Outgoing, PublishRefused, Retry
 from unibus.driver import KEY_WINDOW, partition_for
+from unibus.testing.contract import harness
 from unibus.testing.contract.checks import equal, raises, same_items
-from unibus.testing.contract.harness import (
-    GROUP,
-    PARTITIONS,
-    Harness,
-    failing_if,
-    hanging_on,
-    held_by,
-    numbered,
-)
+from unibus.testing.contract.harness import GROUP, PARTITIONS, Harness, hanging_on, numbered
 from unibus.testing.contract.registry import case
 
 
@@ -63,7 +56,7 @@ async def a_key_is_required_and_keeps_its_order_across_publishers_also_by_name(h
 @case("ordering", name="a_failing_key_is_named_for_as_long_as_it_fails", backlog=KEY_WINDOW + 10)
 async def a_failing_message_holds_back_its_key_alone(h: Harness, backlog: int = 25) -> None:
     topic, (stuck, free), mended = h.topic(ordered=True), keys_apart(2), False
-    fail_until_mended = failing_if(lambda message: message.id == "stuck0" and not mended)
+    fail_until_mended = harness.failing_if(lambda message: message.id == "stuck0" and not mended)
 
     async def is_named(expected: bool) -> bool:
         warning = (await worker.bus.health()).warnings.get(f"{topic.name}/{GROUP}", "")
@@ -181,7 +174,7 @@ def rounds(keys: list[str], count: int) -> list[Outgoing[bytes]]:
 async def keys_of_one_partition_run_side_by_side(h: Harness, apart: bool = False) -> None:
     keys, gate = keys_apart(PARTITIONS) if apart else numbered("k", 40), asyncio.Event()
     topic = h.topic(ordered=True, partitions=PARTITIONS if apart else 1)
-    _, history = await h.work(topic, held_by(gate), concurrency=None if apart else 64)
+    _, history = await h.work(topic, harness.held_by(gate), concurrency=None if apart else 64)
     ids = await h.client.publish_many(topic, rounds(keys, 2))
     await h.until(lambda: len(history.running) >= len(keys), "a handler for each key")
     same_items(history.running, [f"{key}-0" for key in keys], "Running")
@@ -195,7 +188,7 @@ async def keys_of_one_partition_run_side_by_side(h: Harness, apart: bool = False
 async def failing_keys_stall_no_other_of_their_partition(h: Harness) -> None:
     topic, mended = h.topic(ordered=True, partitions=1), False
     stuck, free = numbered("stuck", 20), numbered("free", 10)
-    fail_until_mended = failing_if(lambda message: message.key in stuck and not mended)
+    fail_until_mended = harness.failing_if(lambda message: message.key in stuck and not mended)
     retry = Retry(attempts=100_000, delay=0.5, factor=1)
     _, history = await h.work(topic, fail_until_mended, retry=retry, concurrency=2, prefetch=2)
     held = await h.client.publish_many(topic, rounds(stuck, 3))
