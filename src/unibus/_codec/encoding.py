@@ -72,11 +72,16 @@ class JsonWriter(_Writer):
 
     def __init__(self, model: Any, topic: str, *, reveals: bool = False) -> None:
         super().__init__(model, None, topic)
-        self._to_json = functools.partial(_to_json, reveals)
+        self._reveals = reveals
+        self._only = model if self.types.records == [model] and not name_of(model) else None
+        """The class of a topic that has just one, which is no event, so nothing is to choose."""
         self.names_classes = False
         """Say each payload's class, as the reader may expect a union that the writer cannot see."""
 
     def write(self, sent: Any, given: str | None, user: Headers) -> Written:
+        model = self._model
+        if type(sent) is self._only and given is None and model.validate(sent) is sent:
+            return sent, self._checked(model, sent, sent, {}), JSON, self.types.topic, None
         payload, name = self._validated(sent, given)
         types, cls = self.types, type(payload)
         if types.members == [bytes]:
@@ -91,18 +96,38 @@ class JsonWriter(_Writer):
         model = self._model if whole else self._model.of_class(member)
         # A model that validates its instances again has made a subclass into its base by now.
         original = sent if is_record(sent) and isinstance(sent, cls) else payload
-        body = self._to_json(model.adapter.serializer.to_json, payload, warnings=False)
         chooses = whole and (several or member is not None)
-        _read_back(model, original, body, {Header.TYPE: name, **added} if chooses else {})
-        return payload, body, JSON, name, added
+        headers = {Header.TYPE: name, **added} if chooses else {}
+        return payload, self._checked(model, payload, original, headers), JSON, name, added
+
+    def _checked(self, model: Model, payload: Any, sent: Any, headers: Headers) -> bytes:
+        """A payload's body, once that has been read back as what was sent."""
+        write = model.adapter.serializer.to_json
+        body = _to_json(write, payload, warnings=False)
+        if self._reveals:  # The search for secrets is slow, and an equal copy has masked none.
+            with contextlib.suppress(InvalidPayload):
+                if model.shape.plain_equality and not headers and is_equal(sent, model.read(body)):
+                    return body
+            body = _to_json(functools.partial(with_secrets, write), payload, warnings=False)
+        try:
+            got = model.by_class(Model.read, body, headers) if headers else model.read(body)
+        except InvalidPayload as error:
+            # Either is a clearer cause than the validation error that it leads to.
+            with contextlib.suppress(json.JSONDecodeError, RecursionError):
+                require_written(sent, json.loads(body))
+            raise InvalidPayload(
+                f"its model cannot read it back. {error}. Publish a valid instance, give an "
+                "excluded field a default, and make validators accept what serializers write."
+            ) from None
+        require_equal(model.shape, sent, got)
+        return body
 
     def _write_untyped(self, payload: Any) -> bytes:
         """A model or a dataclass is read back as its own class, and plain data as JSON has it."""
         if model := self._own_model(payload):
-            body = self._to_json(model.adapter.serializer.to_json, payload, warnings=False)
-            _read_back(model, payload, body, {})
-            return body
-        body = self._to_json(pydantic_core.to_json, payload)
+            return self._checked(model, payload, payload, {})
+        write: Callable[..., bytes] = pydantic_core.to_json
+        body = _to_json(functools.partial(with_secrets, write) if self._reveals else write, payload)
         if type(payload) is list and all(map(is_record, payload)):
             for each in payload:
                 self._write_untyped(each)
@@ -119,9 +144,8 @@ class JsonWriter(_Writer):
         return model if model and model.adapter.pydantic_complete else None
 
 
-def _to_json(reveals: bool, write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
+def _to_json(write: Callable[..., bytes], payload: Any, **options: bool) -> bytes:
     """With NaN and the infinities, which JSON lacks, in forms that read back as those."""
-    write = functools.partial(with_secrets, write) if reveals else write
     try:
         body = write(payload, by_alias=True, round_trip=True, **options)
     except Exception as error:
@@ -129,20 +153,6 @@ def _to_json(reveals: bool, write: Callable[..., bytes], payload: Any, **options
     if body.find(b"NaN") < 0 and body.find(b"Infinity") < 0:
         return body
     return _NOT_JSON.sub(lambda match: _AS_JSON.get(match[0], match[0]), body)
-
-
-def _read_back(model: Model, sent: Any, body: bytes, headers: Headers) -> None:
-    try:
-        got = model.by_class(Model.read, body, headers) if headers else model.read(body)
-    except InvalidPayload as error:
-        # Either is a clearer cause than the validation error that it leads to.
-        with contextlib.suppress(json.JSONDecodeError, RecursionError):
-            require_written(sent, json.loads(body))
-        raise InvalidPayload(
-            f"its model cannot read it back. {error}. Publish a valid instance, give an excluded "
-            "field a default, and make validators accept what serializers write."
-        ) from None
-    require_equal(model.shape, sent, got)
 
 
 class CodecWriter(_Writer):

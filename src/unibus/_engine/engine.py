@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
 import weakref
@@ -327,6 +328,7 @@ class Engine:
         *,
         many: bool = False,
         request: str | None = None,
+        past_middleware: bool = False,
     ) -> list[str]:
         """Validate and send messages through the user's middleware, and return their ids.
 
@@ -334,26 +336,24 @@ class Engine:
         """
         runtime = self.current().runtime
         definition, reference = self.registry.resolve(topic)
-
-        async def send() -> list[str]:
-            source, clock = self.settings.source, runtime.clock
-            if definition.codec is not None and encodes_async(definition):
-                limit = self.settings.publish_timeout
-                envelopes = await to_envelopes_async(
-                    definition, source, items, clock, many=many, request=request, timeout=limit
-                )
-            elif many:
-                envelopes = to_envelopes(definition, source, items, clock)
-            else:
-                envelopes = [to_envelope(definition, source, items[0], clock, request)]
-            await runtime.publisher.publish(reference, envelopes, many=many)
-            return [envelope.headers[wire.ID] for envelope in envelopes]
-
         if not items:
             return []
-        if self._header_middleware:
+        if self._header_middleware and not past_middleware:
             add_headers(self._header_middleware, definition, [identified(item) for item in items])
-        if not self._publish_middleware:
-            return await send()
-        messages = [identified(item) for item in items]
-        return await publish_through(self._publish_middleware, definition, messages, send)
+        if self._publish_middleware and not past_middleware:
+            how: dict[str, Any] = {"many": many, "request": request, "past_middleware": True}
+            send = functools.partial(Engine.publish, self, topic, items, **how)
+            messages = [identified(item) for item in items]
+            return await publish_through(self._publish_middleware, definition, messages, send)
+        source, clock = self.settings.source, runtime.clock
+        if definition.codec is not None and encodes_async(definition):
+            limit = self.settings.publish_timeout
+            envelopes = await to_envelopes_async(
+                definition, source, items, clock, many=many, request=request, timeout=limit
+            )
+        elif many:
+            envelopes = to_envelopes(definition, source, items, clock)
+        else:
+            envelopes = [to_envelope(definition, source, items[0], clock, request)]
+        await runtime.publisher.publish(reference, envelopes, many=many)
+        return [e.headers[wire.ID] for e in envelopes] if many else [envelopes[0].headers[wire.ID]]
