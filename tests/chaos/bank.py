@@ -19,7 +19,7 @@ from chaos.stage import Stuck
 from unibus import Bus
 from unibus.outbox import Outbox
 
-BACKENDS = (*sites.REAL_BROKERS, "sqs")
+BACKENDS = (*sites.SERVERS, "sqs")
 
 _FAULTS = ("kill publisher", "kill relay", "kill worker", "freeze relay")
 _PRELOAD = ["chaos.bank_roles", "psycopg", "asyncpg"]

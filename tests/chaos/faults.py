@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from chaos import inspection
-from chaos.sites import REAL_BROKERS
+from chaos.sites import SERVERS
 
 # Longer than it takes unibus to give up a silent connection.
 LONG_SILENCE = 16.0
@@ -144,7 +144,7 @@ def _networked(site):
 
 
 def _real(site):
-    return site.backend in (*REAL_BROKERS, "postgres")
+    return site.backend in SERVERS
 
 
 def _sqs(site):

@@ -13,7 +13,7 @@ from chaos.report import Result
 from chaos.stage import Stage, Stuck
 from unibus import Bus, Dedup, UnibusError
 
-BACKENDS = sites.REAL_BROKERS
+BACKENDS = sites.SERVERS
 
 _SHARE = 0.1
 _BETWEEN = 200

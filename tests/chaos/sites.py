@@ -8,6 +8,7 @@ from support.fault_proxy import FaultProxy
 
 BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 REAL_BROKERS = ("rabbitmq", "kafka", "nats")
+SERVERS = (*REAL_BROKERS, "postgres")
 
 
 class Site(contextlib.ExitStack):

@@ -145,7 +145,7 @@ class Deploy:
             await asyncio.sleep(absence + 10)
             self.alarm = began, time.monotonic()
             await asyncio.to_thread(broker.ctl, "set_vm_memory_high_watermark", "0.6")
-        elif self.site.backend in sites.REAL_BROKERS:
+        elif self.site.backend in sites.SERVERS:
             await asyncio.to_thread(broker.kill)
             await asyncio.sleep(absence)
             await asyncio.to_thread(broker.start)

@@ -15,13 +15,14 @@ from collections import defaultdict
 from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
+from chaos import sites
 from chaos.history import Reader
 from chaos.processes import Fleet
 from chaos.report import Result
 from unibus import Bus, Topic
 from unibus.outbox import Outbox
 
-BACKENDS = ("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+BACKENDS = sites.BACKENDS
 PLAIN = Topic("plain", int, partitions=2)
 ORDERED = Topic("ordered", int, ordered=True, partitions=2)
 SHARED = Topic("shared", int, partitions=2, groups=["billing", "mail"])

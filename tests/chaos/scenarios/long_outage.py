@@ -8,7 +8,7 @@ from chaos.observer import Observer, captured_log
 from chaos.report import Result
 from support.waiting import until
 
-BACKENDS = sites.REAL_BROKERS
+BACKENDS = sites.SERVERS
 
 # A handful, and one more for each reminder that the outage goes on.
 _HANDFUL, _REMINDER = 6, 30

@@ -19,7 +19,7 @@ from chaos.report import Result
 from chaos.stage import Stuck
 from unibus import Batch, Bus, Message, Outgoing, Topic
 
-BACKENDS = ("sqlite", *sites.REAL_BROKERS)
+BACKENDS = ("sqlite", *sites.SERVERS)
 
 KINDS = {
     "single": Topic("single", partitions=2),

@@ -14,7 +14,7 @@ from chaos.report import Result
 from chaos.stage import Stuck
 from unibus import Breaker, Bus, Message, Outgoing, Topic
 
-BACKENDS = ("sqlite", *sites.REAL_BROKERS)
+BACKENDS = ("sqlite", *sites.SERVERS)
 MESSAGES = 10_000
 
 TOPICS = Topic("plain", partitions=4), Topic("ordered", ordered=True, partitions=4)
