@@ -18,7 +18,7 @@ from localbrokers import KINDS, Unavailable
 from localbrokers.install import cached, run
 from localbrokers.jvm import JVM_OPTIONS, java
 
-_TOOLS = "sh bash basename cat dirname env expr grep id mkdir readlink sed sleep uname"
+_TOOLS = "sh bash basename cat dirname env expr grep id mkdir readlink sed setpriv sleep uname"
 
 # KafkaDockerWrapper is what turns variables into settings in the official image too.
 _KAFKA = """\
@@ -27,6 +27,16 @@ java="{java} {options} -cp /opt/kafka/libs/*"
 set -f
 $java kafka.docker.KafkaDockerWrapper setup -D /tmp/none -M /tmp/none -F /tmp
 exec $java kafka.Kafka /tmp/server.properties
+"""
+
+# The server refuses to run as root.
+_POSTGRES = """\
+#!/bin/sh -e
+as="setpriv --reuid=999 --regid=999 --clear-groups"
+echo "$POSTGRES_PASSWORD" >/tmp/password
+$as initdb -D /tmp/data --pwfile=/tmp/password --auth=scram-sha-256 --encoding=UTF8 --no-sync
+echo "host all all all scram-sha-256" >>/tmp/data/pg_hba.conf
+exec $as postgres -D /tmp/data -h '*' -k ''
 """
 
 
@@ -70,7 +80,7 @@ class Root:
         for name in _TOOLS.split():
             self.copy(Path(shutil.which(name) or name), Path("/bin", name))
         self.write("/usr/bin/env", '#!/bin/sh\nexec /bin/env "$@"\n', 0o755)
-        self.write("/etc/passwd", "root:x:0:0::/tmp:/bin/sh\n")
+        self.write("/etc/passwd", "root:x:0:0::/tmp:/bin/sh\npostgres:x:999:999::/tmp:/bin/sh\n")
         self.copy(Path("/usr/lib/locale/C.utf8"))
         folder = tarfile.TarInfo("/tmp")
         folder.type, folder.mode = tarfile.DIRTYPE, 0o1777
@@ -137,11 +147,22 @@ def _sqs(root: Root) -> list[str]:
     ]
 
 
+def _postgres(root: Root) -> list[str]:
+    prefix = KINDS["postgres"].install().parents[1]
+    if not (prefix / "conda-meta").exists():
+        raise Unavailable("postgres: the image is made from conda-forge's; install micromamba")
+    root.system()
+    root.copy(prefix, skip=("include", "man", "doc"))
+    root.write("/run-postgres", _POSTGRES, 0o755)
+    return [f"ENV PATH={prefix}/bin:/bin", 'CMD ["/run-postgres"]']
+
+
 BUILDERS: dict[str, Callable[[Root], list[str]]] = {
     "rabbitmq": _rabbitmq,
     "kafka": _kafka,
     "nats": _nats,
     "sqs": _sqs,
+    "postgres": _postgres,
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import boto3
 import nats
+import psycopg
 from aiokafka.admin import AIOKafkaAdminClient
 
 from . import podman
@@ -60,9 +61,19 @@ def _sqs(url: str, container: str) -> list[str]:
         ]
 
 
+def _postgres(url: str, container: str) -> list[str]:
+    """A deleted topic's row stays a day without its name, for publishes that commit late."""
+    rows = ["SELECT 'topic ' || name FROM unibus.unibus_topics WHERE name IS NOT NULL"]
+    for table in ("groups", "messages", "entries", "side_queues", "state"):
+        rows.append(f"SELECT '{table} ' || left(t::text, 200) FROM unibus.unibus_{table} t")
+    with psycopg.connect(url) as connection:
+        return [line for (line,) in connection.execute(" UNION ALL ".join(rows))]
+
+
 ASK: dict[str, Callable[[str, str], list[str]]] = {
     "rabbitmq": _rabbitmq,
     "kafka": _kafka,
     "nats": _nats,
     "sqs": _sqs,
+    "postgres": _postgres,
 }
