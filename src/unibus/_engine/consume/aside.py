@@ -163,7 +163,7 @@ class Aside:
         """A job waits behind its key."""
         if not self._watching and job.session.journal is not None:
             self._watching = True
-            asyncio.get_running_loop().call_later(_SLOW, self._look)
+            asyncio.get_running_loop().call_later(_SLOW / 4, self._look)
 
     def _look(self) -> None:
         self._watching, taken = False, defaultdict[object, float](float)
