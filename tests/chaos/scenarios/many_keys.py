@@ -146,8 +146,11 @@ class Bench:
         row["Peak with a tenth, MiB"] = max(peak, await self.end())
         took, peak = await self.set_aside(many - few)
         row["Going aside, /s"] = round((many - few) / took)
-        others = await self.free_keys()
-        row["New owner, s"] = others[0]["t"] - self.started_at
+        # The takeover has its own target, and lasts until every partition has run a message.
+        await self.publish(next(_keys_in("last", n)) for n in range(TOPIC.partitions))
+        others, owned = await self.free_keys(), (await self.handled("last"))[-1]["t"]
+        others = [mark for mark in others if mark["t"] >= owned]
+        row["New owner, s"] = owned - self.started_at
         row["Other keys"] = _rate(others) / _rate(usual)
         row["Other keys, by CPU"] = _rate(others, "cpu") / _rate(usual, "cpu")
 
