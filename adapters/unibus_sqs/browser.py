@@ -41,7 +41,8 @@ class SqsBrowser(Browser):
         self._seen: set[str] = set()
         self._older = self._newer_in_a_row = 0
         self._ended = False
-        self._hide = MIN_HIDE
+        # A worker often dies during a pass over markers, which the next pass must outwait.
+        self._hide = MIN_HIDE if self._whole else EMPTY_POLLS - 1
         self._polling: asyncio.Task[list[Delivery] | None] | None = None
         self._renewing = asyncio.Lock()
         self._keeper = self._aws.spawn(self._keep_hidden())
@@ -69,8 +70,8 @@ class SqsBrowser(Browser):
                 # What a killed reader hid can stay hidden for longer than its lock lasts.
                 # The count lags behind removals, which only a pass that has seen all allows for.
                 own = len(self._receipts if len(self._seen) < self._at_start else self._seen)
-                left, withheld = counts[READY], self._whole and counts[HIDDEN] > own
-                if withheld and empty == EMPTY_POLLS:
+                left, withheld = counts[READY], counts[HIDDEN] > own
+                if withheld and self._whole and empty == EMPTY_POLLS:
                     raise Busy(
                         f"Another reader, perhaps one that was killed, hides entries of "
                         f"{self._queue.name}. They return by themselves: try again later."

@@ -176,7 +176,8 @@ class Notes:
 
     async def _fetch(self, *, lock: bool) -> tuple[document.Document, dict[str, Note]]:
         async def attempt() -> document.Document:
-            self._retention = float((await self.queue.attributes(RETENTION))[RETENTION])
+            found = await self.queue.attributes(RETENTION)  # ElasticMQ has none.
+            self._retention = float(found.get(RETENTION, math.inf))
             return await document.read(await self.lookup.queue(self.name), lock=lock)
 
         stored = await self.queue.aws.persist(attempt, time.monotonic() + PATIENCE)

@@ -237,6 +237,17 @@ async def test_a_slow_pass_keeps_entries_hidden_until_it_ends(rig, proxy, plain,
     assert plain.attributes(side_queue)["ApproximateNumberOfMessages"] == "2"
 
 
+async def test_markers_that_a_dead_workers_pass_hides_are_found_by_the_next(rig):
+    transport, markers = await rig.declared(GROUP), SideQueue(GROUP, "trial")
+    await send(transport, markers, "marker")
+    dying = await transport.browse(markers)
+    assert await dying.next(10)
+    dying._keeper.cancel()
+    browser = await transport.browse(markers)
+    assert [entry.body for entry in await browser.next(10)] == [b"marker"]
+    await browser.close()
+
+
 async def test_a_pass_ends_although_entries_keep_arriving(rig):
     transport = await rig.declared(GROUP)
     await send(transport, SideQueue(GROUP), *range(15))
