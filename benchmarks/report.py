@@ -128,6 +128,10 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
+def _median(values: Sequence[float], digits: int = 0) -> str:
+    return f"{statistics.median(values):,.{digits}f}" if values else ""
+
+
 def _spread(values: Sequence[float], digits: int = 0) -> str:
     """The median, with the least and the greatest."""
     if not values:
@@ -240,9 +244,9 @@ def _throughput(results: Results, prefix: str) -> str:
     for broker in BROKERS:
         for contender, label in LABELS.items():
             cells = [
-                _spread(results.values(broker, contender, prefix + case, field))
+                show(results.values(broker, contender, prefix + case, field))
                 for case in ("consume", "publish")
-                for field in ("cpu_us", "rate")
+                for field, show in (("cpu_us", _spread), ("rate", _median))
             ]
             if any(cells):
                 rows.append((NAMES[broker], label, *cells))
@@ -285,7 +289,7 @@ def _latency(results: Results) -> str:
     for broker in BROKERS:
         for contender, label in LABELS.items():
             cells = [
-                _spread(results.values(broker, contender, case, f"{percentile}_ms"), 2)
+                _median(results.values(broker, contender, case, f"{percentile}_ms"), 2)
                 for case in cases
                 for percentile in ("p50", "p99")
             ]
