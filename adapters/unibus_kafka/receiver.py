@@ -327,6 +327,7 @@ class KafkaReceiver(Receiver):
             return
         if self._assignment.ended:
             self._stop_committing()
+            self._assignment.poller.interrupt()  # Or `receive` would go on waiting for this one.
             self._assignment = Assignment(self._consumer, self._member, self.lease, self._cap)
             self._committer = self._spawn(self._assignment.keep_committing)
         # Not awaited here, because heartbeats begin only when the listener has returned.

@@ -245,3 +245,16 @@ async def test_removed_and_expired_dead_letters_are_neither_listed_nor_counted(r
         assert bodies(await browser.next(10)) == [b"", b"kept"]
         assert not await browser.next(10)
         await browser.close()
+
+
+async def test_a_waiting_receive_goes_on_as_soon_as_a_rebalance_has_ended(rig, monkeypatch):
+    monkeypatch.setattr("unibus_kafka.assignment._POLL_WAIT", 600)
+    transport = await rig.declared(ONE)
+    receiver = await rig.join(transport, ONE)
+    old = receiver._assignment
+    old.end()
+    waiting = asyncio.create_task(rig.take(receiver, 1))
+    receiver._member.rejoin()
+    await until(lambda: receiver._assignment is not old and receiver._assignment.serving)
+    await rig.send(transport, ONE.topic, "after")
+    assert [delivery.body for delivery in await waiting] == [b"after"]
