@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -72,3 +73,9 @@ def _place(file: str) -> tuple[str, str]:
         if part == "benchmarks":
             return part, "/".join(parts[index:])
     return "generated code", file
+
+
+def peak_mb() -> float:
+    """This program's own, on Linux. `getrusage` would begin with that of its parent."""
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return round(int(kilobytes) / 1024, 1)

@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.meter import peak_mb
 from unibus import Batch, Bus, Message, Outgoing, Retry, Topic
 
 HANDLER_SECONDS = 0.02
@@ -177,10 +178,10 @@ class Scenario:
         async with self.opened(bus, topic):
             for _ in range(count):
                 await bus.publish(topic, secrets.token_bytes(512 * 1024))
-            before = _peak_mb()
+            before = peak_mb()
             async with bus.running():
                 await require(lambda: len(handled) >= count, "every message")
-        return {"backlog_mb": sum(handled) / 2**20, "before_mb": before, "peak_mb": _peak_mb()}
+        return {"backlog_mb": sum(handled) / 2**20, "before_mb": before, "peak_mb": peak_mb()}
 
     async def long_job(self) -> Figures:
         topics = Topic("plain", int), Topic("ordered", int, ordered=True)
@@ -283,11 +284,6 @@ async def _idle_cpu() -> float:
     cpu, wall = time.process_time(), time.monotonic()
     await asyncio.sleep(IDLE_SECONDS)
     return round((time.process_time() - cpu) / (time.monotonic() - wall), 5)
-
-
-def _peak_mb() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)
 
 
 def main() -> None:

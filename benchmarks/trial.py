@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import gc
 import json
-import resource
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -15,7 +14,7 @@ from typing import Any
 
 from benchmarks import contenders, work
 from benchmarks.contenders.base import Contender
-from benchmarks.meter import Meter
+from benchmarks.meter import Meter, peak_mb
 from benchmarks.tally import PATIENCE, Tally, expect_backlog
 from benchmarks.turns import Turns
 from benchmarks.work import IN_FLIGHT, Order, orders
@@ -243,12 +242,7 @@ class Trial:
                 await expect_backlog(contender, count * groups)
                 await self.turns.take(SMALL, lap, 1)
                 figures = await self.drain(contender, count, groups)
-                self.record(case, figures | {"peak_mb": _peak_mb()}, lap)
-
-
-def _peak_mb() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)
+                self.record(case, figures | {"peak_mb": peak_mb()}, lap)
 
 
 async def _park(contender: Any, count: int) -> None:
