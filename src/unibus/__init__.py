@@ -1,4 +1,4 @@
-"""One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, SQLite and memory."""
+"""One publish/subscribe API over RabbitMQ, Kafka, NATS, SQS/SNS, PostgreSQL and SQLite."""
 
 from unibus._api.dead_letter import DeadLetter
 from unibus._api.depends import Depends

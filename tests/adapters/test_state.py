@@ -98,7 +98,7 @@ async def test_whoever_deletes_the_state_need_not_hear_of_it(rig, backend, monke
         await state.exchange({})
 
 
-@pytest.mark.backends("memory", "sqlite", "kafka", "nats", "sqs")
+@pytest.mark.backends("memory", "sqlite", "kafka", "nats", "sqs", "postgres")
 async def test_a_group_that_has_no_entry_is_listed_by_the_broker(rig, backend):
     await rig.declared(group := GroupSpec(TopicSpec("a.b"), "billing"))
     async with rig.bus() as bus:

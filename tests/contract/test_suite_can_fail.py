@@ -13,7 +13,7 @@ FAULTS = [
     ("IgnoresNamespaces", 2, "namespaces_never_see", "to be handled|unexpected or repeated"),
     ("AcksOnReceipt", 3, "later_successes_do_not_acknowledge_an", r"\['first'\] to be handled"),
     ("RetriesThroughTheTopic", 4, "a_retry_is_seen_by_no_other", "the group that did not fail"),
-    ("DropsDeadLetters", 5, "a_rejected_message", r"1 dead letters; there are \[\].*#1 failed"),
+    ("DropsDeadLetters", 5, "a_rejected_message", r"1 dead letters; there are 0: \[\].*#1 failed"),
     ("NeverCountsDeliveries", 5, "a_message_that_kills", "killed 6 workers"),
     ("Reorders", 6, "a_key_runs_one_at_a_time", "ran out of order"),
     ("NeverExtends", 7, "running_and_buffered", "The runs in the"),

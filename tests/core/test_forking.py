@@ -114,7 +114,7 @@ def test_a_child_publishes_keeps_its_deadline_and_exits(how, where, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 async def test_no_thread_outlives_a_call_in_the_master_of_uwsgi(url, namespace):
     bus, got = Bus(url, namespace=namespace), []
     bus.subscribe("t", group="g")(got.append)

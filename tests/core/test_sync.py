@@ -96,7 +96,7 @@ if child:
 """
 
 
-@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 async def test_a_script_publishes_on_both_sides_of_a_fork_and_exits_cleanly(url, namespace):
     bus, got = Bus(url, namespace=namespace), []
     bus.subscribe("t", group="g")(got.append)

@@ -61,4 +61,4 @@ def test_every_url_of_a_version_or_service_is_accepted(tmp_path, monkeypatch):
     rows = [line.split(" | ") for line in table.partition("\n\n")[0].splitlines()[2:]]
     assert {row[2] for row in rows} == {"Run", "Stand-in", "Read"}
     backends = {Bus(row[1].strip("`")).backend for row in rows}  # None is opened.
-    assert backends == {"rabbitmq", "kafka", "nats", "sqs", "sqlite"}
+    assert backends == {"rabbitmq", "kafka", "nats", "sqs", "sqlite", "postgres"}

@@ -75,7 +75,7 @@ def programs(bus, url, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 async def test_it_runs_as_a_service_and_two_workers(programs, bus, tmp_path):
     service, provider, workers = programs
     paid, declined, lost = (str(uuid.uuid4()) for _ in range(3))

@@ -282,7 +282,7 @@ async def test_a_tombstone_with_a_binary_key_stays_so_through_every_copy(rig):
     assert marks[:3] == [b"1"] * 3
 
 
-@pytest.mark.backends("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 async def test_a_binary_key_can_be_passed_on_to_any_backend(url, namespace):
     bus, keys = Bus(url, namespace=namespace), []
     topic = Topic("out", ordered=True, key=str, partitions=2)

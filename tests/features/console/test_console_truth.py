@@ -8,6 +8,8 @@ import contextlib
 import json
 import re
 import sqlite3
+from datetime import UTC
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -19,11 +21,11 @@ from unibus import NotFound, Outgoing
 from unibus._admin import operations
 from unibus._engine.control import presence
 from unibus.bus import engine_of
-from unibus.console import sampler, tails
+from unibus.console import rendering, sampler, tails
 from unibus.driver import SideQueue
 
 pytestmark = pytest.mark.backends("sqlite", "rabbitmq")
-everywhere = pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs")
+everywhere = pytest.mark.backends("sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 
 GROUP = "/groups/orders/billing"
 
@@ -118,7 +120,7 @@ async def test_a_redrive_happens_once_and_others_hear_of_it_and_keep_their_draft
     assert shop.handled == []
 
 
-@pytest.mark.backends("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs")
+@pytest.mark.backends("memory", "sqlite", "rabbitmq", "kafka", "nats", "sqs", "postgres")
 async def test_two_redrives_at_once_send_each_message_once(shop):
     await shop.fail("a", "b", "c")
     shop.strict = False
@@ -237,6 +239,18 @@ async def test_find_says_how_far_it_could_look(viewer, shop, backend):
     page = await viewer(await shop.console(), "/find?q=order-2")
     await says(page, "No match in")
     await says(page, "reaches back to 20" if backend == "sqlite" else "Not searched in full")
+
+
+async def test_an_age_is_not_rounded_down_and_has_its_exact_time(viewer, shop, monkeypatch):
+    await shop.fail("no")
+    [entry] = await shop.bus.dead_letters("orders", "billing").list()
+    failed, console = entry.failed_at.astimezone(UTC), await shop.console()
+    for age, text in {179: "2 min 59 s ago", 71 * 3600: "2 d 23 h ago"}.items():
+        clock = SimpleNamespace(time=lambda age=age: failed.timestamp() + age)
+        monkeypatch.setattr(rendering, "time", clock)
+        shown = (await viewer(console, shop.dead)).locator(".letters time")
+        await expect(shown).to_have_text(text)
+        await expect(shown).to_have_attribute("title", f"{failed:%Y-%m-%d %H:%M:%S} UTC")
 
 
 async def test_on_a_phone_long_names_fit_and_a_selection_says_its_size(viewer, shop):
