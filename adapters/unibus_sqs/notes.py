@@ -51,6 +51,8 @@ class Notes:
     queue: Queue
     owned: bool
     _retention: float = math.inf
+    _soonest: float = 0
+    """No wait ends before this. SQS gives old messages first, so `admit` could starve new ones."""
     _edits: dict[asyncio.Future[bool], tuple[str, Edit]] = field(default_factory=dict)
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -59,17 +61,17 @@ class Notes:
         if wire.is_partition(messages[0]):
             raise Unsupported(f"The message groups of {self.queue.name} are not its keys.")
         try:
-            return await self._edit(messages[0], lambda _: _on(messages, Note(text, until)))
+            note = _on(messages, Note(text, max(until, self._soonest)))
+            return await self._edit(messages[0], lambda _: note)
         except NotFound as error:
             raise Unsupported(str(error)) from None
 
     async def admit(self, arrivals: Sequence[tuple[Delivery, Json]]) -> set[Delivery]:
         """Give deliveries their notes, and return those that have to go on waiting instead."""
-        keys: dict[str, dict[Delivery, Json]] = {}
+        keys, waiting = dict[str, dict[Delivery, Json]](), set[Delivery]()
         for delivery, message in arrivals:
             if not wire.is_partition(message):
                 keys.setdefault(_key(message), {})[delivery] = message
-        waiting: set[Delivery] = set()
 
         async def admit(first: Delivery, *others: Delivery, messages: list[Json]) -> None:
             def edit(note: Note | None) -> Note | None:
@@ -85,8 +87,9 @@ class Notes:
                 await self._edit(messages[0], edit)
 
         if again := [key for key, found in keys.items() if next(iter(found)).count > 1]:
-            noted = (await self._read()).keys() & again
+            began, noted = time.time(), (await self._read()).keys() & again
             await gather_all(admit(*keys[key], messages=[*keys[key].values()]) for key in noted)
+            self._soonest = max(self._soonest, began) + 2 * (time.time() - began)
         return waiting
 
     async def forget(self, messages: Sequence[Json]) -> None:

@@ -10,6 +10,8 @@ import pytest
 
 from adapters.test_keys_in_place import GROUP, TOPIC, drain, held, publish
 from support.waiting import until
+from unibus import Message, Retry, Topic
+from unibus._engine.consume import aside
 from unibus.aws import EventReceiver
 from unibus.driver import Busy, PublishRefused, Unsupported
 from unibus.driver.invocation import Record
@@ -46,6 +48,31 @@ async def test_a_wait_ends_before_the_message_would_expire(rig, monkeypatch):
     monkeypatch.setattr(notes, "_on", sent_long_ago)
     _, receiver = await held(rig, replace(GROUP, topic=replace(TOPIC, retention=60)))
     assert await drain(receiver, 3) == [("a1", "why"), ("a2", ""), ("a3", "")]
+
+
+async def test_keys_that_keep_coming_back_leave_polls_for_newer_messages(rig, monkeypatch):
+    async def slow_read(self, read=notes.Notes._read):
+        await asyncio.sleep(0.4)
+        return await read(self)
+
+    monkeypatch.setattr(notes.Notes, "_read", slow_read)
+    monkeypatch.setattr(aside, "_SHORT", 0)
+    bus, runs, topic = rig.bus(), Counter(), Topic("t", ordered=True, key=str)
+    retry = Retry(attempts=1000, delay=0.1, factor=1)
+    rig.delete_later("t")
+
+    @bus.subscribe(topic, group="g", retry=retry, concurrency=1, prefetch=1)
+    async def handle(message: Message[bytes]):
+        runs[message.key] += 1
+        if message.key != "healthy":
+            raise ValueError("down")
+
+    async with bus.running():
+        for key in range(12):
+            await bus.publish(topic, b"x", key=str(key))
+        await until(lambda: runs["0"] > 2)
+        await bus.publish(topic, b"x", key="healthy")
+        await until(lambda: runs["healthy"])
 
 
 async def test_the_first_key_aside_raises_the_retention(rig):
