@@ -5,8 +5,10 @@ import contextlib
 import gc
 import json
 import logging
+import os
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -33,7 +35,9 @@ def on_disk(url, folder, since, *texts):
     brokers = [each for each in gc.get_objects() if issubclass(type(each), Broker)]
     folders = [each.dir for each in brokers if each.name in url.replace("amqp", "rabbitmq")]
     found = set()
-    for path in (path for each in [folder, *folders] for path in each.rglob("*")):
+    # Other tests delete topics meanwhile, and `rglob` raises when a folder goes.
+    walked = (level for each in [folder, *folders] for level in os.walk(each))
+    for path in (Path(parent, name) for parent, _, names in walked for name in names):
         with contextlib.suppress(OSError):
             if path.stat().st_mtime >= since and "index" not in path.suffix:
                 data = path.read_bytes()
