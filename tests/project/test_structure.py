@@ -127,3 +127,8 @@ def test_at_most_twelve_modules_lie_loose():
 )
 def test_the_check_tells_borrowed_names_from_own(source, found):
     assert [name for name, _ in borrowed_names(ast.parse(source))] == found
+
+
+def test_no_queue_class_is_bound_before_gevent_can_replace_it():
+    paths = [path for folder in ("src", "adapters") for path in (ROOT / folder).rglob("*.py")]
+    assert [path.name for path in paths if "from queue import" in path.read_text("utf-8")] == []

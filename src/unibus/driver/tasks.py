@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import queue  # Not its names: gevent may replace them after this import.
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ class DaemonExecutor(ThreadPoolExecutor):
     def __init__(self, name: str, limit: int | None = None, idle: float | None = None) -> None:
         super().__init__()
         self._name, self._limit, self._idle = name, limit, idle
-        self._calls: SimpleQueue[Work | None] = SimpleQueue()
+        self._calls: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._workers: list[threading.Thread] = []
         self._lock = threading.RLock()
         self._closed = False
@@ -170,7 +170,7 @@ class DaemonExecutor(ThreadPoolExecutor):
                 if (work := self._calls.get(timeout=self._idle)) is None:
                     self._calls.put(None)  # For the next thread.
                 return work
-            except Empty:
+            except queue.Empty:
                 with self._lock:
                     # After a shutdown it stays listed, for a later one that waits.
                     if self.busy < len(self._workers) and not self._closed:

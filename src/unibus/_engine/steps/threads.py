@@ -7,11 +7,11 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import queue
 import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from queue import SimpleQueue
 from typing import Any
 
 from unibus._engine.steps.attempt import Call, CallStep
@@ -55,7 +55,7 @@ class UnitOfWork:
     """Calls that run in turn on one thread, which is theirs from the first until `end`."""
 
     def __init__(self, threads: Threads) -> None:
-        self._calls: SimpleQueue[tuple[Callable[[], Any], Result] | None] = SimpleQueue()
+        self._work: queue.SimpleQueue[tuple[Callable[[], Any], Result] | None] = queue.SimpleQueue()
         self._threads, self._lock = threads, threading.Lock()
         self._has_thread = self._ended = False
 
@@ -63,7 +63,7 @@ class UnitOfWork:
         """Call a function in a copy of the current context."""
         call = functools.partial(contextvars.copy_context().run, function, *arguments)
         with self._lock:
-            self._calls.put((call, result := Result()))
+            self._work.put((call, result := Result()))
             if not self._has_thread:
                 self._threads.start(self._serve)
                 self._has_thread = True
@@ -72,13 +72,13 @@ class UnitOfWork:
     def end(self) -> None:
         """Let the thread go after the calls so far. The last can say so itself, to save a hop."""
         self._ended = True
-        self._calls.put(None)
+        self._work.put(None)
 
     def _serve(self) -> Callable[[], object]:
         check_connections(probe=True)
         last, has_thread = list[Result](), True
         while has_thread:
-            if next_call := self._calls.get():
+            if next_call := self._work.get():
                 call, result = next_call
                 try:
                     result.value = call()
@@ -86,7 +86,7 @@ class UnitOfWork:
                     result.error = error
                 (last.append if self._ended else self._threads.report)(result)
             with self._lock:  # A task that gave up on the last call can still send its clean-up.
-                has_thread = self._has_thread = not (self._ended and self._calls.empty())
+                has_thread = self._has_thread = not (self._ended and self._work.empty())
         check_connections(probe=False)
         return functools.partial(self._threads.report, *last)
 
